@@ -1,0 +1,1 @@
+"""Plain descriptions that every other package shares: dtypes, views, targets and errors."""

@@ -1,0 +1,13 @@
+"""The exceptions that polykern raises besides ValueError and TypeError."""
+
+
+class NoKernelError(NotImplementedError):
+    """The operator has no kernel for the device that the arrays are on."""
+
+
+class KernelError(Exception):
+    """A kernel breaks a rule of the language, while it is traced or interpreted."""
+
+
+class DeviceError(RuntimeError):
+    """A device's driver is missing, or refused a request."""

@@ -1,0 +1,18 @@
+"""Integer arithmetic that planners need."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def floor_power_of_two(value: int) -> int:
+    return 1 << (value.bit_length() - 1)
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    """`value` limited to [low, high]; `low` wins if the two cross."""
+    return max(low, min(value, high))

@@ -1,0 +1,180 @@
+"""Turns a Python function and its arguments into IR, once for each specialisation."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from polykern.core import dtypes
+from polykern.core.dtypes import DType, boolean, f64, i32, i64, u8
+from polykern.core.errors import KernelError
+from polykern.core.targets import Target
+from polykern.core.views import Scalar, View
+from polykern.ir.nodes import Function, Node, Type
+from polykern.lang.memory import Array
+from polykern.lang.tracer import Tracer, tracing
+from polykern.lang.values import Value
+
+# GPUs index in 32 bits below this, which leaves room for tiles that overhang an array.
+NARROW_INDEX_LIMIT = 1 << 30
+
+
+class Traced(NamedTuple):
+    """A function, and what fills its parameters: first the call's own values, then numbers."""
+
+    function: Function
+    operands: list[View | Scalar]
+    numbers: list[int | float]
+
+
+class Kernel:
+    """A function in the kernel language. Calling it binds arguments, for a `Launch`.
+
+    Positional arguments are run-time values: views, scalars, Python numbers, None, or tuples of
+    those. An int arrives as an index and a float as float64, unless its parameter is annotated
+    with a dtype. Keyword arguments are compile-time: hashable, and passed as they are.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        functools.update_wrapper(self, body)
+        self.name: str = body.__name__
+        self._body = body
+        self._declared = [_annotated_dtype(p) for p in inspect.signature(body).parameters.values()]
+        self._functions: dict[Hashable, Function] = {}
+
+    def __call__(self, *arguments: Any, **constants: Hashable) -> BoundKernel:
+        return BoundKernel(self, arguments, constants)
+
+    def __reduce__(self) -> str:
+        return self._body.__qualname__
+
+    def _trace(self, bound: BoundKernel, target: Target, threads: int, tasks: int) -> Traced:
+        leaves = list(_leaves(bound.arguments))
+        operands = [leaf for leaf in leaves if isinstance(leaf, View | Scalar)]
+        fixed = [number for leaf in leaves for number in _run_time_numbers(leaf)]
+        reach = max([tasks * threads, *map(_reach, leaves)])
+        index = i32 if target.model == "simt" and reach < NARROW_INDEX_LIMIT else i64
+        constants = tuple((name, type(value), value) for name, value in bound.constants.items())
+        key = (target, threads, index, _signature(bound.arguments), constants)
+        function = self._functions.get(key)
+        if function is None:
+            tracer = Tracer(self.name, target, threads, index)
+            function = self._functions.setdefault(key, self._record(tracer, bound, operands))
+        return Traced(function, operands, fixed)
+
+    def _record(
+        self, tracer: Tracer, bound: BoundKernel, operands: list[View | Scalar]
+    ) -> Function:
+        with tracing(tracer):
+            params = iter([tracer.param(_operand_type(operand)) for operand in operands])
+            declared = [*self._declared, *[None] * len(bound.arguments)]
+            arguments = [
+                _receive(argument, dtype, params, tracer)
+                for argument, dtype in zip(bound.arguments, declared, strict=False)
+            ]
+            if self._body(*arguments, **bound.constants) is not None:
+                raise KernelError(f"{self.name} returns a value; store results in an array")
+            tracer.require_closed()
+        return tracer.function
+
+
+@dataclass(frozen=True)
+class BoundKernel:
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    constants: dict[str, Hashable]
+
+    def trace(self, target: Target, threads: int, tasks: int) -> Traced:
+        return self.kernel._trace(self, target, threads, tasks)
+
+
+def kernel(body: Callable[..., None]) -> Kernel:
+    """Mark a function as a kernel. It runs once, in Python, for each specialisation."""
+    return Kernel(body)
+
+
+def _annotated_dtype(parameter: inspect.Parameter) -> DType | None:
+    annotation = parameter.annotation
+    if isinstance(annotation, str):
+        annotation = getattr(dtypes, annotation.rpartition(".")[2], None)
+    return annotation if isinstance(annotation, DType) else None
+
+
+def _leaves(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, tuple | list):
+        for item in argument:
+            yield from _leaves(item)
+    elif isinstance(argument, View | Scalar | numbers.Real):
+        yield argument
+    elif argument is not None:
+        raise KernelError(
+            f"a kernel's positional arguments are views and numbers, got {argument!r}; "
+            "pass compile-time values by keyword"
+        )
+
+
+def _layout(view: View) -> list[int | None]:
+    """The sizes and then the strides: each a compile-time constant, or None."""
+    sizes = [n if axis in view.pinned_sizes else None for axis, n in enumerate(view.shape)]
+    strides = [s if axis in view.pinned_strides else None for axis, s in enumerate(view.strides)]
+    if view.ndim and view.is_dense(-1):
+        strides[-1] = 1
+    return sizes + strides
+
+
+def _run_time_numbers(leaf: Any) -> list[int | float]:
+    if isinstance(leaf, View):
+        pairs = zip(leaf.shape + leaf.strides, _layout(leaf), strict=True)
+        return [
+            leaf.byte_offset // leaf.dtype.itemsize,
+            *(n for n, known in pairs if known is None),
+        ]
+    if isinstance(leaf, Scalar):
+        return []
+    return [int(leaf) if isinstance(leaf, numbers.Integral) else float(leaf)]
+
+
+def _reach(leaf: Any) -> int:
+    if isinstance(leaf, View):
+        low, high = leaf.extent
+        return max(leaf.size, high - low, *leaf.shape)
+    return abs(int(leaf)) if isinstance(leaf, numbers.Integral) else 0
+
+
+def _signature(argument: Any) -> Any:
+    if isinstance(argument, tuple | list):
+        return type(argument), *map(_signature, argument)
+    if isinstance(argument, View):
+        return argument.dtype, argument.vector, *_layout(argument)
+    return argument.dtype if isinstance(argument, Scalar) else type(argument)
+
+
+def _operand_type(operand: View | Scalar) -> Type:
+    if isinstance(operand, View):
+        return Type(operand.dtype, 1, "global")
+    return Type(u8 if operand.dtype is boolean else operand.dtype)
+
+
+def _receive(argument: Any, dtype: DType | None, params: Iterator[Node], tracer: Tracer) -> Any:
+    """The traced counterpart of an argument, taking parameters in `_run_time_numbers`' order."""
+    if argument is None:
+        return None
+    if isinstance(argument, tuple | list):
+        items = [_receive(item, dtype, params, tracer) for item in argument]
+        return argument._make(items) if hasattr(argument, "_make") else tuple(items)
+    if isinstance(argument, View):
+        pointer = tracer.emit("offset", next(params), tracer.param(Type(i64)))
+        layout = tuple(
+            Value(tracer.param(Type(tracer.index))) if known is None else known
+            for known in _layout(argument)
+        )
+        return Array(pointer, layout[: argument.ndim], layout[argument.ndim :], argument.vector)
+    if isinstance(argument, Scalar):
+        return Value(next(params)).to(dtype or argument.dtype)
+    natural = tracer.index if isinstance(argument, numbers.Integral) else f64
+    value = Value(tracer.param(Type(natural)))
+    return value.to(dtype or (boolean if isinstance(argument, bool) else natural))

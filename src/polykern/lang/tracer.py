@@ -1,0 +1,126 @@
+"""Records the operations that a kernel's Python code performs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from polykern.core.dtypes import DType
+from polykern.core.errors import KernelError
+from polykern.core.targets import Target
+from polykern.ir.nodes import Function, Node, Type
+from polykern.ir.operations import OPERATIONS, result_type
+
+MAX_OPERATIONS = 200_000
+
+_LANGUAGE = os.path.dirname(__file__) + os.sep
+_state = threading.local()
+
+
+def user_line() -> tuple[str, int]:
+    """The innermost line on the stack that is not the language's own."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LANGUAGE) and not file.endswith("contextlib.py"):
+            break
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def kernel_error(message: str) -> KernelError:
+    file, line = user_line()
+    return KernelError(f"{file}:{line}: {message}")
+
+
+class Tracer:
+    """Builds one function. Pure operations that repeat within a block's reach are shared."""
+
+    def __init__(self, name: str, target: Target, threads: int, index: DType) -> None:
+        self.function = Function(name, target.model, threads)
+        self.target = target
+        self.index = index
+        self.open_regions = [self.function.body]
+        self._open_nodes: list[Node] = []
+        self._visible: set[Node] = set()
+        self._known: dict[tuple[Any, ...], Node] = {}
+        self._count = 0
+
+    def param(self, declared: Type) -> Node:
+        params = self.function.params
+        node = self._node("param", (), (declared, len(params)))
+        params.append(node)
+        self._visible.add(node)
+        return node
+
+    def emit(self, op: str, *args: Node, attr: Any = None) -> Node:
+        pure = OPERATIONS[op].pure
+        if pure:
+            known = self._known.get((op, args, attr))
+            if known in self._visible:
+                return known
+        node = self._node(op, args, attr)
+        self.open_regions[-1].append(node)
+        if not node.regions:
+            self._visible.add(node)
+        if pure:
+            self._known[op, args, attr] = node
+        return node
+
+    def enter(self, node: Node, region: int = 0) -> None:
+        self.open_regions.append(node.regions[region])
+        self._open_nodes.append(node)
+        self._visible.add(node)
+
+    def require_closed(self, inside: Node | None = None) -> None:
+        """Raise if a loop within `inside`, or within the whole kernel, was left half traced."""
+        if self._open_nodes and self._open_nodes[-1] is not inside:
+            raise KernelError(
+                f"{self._open_nodes[-1].location}: break and return cannot leave a traced loop; "
+                "guard the rest with kl.when, or use kl.loop_while"
+            )
+
+    def leave(self, node: Node) -> None:
+        self.require_closed(node)
+        self._open_nodes.pop()
+        self._visible.difference_update(self.open_regions.pop())
+        self._visible.discard(node)
+
+    def _node(self, op: str, args: tuple[Node, ...], attr: Any) -> Node:
+        if not self._visible.issuperset(args):
+            stray = next(arg for arg in args if arg not in self._visible)
+            raise kernel_error(
+                f"the value made at {stray.location} is used outside its block; "
+                "carry it out in a kl.var made before the block"
+            )
+        if self._count >= MAX_OPERATIONS:
+            raise kernel_error(f"a kernel has at most {MAX_OPERATIONS} operations; use kl.loop")
+        try:
+            result = result_type(op, [arg.type for arg in args], attr, self.target.model)
+        except KernelError as error:
+            raise kernel_error(str(error)) from None
+        self._count += 1
+        count = OPERATIONS[op].regions
+        regions: tuple[list[Node], ...] = tuple([] for _ in range(count)) if count else ()
+        return Node(self._count, op, args, attr, result, user_line(), regions)
+
+
+def current() -> Tracer:
+    tracer: Tracer | None = getattr(_state, "tracer", None)
+    if tracer is None:
+        raise kernel_error("the kernel language works only inside a kernel")
+    return tracer
+
+
+@contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    previous = getattr(_state, "tracer", None)
+    _state.tracer = tracer
+    try:
+        yield
+    finally:
+        _state.tracer = previous
