@@ -1,0 +1,83 @@
+"""The CPU back end: LLVM object code, linked into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from polykern.backends.cpu import machines, teams
+from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS, CpuEmitter
+from polykern.backends.llvm import compiler
+from polykern.core.targets import Target
+from polykern.ir.nodes import Function
+from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+_library_numbers = itertools.count()
+
+
+class CpuBackend(CompilingBackend):
+    """Compiles for any level, and runs those that the host has."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.description = f"{llvm.get_host_cpu_name()} CPU, {target.name}"
+        self._machine = machines.machine(target)
+
+    @property
+    def compiler(self) -> str:
+        return f"{compiler.VERSION}, {self._machine}"
+
+    def llvm_ir(self, function: Function) -> str:
+        return CpuEmitter(function, self.target).module()
+
+    def assembly(self, function: Function) -> str:
+        return compiler.assembly(self.llvm_ir(function), self._machine)
+
+    def compile(self, function: Function) -> bytes:
+        return compiler.object_code(self.llvm_ir(function), self._machine)
+
+    def load(self, function: Function, code: bytes) -> teams.Entry:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
+        library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
+        library.detach()  # never unloaded, so that a daemon thread can still be inside at exit
+        return _Entry(library[ENTRY])
+
+    def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
+        ready = [
+            (
+                self.entry(step.function),
+                struct.Struct("q" * HEADER_SLOTS + step.slot_codes).pack,
+                step,
+            )
+            for step in steps
+        ]
+
+        def run(values: list[Any], stream: int) -> None:
+            for entry, pack, (_, tasks, places, numbers) in ready:
+                teams.run(entry, pack(0, 0, tasks, *[values[p] for p in places], *numbers), tasks)
+
+        return run
+
+
+@functools.cache
+def _linker() -> Any:
+    compiler.initialize()
+    linker = llvm.create_lljit_compiler()
+    linker.close = lambda: None  # it owns the code, so it must outlive every thread
+    return linker
+
+
+def device_count() -> int:
+    return 1
+
+
+def open_device(number: int) -> CpuBackend:
+    return CpuBackend(machines.host_target())

@@ -1,0 +1,59 @@
+"""The CUDA back end: PTX from LLVM, assembled and launched by the driver alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from polykern.backends.cuda import driver, ptx
+from polykern.backends.cuda.emitter import entry_name
+from polykern.backends.llvm import compiler
+from polykern.core.errors import DeviceError, NoKernelError
+from polykern.core.targets import cuda_target
+from polykern.ir.nodes import Function
+from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
+
+
+class CudaBackend(CompilingBackend):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self._device = device = driver.Device(number)
+        if device.capability < ptx.OLDEST_CAPABILITY:
+            raise NoKernelError(
+                f"{device.name} is sm_{device.capability}; polykern has kernels for cpu, "
+                f"and for cuda from sm_{ptx.OLDEST_CAPABILITY}"
+            )
+        self.target = cuda_target(device.capability, device.processors)
+        self.description = f"{device.name}, {self.target.name}"
+
+    @property
+    def compiler(self) -> str:
+        return f"{compiler.VERSION}, driver {self._device.driver_version}"
+
+    def compile(self, function: Function) -> bytes:
+        return self._device.assemble(ptx.ptx(function, self.target))
+
+    def load(self, function: Function, code: bytes) -> Any:
+        return self._device.load(code, entry_name(function))
+
+    def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
+        launchers = [self._device.launcher(self.entry(step.function), step) for step in steps]
+        if len(launchers) == 1:
+            return launchers[0]
+
+        def run(values: list[Any], stream: int) -> None:
+            for launch in launchers:
+                launch(values, stream)
+
+        return run
+
+
+def device_count() -> int:
+    try:
+        return int(driver.checked("cuDeviceGetCount"))
+    except DeviceError:
+        return 0
+
+
+def open_device(number: int) -> CudaBackend:
+    return CudaBackend(number)

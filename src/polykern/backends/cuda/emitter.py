@@ -1,0 +1,202 @@
+"""LLVM IR for NVIDIA GPUs. What LLVM would turn into branches is written as predicated PTX."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from polykern.backends.llvm.emitter import Emitter, Operand, stored_type, vector_of
+from polykern.core.dtypes import f32
+from polykern.ir.nodes import Function, Node, Type
+
+_REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr addrspace(1)": "l"}
+
+_MODULE = """\
+{declarations}
+
+define ptx_kernel void @{entry}({params}) nounwind convergent "nvvm.maxntid"="{threads}" {{
+entry:
+{allocas}
+{body}
+  ret void
+}}
+
+; LLVM 20 reads the block size from here, and later releases from the attribute.
+!nvvm.annotations = !{{!0}}
+!0 = !{{ptr @{entry}, !"maxntidx", i32 {threads}}}
+!1 = !{{}}
+"""
+
+
+def entry_name(function: Function) -> str:
+    """The name that profilers show."""
+    return "polykern_" + re.sub(r"[^A-Za-z0-9]", "_", function.name)[:64]
+
+
+class CudaEmitter(Emitter):
+    def module(self) -> str:
+        slots = [Operand("i64", f"%param{i}") for i in range(len(self.function.params))]
+        self.emit_params(slots)
+        self.emit_region(self.function.body)
+        return _MODULE.format(
+            declarations="\n".join(self.declarations),
+            entry=entry_name(self.function),
+            params=", ".join(map(str, slots)),
+            threads=self.function.threads,
+            allocas="\n".join(self.allocas),
+            body="\n".join(self.lines),
+        )
+
+    def pointer_type(self, holder: str) -> str:
+        return "ptr addrspace(3)" if holder == "local" else "ptr addrspace(1)"
+
+    def ptx(
+        self,
+        text: str,
+        results: Sequence[str],
+        operands: Sequence[Operand],
+        *,
+        ordered: bool = False,
+        tied: bool = False,
+    ) -> list[Operand]:
+        """Inline PTX, whose $n count the results and then the operands.
+
+        `ordered` keeps its place among memory accesses. With `tied`, the last operand is the
+        first result's value on entry.
+        """
+        constraints = [f"={_REGISTERS[result]}" for result in results]
+        constraints += [_REGISTERS[operand.type] for operand in operands]
+        if tied:
+            constraints[-1] = "0"
+        returned = f"{{{', '.join(results)}}}" if len(results) > 1 else "".join(results) or "void"
+        call = (
+            f'call {returned} asm {"sideeffect" if ordered else ""} "{text}", '
+            f'"{",".join(constraints + ["~{memory}"] * ordered)}"({", ".join(map(str, operands))})'
+            f"{'' if ordered else ' nounwind willreturn memory(none)'}"
+        )
+        if not results:
+            self.do(call)
+            return []
+        value = self.assign(returned, call)
+        if len(results) == 1:
+            return [value]
+        return [self.assign(held, f"extractvalue {value}, {i}") for i, held in enumerate(results)]
+
+    def _special_register(self, node: Node, name: str) -> Operand:
+        value = self.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}")
+        return self.cast("zext", value, self.type_of(node.type))
+
+    def emit_task_id(self, node: Node) -> Operand:
+        return self._special_register(node, "ctaid.x")
+
+    def emit_thread_id(self, node: Node) -> Operand:
+        return self._special_register(node, "tid.x")
+
+    def emit_barrier(self, node: Node) -> None:
+        self.do('call void asm sideeffect "bar.sync 0;", "~{memory}"() convergent')
+
+    def emit_exchange(self, node: Node, value: Operand, lane: Operand) -> Operand:
+        whole_warp, last_lane = Operand("i32", "-1"), Operand("i32", "31")
+        word = self.cast("bitcast", value, "i32")
+        moved = self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", whole_warp, word, lane, last_lane)
+        return self.cast("bitcast", moved, value.type)
+
+    def emit_local(self, node: Node) -> Operand:
+        name, held = self.fresh("@shared"), f"[{node.attr[1]} x {stored_type(node.type.dtype)}]"
+        self.declarations[f"{name} = internal addrspace(3) global {held} undef, align 16"] = None
+        return Operand(self.pointer_type("local"), name)
+
+    def emit_select(
+        self, node: Node, condition: Operand, chosen: Operand, other: Operand
+    ) -> Operand:
+        """where(c, fma(a, b, s), s) is one predicated instruction, not two."""
+        _, product, kept = node.args
+        if product.op != "fma" or product.args[2] is not kept or condition.type != "i1":
+            return super().emit_select(node, condition, chosen, other)
+        if node.type != Type(f32, node.type.lanes):
+            return super().emit_select(node, condition, chosen, other)
+        lanes = [self.scatter("float", self.values[arg], node.type.lanes) for arg in product.args]
+        sums = [
+            self.ptx("@$1 fma.rn.f32 $0, $2, $3, $0;", ["float"], [condition, *lane], tied=True)[0]
+            for lane in zip(*lanes, strict=True)
+        ]
+        return self.gather("float", sums)
+
+    def _is_read_only(self, node: Node) -> bool:
+        root = node.args[0].root
+        return root.type.holder == "global" and root not in self.function.written
+
+    def read(self, node: Node, pointer: Operand, guard: Operand | None) -> Operand:
+        held, size = stored_type(node.type.dtype, node.type.lanes), node.attr.alignment
+        word, words = _words(size)
+        read_only = self._is_read_only(node)
+        load = f"load {vector_of(word, words)}, {pointer}, align {size}"
+        if guard is None:
+            loaded = self.assign(vector_of(word, words), load + ", !invariant.load !1" * read_only)
+        elif node.args[0].type.holder == "local":
+            slot = self.emit_variable(node, Operand(vector_of(word, words), "zeroinitializer"))
+            with self.only_if(guard):
+                self.emit_set(node, slot, self.assign(vector_of(word, words), load))
+            loaded = self.assign(vector_of(word, words), f"load {vector_of(word, words)}, {slot}")
+        else:
+            register = "i16" if word == "i8" else word
+            clear = "".join(f"mov.b{register[1:]} ${i}, 0; " for i in range(words))
+            access = f"ld.global{'.nc' * read_only}{_shape(word, words)} {_braces(0, words)}"
+            text = f"{clear}@${words + 1} {access}, [${words}];"
+            parts = self.ptx(text, [register] * words, [pointer, guard], ordered=not read_only)
+            loaded = self.gather(word, [self.cast("trunc", part, word) for part in parts])
+        return self.cast("bitcast", loaded, held)
+
+    def write(self, node: Node, pointer: Operand, value: Operand, guard: Operand | None) -> None:
+        word, words = _words(node.attr.alignment)
+        value = self.cast("bitcast", value, vector_of(word, words))
+        store = f"store {value}, {pointer}, align {node.attr.alignment}"
+        if guard is None:
+            self.do(store)
+        elif node.args[0].type.holder == "local":
+            with self.only_if(guard):
+                self.do(store)
+        else:
+            register = "i16" if word == "i8" else word
+            parts = [self.cast("zext", part, register) for part in self.scatter(word, value, words)]
+            text = f"@$1 st.global{_shape(word, words)} [$0], {_braces(2, words)};"
+            self.ptx(text, [], [pointer, guard, *parts], ordered=True)
+
+    def widen_bfloat16(self, half: Operand, lanes: int) -> Operand:
+        """A pair fills a register, and each half is one shift or one mask away from a float."""
+        if lanes % 2:
+            return super().widen_bfloat16(half, lanes)
+        pairs = self.scatter(
+            "i32", self.cast("bitcast", half, vector_of("i32", lanes // 2)), lanes // 2
+        )
+        singles = [
+            self.ptx(text, ["float"], [pair])[0]
+            for pair in pairs
+            for text in ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;")
+        ]
+        return self.gather("float", singles)
+
+    def narrow_to_bfloat16(self, single: Operand, lanes: int) -> Operand:
+        singles = self.scatter("float", single, lanes)
+        if lanes % 2:
+            halves = [self.ptx("cvt.rn.bf16.f32 $0, $1;", ["i16"], [one])[0] for one in singles]
+            return self.gather("i16", halves)
+        pairs = [
+            self.ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", ["i32"], singles[lane : lane + 2])[0]
+            for lane in range(0, lanes, 2)
+        ]
+        return self.cast("bitcast", self.gather("i32", pairs), vector_of("i16", lanes))
+
+
+def _words(size: int) -> tuple[str, int]:
+    """The registers that hold an access of `size` bytes."""
+    return (f"i{8 * size}", 1) if size < 4 else ("i32", size // 4)
+
+
+def _shape(word: str, words: int) -> str:
+    return f"{f'.v{words}' if words > 1 else ''}.u{word[1:]}"
+
+
+def _braces(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return names if count == 1 else f"{{{names}}}"

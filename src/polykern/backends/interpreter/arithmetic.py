@@ -1,0 +1,68 @@
+"""The pure operations in NumPy. A value has one row for each thread, or one row for all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from polykern.core.dtypes import unsigned
+from polykern.ir.nodes import Node
+
+Rows = np.ndarray[Any, Any]
+
+
+def _constant(node: Node) -> Any:
+    (dtype, lanes, _), bits = node.attr
+    held = unsigned(dtype.itemsize) if dtype.is_float else dtype
+    return np.full((1, lanes), np.array(bits, held.numpy)).view(dtype.numpy)
+
+
+def _divide(node: Node, dividend: Rows, divisor: Rows) -> Any:
+    if node.type.dtype.is_float:
+        return dividend / divisor
+    return (dividend - np.fmod(dividend, divisor)) // divisor
+
+
+def _fma(node: Node, left: Rows, right: Rows, addend: Rows) -> Any:
+    wider = np.float64 if left.dtype == np.float32 else np.longdouble
+    return (left.astype(wider) * right + addend).astype(left.dtype)
+
+
+def _side_by_side(node: Node, *parts: Rows) -> Rows:
+    return parts[0] if len(parts) == 1 else np.concatenate(np.broadcast_arrays(*parts), axis=1)
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, *operands: function(*operands)
+
+
+PURE: dict[str, Callable[..., Any]] = {
+    "const": _constant,
+    "add": _plain(np.add),
+    "sub": _plain(np.subtract),
+    "mul": _plain(np.multiply),
+    "div": _divide,
+    "rem": _plain(np.fmod),
+    "shl": _plain(np.left_shift),
+    "shr": _plain(np.right_shift),
+    "min": _plain(np.minimum),
+    "max": _plain(np.maximum),
+    "and": _plain(np.bitwise_and),
+    "or": _plain(np.bitwise_or),
+    "xor": _plain(np.bitwise_xor),
+    "neg": _plain(np.negative),
+    "abs": _plain(np.abs),
+    "sqrt": _plain(np.sqrt),
+    "fma": _fma,
+    "lt": _plain(np.less),
+    "le": _plain(np.less_equal),
+    "eq": _plain(np.equal),
+    "ne": _plain(np.not_equal),
+    "select": _plain(np.where),
+    "convert": lambda node, value: value.astype(node.type.dtype.numpy),
+    "bitcast": lambda node, value: np.ascontiguousarray(value).view(node.type.dtype.numpy),
+    "pick": lambda node, *sources: _side_by_side(node, *sources)[:, list(node.attr)],
+    "vector": _side_by_side,
+}

@@ -1,0 +1,172 @@
+"""Runs a group of tasks in lockstep, with a mask of the threads that are active."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polykern.backends.interpreter.arithmetic import PURE, Rows
+from polykern.backends.interpreter.memory import AddressedSpace, LocalSpace, Space, Touch
+from polykern.core.errors import KernelError
+from polykern.core.targets import WARP
+from polykern.ir.nodes import Function, Node
+
+
+class Pointer(NamedTuple):
+    space: Space
+    offsets: Rows
+
+
+class _LocatedError(KernelError):
+    """Already names its line, so the enclosing loops leave it alone."""
+
+
+class Machine:
+    """Each IR operation that is not in PURE has a method `run_name`."""
+
+    def __init__(self, function: Function, params: Sequence[Any], tasks: range) -> None:
+        self._function, self._tasks, self._threads = function, len(tasks), function.threads
+        self._rows = np.arange(len(tasks) * function.threads)
+        self._first_thread = tasks.start * function.threads
+        self._phases = np.zeros(len(self._rows), np.int64)
+        self._values: dict[Node, Any] = dict(zip(function.params, params, strict=True))
+        self._active = np.ones(len(self._rows), bool)
+
+    def run(self) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                self._run_region(self._function.body, self._active)
+        except _LocatedError as error:
+            raise KernelError(str(error)) from None
+
+    def _run_region(self, region: list[Node], active: Rows) -> Rows:
+        """Returns the threads that reached the end."""
+        outer, self._active = self._active, active
+        values = self._values
+        for node in region if active.any() else ():
+            operands = [values[arg] for arg in node.args]
+            try:
+                run = PURE.get(node.op) or getattr(self, f"run_{node.op}")
+                values[node] = run(node, *operands)
+            except _LocatedError:
+                raise
+            except KernelError as error:
+                raise _LocatedError(f"{node.location}: in {self._function.name}, {error}") from None
+            if node.op == "leave_unless" and not self._active.any():
+                break
+        survivors, self._active = self._active, outer
+        return survivors
+
+    def _column(self, value: Rows) -> Rows:
+        """A scalar, with an entry for every thread."""
+        return np.broadcast_to(value[:, 0], self._rows.shape)
+
+    def run_task_id(self, node: Node) -> Rows:
+        tasks = (self._first_thread + self._rows) // self._threads
+        return tasks[:, None].astype(node.type.dtype.numpy)
+
+    def run_thread_id(self, node: Node) -> Rows:
+        return (self._rows % self._threads)[:, None].astype(node.type.dtype.numpy)
+
+    def run_variable(self, node: Node, initial: Rows) -> list[Rows]:
+        return [initial]
+
+    def run_get(self, node: Node, cell: list[Rows]) -> Rows:
+        return cell[0]
+
+    def run_set(self, node: Node, cell: list[Rows], value: Rows) -> None:
+        cell[0] = np.where(self._active[:, None], value, cell[0])
+
+    def run_if(self, node: Node, condition: Rows) -> None:
+        self._run_region(node.regions[0], self._active & condition[:, 0])
+        self._run_region(node.regions[1], self._active & ~condition[:, 0])
+
+    def run_loop(self, node: Node, start: Rows, stop: Rows, step: Rows) -> None:
+        counter, running = start, self._active
+        while (running := running & (counter < stop)[:, 0]).any():
+            if (running & (step <= 0)[:, 0]).any():
+                raise KernelError("a loop's step is not positive")
+            self._values[node] = counter
+            self._run_region(node.regions[0], running)
+            counter = counter + step
+
+    def run_repeat(self, node: Node) -> None:
+        running = self._active
+        while running.any():
+            running = self._run_region(node.regions[0], running)
+
+    def run_leave_unless(self, node: Node, condition: Rows) -> None:
+        self._active = self._active & condition[:, 0]
+
+    def _require_together(self, size: int, fault: str) -> None:
+        groups = self._active.reshape(-1, size)
+        if (groups.any(axis=1) != groups.all(axis=1)).any():
+            raise KernelError(fault)
+
+    def run_barrier(self, node: Node) -> None:
+        self._require_together(self._threads, "only some of a task's threads reach this barrier")
+        self._phases = self._phases + self._active
+
+    def run_exchange(self, node: Node, value: Rows, lane: Rows) -> Rows:
+        if self._threads % WARP:
+            raise KernelError(f"an exchange needs whole warps, not {self._threads} threads")
+        self._require_together(WARP, "only some of a warp's threads reach this exchange")
+        sources = self._rows // WARP * WARP + self._column(lane) % WARP
+        return np.asarray(self._column(value)[sources, None])
+
+    def run_local(self, node: Node) -> Pointer:
+        space = LocalSpace(node.type.dtype, node.attr[1], self._tasks, self._threads)
+        return Pointer(space, np.zeros((1, 1), np.int64))
+
+    def run_pointer(self, node: Node, *address_and_bounds: Rows) -> Pointer:
+        space = AddressedSpace(node.type.dtype, *map(self._column, address_and_bounds))
+        return Pointer(space, np.zeros((1, 1), np.int64))
+
+    def run_offset(self, node: Node, pointer: Pointer, index: Rows) -> Pointer:
+        return Pointer(pointer.space, pointer.offsets + index)
+
+    def run_prefetch(self, node: Node, pointer: Pointer) -> None:
+        """A hint, which may point anywhere."""
+
+    def _touch(self, pointer: Pointer, rows: Rows, lanes: Rows | int) -> Touch:
+        offsets = self._column(pointer.offsets)[rows] + lanes
+        return Touch(offsets, self._first_thread + rows, rows, self._phases[rows])
+
+    def _access(self, node: Node, pointer: Pointer, guard: Rows | None) -> tuple[Touch, Rows]:
+        """The elements that a load or store touches, and the lane of each."""
+        access = node.attr
+        touched = self._active[:, None] & np.ones(access.lanes, bool)
+        if guard is not None:
+            touched &= np.arange(access.lanes) < guard if access.counted else guard
+        rows, lanes = touched.nonzero()
+        touch = self._touch(pointer, rows, lanes)
+        if access.alignment > 1:
+            misaligned = (pointer.space.addresses(touch) % access.alignment != 0) & (lanes == 0)
+            if misaligned.any():
+                raise KernelError(
+                    f"a {access.alignment}-byte access is misaligned, "
+                    f"at offset {touch.offsets[misaligned][0]}"
+                )
+        return touch, lanes
+
+    def run_load(self, node: Node, pointer: Pointer, guard: Rows | None = None) -> Rows:
+        touch, lanes = self._access(node, pointer, guard)
+        loaded = np.zeros((len(self._rows), node.type.lanes), node.type.dtype.numpy)
+        loaded[touch.rows, lanes] = pointer.space.read(touch)
+        return loaded
+
+    def run_store(
+        self, node: Node, pointer: Pointer, value: Rows, guard: Rows | None = None
+    ) -> None:
+        touch, lanes = self._access(node, pointer, guard)
+        every = np.broadcast_to(value, (len(self._rows), node.attr.lanes))
+        pointer.space.write(touch, every[touch.rows, lanes])
+
+    def run_atomic(self, node: Node, pointer: Pointer, value: Rows) -> Rows:
+        (rows,) = self._active.nonzero()
+        old = np.zeros((len(self._rows), 1), value.dtype)
+        touch = self._touch(pointer, rows, 0)
+        old[rows, 0] = pointer.space.atomic(node.attr, touch, self._column(value)[rows])
+        return old

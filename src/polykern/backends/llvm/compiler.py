@@ -1,0 +1,65 @@
+"""The one place that drives LLVM's optimiser and code generators."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from polykern.runtime.backend import COMPILING
+
+VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
+
+
+class Machine(NamedTuple):
+    """LLVM's names for a target. An unknown x86 `cpu` ends the process, so users give none."""
+
+    triple: str
+    cpu: str
+    features: str = ""
+
+
+@functools.cache
+def initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+@functools.cache
+def _target_machine(machine: Machine) -> Any:
+    initialize()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(source: str, machine: Machine) -> Any:
+    generator = _target_machine(machine)
+    module = llvm.parse_assembly(source)
+    module.triple = machine.triple
+    module.data_layout = str(generator.target_data)
+    module.verify()
+    # Kernels choose their own vectors and unrolling.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(generator, tuning)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # passes.close() inherits a _dispose that frees nothing, and leaks 60 kB a kernel.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
+    return module
+
+
+def assembly(source: str, machine: Machine) -> str:
+    with COMPILING:
+        return str(_target_machine(machine).emit_assembly(_optimized(source, machine)))
+
+
+def object_code(source: str, machine: Machine) -> bytes:
+    with COMPILING:
+        return bytes(_target_machine(machine).emit_object(_optimized(source, machine)))

@@ -1,0 +1,119 @@
+"""Operators on NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from polykern.core.dtypes import KERNEL_DTYPES, DType, c64, c128, intern_dtype
+from polykern.core.views import ALIGNMENT, View
+from polykern.runtime import hooks
+from polykern.runtime.frontend import PREPARED, Frontend, frozen_options, plain_scalar, slot_value
+from polykern.runtime.operators import Operator
+
+NDArray = np.ndarray[Any, Any]
+
+_DTYPES = {dtype.numpy: dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
+_NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
+
+
+class NumpyFrontend(Frontend):
+    name = "NumPy"
+
+    def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        parts: list[Any] = [op, *options.items(), *map(type, options.values())]
+        values: list[Any] = []
+        arrays = list(arguments)
+        for position, argument in enumerate(arguments):
+            if not isinstance(argument, np.ndarray | np.generic):
+                scalar = arrays[position] = plain_scalar(argument)
+                parts.append(type(scalar))
+                values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
+                continue
+            array = argument
+            if type(array) is not np.ndarray or not _is_plain(array):
+                array = arrays[position] = _addressable(op, position, argument)
+            address = array.ctypes.data
+            parts.append((array.shape, array.strides, array.dtype, address % ALIGNMENT))
+            values.append(address)
+        if hooks.active:
+            parts.append(hooks.host_backend())
+        key = tuple(parts)
+        try:
+            prepared = PREPARED.get(key)
+        except TypeError:
+            return self.call(op, arguments, frozen_options(op, options))
+        if prepared is None:
+            prepared = self.prepare(key, op, arrays, options)
+        for position in prepared.written:
+            if not arguments[position].flags.writeable:
+                raise ValueError(f"{op.name}: {op.argument_name(position)} is read-only")
+        if hooks.active:
+            hooks.announce_call(prepared.choice)
+
+        for shape, dtype, axes in prepared.allocations:
+            allocated = np.empty(shape, dtype)
+            values.append(allocated.ctypes.data)
+            arrays.append(allocated if axes is None else allocated.transpose(axes))
+        prepared.run(values + prepared.table_addresses, 0)
+        for position in prepared.written:
+            _copy_back(arguments[position], arrays[position])
+            arrays[position] = arguments[position]
+        return prepared.select(arrays)
+
+    def owns(self, argument: object) -> bool:
+        return isinstance(argument, np.ndarray)
+
+    def view(self, name: str, array: NDArray) -> View:
+        strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+        alignment = math.gcd(self.address(array), ALIGNMENT)
+        return View(name, _dtype(array.dtype), array.shape, strides, 0, alignment)
+
+    def device(self, array: NDArray) -> tuple[str, int]:
+        return "cpu", 0
+
+    def address(self, array: NDArray) -> int:
+        return int(array.ctypes.data)
+
+    def recipe(self, view: View) -> tuple[Any, ...]:
+        order = view.order
+        axes = None if order == tuple(range(view.ndim)) else tuple(np.argsort(order).tolist())
+        return tuple(view.shape[axis] for axis in order), _NATIVE[view.dtype], axes
+
+    def from_host(self, array: NDArray, like: NDArray) -> NDArray:
+        return array
+
+    def to_host(self, array: NDArray) -> NDArray:
+        return np.asarray(array)
+
+
+def _dtype(native: np.dtype[Any]) -> DType:
+    if native not in _DTYPES:
+        if native.hasobject or native.itemsize == 0:
+            raise TypeError(f"must hold plain data, got dtype {native}")
+        _DTYPES[native] = intern_dtype(f"numpy.{native}", "opaque", native.itemsize)
+        _NATIVE[_DTYPES[native]] = native
+    return _DTYPES[native]
+
+
+def _is_plain(array: NDArray) -> bool:
+    """Whether kernels can address it: in this machine's byte order, with whole-element strides."""
+    return array.dtype.isnative and not math.gcd(*array.strides) % (array.itemsize or 1)
+
+
+def _addressable(op: Operator, position: int, array: Any) -> NDArray:
+    """A plain array. Byte-swapped data and fields of packed records are the only ones copied."""
+    if hasattr(array, "mask"):
+        raise TypeError(f"{op.name}: {op.argument_name(position)} is a masked array; fill it first")
+    plain = np.asarray(array)
+    return plain if _is_plain(plain) else plain.astype(plain.dtype.newbyteorder("="))
+
+
+def _copy_back(original: NDArray, written: NDArray) -> None:
+    if written is not original and not np.may_share_memory(original, written):
+        original[...] = written
+
+
+FRONTEND = NumpyFrontend()

@@ -1,0 +1,149 @@
+"""Launching an operator on PyTorch tensors, with no regard to gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
+from polykern.core.views import ALIGNMENT, View
+from polykern.runtime import hooks
+from polykern.runtime.frontend import (
+    PREPARED,
+    Frontend,
+    Prepared,
+    frozen_options,
+    plain_scalar,
+    slot_value,
+)
+from polykern.runtime.operators import Operator
+
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
+_NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
+
+_Tensor = torch.Tensor
+_empty_strided = torch.empty_strided
+# The public torch.cuda.current_stream() takes 5 us, which is half of a whole call.
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+class TensorLauncher(Frontend):
+    name = "PyTorch"
+
+    def launch(
+        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> tuple[Any, Prepared]:
+        parts: list[Any] = [op, *options.items(), *map(type, options.values())]
+        values: list[Any] = []
+        tensors = list(arguments)
+        for position, tensor in enumerate(arguments):
+            if tensor is None:
+                parts.append(None)
+                values.append(0)
+            elif isinstance(tensor, _Tensor):
+                try:
+                    address, strides = tensor.data_ptr(), tensor.stride()
+                except RuntimeError:
+                    address = 0
+                if not address or tensor.is_neg() or tensor.is_conj():
+                    tensor = tensors[position] = self._materialised(op, position, tensor)
+                    address, strides = tensor.data_ptr(), tensor.stride()
+                parts += tensor.shape, strides, tensor.dtype, tensor.device, address % ALIGNMENT
+                values.append(address)
+            else:
+                scalar = tensors[position] = plain_scalar(tensor)
+                parts.append(type(scalar))
+                values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
+        if hooks.active:
+            parts.append(hooks.host_backend())
+        key = tuple(parts)
+        try:
+            prepared = PREPARED.get(key)
+        except TypeError:
+            return self.launch(op, arguments, frozen_options(op, options))
+        if prepared is None:
+            prepared = self.prepare(key, op, tensors, options)
+        for position in prepared.written:
+            _begin_write(op, position, arguments[position], tensors[position])
+        if hooks.active:
+            hooks.announce_call(prepared.choice)
+
+        device = prepared.device
+        for shape, strides, dtype in prepared.allocations:
+            allocated = _empty_strided(shape, strides, dtype=dtype, device=device)
+            tensors.append(allocated)
+            values.append(allocated.data_ptr())
+        number = prepared.gpu
+        prepared.run(
+            values + prepared.table_addresses, 0 if number is None else _current_stream(number)
+        )
+        return prepared.select(tensors), prepared
+
+    def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor whose memory holds its values, or an error saying why there is none."""
+        name = op.argument_name(position)
+        kind = self.device(tensor)[0]
+        if kind not in ("cpu", "cuda"):
+            raise op.no_kernel(kind)
+        try:
+            if tensor._is_zerotensor():
+                return torch.zeros_like(tensor)
+            if tensor.stride() is not None and (tensor.data_ptr() or tensor.numel() == 0):
+                return tensor.resolve_conj().resolve_neg()
+        except RuntimeError:
+            pass
+        raise TypeError(
+            f"{op.name}: {name} must be a dense tensor with memory of its own, got a "
+            f"{type(tensor).__name__} of layout {tensor.layout}; sparse, nested, distributed and "
+            "torch.func tensors have none"
+        )
+
+    def owns(self, argument: object) -> bool:
+        return isinstance(argument, _Tensor)
+
+    def view(self, name: str, array: torch.Tensor) -> View:
+        if array.is_quantized:
+            raise TypeError(f"must not be quantized, got dtype {array.dtype}")
+        alignment = math.gcd(array.data_ptr(), ALIGNMENT)
+        return View(name, _dtype(array.dtype), tuple(array.shape), array.stride(), 0, alignment)
+
+    def device(self, array: torch.Tensor) -> tuple[str, int]:
+        kind = array.device.type
+        return "rocm" if kind == "cuda" and torch.version.hip else kind, array.device.index or 0
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
+
+    def recipe(self, view: View) -> tuple[Any, ...]:
+        return view.shape, view.strides, _NATIVE[view.dtype]
+
+    def from_host(self, array: np.ndarray[Any, Any], like: torch.Tensor) -> torch.Tensor:
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+        if min(array.strides, default=0) < 0:  # possible on an axis of one element
+            array = array.copy()
+        if array.dtype == bf16.numpy:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(like.device)
+        return torch.from_numpy(array).to(like.device)
+
+    def to_host(self, array: torch.Tensor) -> np.ndarray[Any, Any]:
+        if array.dtype is torch.bfloat16:
+            return array.detach().resolve_neg().view(torch.int16).numpy(force=True).view(bf16.numpy)
+        return array.numpy(force=True)
+
+
+def _dtype(native: torch.dtype) -> DType:
+    if native not in _DTYPES:
+        _DTYPES[native] = intern_dtype(str(native), "opaque", native.itemsize)
+        _NATIVE[_DTYPES[native]] = native
+    return _DTYPES[native]
+
+
+def _begin_write(op: Operator, position: int, given: torch.Tensor, used: torch.Tensor) -> None:
+    if used is not given:
+        name = op.argument_name(position)
+        raise ValueError(f"{op.name}: {name} is lazily negated or conjugated, so cannot be written")
+    if not given.is_inference():
+        torch.autograd.graph.increment_version(given)

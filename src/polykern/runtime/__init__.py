@@ -1,0 +1,1 @@
+"""From a call to a launch: operators, plans, the kernel cache, and the two plug-in protocols."""

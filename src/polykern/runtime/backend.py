@@ -1,0 +1,172 @@
+"""The protocol that adapts a kind of device."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from polykern.core.dtypes import f64
+from polykern.core.errors import KernelError
+from polykern.core.targets import Model, Target
+from polykern.core.views import Scalar, View
+from polykern.ir.nodes import Function
+from polykern.ir.printer import format_function
+from polykern.ir.verifier import verify
+from polykern.runtime import cache, hooks
+from polykern.runtime.plans import Launch
+
+Runner = Callable[[list[Any], int], None]
+"""Runs a plan, given an address or number for each buffer, and a stream (0 on a CPU)."""
+
+
+class DeviceKind(NamedTuple):
+    model: Model
+    module: str
+    """Imported on first use. It has `device_count()` and `open_device(number)`."""
+
+
+DEVICES = {
+    "cpu": DeviceKind("simd", "polykern.backends.cpu"),
+    "cuda": DeviceKind("simt", "polykern.backends.cuda"),
+}
+
+# LLVM holds a lock of its own while it compiles, which a forked child would inherit for ever.
+COMPILING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=COMPILING.acquire,
+        after_in_parent=COMPILING.release,
+        after_in_child=COMPILING.release,
+    )
+
+KERNEL_COUNTS: Counter[str] = Counter()
+"""How many kernels this process has "compiled", and how many it has "loaded" from the cache."""
+
+_opened: dict[tuple[str, int], Backend] = {}
+
+
+class Memory(NamedTuple):
+    """A call's buffers: its arguments, new outputs and scratch, with tables as the rest."""
+
+    buffers: Sequence[View | Scalar | None]
+    arguments: int
+    outputs: int
+    scratch: int
+
+
+class Step(NamedTuple):
+    """A traced launch. Its parameters are the buffers at `places`, and then `numbers`."""
+
+    function: Function
+    tasks: int
+    places: list[int]
+    numbers: list[int | float]
+
+    @classmethod
+    def of(
+        cls,
+        launch: Launch,
+        target: Target,
+        buffers: Sequence[View | Scalar | None],
+        places: dict[str, int],
+        writable: set[int],
+    ) -> Step:
+        function, operands, numbers = launch.trace(target)
+        for param, operand in zip(function.params, operands, strict=False):
+            name = operand.buffer
+            if name not in places:
+                raise KernelError(
+                    f"{function.name} uses {name!r}, which is no argument, output, scratch or table"
+                )
+            if param in function.written and places[name] not in writable:
+                raise KernelError(f"{function.name} writes {name!r}, which is not an output")
+            whole = buffers[places[name]]
+            if (
+                isinstance(operand, View)
+                and isinstance(whole, View)
+                and not _inside(operand, whole)
+            ):
+                raise KernelError(f"{function.name} is given a view that reaches outside {name!r}")
+        return cls(function, launch.tasks, [places[o.buffer] for o in operands], numbers)
+
+    @property
+    def slot_codes(self) -> str:
+        """A `struct` code for each parameter's 8-byte slot."""
+        types = [param.type for param in self.function.params]
+        return "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
+
+
+def _inside(part: View, whole: View) -> bool:
+    (low, high), (floor, ceiling) = (
+        [view.byte_offset + edge * view.dtype.itemsize for edge in view.extent]
+        for view in (part, whole)
+    )
+    return low == high or floor <= low < high <= ceiling
+
+
+class Backend(ABC):
+    """One device."""
+
+    target: Target
+    description: str
+
+    @abstractmethod
+    def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
+        """Do all that can be done before the data is known."""
+
+
+class CompilingBackend(Backend):
+    """A device that runs machine code, kept in the disk cache."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[Function, Any] = {}
+        self._by_key: dict[str, Any] = {}
+
+    @property
+    @abstractmethod
+    def compiler(self) -> str:
+        """The versions and options of everything outside polykern that shapes the code."""
+
+    @abstractmethod
+    def compile(self, function: Function) -> bytes: ...
+
+    @abstractmethod
+    def load(self, function: Function, code: bytes) -> Any: ...
+
+    def entry(self, function: Function) -> Any:
+        """What `load` gave for this function, compiling it if no cache has it."""
+        if function not in self._loaded:
+            with COMPILING:
+                key = cache.key(self.target.name, self.compiler, format_function(function))
+                if key not in self._by_key:
+                    self._by_key[key] = self.load(function, self._code(function, key))
+                self._loaded[function] = self._by_key[key]
+        return self._loaded[function]
+
+    def _code(self, function: Function, key: str) -> bytes:
+        code = cache.read(key)
+        KERNEL_COUNTS["compiled" if code is None else "loaded"] += 1
+        if code is None:
+            hooks.announce_compile(function.name)
+            verify(function, self.target)
+            code = self.compile(function)
+            cache.write(key, code)
+        return code
+
+
+def device_count(kind: str) -> int:
+    return int(importlib.import_module(DEVICES[kind].module).device_count())
+
+
+def get(kind: str, number: int = 0) -> Backend:
+    with COMPILING:
+        if (kind, number) not in _opened:
+            _opened[kind, number] = importlib.import_module(DEVICES[kind].module).open_device(
+                number
+            )
+        return _opened[kind, number]

@@ -1,0 +1,258 @@
+"""The protocol that adapts an array library, and the part of a first call that all share."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from polykern.core.dtypes import boolean, f64, i64
+from polykern.core.errors import KernelError
+from polykern.core.views import Scalar, View
+from polykern.runtime import backend, hooks
+from polykern.runtime.plans import Choice
+
+if TYPE_CHECKING:
+    from polykern.runtime.operators import Operator
+
+# Library, its array class, and the module that holds its front end as FRONTEND.
+LIBRARIES = [
+    ("torch", "Tensor", "polykern.frontends.torch"),
+    ("numpy", "ndarray", "polykern.frontends.numpy"),
+    ("numpy", "generic", "polykern.frontends.numpy"),
+]
+BY_TYPE: dict[type, Frontend] = {}
+
+PREPARED: dict[Hashable, Prepared] = {}
+_MOST_PREPARED = 4096
+_MOST_TABLE_BYTES = 64 << 20
+_table_bytes = 0
+
+_SCALAR_DTYPES = {bool: boolean, int: i64, float: f64}
+
+
+@dataclass(slots=True)
+class Prepared:
+    """Everything about a call that does not depend on its data."""
+
+    call: Any
+    choice: Choice
+    run: backend.Runner
+    """Takes the values of the arguments, then of the allocations, then of the tables."""
+    device: Any
+    """As the array library names it."""
+    gpu: int | None
+    """The device's number, unless it is the CPU."""
+    allocations: list[Any]
+    """The front end's recipes for the new outputs and the scratch arrays."""
+    tables: list[Any]
+    table_addresses: list[int]
+    results: int | tuple[int | None, ...]
+    """Where the outputs stand among the arguments followed by the allocations."""
+    written: list[int]
+    """The arguments that are also outputs."""
+
+    def select(self, arrays: Sequence[Any]) -> Any:
+        if isinstance(self.results, int):
+            return arrays[self.results]
+        return tuple([None if place is None else arrays[place] for place in self.results])
+
+
+class Frontend(ABC):
+    """Runs operators on one library's arrays.
+
+    `call` is the whole warm path, so each library writes its own: build a key from the metadata,
+    look it up in PREPARED, allocate, run. On a miss it calls `prepare`.
+    """
+
+    name: str
+
+    @abstractmethod
+    def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def owns(self, argument: object) -> bool: ...
+
+    @abstractmethod
+    def view(self, name: str, array: Any) -> View: ...
+
+    @abstractmethod
+    def device(self, array: Any) -> tuple[str, int]:
+        """The kind of device and its number."""
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def recipe(self, view: View) -> Any:
+        """What `call` needs in order to allocate a dense view quickly."""
+
+    @abstractmethod
+    def from_host(self, array: np.ndarray[Any, Any], like: Any) -> Any:
+        """A NumPy array's contents on the device of `like`."""
+
+    @abstractmethod
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        """An array's contents in NumPy, after waiting for them."""
+
+    def prepare(
+        self, key: Hashable, op: Operator, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> Prepared:
+        """Check a call, plan it, compile it, and remember the result under `key`."""
+        names = [op.argument_name(position) for position in range(len(arguments))]
+        arrays = {name: a for name, a in zip(names, arguments, strict=True) if self.owns(a)}
+        described = [self._describe(op, *pair) for pair in zip(names, arguments, strict=True)]
+        engine = self._backend(op, arrays)
+        call = op.declare(*described, **options)
+        choice = op.choose(call, engine.target)
+        plan, outputs = choice.plan, outputs_of(call)
+
+        fresh = [view for view in outputs if view is not None and view.buffer not in names]
+        allocated = [*fresh, *plan.scratch]
+        buffers = [*described, *allocated, *plan.tables]
+        places = {name: place for place, name in enumerate(names)}
+        for place, view in enumerate([*allocated, *plan.tables], len(names)):
+            if places.setdefault(view.buffer, place) != place:
+                raise KernelError(f"{op.name} has two buffers named {view.buffer!r}")
+        results = tuple(None if view is None else places[view.buffer] for view in outputs)
+        written = [place for place in results if place is not None and place < len(names)]
+        writable = {*written, *range(len(names), len(names) + len(allocated))}
+
+        steps = [
+            backend.Step.of(launch, engine.target, buffers, places, writable)
+            for launch in plan.launches
+            if launch.tasks > 0
+        ]
+        like = next(iter(arrays.values()))
+        tables = [
+            self.from_host(np.array(data, view.dtype.numpy, order="C").reshape(view.shape), like)
+            for view, data in plan.tables.items()
+        ]
+        kind, number = self.device(like)
+        memory = backend.Memory(buffers, len(names), len(fresh), len(plan.scratch))
+        prepared = Prepared(
+            call,
+            choice,
+            engine.bind(steps, memory),
+            getattr(like, "device", None),
+            None if kind == "cpu" else number,
+            [self.recipe(view) for view in allocated],
+            tables,
+            [self.address(table) for table in tables],
+            places[call.outputs.buffer] if isinstance(call.outputs, View) else results,
+            written,
+        )
+        _remember(key, prepared)
+        return prepared
+
+    def _describe(self, op: Operator, name: str, argument: Any) -> View | Scalar | None:
+        if argument is None:
+            return None
+        if type(argument) in _SCALAR_DTYPES:
+            return Scalar(name, _SCALAR_DTYPES[type(argument)])
+        if not self.owns(argument):
+            kind = f"{type(argument).__module__}.{type(argument).__name__}".removeprefix(
+                "builtins."
+            )
+            raise TypeError(
+                f"{op.name}: {name} must be a {self.name} array like the others, got {kind}"
+            )
+        try:
+            return self.view(name, argument)
+        except TypeError as error:
+            raise TypeError(f"{op.name}: {name} {error}") from None
+
+    def _backend(self, op: Operator, arrays: dict[str, Any]) -> backend.Backend:
+        devices = {name: self.device(array) for name, array in arrays.items()}
+        if len(set(devices.values())) > 1:
+            places = ", ".join(
+                f"{name} on {kind if kind == 'cpu' else f'{kind}:{number}'}"
+                for name, (kind, number) in devices.items()
+            )
+            raise ValueError(f"{op.name}: the arrays must be on one device, got {places}")
+        kind, number = next(iter(devices.values()))
+        stand_in = hooks.host_backend()
+        if kind == "cpu" and stand_in is not None:
+            return stand_in
+        if kind not in op.devices:
+            raise op.no_kernel(kind)
+        return backend.get(kind, number)
+
+
+def outputs_of(call: Any) -> tuple[View | None, ...]:
+    outputs = getattr(call, "outputs", None)
+    if outputs is None:
+        raise TypeError(f"an operator's declaration must return a Call, got {call!r}")
+    return (outputs,) if isinstance(outputs, View) else tuple(outputs)
+
+
+def find(operator: str, arguments: Sequence[Any]) -> Frontend:
+    """The front end for a call's arguments."""
+    for library, class_name, module in LIBRARIES:
+        array_class = getattr(sys.modules.get(library), class_name, None)
+        for argument in arguments if array_class else ():
+            if isinstance(argument, array_class):  # type: ignore[arg-type]
+                front: Frontend = importlib.import_module(module).FRONTEND
+                if class_name != "generic":  # a NumPy scalar goes with any library's arrays
+                    BY_TYPE[type(argument)] = front
+                return front
+    kinds = ", ".join(type(argument).__name__ for argument in arguments) or "no arguments"
+    raise TypeError(f"{operator}: needs a NumPy array or a PyTorch tensor, got {kinds}")
+
+
+def plain_scalar(argument: Any) -> Any:
+    """NumPy's scalars and subclasses of Python's as plain numbers; anything else as it is."""
+    if isinstance(argument, bool | np.bool_):
+        return bool(argument)
+    if isinstance(argument, numbers.Real):
+        return int(argument) if isinstance(argument, numbers.Integral) else float(argument)
+    return argument
+
+
+def slot_value(op: Operator, integer: int) -> int:
+    """An integer as it travels: in 64 bits, where those from 2^63 wrap as uint64 does."""
+    if not -(1 << 63) <= integer < 1 << 64:
+        raise ValueError(f"{op.name}: an integer argument must fit 64 bits, got {integer}")
+    return integer - (1 << 64) if integer >= 1 << 63 else integer
+
+
+def frozen_options(op: Operator, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with lists and NumPy arrays as tuples, so that they can be part of a key."""
+
+    def freeze(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        if isinstance(value, list) or type(value) is tuple:
+            return tuple(map(freeze, value))
+        return value
+
+    frozen = {name: freeze(value) for name, value in options.items()}
+    for name, value in frozen.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"{op.name}: {name} must be a number, a string or a sequence of them, got {value!r}"
+            ) from None
+    return frozen
+
+
+def forget_calls() -> None:
+    global _table_bytes
+    PREPARED.clear()
+    _table_bytes = 0
+
+
+def _remember(key: Hashable, prepared: Prepared) -> None:
+    """Starting afresh when full keeps bookkeeping off the warm path; kernels stay loaded."""
+    global _table_bytes
+    if len(PREPARED) >= _MOST_PREPARED or _table_bytes > _MOST_TABLE_BYTES:
+        forget_calls()
+    _table_bytes += sum(view.nbytes for view in prepared.choice.plan.tables)
+    PREPARED[key] = prepared

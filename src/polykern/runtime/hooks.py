@@ -1,0 +1,70 @@
+"""Ways to watch or redirect calls. The warm path pays only for looking at `active`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from polykern.runtime.plans import Choice
+
+if TYPE_CHECKING:
+    from polykern.runtime.backend import Backend
+
+active: list[Any] = []
+"""Not empty while any thread observes calls or stands a back end in."""
+
+_observers: list[Callable[[Choice], None]] = []
+_compile_listeners: list[Callable[[str], None]] = []
+_host_backend: ContextVar[Backend | None] = ContextVar("host_backend", default=None)
+
+
+@contextmanager
+def _listed(item: Any, *lists: list[Any]) -> Iterator[None]:
+    for members in lists:
+        members.append(item)
+    try:
+        yield
+    finally:
+        for members in lists:
+            members.remove(item)
+
+
+@contextmanager
+def observe_calls(observer: Callable[[Choice], None]) -> Iterator[None]:
+    """Tell `observer` of every operator call, on any thread: autograd has threads of its own."""
+    with _listed(observer, _observers, active):
+        yield
+
+
+@contextmanager
+def observe_compiles(listener: Callable[[str], None]) -> Iterator[None]:
+    """Tell `listener` each kernel's name just before it is compiled."""
+    with _listed(listener, _compile_listeners):
+        yield
+
+
+@contextmanager
+def use_backend(backend: Backend) -> Iterator[None]:
+    """Run this thread's calls on CPU arrays through `backend`: an interpreter, or another level."""
+    token = _host_backend.set(backend)
+    try:
+        with _listed(backend, active):
+            yield
+    finally:
+        _host_backend.reset(token)
+
+
+def host_backend() -> Backend | None:
+    return _host_backend.get()
+
+
+def announce_call(choice: Choice) -> None:
+    for observer in tuple(_observers):
+        observer(choice)
+
+
+def announce_compile(kernel: str) -> None:
+    for listener in tuple(_compile_listeners):
+        listener(kernel)

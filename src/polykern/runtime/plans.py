@@ -1,0 +1,85 @@
+"""What a planner returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from polykern.core.integers import ceil_div
+from polykern.core.targets import Target
+from polykern.core.views import View
+from polykern.lang.kernels import BoundKernel, Traced
+from polykern.lang.parallel import ITEMS_PER_CPU_TASK
+
+_THREADS_FOR_EACH = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, run as `tasks` independent tasks of `threads` threads each.
+
+    On a CPU a task has one thread. A lone task runs on the caller, and waking other threads
+    costs microseconds, so give each task ten microseconds of work or more.
+    """
+
+    kernel: BoundKernel
+    tasks: int
+    threads: int = 1
+
+    @classmethod
+    def over(cls, items: int, kernel: BoundKernel, target: Target) -> Launch:
+        """The launch for a kernel that loops with `kl.each(items)`."""
+        if target.model == "simt":
+            return cls(kernel, ceil_div(items, _THREADS_FOR_EACH), _THREADS_FOR_EACH)
+        return cls(kernel, ceil_div(items, ITEMS_PER_CPU_TASK))
+
+    def trace(self, target: Target) -> Traced:
+        return self.kernel.trace(target, self.threads, self.tasks)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches that run in order, and the memory that they need besides the call's arrays."""
+
+    launches: Sequence[Launch]
+    scratch: Sequence[View] = ()
+    """Dense views, allocated uninitialised for each call."""
+    tables: Mapping[View, np.ndarray[Any, Any]] = field(default_factory=dict)
+    """Dense views of constants, copied to the device once and kept with the plan."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(view.nbytes for view in self.scratch)
+
+
+@dataclass(frozen=True)
+class Decline:
+    """A planner's refusal of a valid call. The next planner is asked."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The plan that serves a call, and the planners that declined it first."""
+
+    operator: str
+    target: Target
+    planner: str
+    plan: Plan
+    declined: tuple[tuple[str, str], ...] = ()
+    general: bool = False
+    """Whether the planner is the operator's catch-all rather than a tuned one."""
+
+    def __str__(self) -> str:
+        lines = [f"{self.operator} on {self.target.device} ({self.target.name}): {self.planner}"]
+        for launch in self.plan.launches:
+            threads = f" of {launch.threads} threads" if self.target.model == "simt" else ""
+            lines.append(f"  kernel {launch.kernel.kernel.name}, {launch.tasks} tasks{threads}")
+        if self.plan.scratch:
+            lines.append(f"  scratch {self.plan.scratch_bytes} bytes")
+        lines += [f"  {planner} declined: {reason}" for planner, reason in self.declined]
+        return "\n".join(lines)
