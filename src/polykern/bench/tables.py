@@ -1,0 +1,30 @@
+"""What a suite is asked for, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class WrongResultError(Exception):
+    """A contender disagreed with the reference, so it was not timed."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    """ "cpu" or "cuda"."""
+    dtypes: tuple[str, ...] = ()
+    """Empty for the suite's usual ones."""
+    quick: bool = False
+    """Small sizes and few rows: enough to see that the suite runs, not to quote."""
+    progress: Callable[[str], None] = lambda step: None
+
+
+@dataclass
+class Table:
+    """Rows that share their keys. A key names its unit, and ends in "speed-up" for a ratio."""
+
+    title: str
+    rows: list[dict[str, str | float | None]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

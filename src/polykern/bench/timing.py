@@ -1,0 +1,103 @@
+"""Clocks and floors. Times are microseconds, and always include allocating the result."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from polykern.core.integers import clamp
+
+Job = Callable[[], object]
+
+_LARGER_THAN_L2 = 300_000_000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@functools.cache
+def _keep_heap_mapped() -> None:
+    """Otherwise glibc returns large blocks to the system, and page faults swamp every contender."""
+    library = ctypes.CDLL(None)
+    if hasattr(library, "mallopt"):
+        library.mallopt(_M_MMAP_MAX, 0)
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def race(jobs: Mapping[str, Job], seconds: float = 0.25, rounds: int = 7) -> dict[str, float]:
+    """The least wall time of each CPU job, taking turns so that noise falls on all alike.
+
+    A job stops after `seconds`, once it has run twice, or once if that took ten times as long.
+    """
+    _keep_heap_mapped()
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            for _ in range(5):
+                if sum(times[name]) > seconds * (1 if len(times[name]) > 1 else 10):
+                    break
+                start = time.perf_counter()
+                job()
+                times[name].append(time.perf_counter() - start)
+    return {name: min(taken) * 1e6 for name, taken in times.items()}
+
+
+def copies_beyond_cache(nbytes: int) -> int:
+    """How many sets of inputs together overflow a GPU's L2 cache."""
+    return clamp(_LARGER_THAN_L2 // max(nbytes, 1) + 1, 3, 24)
+
+
+def graph_time(jobs: Sequence[Job], repeats: int = 7) -> float:
+    """Device time a job: the median replay of a CUDA graph of them all, each on its own inputs."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side):
+        jobs[0]()
+        side.synchronize()
+        # torch.cuda.graph() would also collect garbage and empty the allocator, for each figure.
+        graph.capture_begin()
+        results = [job() for job in jobs]
+        graph.capture_end()
+    times = []
+    for _ in range(repeats + 1):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(results))
+    return float(statistics.median(times[1:]))
+
+
+def synchronised_time(job: Job, calls: int = 20, repeats: int = 3) -> float:
+    """Wall time a call of a GPU job, host work and waits included: the best of some batches."""
+    job()
+    times = []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            job()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return min(times)
+
+
+@functools.cache
+def _gpu_bytes_per_microsecond() -> float:
+    # An elementwise kernel, because a captured copy runs on the slower copy engine.
+    sources = [torch.rand(1 << 26, device="cuda") for _ in range(3)]
+    return 2 * sources[0].nbytes / graph_time([source.neg for source in sources])
+
+
+def memory_floor(nbytes: int, device: str) -> float:
+    """The time to move `nbytes`, reads and writes together, at this machine's measured speed."""
+    if device == "cuda":
+        return nbytes / _gpu_bytes_per_microsecond()
+    source = torch.ones(max(nbytes // 8, 1))
+    destination = torch.empty_like(source)
+    return race({"copy": lambda: destination.copy_(source)}, seconds=0.05)["copy"]
