@@ -1,0 +1,119 @@
+"""What this installation has, and the options that choose among it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import platform
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import polykern
+from polykern.cli.output import fail
+from polykern.core.dtypes import KERNEL_DTYPES
+from polykern.core.errors import DeviceError, NoKernelError
+from polykern.runtime import backend
+from polykern.runtime.threads import MOST_THREADS
+
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one"),
+]
+ThreadsOption = Annotated[
+    int | None,
+    typer.Option(min=1, max=MOST_THREADS, help="CPU threads.", show_default="PyTorch's count"),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+_PACKAGES = ("numpy", "llvmlite", "cuda-bindings", "torch", "torchvision", "timm", "pillow")
+_DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image"}
+_DTYPE_ALIASES = {
+    **dict.fromkeys(("f16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("f32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("f64", "fp64", "double"), "float64"),
+    "bf16": "bfloat16",
+    "u8": "uint8",
+}
+
+
+def require(command: str, *modules: str) -> None:
+    missing = [_DISTRIBUTIONS.get(m, m) for m in modules if importlib.util.find_spec(m) is None]
+    if missing:
+        fail(f"{command} needs {', '.join(missing)}: pip install 'polykern[bench]'")
+
+
+def versions() -> dict[str, str]:
+    """Read from the packages' metadata, so that none of them is imported."""
+    found = {"polykern": polykern.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def _cpu_model() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def describe_device(kind: str, number: int = 0) -> str:
+    opened = backend.get(kind, number)
+    return f"{_cpu_model()} ({opened.description})" if kind == "cpu" else opened.description
+
+
+def hardware(device: str) -> dict[str, str | int]:
+    """What a figure measured on the current `device` was measured on."""
+    found: dict[str, str | int] = {"system": f"{platform.system()} {platform.machine()}"}
+    found |= {"cpu": describe_device("cpu"), "threads": polykern.get_num_threads()}
+    if device == "cuda":
+        import torch
+
+        found["gpu"] = describe_device("cuda", torch.cuda.current_device())
+    return found
+
+
+def hardware_line(device: str) -> str:
+    found = hardware(device)
+    threads = f"{found['threads']} thread{'' if found['threads'] == 1 else 's'}"
+    where = found.get("gpu", f"{found['cpu']}, {threads}")
+    return f"{where}; PyTorch {versions().get('torch')}, polykern {polykern.__version__}"
+
+
+def dtype_name(given: str) -> str:
+    name = given.strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in [dtype.name for dtype in KERNEL_DTYPES]:
+        fail(f"--dtype must be a name such as float32, bfloat16 or float16, got {given!r}")
+    return name
+
+
+def use_device(given: str | None, threads: int | None) -> str:
+    """Make the device PyTorch's current one, and return "cpu" or "cuda"."""
+    import torch
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    gpus = 0 if torch.version.hip else torch.cuda.device_count() * torch.cuda.is_available()
+    name = ("cuda" if gpus else "cpu") if given is None else given.strip().lower()
+    kind, colon, number = name.replace("gpu", "cuda").partition(":")
+    if name != "cpu" and (kind != "cuda" or (colon and not number.isdecimal())):
+        fail(f"--device must be cpu, cuda or cuda:N, got {given!r}")
+    index = int(number or 0)
+    if kind == "cuda":
+        if index >= gpus:
+            fail(f"--device {given}: PyTorch sees {gpus or 'no'} NVIDIA GPU{'s' * (gpus > 1)}")
+        torch.cuda.set_device(index)
+    try:
+        backend.get("cpu")
+        backend.get(kind, index)
+    except (DeviceError, NoKernelError) as error:
+        fail(f"{error}{'; or pass --device cpu' if kind == 'cuda' else ''}")
+    return kind
