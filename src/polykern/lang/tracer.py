@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 from polykern.core.dtypes import DType
 from polykern.core.errors import KernelError
@@ -18,7 +20,18 @@ from polykern.ir.operations import OPERATIONS, result_type
 MAX_OPERATIONS = 200_000
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
-_state = threading.local()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+Recorder: TypeAlias = Callable[[str, tuple[Any, ...]], Any]
+"""Takes over the language's lane-by-lane functions: it is given a name and the operands."""
+
+
+class _State(threading.local):
+    tracer: Tracer | None = None
+    recorder: Recorder | None = None
+
+
+_state = _State()
 
 
 def user_line() -> tuple[str, int]:
@@ -110,17 +123,41 @@ class Tracer:
 
 
 def current() -> Tracer:
-    tracer: Tracer | None = getattr(_state, "tracer", None)
-    if tracer is None:
-        raise kernel_error("the kernel language works only inside a kernel")
-    return tracer
+    tracer = _state.tracer
+    if tracer is not None:
+        return tracer
+    if _state.recorder is not None:
+        raise kernel_error(
+            "an elementwise function has only operators, .to(dtype) and kl's maths; write kl.where "
+            "for a branch, a Python for loop to repeat, or a kernel for anything more"
+        )
+    raise kernel_error(
+        "the kernel language works only inside a kernel; to apply it to arrays, write "
+        "pk.elementwise(function)(x)"
+    )
 
 
 @contextmanager
-def tracing(tracer: Tracer) -> Iterator[None]:
-    previous = getattr(_state, "tracer", None)
-    _state.tracer = tracer
+def tracing(tracer: Tracer | None, recorder: Recorder | None = None) -> Iterator[None]:
+    previous = _state.tracer, _state.recorder
+    _state.tracer, _state.recorder = tracer, recorder
     try:
         yield
     finally:
-        _state.tracer = previous
+        _state.tracer, _state.recorder = previous
+
+
+def lanewise(function: _Function) -> _Function:
+    """Mark a function that elementwise functions may call too. There it is recorded, not run."""
+    name = function.__name__
+
+    @functools.wraps(function)
+    def dispatch(*operands: Any, **named: Any) -> Any:
+        recorder = _state.recorder
+        if recorder is None:
+            return function(*operands, **named)
+        bound = inspect.signature(function).bind(*operands, **named)
+        bound.apply_defaults()
+        return recorder(name, bound.args)
+
+    return cast(_Function, dispatch)

@@ -102,6 +102,14 @@ class Value:
     def __rmod__(self, other: Operand) -> Value:
         return _floor_divide(other, self)[1]
 
+    def __pow__(self, other: Operand) -> Value:
+        from polykern.lang.powers import pow  # it is written in Values
+
+        return pow(self, other)
+
+    def __rpow__(self, other: Number) -> Value:
+        return constant(other, self.dtype) ** self
+
     def __and__(self, other: Operand) -> Value:
         return binary("and", self, other)
 
@@ -261,8 +269,12 @@ def _true_divide(dividend: Operand, divisor: Operand) -> Value:
 def _floor_divide(dividend: Operand, divisor: Operand) -> tuple[Value, Value]:
     """Python's divmod, except that a zero divisor gives (0, 0) and the least integer wraps."""
     top, bottom = unify(dividend, divisor)
+    if top.dtype.is_float:
+        from polykern.lang.rounding import float_divmod  # it is written in Values
+
+        return float_divmod(top, bottom)
     if not top.dtype.is_integer:
-        raise kernel_error(f"// and % are for integers, not {top.dtype}")
+        raise kernel_error(f"// and % are for numbers, not {top.dtype}; convert with .to(dtype)")
     known_positive = isinstance(divisor, int) and divisor > 0
     if isinstance(divisor, int) and known_positive and divisor.bit_count() == 1:
         return top >> (divisor.bit_length() - 1), top & (divisor - 1)

@@ -1,0 +1,111 @@
+"""Raising to a power."""
+
+from __future__ import annotations
+
+import math
+import numbers
+
+from polykern.core.dtypes import f32, f64, signed
+from polykern.lang import rounding
+from polykern.lang.arithmetic import FRACTION_BITS, copysign, real, sqrt
+from polykern.lang.control import loop, var
+from polykern.lang.exponentials import EXP_RANGE, LN2, limited, scaled, split_exp, split_log
+from polykern.lang.polynomials import horner
+from polykern.lang.tracer import kernel_error, lanewise
+from polykern.lang.values import Operand, Value, constant, select, unify
+
+Pair = tuple[Value, Value]
+"""A number as a float and what rounding it to that float left over."""
+
+_TWO_THIRDS = {f32: (0.6666666865348816, -1.9868214925130207e-08),
+               f64: (0.6666666666666666, 3.700743415417188e-17)}  # fmt: skip
+_ATANH_TERMS = {f32: 5, f64: 11}
+_HUGE_EXPONENT = 2.0**80  # overflows any base but 1, yet not its product with a logarithm
+
+
+@lanewise
+def pow(base: Operand, exponent: Operand) -> Value:
+    """base ** exponent. Integers wrap, and with a negative exponent are truncated."""
+    x, y = unify(base, exponent)
+    known = exponent if isinstance(exponent, numbers.Real) else None
+    if x.dtype.is_integer:
+        return _by_squaring(x, int(known)) if known is not None and known >= 0 else _integer(x, y)
+    if not x.dtype.is_float:
+        raise kernel_error(f"** is for numbers, not {x.dtype}; convert with .to(dtype)")
+    x, y = real(x), real(y)
+    if known in (0, 1, 2, 3, 4):
+        return _by_squaring(x, int(known))
+    if known in (-1, -2):
+        return _by_squaring(1 / x, -int(known))
+    if known in (0.5, -0.5):
+        root = select(x == -math.inf, math.inf, sqrt(x + 0.0))  # pow differs at -inf and -0.0
+        return root if known > 0 else 1 / root
+    return _general(x, y)
+
+
+def _by_squaring(x: Value, exponent: int) -> Value:
+    if exponent < 2:
+        return x if exponent else constant(1, x.dtype, x.lanes)
+    result = _by_squaring(x * x, exponent // 2)
+    return result * x if exponent % 2 else result
+
+
+def _integer(x: Value, y: Value) -> Value:
+    result, square, rest = var(constant(1, x.dtype, x.lanes)), var(x), var(y)
+    for _ in loop(x.dtype.bits):
+        result.set(select(rest.get() & 1 != 0, result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+        rest.set(rest.get() >> 1)
+    return select((y < 0) & (abs(x) != 1), 0, result.get())
+
+
+def _general(x: Value, y: Value) -> Value:
+    """exp(y log |x|), with the product in two floats, as exp multiplies its error by hundreds."""
+    size, (low, high) = abs(x), EXP_RANGE[x.dtype]
+    logarithm, logarithm_rest = _precise_log(size)
+    finite = limited(y, -_HUGE_EXPONENT, _HUGE_EXPONENT)
+    product, rest = _product(logarithm, finite)
+    rest = select(abs(product) < -low, rest + logarithm_rest * finite, 0.0)
+    q, exponent = split_exp(limited(product, low, high), rest)
+    extreme = select((size == 0) ^ (y < 0), constant(0, x.dtype), math.inf)
+    result = select((size == 0) | (size == math.inf), extreme, scaled(1 + q, exponent))
+
+    whole = rounding.round(y) == y
+    result = select(whole & (rounding.round(y * 0.5) != y * 0.5), copysign(result, x), result)
+    undefined = (x != x) | (y != y) | ((x < 0) & (x > -math.inf) & ~whole)
+    return select((y == 0) | (x == 1), 1.0, select(undefined, math.nan, result))
+
+
+def _precise_log(x: Value) -> Pair:
+    """n log 2 + 2 atanh(s), where the terms 2 s and 2/3 s^3 need two floats each."""
+    f, n = split_log(x)
+    divisor, divisor_rest = _sum(constant(2, x.dtype), f)
+    s = f / divisor
+    back, back_rest = _product(s, divisor)
+    s_rest = (f - back - back_rest - s * divisor_rest) / divisor
+
+    square, square_rest = _product(s, s)
+    cube, cube_rest = _product(square, s)
+    cube_rest += square_rest * s + 3 * square * s_rest
+    series = square * horner(square, [2 / (2 * k + 5) for k in range(_ATANH_TERMS[x.dtype])])
+    factor, factor_rest = _sum(constant(_TWO_THIRDS[x.dtype][0], x.dtype), series)
+    odd, odd_rest = _product(cube, factor)
+    odd_rest += cube_rest * factor + cube * (factor_rest + _TWO_THIRDS[x.dtype][1])
+
+    small, small_rest = _sum(2 * s, odd)
+    total, rest = _sum(n * LN2[x.dtype][0], small)
+    return _sum(total, rest + (small_rest + (odd_rest + 2 * s_rest)) + n * LN2[x.dtype][1])
+
+
+def _sum(larger: Value, smaller: Value) -> Pair:
+    total = larger + smaller
+    return total, smaller - (total - larger)
+
+
+def _product(left: Value, right: Value) -> Pair:
+    """Dekker's product, since `fma` is not fused on every device."""
+    mask = -1 << FRACTION_BITS[left.dtype] // 2 + 1
+    bits = signed(left.dtype.itemsize)
+    a, b = ((side.bitcast(bits) & mask).bitcast(side.dtype) for side in (left, right))
+    a_rest, b_rest, product = left - a, right - b, left * right
+    return product, a * b - product + a * b_rest + a_rest * b + a_rest * b_rest
