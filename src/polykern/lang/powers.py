@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from typing import Any
 
 from polykern.core.dtypes import f32, f64, signed
 from polykern.lang import rounding
@@ -27,7 +28,7 @@ _HUGE_EXPONENT = 2.0**80  # overflows any base but 1, yet not its product with a
 def pow(base: Operand, exponent: Operand) -> Value:
     """base ** exponent. Integers wrap, and with a negative exponent are truncated."""
     x, y = unify(base, exponent)
-    known = exponent if isinstance(exponent, numbers.Real) else None
+    known: Any = exponent if isinstance(exponent, numbers.Real) else None
     if x.dtype.is_integer:
         return _by_squaring(x, int(known)) if known is not None and known >= 0 else _integer(x, y)
     if not x.dtype.is_float:
