@@ -116,6 +116,13 @@ class Convolution:
         return self.weight.shape[1]
 
     @property
+    def merged_features(self) -> View:
+        """y or dy, as (batch, channels * multiplier, *out)."""
+        (batch, _, _, *out), (first, _, *rest) = self.features.shape, self.features.strides
+        shape = batch, self.channels * self.multiplier, *out
+        return self.features.restride(shape, (first, *rest))
+
+    @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
