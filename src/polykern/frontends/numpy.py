@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,9 @@ class NumpyFrontend(Frontend):
 
     def to_host(self, array: NDArray) -> NDArray:
         return np.asarray(array)
+
+    def random_seed(self, like: NDArray) -> NDArray:
+        return np.frombuffer(os.urandom(8), np.int64)
 
 
 def _dtype(native: np.dtype[Any]) -> DType:

@@ -17,7 +17,7 @@ from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function
 from polykern.ir.printer import format_function
 from polykern.ir.verifier import verify
-from polykern.runtime import cache, hooks
+from polykern.runtime import cache, dump, hooks
 from polykern.runtime.plans import Launch
 
 Runner = Callable[[list[Any], int], None]
@@ -119,6 +119,14 @@ class Backend(ABC):
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         """Do all that can be done before the data is known."""
 
+    def forms(self, function: Function) -> dict[str, Callable[[], str]]:
+        """The stages of a kernel that POLYKERN_DUMP can print, besides the IR."""
+        return {}
+
+    def dump(self, function: Function) -> None:
+        forms = {"ir": lambda: format_function(function), **self.forms(function)}
+        dump.print_requested(function.name, forms)
+
 
 class CompilingBackend(Backend):
     """A device that runs machine code, kept in the disk cache."""
@@ -144,7 +152,9 @@ class CompilingBackend(Backend):
             with COMPILING:
                 key = cache.key(self.target.name, self.compiler, format_function(function))
                 if key not in self._by_key:
-                    self._by_key[key] = self.load(function, self._code(function, key))
+                    code = self._code(function, key)
+                    self.dump(function)
+                    self._by_key[key] = self.load(function, code)
                 self._loaded[function] = self._by_key[key]
         return self._loaded[function]
 

@@ -101,6 +101,10 @@ class Frontend(ABC):
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         """An array's contents in NumPy, after waiting for them."""
 
+    @abstractmethod
+    def random_seed(self, like: Any) -> Any:
+        """One fresh int64 on the device of `like`, from the library's generator if it has one."""
+
     def prepare(
         self, key: Hashable, op: Operator, arguments: Sequence[Any], options: dict[str, Any]
     ) -> Prepared:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -40,6 +40,9 @@ class CpuBackend(CompilingBackend):
 
     def assembly(self, function: Function) -> str:
         return compiler.assembly(self.llvm_ir(function), self._machine)
+
+    def forms(self, function: Function) -> dict[str, Callable[[], str]]:
+        return {"llvm": lambda: self.llvm_ir(function), "asm": lambda: self.assembly(function)}
 
     def compile(self, function: Function) -> bytes:
         return compiler.object_code(self.llvm_ir(function), self._machine)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from polykern.backends.cuda import driver, ptx
@@ -29,6 +29,9 @@ class CudaBackend(CompilingBackend):
     @property
     def compiler(self) -> str:
         return f"{compiler.VERSION}, driver {self._device.driver_version}"
+
+    def forms(self, function: Function) -> dict[str, Callable[[], str]]:
+        return ptx.forms(function, self.target)
 
     def compile(self, function: Function) -> bytes:
         return self._device.assemble(ptx.ptx(function, self.target))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from polykern.backends.cuda.emitter import CudaEmitter
 from polykern.backends.llvm import compiler
 from polykern.core.targets import Target
@@ -25,3 +28,8 @@ def llvm_ir(function: Function, target: Target) -> str:
 
 def ptx(function: Function, target: Target) -> str:
     return compiler.assembly(llvm_ir(function, target), machine(target))
+
+
+def forms(function: Function, target: Target) -> dict[str, Callable[[], str]]:
+    text = partial(ptx, function, target)
+    return {"llvm": partial(llvm_ir, function, target), "asm": text, "ptx": text}

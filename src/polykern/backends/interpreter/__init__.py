@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,17 @@ class Interpreter(Backend):
         self.functions: set[Function] = set()
         """Every function that it has been asked to run."""
 
+    def forms(self, function: Function) -> dict[str, Callable[[], str]]:
+        if self.target.device != "cuda":
+            return {}
+        from polykern.backends.cuda import ptx  # loads LLVM, which nothing else here needs
+
+        return ptx.forms(function, self.target)
+
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         for function in {step.function for step in steps} - self.functions:
             verify(function, self.target)
+            self.dump(function)
             self.functions.add(function)
         cell_bytes = _cell_bytes(steps)
         outputs = range(memory.arguments, memory.arguments + memory.outputs)

@@ -167,7 +167,7 @@ class GlobalSpace(_Elements):
         return touch.offsets - self.bounds[0]
 
     def addresses(self, touch: Touch) -> Rows:
-        return self._buffer.address + touch.offsets * self._itemsize
+        return np.asarray(self._buffer.address + touch.offsets * self._itemsize)
 
 
 class LocalSpace(_Elements):

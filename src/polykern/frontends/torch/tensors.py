@@ -133,6 +133,9 @@ class TensorLauncher(Frontend):
             return array.detach().resolve_neg().view(torch.int16).numpy(force=True).view(bf16.numpy)
         return array.numpy(force=True)
 
+    def random_seed(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(1, dtype=torch.int64, device=like.device).random_()
+
 
 def _dtype(native: torch.dtype) -> DType:
     if native not in _DTYPES:
