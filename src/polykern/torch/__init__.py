@@ -1,0 +1,11 @@
+"""Run the depthwise convolutions of a PyTorch model on polykern."""
+
+from polykern.torch._classes import unpickle_module
+from polykern.torch._models import accelerate, restore
+from polykern.torch._reports import Entry, Report, report
+
+__all__ = ["Entry", "Report", "accelerate", "report", "restore", "unpickle_module"]
+
+# Pickles name these, so they must not depend on which file defines them.
+for _public in (Entry, Report, unpickle_module):
+    _public.__module__ = __name__

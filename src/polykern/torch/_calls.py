@@ -1,0 +1,202 @@
+"""Sending one call of conv2d to polykern, or saying why it stays with PyTorch."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from polykern.core.errors import DeviceError, NoKernelError
+from polykern.ops.depthwise.api import depthwise_conv
+
+CONV2D = torch._C._VariableFunctions.conv2d
+
+OUTCOMES: WeakKeyDictionary[nn.Module, Counter[str | None]] = WeakKeyDictionary()
+"""For each module, how many of its calls were left for each reason, or under None taken."""
+
+TRACED = "it is being traced"
+NOT_DEPTHWISE = "not depthwise"
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_GRAPH_MODES = ("torch.fx.", "torch._subclasses.", "torch._export.", "torch.export.")
+
+_C = torch._C
+_is_compiling = torch.compiler.is_compiling
+
+
+def not_depthwise(channels: int, features: int, groups: int) -> str | None:
+    if groups == 1 and (channels, features) != (1, 1):
+        return f"{NOT_DEPTHWISE}: it is dense"
+    return None if groups == channels else f"{NOT_DEPTHWISE}: a group has several input channels"
+
+
+def unsupported(tensor: Any) -> str | None:
+    """Why polykern cannot compute on this tensor, if it cannot."""
+    if type(tensor) not in _PLAIN:
+        return f"{type(tensor).__name__} is not a plain tensor"
+    if not tensor.is_cpu and (not tensor.is_cuda or torch.version.hip):
+        return f"polykern has no kernels for {'ROCm' if tensor.is_cuda else tensor.device.type}"
+    if tensor.dtype not in _FLOATS:
+        return f"polykern has no kernels for {str(tensor.dtype).removeprefix('torch.')}"
+    return None
+
+
+def convolve(
+    module: nn.Module,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    reason: str | None = None,
+) -> torch.Tensor | None:
+    """polykern's result for conv2d's arguments, or None if the caller must ask PyTorch.
+
+    A faulty call is left too, so that it raises what it would have raised.
+    """
+    y = None
+    reason = _transformed() or _declined(x, weight, bias, stride, padding, groups) or reason
+    if reason is None:
+        try:
+            y = _run(x, weight, bias, stride, padding, dilation)
+        except (TypeError, ValueError) as error:
+            reason = f"polykern refused it ({error})"
+        except (NoKernelError, DeviceError) as error:
+            reason = str(error)
+            message = f"polykern leaves depthwise convolutions to PyTorch: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    outcomes = OUTCOMES.get(module)
+    if outcomes is None:
+        outcomes = OUTCOMES.setdefault(module, Counter())
+    outcomes[reason] += 1
+    return y
+
+
+def _transformed() -> str | None:
+    """Whether PyTorch is recording or transforming operations, and so must see this one."""
+    if _C._is_tracing():
+        return TRACED
+    if _C._are_functorch_transforms_active():
+        return "it runs under a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "it runs under forward-mode differentiation"
+    if _C._len_torch_dispatch_stack() or _C._len_torch_function_stack():
+        function_modes = torch.overrides._get_current_function_mode_stack()
+        for mode in (*_get_current_dispatch_mode_stack(), *function_modes):
+            if type(mode).__module__.startswith(_GRAPH_MODES):
+                return TRACED
+            if type(mode).__module__ == "torch.utils.flop_counter":
+                return "its operations are being counted"
+    return None
+
+
+def _declined(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, groups: Any) -> str | None:
+    if reason := unsupported(x):
+        return TRACED if isinstance(x, torch.fx.Proxy) else reason
+    if type(weight) not in _PLAIN or (bias is not None and type(bias) not in _PLAIN):
+        return unsupported(weight) or unsupported(bias)
+    if x.is_nested or x.dim() not in (3, 4) or weight.dim() != 4:
+        return "its input or weight has the wrong rank"
+    channels = x.shape[-3]
+    if (groups != channels or groups == 1) and (
+        reason := not_depthwise(channels, weight.shape[0], groups)
+    ):
+        return reason
+    # polykern would accept the rest, but PyTorch does not.
+    dtype = x.dtype
+    mixed = weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)
+    if mixed and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+        return "its dtypes differ outside autocast"
+    if not isinstance(padding, str) or padding == "valid":
+        return None
+    same = padding == "same" and stride in (1, (1, 1))
+    return None if same else f"PyTorch has no padding {padding!r} at this stride"
+
+
+def _run(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any) -> torch.Tensor:
+    unbatched = x.dim() == 3
+    if unbatched:
+        x = x.unsqueeze(0)
+    y: torch.Tensor
+    y = depthwise_conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation)
+    if not y.numel() and 0 in (*x.shape[1:], *y.shape[1:]):
+        raise ValueError("an image is empty, or smaller than the filter")
+    # polykern keeps any order of axes. PyTorch gives one of two, and callers' views rely on it.
+    if not y.is_contiguous() and not y.is_contiguous(memory_format=torch.channels_last):
+        y = y.contiguous()
+    return y.squeeze(0) if unbatched else y
+
+
+class _Watch(TorchFunctionMode):
+    """Sees each PyTorch call made inside one method of `module`, at microseconds for each."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is CONV2D and not _is_compiling():
+            y = self._convolve(*args, **(kwargs or {}))
+            if y is not None:
+                return y
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _convolve(
+        self,
+        input: Any = None,
+        weight: Any = None,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+        **aliases: Any,
+    ) -> torch.Tensor | None:
+        input = next(iter(aliases.values()), input)  # PyTorch also takes NumPy's names for it
+        geometry = map(_per_axis, (stride, padding, dilation))
+        reason = _checkpointed(sys._getframe())
+        return convolve(self.module, input, weight, bias, *geometry, groups, reason=reason)
+
+
+def _per_axis(value: Any) -> Any:
+    """PyTorch lets a sequence of one stand for both axes, and a tensor for an integer."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_per_axis, value)) * (2 if len(value) == 1 else 1)
+    return operator.index(value) if type(value) is torch.Tensor else value
+
+
+def _checkpointed(frame: FrameType | None) -> str | None:
+    """A checkpoint that began inside the watched method is recomputed outside it, unwatched."""
+    while frame is not None and frame.f_code is not run_watched.__code__:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return "it is in a checkpointed function that is neither a module nor a module's method"
+        frame = frame.f_back
+    return None
+
+
+def run_watched(
+    module: nn.Module, method: Callable[..., Any], arguments: Any, options: dict[str, Any]
+) -> Any:
+    """Call the method with its depthwise convolutions sent to polykern. Modes are per thread."""
+    outer = torch.overrides._get_current_function_mode()
+    if type(outer) is not _Watch:
+        with _Watch(module):
+            return method(module, *arguments, **options)
+    caller, outer.module = outer.module, module
+    try:
+        return method(module, *arguments, **options)
+    finally:
+        outer.module = caller

@@ -1,0 +1,141 @@
+"""Taking over a module's methods by giving it a subclass of its own class.
+
+Nothing is stored on the instance, so copies and replicas use their own weights, and no reference
+cycle keeps a deleted model's memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from polykern.torch import _calls
+
+PICKLE_FORMAT = 1
+
+
+class Accelerated:
+    """The first base of each class made here. The second is the module's own."""
+
+    if TYPE_CHECKING:  # TorchScript would read these annotations in place of the module's
+        _polykern_base: ClassVar[type]
+        _polykern_methods: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Does not call the module's own, which may enter each subclass in a registry."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        recipe = super().__reduce_ex__(protocol)
+        if isinstance(recipe, str):
+            return recipe
+        make, *arguments = (
+            self._polykern_base if part is type(self) else part for part in (recipe[0], *recipe[1])
+        )
+        header = PICKLE_FORMAT, self._polykern_methods, make, tuple(arguments)
+        return unpickle_module, header, *recipe[2:]
+
+
+def unpickle_module(version: int, /, *fields: Any) -> nn.Module:
+    """What the pickle of an accelerated module calls. Every later release reads every format.
+
+    Format 1 has three fields: the names of the methods that were taken over, and the callable
+    and arguments with which pickle would have made the stock module.
+    """
+    if version != PICKLE_FORMAT:
+        raise ValueError(
+            f"this model was saved by a later polykern, in format {version!r}; "
+            f"this release reads format {PICKLE_FORMAT}, so upgrade it"
+        )
+    methods, make, arguments = fields
+    module: nn.Module = make(*arguments)
+    if not isinstance(module, Accelerated):
+        module.__class__ = _subclass(type(module), tuple(methods))
+    return module
+
+
+def override(module: nn.Module, methods: Iterable[str]) -> None:
+    if not (names := tuple(sorted(methods))):
+        return
+    own = type(module)
+    if parametrize.is_parametrized(module):
+        # Its class must stay outermost, to be removable, and is shared with its deep copies.
+        module.__class__ = _with_bases(own, (_subclass(own.__bases__[0], names),))
+    else:
+        module.__class__ = _subclass(own, names)
+
+
+def remove_overrides(module: nn.Module) -> None:
+    if isinstance(module, Accelerated):
+        module.__class__ = _stock(type(module))
+
+
+def overridden(module: nn.Module) -> tuple[str, ...]:
+    return module._polykern_methods if isinstance(module, Accelerated) else ()
+
+
+def has_stock_conv_forward(cls: type) -> bool:
+    method = getattr(cls, "_conv_forward", None)
+    return issubclass(cls, nn.Conv2d) and method is nn.Conv2d._conv_forward
+
+
+def _stock(cls: type) -> type:
+    """`cls` without our class, which parametrization or sharding may have subclassed since."""
+    if not issubclass(cls, Accelerated):
+        return cls
+    if "_polykern_base" in vars(cls):
+        return cls._polykern_base
+    return _with_bases(cls, tuple(map(_stock, cls.__bases__)))
+
+
+def _with_bases(cls: type, bases: tuple[type, ...]) -> type:
+    return type(cls)(cls.__name__, bases, dict(vars(cls)))
+
+
+@functools.cache
+def _subclass(base: type, methods: tuple[str, ...]) -> type:
+    # Under the base's names it prints as before, and torch.fx keeps a Conv2d as one node.
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_polykern_base": base, "_polykern_methods": methods}
+    for name in methods:
+        # A pickle may name a method that its class has since lost.
+        if inspect.isfunction(original := inspect.getattr_static(base, name, None)):
+            direct = name == "_conv_forward" and has_stock_conv_forward(base)
+            members[name] = _replacement(original, direct=direct)
+    if (initialised := getattr(base, "cls_to_become", None)) is not None:  # a lazy module
+        members["cls_to_become"] = _subclass(initialised, methods)
+    return type(base)(base.__name__, (Accelerated, base), members)
+
+
+def _replacement(original: FunctionType, *, direct: bool) -> FunctionType:
+    # The replacement runs with the original's globals, so it can use only these local names.
+    is_compiling, function_modes = torch.compiler.is_compiling, torch._C._len_torch_function_stack
+    convolve, run_watched = _calls.convolve, _calls.run_watched
+
+    def watched(self: nn.Module, /, *arguments: Any, **options: Any) -> Any:
+        if is_compiling():
+            return original(self, *arguments, **options)
+        return run_watched(self, original, arguments, options)
+
+    def conv_forward(self: nn.Conv2d, input: Any, weight: Any, bias: Any) -> Any:
+        """What Conv2d's own does is known, so its usual case needs no watching."""
+        if is_compiling():
+            return original(self, input, weight, bias)
+        if self.padding_mode != "zeros" or function_modes():
+            return run_watched(self, original, (input, weight, bias), {})
+        y = convolve(
+            self, input, weight, bias, self.stride, self.padding, self.dilation, self.groups
+        )
+        return original(self, input, weight, bias) if y is None else y
+
+    # TorchScript compiles the original's source, but finds its names in the replacement's globals.
+    chosen: Any = conv_forward if direct else watched
+    method = FunctionType(chosen.__code__, original.__globals__, closure=chosen.__closure__)
+    functools.update_wrapper(method, original)
+    return method
