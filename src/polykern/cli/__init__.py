@@ -9,6 +9,7 @@ import typer
 import polykern
 from polykern.cli.bench import bench
 from polykern.cli.cache import cache
+from polykern.cli.compare import compare
 from polykern.cli.info import info
 
 __all__ = ["main"]
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (info, bench, cache):
+for command in (compare, info, bench, cache):
     app.command()(command)
 
 

@@ -21,6 +21,7 @@ from polykern.runtime import hooks
 DISAGREEMENT, BAD_REQUEST = 1, 2
 
 _UNLIMITED_WIDTH = 10_000
+_SHORT_HEADING = 8
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -77,6 +78,8 @@ def show_table(table: Table) -> None:
     for index, heading in enumerate(headings):
         numeric = any(isinstance(row.get(heading), int | float) for row in table.rows)
         width = _widest([*heading.split(), *(row[index] for row in cells)])
+        if len(heading) <= _SHORT_HEADING:
+            width = max(width, len(heading))
         drawn.add_column(Text(heading), justify="right" if numeric else "left", width=width)
     for row in cells:
         drawn.add_row(*map(Text, row))
