@@ -1,0 +1,98 @@
+"""A checked call of resize or preprocess, or of a gradient, and what all their plans share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from polykern.core.dtypes import DType, f32, f64, i32, u8
+from polykern.core.targets import Target
+from polykern.core.views import View
+from polykern.ops.images.passes import Batch, Inputs, Recipe
+from polykern.ops.images.placements import NDArray, Request, Survey
+from polykern.ops.images.scaling import Statistics
+from polykern.ops.images.tables import forward_tables, transposed_tables
+from polykern.runtime.plans import Launch, Plan
+
+
+class Listed(NamedTuple):
+    """What a planner knows of images that it finds through their placements."""
+
+    dtype: DType
+    channels: int
+    huge: bool
+    """Whether one of them may span 2^30 elements or more."""
+
+
+@dataclass(frozen=True)
+class Resampling:
+    outputs: View
+    source: View | Listed
+    """(N, H, W, C), as is the result. For a gradient, the source is dy and the result dx."""
+    result: View
+    request: Request
+    placements: View | NDArray
+    survey: Survey
+    statistics: Statistics | None = None
+    readers: int = 0
+    """For floats, the most outputs along an axis that one pixel of the image reaches."""
+    backward: bool = False
+    originals: tuple[View, ...] = ()
+    """The arguments that may need gradients."""
+
+    @property
+    def copies(self) -> bool:
+        return self.request.method == "nearest" and not self.backward
+
+    @property
+    def sums(self) -> DType:
+        if self.source.dtype is u8 and self.request.convention.startswith("pillow"):
+            return i32
+        return f64 if self.source.dtype.is_float and f64 in self.dtypes else f32
+
+    @property
+    def dtypes(self) -> tuple[DType, DType]:
+        return self.source.dtype, self.result.dtype
+
+    def group(self, most: int) -> int:
+        """The most channels, up to a limit, that make whole groups."""
+        return max(size for size in range(1, most + 1) if self.result.shape[3] % size == 0)
+
+    def plan(self, target: Target, group: int, launch: Callable[[Inputs, Recipe], Launch]) -> Plan:
+        """The tables, and then `launch(inputs, recipe)`."""
+        count, height, width, _ = self.result.shape
+        kind, sums = self.request.filter, self.sums
+        tables = forward_tables(kind, self.placements, self.survey, count, sums, target)
+        if self.backward:
+            rows = self.survey.result[0]
+            tables = transposed_tables(tables, rows, (height, width), self.readers, target)
+        constants, statistics = tables.constants, self.statistics
+        if statistics is not None:
+            constants = {**constants, statistics.view: statistics.values}
+        inputs = Inputs(
+            _batch(self.source) if isinstance(self.source, View) else None,
+            tables.placements,
+            tables.windows,
+            tables.weights,
+            None if statistics is None else statistics.view,
+            height,
+            width,
+            1 << 31 if isinstance(self.source, Listed) and self.source.huge else 0,
+        )
+        recipe = Recipe(
+            self.source.dtype,
+            sums,
+            group,
+            self.copies,
+            either_order=sums is i32 and self.request.convention == "pillow",
+            backward=self.backward,
+            ordinary=statistics is not None and statistics.ordinary,
+        )
+        return Plan([*tables.launches, launch(inputs, recipe)], tables.scratch, constants)
+
+
+def _batch(images: View) -> Batch:
+    low, high = images.extent
+    strides: Any = images.strides
+    return Batch(images.restride([high - low], [1], low).aligned(4), -low, strides, images.shape[2])

@@ -1,0 +1,236 @@
+"""Tables of windows and weights, which are all that the resampling kernels know of a filter.
+
+An image has a window (start, stop, first weight / TAP_GROUP, 0) for each row of the result and then
+for each column. Weights are followed by zeros up to a whole TAP_GROUP. When all the images share
+their geometry, the host builds the tables once. Otherwise a kernel builds them for each call.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polykern import lang as kl
+from polykern.core.dtypes import DType
+from polykern.core.targets import Target
+from polykern.core.views import View
+from polykern.ops.images import placements as column
+from polykern.ops.images.filters import Filter, Stretch, Window
+from polykern.ops.images.placements import TAP_GROUP, NDArray, Survey
+from polykern.runtime.plans import Launch
+
+FRACTION_BITS = 22
+"""Pillow's weights for 8-bit pixels are integers with this many bits after the point."""
+
+_MOST_HOST_WEIGHTS = 1 << 20
+_THREADS = 64
+
+
+class Tables(NamedTuple):
+    """Views of the tables, and what a plan needs in order to have them."""
+
+    placements: View
+    windows: View
+    weights: View
+    launches: list[Launch]
+    scratch: list[View]
+    constants: dict[View, NDArray]
+
+
+def forward_tables(
+    kind: Filter, placed: View | NDArray, survey: Survey, count: int, dtype: DType, target: Target
+) -> Tables:
+    """`placed` is a table of placements on the device, or the one row that all images share."""
+    placements, constants = placed, {}
+    if not isinstance(placements, View):
+        placements = View.dense("placement", kl.i64, (1, column.COLUMNS))
+        constants[placements] = np.asarray(placed)
+    distinct = placements.shape[0]
+    windows = View.dense("windows", kl.i32, (distinct, sum(survey.result), 4))
+    weights = View.dense("weights", dtype, (survey.weights,))
+    launches, scratch = [], []
+    if not isinstance(placed, View) and survey.weights <= _MOST_HOST_WEIGHTS:
+        built = _build_on_host(kind, placed[0].tolist(), survey.result, dtype)
+        weights = View.dense("weights", dtype, built[1].shape)
+        constants |= {windows: built[0], weights: built[1]}
+    else:
+        # An accumulated position needs all those before it, so one item takes a whole axis.
+        run = max(survey.result) if kind.accumulates or target.model == "simd" else 1
+        runs = -(-max(survey.result) // run)
+        kernel = build_tables(
+            placements, windows.aligned(4), weights.aligned(4), survey.result, run, runs, kind=kind
+        )
+        threads = _THREADS if target.model == "simt" else 1
+        items_a_task = _THREADS if target.model == "simt" else 2
+        launches = [Launch(kernel, -(-distinct * 2 * runs // items_a_task), threads)]
+        scratch = [windows, weights]
+    return Tables(
+        placements.broadcast_to((count, column.COLUMNS)),
+        windows.broadcast_to((count, *windows.shape[1:])).aligned(4),
+        weights.aligned(4),
+        launches,
+        scratch,
+        constants,
+    )
+
+
+def _build_on_host(
+    kind: Filter, placement: list[int], result: tuple[int, int], dtype: DType
+) -> tuple[NDArray, NDArray]:
+    sizes, resized = (placement[at : at + 2] for at in (column.BOX_SIZE, column.RESIZED))
+    grows = resized[0] > sizes[0] or resized[1] > sizes[1]
+    windows, weights = [], []
+    for axis, outputs in enumerate(result):
+        first, pitch = placement[column.CROP_START + axis], placement[column.PITCH + axis]
+        stretch = Stretch(float(sizes[axis]), float(resized[axis]), grows)
+        places = np.arange(first, first + outputs, dtype=np.float64)
+        if kind.accumulates:
+            steps = np.full(first + outputs, stretch.size / stretch.resized)
+            steps[0] *= 0.5
+            places = steps.cumsum()[first:]
+        window = kind.window(np, stretch, places)
+        pixels = window.start + np.arange(pitch)[:, None]
+        taps = np.where(pixels < window.stop, window.weight(pixels), 0.0)
+        if kind.normalised:
+            taps /= taps.cumsum(axis=0)[-1]
+        if dtype is kl.i32:
+            taps = taps * (1 << FRACTION_BITS) + np.copysign(0.5, taps)
+        weights.append(taps.T.astype(dtype.numpy).ravel())
+        entries = np.zeros((outputs, 4), np.int32)
+        entries[:, 0], entries[:, 1] = window.start, window.stop
+        entries[:, :2] += placement[column.BOX_START + axis]
+        entries[:, 2] = (placement[column.TABLE + axis] + np.arange(outputs) * pitch) // TAP_GROUP
+        windows.append(entries)
+    return np.concatenate(windows), np.concatenate(weights)
+
+
+@kl.kernel
+def build_tables(
+    placements: kl.In,
+    windows: kl.Out,
+    weights: kl.Out,
+    result: tuple[Any, Any],
+    run: kl.Value,
+    runs: kl.Value,
+    *,
+    kind: Filter,
+) -> None:
+    """An item is a run of outputs along one axis of one image."""
+    if kl.target().model == "simd":
+        for axis in kl.loop(2):
+            _fill_axis(kind, placements, windows, weights, result, kl.task_id(), axis, 0, run)
+        return
+    item = kl.task_id() * kl.thread_count() + kl.thread_id()
+    image, axis, turn = kl.unravel(item, placements.shape[0], 2, runs)
+    with kl.when(image < placements.shape[0]):
+        _fill_axis(kind, placements, windows, weights, result, image, axis, turn * run, run)
+
+
+def _fill_axis(
+    kind: Filter,
+    placements: kl.In,
+    windows: kl.Out,
+    weights: kl.Out,
+    result: tuple[Any, Any],
+    image: kl.Value,
+    axis: kl.Value,
+    begin: kl.Index,
+    run: kl.Value,
+) -> None:
+    def field(at: kl.Index) -> kl.Value:
+        return placements.load(image, at).to(axis.dtype)
+
+    taller, wider = (field(column.RESIZED + a) > field(column.BOX_SIZE + a) for a in (0, 1))
+    size, resized = (field(at + axis).to(kl.f64) for at in (column.BOX_SIZE, column.RESIZED))
+    stretch = Stretch(size, resized, taller | wider)
+    offset, first, pitch, table = (
+        field(at + axis) for at in (column.BOX_START, column.CROP_START, column.PITCH, column.TABLE)
+    )
+    position = kl.var(size / resized * 0.5)
+    if kind.accumulates:
+        for _ in kl.loop(first):
+            position.add(size / resized)
+    for output in kl.loop(begin, kl.minimum(begin + run, kl.where(axis == 0, *result))):
+        place = position.get() if kind.accumulates else (first + output).to(kl.f64)
+        position.add(size / resized)
+        window = kind.window(kl, stretch, place)
+        start, stop = (end.to(axis.dtype, saturate=False) for end in window[:2])
+        stop, at = kl.minimum(stop, start + pitch), table + output * pitch
+        entry = [n.to(kl.i32) for n in (offset + start, offset + stop, at // TAP_GROUP)]
+        windows.store(image, axis * result[0] + output, 0, kl.vector([*entry, 0]))
+        _fill_weights(window, stop - start, weights.at(at), kind.normalised)
+
+
+def _fill_weights(window: Window, taps: kl.Value, weights: kl.Out, normalised: bool) -> None:
+    def group(tap: kl.Value) -> kl.Value:
+        pixels = window.start + tap.to(kl.f64) + kl.constant(range(TAP_GROUP), kl.f64)
+        return kl.where(pixels < window.stop, window.weight(pixels), 0.0)
+
+    total = kl.var(kl.constant(0.0 if normalised else 1.0, kl.f64))
+    for tap in kl.loop(0, taps, TAP_GROUP) if normalised else ():
+        values = group(tap)
+        for lane in range(TAP_GROUP):
+            total.add(values[lane])
+    for tap in kl.loop(0, taps, TAP_GROUP):
+        values = group(tap) / total.get()
+        if weights.dtype is kl.i32:
+            values = values * float(1 << FRACTION_BITS) + kl.copysign(0.5, values)
+        weights.store(tap, values.to(weights.dtype, saturate=False))
+
+
+def transposed_tables(
+    tables: Tables, rows: int, source: tuple[int, int], readers: int, target: Target
+) -> Tables:
+    """The gradient's tables: for each source pixel, the outputs that read it and their weights."""
+    count = tables.windows.shape[0]
+    distinct = count if tables.windows.strides[0] else 1
+    windows = View.dense("gradient windows", kl.i32, (distinct, sum(source), 4))
+    weights = View.dense("gradient weights", tables.weights.dtype, [windows.size // 4 * readers])
+    kernel = transpose_tables(
+        tables.windows, tables.weights, windows.aligned(4), weights, rows, source[0], readers
+    )
+    return tables._replace(
+        windows=windows.broadcast_to((count, *windows.shape[1:])).aligned(4),
+        weights=weights.aligned(4),
+        launches=[*tables.launches, Launch.over(windows.size // 4, kernel, target)],
+        scratch=[*tables.scratch, windows, weights],
+    )
+
+
+@kl.kernel
+def transpose_tables(
+    windows: kl.In,
+    weights: kl.In,
+    new_windows: kl.Out,
+    new_weights: kl.Out,
+    rows: kl.Value,
+    source_rows: kl.Value,
+    pitch: kl.Value,
+) -> None:
+    images, entries, _ = new_windows.shape
+    for item in kl.each(images * entries):
+        image, entry = kl.divmod(item, entries)
+        vertical = entry < source_rows
+        pixel = kl.where(vertical, entry, entry - source_rows).to(kl.i32)
+        axis = windows[image].at(kl.where(vertical, 0, rows))
+        outputs = kl.where(vertical, rows, windows.shape[1] - rows)
+        start, stop = (_first_beyond(axis, end, outputs, pixel) for end in (1, 0))
+        stop = kl.minimum(stop, start + pitch)
+        found = [n.to(kl.i32) for n in (start, stop, item * (pitch // TAP_GROUP))]
+        new_windows.store(image, entry, 0, kl.vector([*found, 0]))
+        for output in kl.loop(start, stop):
+            tap = (pixel - axis.load(output, 0)).to(item.dtype)
+            weight = weights.load(axis.load(output, 2).to(item.dtype) * TAP_GROUP + tap)
+            new_weights.store(item * pitch + (output - start), weight)
+
+
+def _first_beyond(windows: kl.Array, end: int, outputs: kl.Value, pixel: kl.Value) -> kl.Value:
+    """The first output whose window's start (`end` 0) or stop (1) is past `pixel`."""
+    low, high = kl.var(kl.zeros(outputs.dtype)), kl.var(outputs)
+    for _ in kl.loop_while(lambda: low.get() < high.get()):
+        middle = low.get() + (high.get() - low.get() >> 1)
+        beyond = windows.load(middle, end) > pixel
+        high.set(kl.where(beyond, middle, high.get()))
+        low.set(kl.where(beyond, low.get(), middle + 1))
+    return low.get()
