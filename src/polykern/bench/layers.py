@@ -35,7 +35,7 @@ _GRAPH_CALLS = 4
 class Convolve(nn.Module):
     """A bare call of conv2d, so that a replay takes the route that a model's calls take."""
 
-    def forward(self, *tensors: torch.Tensor, **geometry: Any) -> torch.Tensor:
+    def forward(self, *tensors: Any, **geometry: Any) -> torch.Tensor:
         return nn.functional.conv2d(*tensors, **geometry)
 
 

@@ -23,7 +23,8 @@ def has_fast_bfloat16(device: str) -> bool:
     """Without the instructions, PyTorch's own bfloat16 layers take several times as long."""
     if device == "cuda":
         return torch.cuda.get_device_capability() >= (8, 0)
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_onednn = torch.backends.mkldnn.is_available()
+    return bool(has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def is_slow(device: str, dtype: torch.dtype) -> bool:
@@ -83,7 +84,7 @@ def side_by_side(
     order = LAYOUTS[layout]
     model.to(batches[0].device, stored)
     if layout == "NHWC":
-        model.to(memory_format=order)  # type: ignore[call-overload]
+        model.to(memory_format=order)
     first, last = (b.to(stored).contiguous(memory_format=order) for b in (batches[0], batches[-1]))
     return Network(model, first, dtype), Network(accelerate(copy.deepcopy(model)), last, dtype)
 

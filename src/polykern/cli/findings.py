@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import timm
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
 from polykern.bench.layers import RESULTS, TOLERANCES, relative_error
 from polykern.bench.tables import Table
@@ -99,8 +99,8 @@ def _overall(found: Findings) -> Table:
 
 
 def _labels(found: Findings) -> Table:
-    subset = timm.data.infer_imagenet_subset(found.subject.model)
-    describe = timm.data.ImageNetInfo(subset).index_to_description if subset else lambda _: ""
+    subset = infer_imagenet_subset(found.subject.model)
+    describe = ImageNetInfo(subset).index_to_description if subset else lambda _: ""
     table = Table("Top class of each photo")
     for row, photo in enumerate(found.subject.photos):
         best = {side: int(logits[row].argmax()) for side, logits in found.logits.items()}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from polykern.cli import output
 
@@ -95,7 +95,7 @@ def read(path: Path) -> Photo:
             with Image.open(path) as stored:
                 stored.load()
                 upright = ImageOps.exif_transpose(stored)
-                turned = stored.getexif().get(Image.ExifTags.Base.Orientation, 1) in range(2, 9)
+                turned = stored.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
                 form = f"{stored.width}x{stored.height} {stored.mode}"
             image = _eight_bits(upright).convert("RGB")
     except UnidentifiedImageError:

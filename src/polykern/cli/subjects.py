@@ -11,6 +11,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.data.config import resolve_model_data_config
 from torch import nn
 
 from polykern.bench.networks import has_fast_bfloat16, usual_batch
@@ -70,7 +71,7 @@ def prepare(request: Request, step: Callable[[str], None]) -> Subject:
         )
     step(f"{'fetching' if request.pretrained else 'building'} {request.model}")
     model = _build(request)
-    config = timm.data.resolve_model_data_config(model)
+    config = resolve_model_data_config(model)
     if request.image_size:
         config["input_size"] = (config["input_size"][0], request.image_size, request.image_size)
     if (channels := config["input_size"][0]) != 3:

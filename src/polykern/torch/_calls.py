@@ -127,11 +127,10 @@ def _declined(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, groups:
     return None if same else f"PyTorch has no padding {padding!r} at this stride"
 
 
-def _run(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any) -> torch.Tensor:
+def _run(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any) -> Any:
     unbatched = x.dim() == 3
     if unbatched:
         x = x.unsqueeze(0)
-    y: torch.Tensor
     y = depthwise_conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation)
     if not y.numel() and 0 in (*x.shape[1:], *y.shape[1:]):
         raise ValueError("an image is empty, or smaller than the filter")
@@ -166,9 +165,9 @@ class _Watch(TorchFunctionMode):
         **aliases: Any,
     ) -> torch.Tensor | None:
         input = next(iter(aliases.values()), input)  # PyTorch also takes NumPy's names for it
-        geometry = map(_per_axis, (stride, padding, dilation))
+        stride, padding, dilation = map(_per_axis, (stride, padding, dilation))
         reason = _checkpointed(sys._getframe())
-        return convolve(self.module, input, weight, bias, *geometry, groups, reason=reason)
+        return convolve(self.module, input, weight, bias, stride, padding, dilation, groups, reason)
 
 
 def _per_axis(value: Any) -> Any:

@@ -56,14 +56,15 @@ def unpickle_module(version: int, /, *fields: Any) -> nn.Module:
     methods, make, arguments = fields
     module: nn.Module = make(*arguments)
     if not isinstance(module, Accelerated):
-        module.__class__ = _subclass(type(module), tuple(methods))
+        own: type = type(module)
+        module.__class__ = _subclass(own, tuple(methods))
     return module
 
 
 def override(module: nn.Module, methods: Iterable[str]) -> None:
     if not (names := tuple(sorted(methods))):
         return
-    own = type(module)
+    own: type = type(module)
     if parametrize.is_parametrized(module):
         # Its class must stay outermost, to be removable, and is shared with its deep copies.
         module.__class__ = _with_bases(own, (_subclass(own.__bases__[0], names),))

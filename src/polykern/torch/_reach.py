@@ -24,6 +24,7 @@ from torch import nn
 
 _MOST_STEPS = 20_000
 _MOST_ITEMS = 256
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _INERT = (str, bytes, int, float, complex, type(None), torch.Tensor)
 # Their functions convolve only when handed something that does, or as methods of a module.
 _LIBRARIES = frozenset({"torch", "numpy", "polykern", *sys.stdlib_module_names})
@@ -63,6 +64,8 @@ class _Uses(NamedTuple):
 
     names: frozenset[str]
     """Globals, attributes, and strings that could be given to getattr."""
+    own: frozenset[str]
+    """Attributes of `self`, kept apart so that a layer named conv2d is not mistaken for F's."""
     imports: frozenset[str]
     searched: frozenset[str]
     """The variables that getattr is applied to."""
@@ -82,7 +85,14 @@ def _uses(code: CodeType) -> _Uses:
         for level, step in zip(steps, steps[2:], strict=False)
         if step.opname == "IMPORT_NAME"
     }
-    uses = _Uses(frozenset({*code.co_names, *strings}), frozenset(imports), frozenset(searched))
+    names: set[str] = set()
+    own: set[str] = set()
+    for step, then in itertools.pairwise(steps):
+        if then.opcode in dis.hasname:
+            (own if step.argval == "self" and then.opname in _ATTRIBUTES else names).add(
+                then.argval
+            )
+    uses = _Uses(*map(frozenset, (names | strings, own, imports, searched)))
     for nested in code.co_consts:
         if isinstance(nested, CodeType):
             uses = _Uses(*(a | b for a, b in zip(uses, _uses(nested), strict=True)))
@@ -125,7 +135,11 @@ class _Search:
             if uses.searched:  # getattr(self, name) may give any attribute
                 names |= {name for name, value in vars(self._module).items() if callable(value)}
         values = (*visible.values(), *map(sys.modules.get, imports), receiver, self._module)
-        return self._finds([(value, None) for value in values], names)
+        found: list[tuple[Any, Any]] = [(value, None) for value in values]
+        for owner in (receiver, self._module):
+            if owner is self._module or not issubclass(type(owner), nn.Module):
+                found += [(member, owner) for member in self._attributes(owner, uses.own)]
+        return self._finds(found, names)
 
     def _finds(self, values: list[tuple[Any, Any]], names: frozenset[str]) -> bool:
         """Whether a target is among the values, their contents, or their attributes of `names`."""
@@ -203,9 +217,10 @@ def _is_torch(value: Any) -> bool:
 
 def _captured(function: FunctionType) -> dict[str, Any]:
     """The values that a function carries: its closure, its defaults, and what it decorates."""
-    found = {**dict(enumerate(function.__defaults__ or ())), **(function.__kwdefaults__ or {})}
+    found = {str(place): value for place, value in enumerate(function.__defaults__ or ())}
+    found |= function.__kwdefaults__ or {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not yet assigned
             if name != "__class__":  # only there for super()
                 found[name] = cell.cell_contents
-    return {str(name): value for name, value in (found | vars(function)).items()}
+    return found | vars(function)

@@ -71,7 +71,9 @@ def report(model: nn.Module) -> Report:
     A module that has been called is reported by what happened to its calls, and any other by its
     settings and its weight.
     """
-    taken, left, watched = [], [], []
+    taken: list[Entry] = []
+    left: list[Entry] = []
+    watched: list[Entry] = []
     for name, module in modules_of("report", model).items():
         kind = getattr(module, "original_name", None) or type(module).__name__
         outcomes = list(_calls.OUTCOMES.get(module, {}).items())

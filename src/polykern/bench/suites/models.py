@@ -25,7 +25,7 @@ from polykern.torch import accelerate
 
 MODELS = ("efficientnet_b0", "mobilenetv2_100", "convnext_tiny")
 
-_SECONDS = 1.5
+_SECONDS = 1.0
 _HOST_CALLS = 200
 
 
@@ -72,7 +72,7 @@ def _measure(
         if not (agreement := layers.check(call)).holds:
             raise WrongResultError(f"{call.name} of {name} has errors {agreement.errors}")
     calls.clear()
-    row = {}
+    row: dict[str, float] = {}
     measured = model_times(stock, accelerated, 0.01 if settings.quick else _SECONDS)
     for work, times in (("step", measured["training step"]), ("inference", measured["inference"])):
         row |= {f"{side} {work} ms": time for side, time in times.items()}

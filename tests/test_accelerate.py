@@ -1,0 +1,574 @@
+"""What `accelerate` takes, what it leaves, and what it must not disturb."""
+
+import copy
+import functools
+import gc
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerated_models import (
+    CHANNELS,
+    Filtered,
+    Functional,
+    PadsItself,
+    depthwise,
+    image,
+    mixed,
+    taken,
+)
+from torch import conv2d as renamed
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
+from torchvision.transforms import GaussianBlur
+
+import polykern as pk
+from polykern.runtime import backend, frontend, hooks
+from polykern.torch import accelerate, report, restore
+
+SAME = {"padding": 1, "groups": CHANNELS}
+
+
+@pytest.fixture(autouse=True)
+def exact_float32():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def results(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    dy = torch.linspace(-1, 1, y.numel()).view(y.shape).to(y)
+    return y, torch.autograd.grad(y, [x, *model.parameters()], dy)
+
+
+def assert_taken_and_right(model, x, calls=1):
+    expected = results(model, x)
+    assert accelerate(model) is model
+    assert taken(model, x) == calls
+    torch.testing.assert_close(results(model, x), expected, rtol=1e-4, atol=1e-4)
+
+
+def reasons(model):
+    return [entry.reason for entry in report(model).left]
+
+
+def is_watched():
+    return torch._C._len_torch_function_stack() > 0
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"bias": False, "stride": (2, 1), "padding": (0, 2)},
+        {"padding": "valid", "stride": 2},
+        {"padding": "same", "kernel_size": (4, 2), "dilation": (1, 3)},
+        {"padding": "same", "kernel_size": 4, "padding_mode": "circular"},
+        {"padding": 1, "padding_mode": "reflect"},
+        {"padding": 1, "padding_mode": "replicate"},
+        {"out_channels": 3 * CHANNELS},
+    ],
+    ids=str,
+)
+def test_a_bare_layer(options, device):
+    options = {"out_channels": CHANNELS, "kernel_size": 3, **options}
+    layer = nn.Conv2d(CHANNELS, groups=CHANNELS, **options).to(device)
+    assert_taken_and_right(layer, image(device=device))
+
+
+@pytest.mark.parametrize("make", [depthwise, PadsItself])
+def test_an_unbatched_image(make, device):
+    assert_taken_and_right(make().to(device), image(device=device)[0])
+
+
+def test_an_empty_batch():
+    assert accelerate(depthwise())(image(0)).shape == (0, CHANNELS, 9, 8)
+
+
+def test_one_channel_is_taken_unless_it_fans_out():
+    model = nn.Sequential(nn.Conv2d(1, 1, 3), nn.Conv2d(1, 8, 3))
+    assert_taken_and_right(model, image()[:, :1])
+    assert reasons(model) == ["not depthwise: it is dense"]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (1, 0, 2, 3), (0, 2, 3, 1)])
+def test_the_result_has_a_layout_that_pytorch_would_give(order):
+    x = image().permute(order).contiguous().permute(torch.tensor(order).argsort().tolist())
+    layer = depthwise()
+    assert layer(x).stride() == accelerate(layer)(x).stride()
+
+
+def test_autocast(device):
+    model, x = mixed().to(device), image(device=device)
+    exact = results(model, x)[0]
+    with torch.autocast(device, torch.bfloat16):
+        assert taken(accelerate(model), x) == 3
+        y, gradients = results(model, x)
+    assert y.dtype is torch.bfloat16
+    assert {gradient.dtype for gradient in gradients} == {torch.float32}
+    torch.testing.assert_close(y.float(), exact, rtol=0, atol=0.03)
+
+
+def test_second_derivatives():
+    x = image(1)[..., :4, :3].double().requires_grad_()
+    assert torch.autograd.gradgradcheck(accelerate(Functional().double()), x, fast_mode=True)
+
+
+# Ways for a module to come by conv2d.
+
+
+def helper(x, weight):
+    return F.conv2d(x, weight, **SAME)
+
+
+def imports_locally(self, x):
+    from torch.nn.functional import conv2d
+
+    return conv2d(x, self.weight, **SAME)
+
+
+def with_a_default(self, x, convolve=F.conv2d):
+    return convolve(x, self.weight, **SAME)
+
+
+def with_a_closure(convolve):
+    return lambda self, x: convolve(x, self.weight, **SAME)
+
+
+class Strategy:
+    __slots__ = ("convolve",)
+
+    def __init__(self):
+        self.convolve = functools.partial(F.conv2d, **SAME)
+
+    def __call__(self, x, weight):
+        return self.convolve(x, weight)
+
+
+class Static:
+    @staticmethod
+    def convolve(x, weight):
+        return helper(x, weight)
+
+
+HELPERS = types.ModuleType("helpers")
+HELPERS.blur = helper
+BY_RANK = {4: F.conv2d}
+FORWARDS = {
+    "torch.conv2d": lambda self, x: torch.conv2d(x, self.weight, None, 1, 1, 1, CHANNELS),
+    "in full": lambda self, x: torch.nn.functional.conv2d(x, self.weight, **SAME),
+    "renamed": lambda self, x: renamed(x, self.weight, **SAME),
+    "keywords": lambda self, x: F.conv2d(weight=self.weight, input=x, **SAME),
+    "lists of one": lambda self, x: F.conv2d(x, self.weight, None, [1], (1,), [1], CHANNELS),
+    "helper": lambda self, x: HELPERS.blur(x, self.weight),
+    "static method": lambda self, x: Static.convolve(x, self.weight),
+    "table": lambda self, x: BY_RANK[x.dim()](x, self.weight, **SAME),
+    "built name": lambda self, x: getattr(F, f"conv{x.dim() - 2}d")(x, self.weight, **SAME),
+    "attribute": lambda self, x: self.function(x, self.weight, **SAME),
+    "attribute by name": lambda self, x: getattr(self, self.choice)(x, self.weight, **SAME),
+    "callable object": lambda self, x: self.strategy(x, self.weight),
+    "comprehension": lambda self, x: torch.cat([helper(part, self.weight) for part in [x]]),
+    "local import": imports_locally,
+    "default": with_a_default,
+    "closure": with_a_closure(F.conv2d),
+    "decorated": torch.enable_grad()(lambda self, x: helper(x, self.weight)),
+}
+
+
+@pytest.mark.parametrize("style", FORWARDS)
+def test_a_functional_call_in_any_style(style):
+    model = type("Styled", (Filtered,), {"forward": FORWARDS[style]})()
+    model.function, model.choice, model.strategy = F.conv2d, "function", Strategy()
+    assert_taken_and_right(model, image())
+
+
+class Inherits(Functional):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+class PadsThenDelegates(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(F.pad(x, (1, 0, 1, 0)))
+
+
+class Standardised(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight - weight.mean(), bias)
+
+
+class BlursThenMixes(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(helper(x, x.new_ones(CHANNELS, 1, 3, 3)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Inherits,
+        lambda: PadsThenDelegates(CHANNELS, CHANNELS, 3, **SAME),
+        lambda: Standardised(CHANNELS, CHANNELS, 3, **SAME),
+        lambda: BlursThenMixes(CHANNELS, 2, 1),
+        lambda: GaussianBlur(3, 1.0),
+    ],
+)
+def test_subclasses_and_other_libraries(make):
+    assert_taken_and_right(make(), image())
+
+
+def test_a_forward_set_on_the_instance():
+    model = Filtered()
+    model.forward = types.MethodType(FORWARDS["helper"], model)
+    assert_taken_and_right(model, image())
+
+
+def test_a_branch_that_is_not_run_at_first():
+    class Late(Filtered):
+        def forward(self, x, blur):
+            return self.encode(x) if blur else x
+
+        def encode(self, x):
+            return helper(x, self.weight)
+
+    model = accelerate(Late())
+    assert [taken(model, image(), blur) for blur in (False, False, True)] == [0, 0, 1]
+    assert taken(model.encode, image()) == taken(model.forward, image(), True) == 1
+
+
+def test_watch_covers_a_function_that_is_passed_in():
+    class Given(Filtered):
+        def forward(self, x, convolve):
+            return convolve(x, self.weight, **SAME)
+
+    model = Given()
+    assert taken(accelerate(model, watch=[model]), image(), F.conv2d) == 1
+    with pytest.raises(ValueError, match="watch must hold modules of the model"):
+        accelerate(model, watch=[Given()])
+
+
+def test_code_that_cannot_convolve_is_not_watched():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv2d, self.blur = depthwise(), Functional()
+
+        def forward(self, x):
+            x = F.relu(self.blur(self.conv2d(x)))
+            return is_watched()
+
+    model = accelerate(Block())
+    assert type(model) is Block
+    assert model(image()) is False
+    assert taken(model, image()) == 2
+
+
+def test_a_watched_parent_does_not_take_the_credit():
+    class Parent(Filtered):
+        def __init__(self):
+            super().__init__()
+            self.child = mixed()
+
+        def forward(self, x):
+            return self.child(helper(x, self.weight))
+
+    model = Parent()
+    assert_taken_and_right(model, image(), calls=4)
+    calls = {entry.name: entry.calls for entry in report(model).taken}
+    assert calls == {"": 2, "child.0": 2, "child.1": 2, "child.2": 2}
+
+
+# Layers that change their own class.
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normalise", [parametrizations.weight_norm, nn.utils.weight_norm])
+def test_weight_norm(normalise):
+    assert_taken_and_right(normalise(depthwise()), image())
+    assert taken(normalise(accelerate(depthwise())), image()) == 1
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_parametrizations_come_and_go(first):
+    layer = accelerate(depthwise()) if first else depthwise()
+    parametrizations.weight_norm(layer)
+    twin, expected = copy.deepcopy(layer), layer(image())
+    accelerate(layer)
+    assert taken(twin, image()) == first
+    assert taken(restore(copy.deepcopy(layer)), image()) == 0
+    parametrize.remove_parametrizations(layer, "weight")
+    assert taken(layer, image()) == 1
+    assert type(restore(layer)) is nn.Conv2d
+    torch.testing.assert_close([layer(image()), twin(image())], [expected, expected])
+
+
+def test_lazy_layers():
+    model = nn.Sequential(nn.LazyConv2d(8, 3, groups=CHANNELS), nn.LazyConv2d(8, 1, groups=2))
+    assert [taken(accelerate(model), image()), taken(model, image())] == [1, 1]
+    assert reasons(model) == ["not depthwise: a group has several input channels"]
+    y = model(image())
+    assert [type(layer) for layer in restore(model)] == [nn.Conv2d, nn.Conv2d]
+    torch.testing.assert_close(y, model(image()))
+
+
+# What stays as it was.
+
+
+def test_state_parameters_and_hooks_are_unchanged():
+    model, seen = mixed(), []
+    for layer in model:
+        layer.register_forward_pre_hook(lambda *_: seen.append("before"))
+        layer.register_forward_hook(lambda *_: seen.append("after"))
+        layer.register_full_backward_hook(lambda *_: seen.append("backward"))
+
+    def snapshot():
+        seen.clear()
+        results(model, image())
+        attributes = [
+            {name: len(v) if isinstance(v, dict) else v for name, v in vars(module).items()}
+            for module in model.modules()
+        ]
+        tensors = {name: id(value) for name, value in model.state_dict(keep_vars=True).items()}
+        return repr(model), tensors, list(map(id, model.modules())), attributes, list(seen)
+
+    before, classes = snapshot(), list(map(type, model))
+    accelerate(model)
+    assert snapshot() == before
+    assert all(map(isinstance, model, classes))
+    assert restore(model) is model
+    assert snapshot() == before
+    assert list(map(type, model)) == classes
+    assert taken(model, image()) == 0
+
+
+def test_other_models_are_untouched():
+    accelerate(mixed())(image())
+    assert taken(mixed(), image()) == 0
+
+
+def test_shared_modules_and_accelerating_twice():
+    layer, blur = depthwise(), Functional()
+    model = nn.Sequential(layer, blur, layer, blur)
+    assert_taken_and_right(model, image(), calls=4)
+    model.append(depthwise())
+    assert taken(accelerate(model), image()) == 5
+    assert list(map(type, restore(model)))[:2] == [nn.Conv2d, Functional]
+
+
+def test_a_replica_uses_its_own_weights():
+    replica = accelerate(depthwise(bias=False))._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros(CHANNELS, 1, 3, 3), None
+    assert taken(replica, image()) == 1
+    assert not replica(image()).any()
+
+
+def test_a_deleted_model_is_freed_at_once():
+    model = accelerate(mixed())
+    model(image())
+    gc.collect()
+    model(image())
+    weights = [weakref.ref(layer.weight) for layer in model]
+    del model
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_a_registry_of_subclasses_does_not_grow():
+    registry = []
+
+    class Registered(Functional):
+        def __init_subclass__(cls, *, key):
+            registry.append(key)
+
+    assert taken(accelerate(Registered()), image()) == 1
+    assert registry == []
+
+
+@pytest.mark.parametrize("function", [accelerate, restore, report])
+def test_the_model_must_be_a_module(function):
+    with pytest.raises(TypeError, match=f"{function.__name__}: model must be .* got OrderedDict"):
+        function(mixed().state_dict())
+
+
+# Faults, threads and checkpoints.
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: helper(x[:, :3], self.weight),
+        lambda self, x: helper(x[0, 0], self.weight),
+        lambda self, x: helper(x.bfloat16(), self.weight),
+        lambda self, x: helper(x.double(), self.weight),
+        lambda self, x: helper(x[:, :, :0], self.weight),
+        lambda self, x: helper(x, self.weight[:3]),
+        lambda self, x: F.conv2d(x[:, :, :2], self.weight, groups=CHANNELS),
+        lambda self, x: F.conv2d(x, self.weight, stride=0, **SAME),
+        lambda self, x: F.conv2d(x, self.weight, None, 2, "same", 1, CHANNELS),
+        lambda self, x: F.conv2d(x, self.weight, None, 1, "causal", 1, CHANNELS),
+    ],
+)
+def test_a_faulty_call_raises_what_pytorch_raises(forward):
+    model = type("Faulty", (Filtered,), {"forward": forward})()
+    with pytest.raises(RuntimeError) as stock:
+        model(image())
+    with pytest.raises(RuntimeError) as accelerated:
+        accelerate(model)(image())
+    assert str(accelerated.value) == str(stock.value)
+    assert not is_watched()
+
+
+def test_an_interrupt_ends_the_watch():
+    class Interrupted(Filtered):
+        def forward(self, x):
+            helper(x, self.weight)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        accelerate(Interrupted())(image())
+    assert not is_watched()
+
+
+def test_threads_are_watched_separately():
+    inside = threading.Barrier(3, timeout=60)
+
+    class Waits(Filtered):
+        def forward(self, x):
+            inside.wait()
+            inside.wait()
+            return helper(x, self.weight)
+
+    model = accelerate(Waits())
+    with ThreadPoolExecutor(2) as pool:
+        counts = [pool.submit(taken, model, image()) for _ in range(2)]
+        inside.wait()
+        bystander = taken(helper, image(), model.weight)
+        inside.wait()
+    assert (bystander, [count.result() for count in counts]) == (0, [1, 1])
+
+
+class Checkpointed(Filtered):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.body = mixed()[:3]
+        self.run = functools.partial(checkpoint, use_reentrant=reentrant)
+
+    def blur(self, x):
+        return helper(x, self.weight).tanh()
+
+    def forward(self, x):
+        x = self.run(self.blur, self.run(self.body, x))
+        return self.run(lambda y: helper(y, self.weight).tanh(), x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_checkpoint_is_recomputed_on_the_same_path(reentrant, autocast, device):
+    model = Checkpointed(reentrant).to(device)
+
+    def step():
+        x, choices = image(device=device).requires_grad_(), []
+        with hooks.observe_calls(choices.append):
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
+                y = model(x)
+            y.sum().backward()
+        return x.grad, sum(choice.operator == "depthwise_conv" for choice in choices)
+
+    expected = step()[0]
+    accelerate(model)
+    gradient, calls = step()
+    assert calls == 2 * 4
+    assert (gradient - expected).norm() <= (0.1 if autocast else 1e-4) * expected.norm()
+    assert "checkpointed function" in reasons(model)[0]
+
+
+# What is left to PyTorch.
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("convert", "reason"),
+    [
+        (lambda item: item.to("meta"), "polykern has no kernels for meta"),
+        (lambda item: item.to(torch.complex64), "polykern has no kernels for complex64"),
+        (
+            lambda item: item.as_subclass(Tagged) if torch.is_tensor(item) else item,
+            "Tagged is not a plain tensor",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Complex modules")
+def test_other_tensors_are_left(convert, reason):
+    model, x = convert(mixed()[:3]), convert(image())
+    expected = model(x)
+    assert taken(accelerate(model), x) == 0
+    assert reasons(model) == [reason] * 3
+    assert type(model(x)) is type(expected)
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize(("kind", "hip", "name"), [("cuda", "7.0", "ROCm"), ("mps", None, "mps")])
+def test_other_devices_are_left(kind, hip, name, monkeypatch):
+    model = accelerate(depthwise())
+    expected = restore(copy.deepcopy(model))(image())
+    monkeypatch.setattr(torch.version, "hip", hip)
+    pretence = {"is_cpu": False, "is_cuda": kind == "cuda", "device": torch.device(kind)}
+    x = image()
+    for attribute, value in pretence.items():
+        monkeypatch.setattr(torch.Tensor, attribute, value, raising=False)
+    before = reasons(model)
+    y = model(x)
+    monkeypatch.undo()
+    assert before == reasons(model) == [f"polykern has no kernels for {name}"]
+    assert torch.equal(y, expected)
+
+
+def test_a_missing_driver_warns_and_is_left(monkeypatch):
+    def refuse(*_):
+        raise pk.DeviceError("install the driver")
+
+    frontend.forget_calls()
+    monkeypatch.setattr(backend, "get", refuse)
+    layer = depthwise()
+    expected = layer(image())
+    with pytest.warns(RuntimeWarning, match="to PyTorch: install the driver"):
+        assert torch.equal(accelerate(layer)(image()), expected)
+    assert reasons(layer) == ["install the driver"]
+
+
+def test_the_report():
+    class Causal(Filtered):
+        def forward(self, x):
+            return F.conv1d(x, self.weight[:, 0, :1], groups=CHANNELS)
+
+    others = [
+        kind(CHANNELS, CHANNELS, 3, groups=CHANNELS)
+        for kind in (nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d)
+    ]
+    model = nn.ModuleDict({"net": mixed(), "others": nn.ModuleList([*others, Causal()])})
+    assert reasons(model)[:3] == ["accelerate has not been called on it"] * 3
+
+    before = report(accelerate(model))
+    assert [entry.name for entry in before.taken] == ["net.0", "net.2"]
+    assert [entry.name for entry in before.watched] == ["net.1"]
+    model["net"](image())
+    assert str(report(model)).splitlines() == [
+        "Taken by polykern: 3",
+        "  net.0 (Conv2d, 1 call)",
+        "  net.1 (Functional, 1 call)",
+        "  net.2 (PadsItself, 1 call)",
+        "Left to PyTorch: 5",
+        "  not depthwise: it is dense (net.3)",
+        "  polykern takes only 2-D convolutions that are not transposed "
+        "(others.0, others.1, others.2, others.3)",
+        "Calls traced by torch.compile, torch.export or torch.jit are left to PyTorch.",
+    ]
