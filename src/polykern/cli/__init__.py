@@ -7,10 +7,7 @@ from typing import Annotated
 import typer
 
 import polykern
-from polykern.cli.bench import bench
-from polykern.cli.cache import cache
-from polykern.cli.compare import compare
-from polykern.cli.info import info
+from polykern.cli import bench, cache, compare, info
 
 __all__ = ["main"]
 
@@ -22,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, info, bench, cache):
+for command in (compare.compare, info.info, bench.bench, cache.cache):
     app.command()(command)
 
 

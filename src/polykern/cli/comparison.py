@@ -11,6 +11,7 @@ import torch
 from polykern.bench import layers
 from polykern.bench.networks import Network, model_times, side_by_side
 from polykern.cli import output, preprocessing
+from polykern.cli.preprocessing import Outcome
 from polykern.cli.subjects import Subject
 from polykern.runtime import hooks
 from polykern.runtime.plans import Choice
@@ -35,11 +36,11 @@ class Layer:
 @dataclass
 class Findings:
     subject: Subject
+    preprocessing: Outcome
     layers: list[Layer] = field(default_factory=list)
     overall: dict[str, Times] = field(default_factory=dict)
     logits: dict[str, torch.Tensor] = field(default_factory=dict)
     """From inference on each side, a row for each photo."""
-    preprocessing: preprocessing.Outcome | None = None
     left: list[str] = field(default_factory=list)
     """Why some depthwise calls stayed with PyTorch."""
     faults: list[str] = field(default_factory=list)
@@ -54,9 +55,11 @@ def run(subject: Subject, step: Callable[[str], None]) -> Findings:
 
 def _run(subject: Subject, step: Callable[[str], None]) -> Findings:
     device = subject.request.device
-    found = Findings(subject)
-    step("preparing the photos")
-    found.preprocessing, batches = preprocessing.run(subject)
+    step("preprocessing the photos")
+    outcome, batches = preprocessing.run(subject)
+    found = Findings(subject, outcome)
+    if outcome.error > preprocessing.TOLERANCE:
+        found.faults.append(f"preprocess is {outcome.error:.1e} from timm's transform")
     stock, accelerated = side_by_side(subject.model, batches, subject.dtype, subject.request.layout)
 
     step("running the stock model")

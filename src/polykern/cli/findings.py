@@ -88,13 +88,18 @@ def _layer_times(found: Findings) -> Table:
 
 
 def _overall(found: Findings) -> Table:
-    rows = {}
+    rows = {"preprocessing": found.preprocessing.times}
     if found.layers:
         for work in found.layers[0].times:
             rows[f"depthwise layers, {work}"] = _total(found, work)
     rows |= {f"whole model, {work}": times for work, times in found.overall.items()}
     table = Table("Time overall, for one batch")
     table.rows = [{"work": work, **_versus(times)} for work, times in rows.items()]
+    error = found.preprocessing.error
+    table.notes.append(
+        "Preprocessing is timm's transform beside polykern's preprocess, from decoded photos. "
+        + (f"They differ by {error:.1e}." if error else "They give the same bits.")
+    )
     return table
 
 
@@ -169,6 +174,7 @@ def as_document(found: Findings) -> dict[str, Any]:
         "agrees": not found.faults,
         "faults": found.faults,
         "tolerance": TOLERANCES[subject.dtype],
+        "preprocessing error": found.preprocessing.error,
         "logit error": _logit_error(found),
         "layers": [
             {

@@ -1,18 +1,56 @@
-"""The first stage of `polykern compare`: from decoded photos to a normalised batch."""
+"""The first stage of `polykern compare`: from decoded photos to a batch on the device."""
 
 from __future__ import annotations
 
 import itertools
+from typing import NamedTuple
 
-import timm
+import numpy as np
+import PIL
 import torch
+from timm.data.transforms_factory import create_transform
 
+from polykern.bench.layers import relative_error
+from polykern.bench.networks import wall_times
 from polykern.cli.subjects import Subject
+from polykern.transforms import Preprocess
 
-Outcome = dict[str, float]
+# One level of one pixel is a thousand times as much.
+TOLERANCE = 1e-6
+
+_SECONDS = 0.3
 
 
-def run(subject: Subject) -> tuple[Outcome | None, list[torch.Tensor]]:
-    photos = itertools.islice(itertools.cycle(subject.photos), subject.batch_size)
-    transform = timm.data.create_transform(**subject.data_config)
-    return None, [torch.stack([transform(p.image) for p in photos]).to(subject.request.device)]
+class Outcome(NamedTuple):
+    error: float
+    """Of polykern's batch, relative to that of timm's own transform."""
+    times: dict[str, float]
+
+
+def run(subject: Subject) -> tuple[Outcome, list[torch.Tensor]]:
+    """The outcome, and the batch of each side."""
+    device = subject.request.device
+    cycle = itertools.cycle(photo.image for photo in subject.photos)
+    images = list(itertools.islice(cycle, subject.batch_size))
+    stock = create_transform(**subject.data_config)
+    # Pillow 13 changed the order of its two passes, and with it some pixels.
+    convention = "pillow" if int(PIL.__version__.partition(".")[0]) >= 13 else "pillow12"
+    fused = Preprocess.from_timm(subject.data_config, convention=convention)
+
+    def with_pytorch() -> torch.Tensor:
+        return torch.stack([stock(image) for image in images]).to(device)
+
+    def with_polykern() -> torch.Tensor:
+        if device == "cpu":
+            return fused(images)
+        pixels = [torch.from_numpy(np.array(image)).to(device) for image in images]
+        return fused([image.permute(2, 0, 1) for image in pixels])
+
+    batches = [with_pytorch(), with_polykern()]
+    # Reading a value waits for a GPU, so the host's clock will do.
+    jobs = {
+        "PyTorch": lambda: float(with_pytorch()[0, 0, 0, 0]),
+        "polykern": lambda: float(with_polykern()[0, 0, 0, 0]),
+    }
+    times = wall_times(jobs, "cpu", _SECONDS)
+    return Outcome(relative_error(batches[1], batches[0].double()), times), batches
