@@ -11,3 +11,7 @@ class KernelError(Exception):
 
 class DeviceError(RuntimeError):
     """A device's driver is missing, or refused a request."""
+
+
+class TooLargeError(ValueError, MemoryError):
+    """A result would not fit the device's memory, even if that were empty."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,14 @@ import numpy as np
 from polykern.core.dtypes import KERNEL_DTYPES, DType, c64, c128, intern_dtype
 from polykern.core.views import ALIGNMENT, View
 from polykern.runtime import hooks
-from polykern.runtime.frontend import PREPARED, Frontend, frozen_options, plain_scalar, slot_value
+from polykern.runtime.frontend import (
+    PREPARED,
+    Frontend,
+    frozen_options,
+    key_parts,
+    plain_scalar,
+    slot_value,
+)
 from polykern.runtime.operators import Operator
 
 NDArray = np.ndarray[Any, Any]
@@ -24,7 +32,7 @@ class NumpyFrontend(Frontend):
     name = "NumPy"
 
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        parts: list[Any] = [op, *options.items(), *map(type, options.values())]
+        parts = key_parts(op, options)
         values: list[Any] = []
         arrays = list(arguments)
         for position, argument in enumerate(arguments):
@@ -78,12 +86,20 @@ class NumpyFrontend(Frontend):
     def address(self, array: NDArray) -> int:
         return int(array.ctypes.data)
 
+    def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        plain, facts = list(arrays), list[int]()
+        for position, array in enumerate(arrays):
+            if type(array) is not np.ndarray or not _is_plain(array):
+                array = plain[position] = _addressable(op, 0, array)
+            facts += array.ctypes.data, *array.shape, *[s // array.itemsize for s in array.strides]
+        return plain, facts
+
     def recipe(self, view: View) -> tuple[Any, ...]:
         order = view.order
         axes = None if order == tuple(range(view.ndim)) else tuple(np.argsort(order).tolist())
         return tuple(view.shape[axis] for axis in order), _NATIVE[view.dtype], axes
 
-    def from_host(self, array: NDArray, like: NDArray) -> NDArray:
+    def from_host(self, array: NDArray, like: NDArray, *, wait: bool = True) -> NDArray:
         return array
 
     def to_host(self, array: NDArray) -> NDArray:

@@ -145,6 +145,11 @@ def _prefetch(types: Types, attr: None) -> Type:
     return NOTHING
 
 
+def _settle(types: Types, attr: None) -> Type:
+    _same(1, _ANY)(types, attr)
+    return NOTHING
+
+
 def _atomic(types: Types, kind: str) -> Type:
     dtype = _pointee(types[0])
     _require(kind in ("add", "min", "max"), "is one of add, min and max")
@@ -212,6 +217,8 @@ OPERATIONS: dict[str, Operation] = {
     "load": Operation(lambda types, access: _accessed(types[0], types[1:], access), pure=False),
     "store": Operation(_store, pure=False),
     "prefetch": Operation(_prefetch, pure=False, model="simd"),
+    # keeps the computation of its operand ahead of later instructions
+    "settle": Operation(_settle, pure=False, model="simd"),
     "atomic": Operation(_atomic, pure=False),
     "variable": Operation(lambda types, _: _values(types)._replace(holder="variable"), pure=False),
     "get": Operation(_get, pure=False),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -114,6 +115,13 @@ class Backend(ABC):
 
     target: Target
     description: str
+
+    @property
+    def memory_bytes(self) -> int:
+        """The size of the device's memory. By default, the host's."""
+        if not hasattr(os, "sysconf"):
+            return sys.maxsize
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     @abstractmethod
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polykern.core.dtypes import boolean, f64, i64
-from polykern.core.errors import KernelError
+from polykern.core.errors import KernelError, TooLargeError
 from polykern.core.views import Scalar, View
 from polykern.runtime import backend, hooks
 from polykern.runtime.plans import Choice
@@ -90,12 +90,19 @@ class Frontend(ABC):
     def address(self, array: Any) -> int: ...
 
     @abstractmethod
+    def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        """Arrays that kernels can address, and the address, shape and strides of each, in a row."""
+
+    @abstractmethod
     def recipe(self, view: View) -> Any:
         """What `call` needs in order to allocate a dense view quickly."""
 
     @abstractmethod
-    def from_host(self, array: np.ndarray[Any, Any], like: Any) -> Any:
-        """A NumPy array's contents on the device of `like`."""
+    def from_host(self, array: np.ndarray[Any, Any], like: Any, *, wait: bool = True) -> Any:
+        """A NumPy array's contents on the device of `like`.
+
+        With `wait=False` the copy is ordered only on the current stream, and the host goes on.
+        """
 
     @abstractmethod
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
@@ -114,10 +121,13 @@ class Frontend(ABC):
         described = [self._describe(op, *pair) for pair in zip(names, arguments, strict=True)]
         engine = self._backend(op, arrays)
         call = op.declare(*described, **options)
-        choice = op.choose(call, engine.target)
-        plan, outputs = choice.plan, outputs_of(call)
-
+        outputs = outputs_of(call)
         fresh = [view for view in outputs if view is not None and view.buffer not in names]
+        for view in fresh:
+            _require_room(op, view, engine)
+        choice = op.choose(call, engine.target)
+        plan = choice.plan
+
         allocated = [*fresh, *plan.scratch]
         buffers = [*described, *allocated, *plan.tables]
         places = {name: place for place, name in enumerate(names)}
@@ -189,6 +199,14 @@ class Frontend(ABC):
         return backend.get(kind, number)
 
 
+def _require_room(op: Operator, output: View, engine: backend.Backend) -> None:
+    if output.nbytes > engine.memory_bytes:
+        raise TooLargeError(
+            f"{op.name}: the result is too large to allocate: {output.dtype} of shape "
+            f"{output.shape} takes {output.nbytes} bytes, and the device has {engine.memory_bytes}"
+        )
+
+
 def outputs_of(call: Any) -> tuple[View | None, ...]:
     outputs = getattr(call, "outputs", None)
     if outputs is None:
@@ -208,6 +226,17 @@ def find(operator: str, arguments: Sequence[Any]) -> Frontend:
                 return front
     kinds = ", ".join(type(argument).__name__ for argument in arguments) or "no arguments"
     raise TypeError(f"{operator}: needs a NumPy array or a PyTorch tensor, got {kinds}")
+
+
+def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
+    """The start of a call's key. It has the options' types, since 1, 1.0 and True are equal."""
+    parts: list[Any] = [op, *options.items()]
+    for value in options.values():
+        if type(value) is tuple:
+            parts += map(type, value)
+        else:
+            parts.append(type(value))
+    return parts
 
 
 def plain_scalar(argument: Any) -> Any:

@@ -8,7 +8,7 @@ Each claims tasks until none is left, and returns whether all have finished.
 from __future__ import annotations
 
 from polykern.backends.llvm.emitter import Emitter, Operand, overload, stored_type, vector_of
-from polykern.core.dtypes import DType
+from polykern.core.dtypes import DType, f32, f64
 from polykern.core.integers import floor_power_of_two
 from polykern.ir.nodes import Node
 from polykern.ir.operations import MAX_LANES
@@ -74,6 +74,16 @@ class CpuEmitter(Emitter):
     def emit_prefetch(self, node: Node, pointer: Operand) -> None:
         for_reading, into_level_two, as_data = (Operand("i32", flag) for flag in "021")
         self.call("void", "llvm.prefetch.p0", pointer, for_reading, into_level_two, as_data)
+
+    def emit_settle(self, node: Node, value: Operand) -> None:
+        """Empty assembly that reads the value. Only a whole register can be its operand."""
+        dtype, lanes, _ = node.args[0].type
+        size = lanes * dtype.itemsize
+        if dtype in (f32, f64) and size in (16, 32, 64) and size <= self.target.vector_bytes:
+            register = {"neon": "w", "sse2": "x"}.get(self.target.name, "v")
+            self.do(
+                f'call void asm sideeffect "", "{register}"({value}) memory(inaccessiblemem: write)'
+            )
 
     def read(self, node: Node, pointer: Operand, guard: Operand | None) -> Operand:
         dtype, lanes, _ = node.type

@@ -27,6 +27,10 @@ class CudaBackend(CompilingBackend):
         self.description = f"{device.name}, {self.target.name}"
 
     @property
+    def memory_bytes(self) -> int:
+        return self._device.memory_bytes
+
+    @property
     def compiler(self) -> str:
         return f"{compiler.VERSION}, driver {self._device.driver_version}"
 

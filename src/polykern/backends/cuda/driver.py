@@ -54,6 +54,7 @@ class Device:
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )
         self.capability = 10 * major + minor
+        self.memory_bytes = int(checked("cuDeviceTotalMem", self._handle))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
 
     def _attribute(self, name: str) -> int:

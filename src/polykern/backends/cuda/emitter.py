@@ -122,6 +122,19 @@ class CudaEmitter(Emitter):
         ]
         return self.gather("float", sums)
 
+    def emit_shl(self, node: Node, value: Operand, amount: Operand) -> Operand:
+        """LLVM 22 folds a guard on a 64-bit amount into the shift, after dropping its high half."""
+        dtype, lanes, _ = node.type
+        if dtype.itemsize < 8 or node.args[1].op == "const":
+            return self.from_table(node, value, amount)
+        kind = "b" if node.op == "shl" else "s" if dtype.kind == "int" else "u"
+        text = f"{node.op}.{kind}64 $0, $1, $2;"
+        pairs = zip(*(self.scatter("i64", side, lanes) for side in (value, amount)), strict=True)
+        shifted = [self.ptx(text, ["i64"], [v, self.cast("trunc", n, "i32")])[0] for v, n in pairs]
+        return self.gather("i64", shifted)
+
+    emit_shr = emit_shl
+
     def _is_read_only(self, node: Node) -> bool:
         root = node.args[0].root
         return root.type.holder == "global" and root not in self.function.written

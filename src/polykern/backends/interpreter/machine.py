@@ -130,6 +130,9 @@ class Machine:
     def run_prefetch(self, node: Node, pointer: Pointer) -> None:
         """A hint, which may point anywhere."""
 
+    def run_settle(self, node: Node, value: Rows) -> None:
+        """A hint."""
+
     def _touch(self, pointer: Pointer, rows: Rows, lanes: Rows | int) -> Touch:
         offsets = self._column(pointer.offsets)[rows] + lanes
         return Touch(offsets, self._first_thread + rows, rows, self._phases[rows])

@@ -211,12 +211,12 @@ class Emitter(ABC):
     def emit_region(self, region: list[Node]) -> None:
         for node in region:
             operands = [self.values[arg] for arg in node.args]
-            emit: Callable[..., Operand | None] = getattr(self, f"emit_{node.op}", self._from_table)
+            emit: Callable[..., Operand | None] = getattr(self, f"emit_{node.op}", self.from_table)
             result = emit(node, *operands)
             if result is not None:
                 self.values[node] = result
 
-    def _from_table(self, node: Node, *operands: Operand) -> Operand:
+    def from_table(self, node: Node, *operands: Operand) -> Operand:
         result, source = self.type_of(node.type), node.args[0].type
         column = _COLUMNS[source.dtype.kind]
         if node.op in INTRINSICS:

@@ -51,6 +51,8 @@ class _Recorded(torch.autograd.Function):
         results, prepared = FRONTEND.launch(op, arguments, options)
         if prepared.written:
             ctx.mark_dirty(*[arguments[position] for position in prepared.written])
+        if not op.zeros_for_unused:
+            ctx.set_materialize_grads(False)
         saved, plain = [], []
         for position, argument in enumerate(arguments):
             is_tensor = isinstance(argument, _Tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from polykern.runtime.frontend import (
     Frontend,
     Prepared,
     frozen_options,
+    key_parts,
     plain_scalar,
     slot_value,
 )
@@ -36,7 +38,7 @@ class TensorLauncher(Frontend):
     def launch(
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[Any, Prepared]:
-        parts: list[Any] = [op, *options.items(), *map(type, options.values())]
+        parts = key_parts(op, options)
         values: list[Any] = []
         tensors = list(arguments)
         for position, tensor in enumerate(arguments):
@@ -44,14 +46,17 @@ class TensorLauncher(Frontend):
                 parts.append(None)
                 values.append(0)
             elif isinstance(tensor, _Tensor):
-                try:
-                    address, strides = tensor.data_ptr(), tensor.stride()
-                except RuntimeError:
-                    address = 0
+                address = _address(tensor)
                 if not address or tensor.is_neg() or tensor.is_conj():
                     tensor = tensors[position] = self._materialised(op, position, tensor)
-                    address, strides = tensor.data_ptr(), tensor.stride()
-                parts += tensor.shape, strides, tensor.dtype, tensor.device, address % ALIGNMENT
+                    address = _address(tensor)
+                parts += (
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                    tensor.device,
+                    address % ALIGNMENT,
+                )
                 values.append(address)
             else:
                 scalar = tensors[position] = plain_scalar(tensor)
@@ -85,13 +90,12 @@ class TensorLauncher(Frontend):
     def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor whose memory holds its values, or an error saying why there is none."""
         name = op.argument_name(position)
-        kind = self.device(tensor)[0]
-        if kind not in ("cpu", "cuda"):
-            raise op.no_kernel(kind)
+        if tensor.device.type not in ("cpu", "cuda"):
+            return tensor  # for `prepare` to refuse, beside the other arguments' devices
         try:
             if tensor._is_zerotensor():
                 return torch.zeros_like(tensor)
-            if tensor.stride() is not None and (tensor.data_ptr() or tensor.numel() == 0):
+            if _address(tensor) or (tensor.numel() == 0 and tensor.layout is torch.strided):
                 return tensor.resolve_conj().resolve_neg()
         except RuntimeError:
             pass
@@ -107,7 +111,7 @@ class TensorLauncher(Frontend):
     def view(self, name: str, array: torch.Tensor) -> View:
         if array.is_quantized:
             raise TypeError(f"must not be quantized, got dtype {array.dtype}")
-        alignment = math.gcd(array.data_ptr(), ALIGNMENT)
+        alignment = math.gcd(_address(array), ALIGNMENT)
         return View(name, _dtype(array.dtype), tuple(array.shape), array.stride(), 0, alignment)
 
     def device(self, array: torch.Tensor) -> tuple[str, int]:
@@ -117,16 +121,28 @@ class TensorLauncher(Frontend):
     def address(self, array: torch.Tensor) -> int:
         return array.data_ptr()
 
+    def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        plain, facts = list(arrays), list[int]()
+        for position, tensor in enumerate(arrays):
+            if not _address(tensor) or tensor.is_neg():
+                tensor = plain[position] = self._materialised(op, 0, tensor)
+            facts += tensor.data_ptr(), *tensor.shape, *tensor.stride()
+        return plain, facts
+
     def recipe(self, view: View) -> tuple[Any, ...]:
         return view.shape, view.strides, _NATIVE[view.dtype]
 
-    def from_host(self, array: np.ndarray[Any, Any], like: torch.Tensor) -> torch.Tensor:
+    def from_host(
+        self, array: np.ndarray[Any, Any], like: torch.Tensor, *, wait: bool = True
+    ) -> torch.Tensor:
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         if min(array.strides, default=0) < 0:  # possible on an axis of one element
             array = array.copy()
         if array.dtype == bf16.numpy:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(like.device)
-        return torch.from_numpy(array).to(like.device)
+            on_host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            on_host = torch.from_numpy(array)
+        return on_host.to(like.device, non_blocking=not wait)
 
     def to_host(self, array: torch.Tensor) -> np.ndarray[Any, Any]:
         if array.dtype is torch.bfloat16:
@@ -135,6 +151,14 @@ class TensorLauncher(Frontend):
 
     def random_seed(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(1, dtype=torch.int64, device=like.device).random_()
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Zero for a tensor with no plain memory."""
+    try:
+        return 0 if tensor.is_nested else tensor.data_ptr()
+    except RuntimeError:
+        return 0
 
 
 def _dtype(native: torch.dtype) -> DType:

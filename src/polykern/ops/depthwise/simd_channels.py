@@ -1,4 +1,4 @@
-"""CPU kernels for adjacent channels (NHWC): a few pixels by one vector of channels, read in place."""
+"""CPU kernels for adjacent channels (NHWC): a few pixels by one vector, read in place."""
 
 from __future__ import annotations
 
@@ -12,26 +12,31 @@ from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simd_filters import first_channel, pack, refusal
+from polykern.ops.depthwise.simd_filters import first_channel, pack
+from polykern.ops.depthwise.simd_tiles import (
+    CACHE_LINE,
+    MOST_TILES_IN_A_SUM,
+    add_to,
+    correlate,
+    multiply_into,
+    refusal,
+    task_count,
+)
 from polykern.ops.depthwise.stencils import (
     Placement,
     Stencil,
+    channels_last,
     collapse,
-    correlate,
     has_adjacent_channels,
-    multiply_into,
     spread,
 )
 from polykern.runtime.plans import Decline, Launch, Plan
 
-_CACHE_LINE = 64
-_PRODUCTS_PER_TASK = 1 << 18
-_TASKS_WANTED = 64
-_MOST_TILES_IN_A_SUM = 2048
-_SUMS_BYTES = 64 << 10
-_FILTER_BYTES = 16 << 10
-# Smaller filters wait for memory, and larger ones for arithmetic.
-_MOST_STREAMING_TAPS = 9
+# Seven or fourteen pixels divide the usual image sizes, and keep both multipliers busy.
+_PIXELS = 7
+_SUMS_BYTES = 192 << 10
+# Clearing and adding up a chunk's sums costs as much as a few hundred pixels.
+_FEWEST_PIXELS_IN_A_CHUNK = 384
 
 
 class Tile(NamedTuple):
@@ -87,7 +92,8 @@ class _FilterRows:
             self._steps = 1, dilation
             outside, inside, count = -self._source, height - self._source, rows.taps
         self._first, last = (
-            kl.divmod(kl.maximum(reach, 0) + (dilation - 1), dilation)[0] for reach in (outside, inside)
+            kl.divmod(kl.maximum(reach, 0) + (dilation - 1), dilation)[0]
+            for reach in (outside, inside)
         )
         self._last = kl.minimum(last, count)
         self.next_new_row = self._source + (1 if rows.transposed else rows.width)
@@ -97,34 +103,44 @@ class _FilterRows:
             yield self._tap + index * self._steps[0], self._source + index * self._steps[1]
 
 
-def _pixel_reader(row: kl.In, left: kl.Value, channel: kl.Value, real: kl.DType, tile: Tile) -> Callable[[int], kl.Value]:
-    """Reads a tile's source columns from a row of (columns, channels)."""
-    origin, transposed = row.at(left, channel), tile.columns.transposed
+def _reader(pixels: kl.In, left: kl.Value, real: kl.DType, tile: Tile) -> Callable[[int], kl.Value]:
+    """Reads a tile's source columns from (columns, channels), counted from the vector's first."""
+    origin, transposed = pixels.at(left), tile.columns.transposed
     before, after = tile.margins
 
     def pixel_at(column: int) -> kl.Value:
         certain = before <= column < tile.columns.width - after
-        inside = certain or kl.within(left + column, row.shape[0])
+        inside = certain or kl.within(left + column, pixels.shape[0])
         pixel = origin.load(column, 0, lanes=tile.lanes if transposed else tile.width, mask=inside)
         return pixel.to(real) if transposed else spread(pixel.to(real), tile.multiplier)
 
     return pixel_at
 
 
-def _prefetch(image: kl.Array, row: kl.Value, left: kl.Value, channel: kl.Value, pixels: int, lanes: int) -> None:
-    """This vector's share of a later row, in address order, which suits the memory controller."""
-    origin = image.at(row, left, channel * pixels)
-    for offset in range(0, pixels * lanes, _CACHE_LINE // image.dtype.itemsize):
-        origin.prefetch(0, 0, offset)
+def _tap_reader(taps: kl.In, lanes: int) -> Callable[[int], kl.Value]:
+    return lambda tap: taps.load(tap, 0, lanes=lanes)
+
+
+def _prefetch(corner: kl.Array, channel: kl.Value, rows: int, pixels: int, lanes: int) -> None:
+    """One vector's share of a tile that comes later. Address order is faster than its own lanes."""
+    for row in range(rows):
+        origin = corner.at(row, 0, channel * pixels)
+        for offset in range(0, pixels * lanes, CACHE_LINE // corner.dtype.itemsize):
+            origin.prefetch(0, 0, offset)
 
 
 @kl.kernel
-def filter_channel_vectors(source: kl.In, packed: kl.In, dest: kl.Out, work: Work, *, tile: Tile) -> None:
+def filter_channel_vectors(
+    source: kl.In, packed: kl.In, dest: kl.Out, work: Work, *, tile: Tile
+) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     rows, columns, real = tile.rows, tile.columns, packed.dtype
     channels = (dest if rows.transposed else source).shape[3]
-    source_copies, dest_copies = (tile.multiplier, 1) if rows.transposed else (1, tile.multiplier)
+    fan_in, fan_out = (tile.multiplier, 1) if rows.transposed else (1, tile.multiplier)
     spare = kl.target().registers - columns.dests - 2
+    advance = columns.steps * columns.source_step
+    overhang = columns.dests if tile.narrow else columns.dest_step - 1
+
     _, task_rows, vectors = _share(work, dest.shape[0] * dest.shape[1])
     for flat_row in kl.loop(*task_rows):
         image, row = kl.divmod(flat_row, dest.shape[1])
@@ -134,33 +150,33 @@ def filter_channel_vectors(source: kl.In, packed: kl.In, dest: kl.Out, work: Wor
                 step = kl.minimum(step, work.columns.steps - columns.steps)
             left = step * columns.source_step + work.columns.source_start
             dest_left = step * columns.dest_step + work.columns.dest_start
+            upcoming = source[image].at(filter_rows.next_new_row, left)
+            out = dest[image].at(row, dest_left)
             for vector in kl.loop(*vectors):
                 channel = first_channel(vector, tile.width, channels)
-                source_channel, dest_channel = channel * source_copies, channel * dest_copies
-                if tile.taps <= _MOST_STREAMING_TAPS:
-                    for ahead in range(rows.source_step):
-                        _prefetch(source[image], filter_rows.next_new_row + ahead, left, source_channel, columns.steps * columns.source_step, tile.width * source_copies)
-                    _prefetch(dest[image], row + 1, dest_left, dest_channel, columns.dests, tile.width * dest_copies)
-                start = packed.load(vector, tile.taps, 0, lanes=tile.lanes)
-                sums = [kl.var(start) for _ in range(columns.dests)]
+                _prefetch(
+                    upcoming, channel * fan_in, rows.source_step, advance, tile.width * fan_in
+                )
+                _prefetch(out.at(1), channel * fan_out, 1, columns.dests, tile.width * fan_out)
+                bias = packed.load(vector, tile.taps, 0, lanes=tile.lanes)
+                sums = [kl.var(bias) for _ in range(columns.dests)]
                 for tap_row, source_row in filter_rows:
-                    taps = packed[vector].at(tap_row * columns.taps, 0)
-                    pixel_at = _pixel_reader(source[image, source_row], left, source_channel, real, tile)
-                    multiply_into(sums, columns.links, pixel_at, _tap_reader(taps, tile.lanes), spare)
-                out = dest[image, row].at(dest_left, dest_channel)
-                overhang = columns.dests if tile.narrow else columns.dest_step - 1
+                    pixels = _reader(
+                        source[image, source_row].at(0, channel * fan_in), left, real, tile
+                    )
+                    taps = _tap_reader(packed[vector].at(tap_row * columns.taps), tile.lanes)
+                    multiply_into(sums, columns.links, pixels, taps, spare)
                 for column, total in enumerate(sums):
                     certain = overhang <= column < columns.dests - overhang
                     inside = certain or kl.within(dest_left + column, dest.shape[2])
-                    out.store(column, 0, collapse(total.get(), source_copies).to(dest.dtype), mask=inside)
-
-
-def _tap_reader(taps: kl.In, lanes: int) -> Callable[[int], kl.Value]:
-    return lambda tap: taps.load(tap, 0, lanes=lanes)
+                    result = collapse(total.get(), fan_in).to(dest.dtype)
+                    out.store(0, column, channel * fan_out, result, mask=inside)
 
 
 @kl.kernel
-def correlate_channel_vectors(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile) -> None:
+def correlate_channel_vectors(
+    x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile
+) -> None:
     """Partial sums of the weight and bias gradients, one set for each chunk of rows."""
     real, lanes, channels, out_width = partials.dtype, tile.lanes, x.shape[3], dy.shape[2]
     chunk, task_rows, (low, high) = _share(work, dy.shape[0] * dy.shape[1])
@@ -171,22 +187,24 @@ def correlate_channel_vectors(x: kl.In, dy: kl.In, partials: kl.Out, work: Work,
 
     def add_tile(image: kl.Value, row: kl.Value, column: kl.Value, tile: Tile) -> None:
         columns = tile.columns
-        left = column * columns.stride + work.columns.source_start
         spare = kl.target().registers - columns.dests - 2
+        left = column * columns.stride + work.columns.source_start
+        upcoming, here = x[image].at(filter_rows.next_new_row, left), dy[image].at(row, column)
         for vector in kl.loop(low, high):
             channel, own = first_channel(vector, tile.width, channels), sums[vector - low]
-            if tile.taps <= _MOST_STREAMING_TAPS and columns.steps > 1:
-                for ahead in range(tile.rows.stride):
-                    _prefetch(x[image], filter_rows.next_new_row + ahead, left, channel, columns.steps * columns.stride, tile.width)
-                _prefetch(dy[image], row + 1, column, channel * tile.multiplier, columns.steps, lanes)
-            origin = dy[image, row].at(column, channel * tile.multiplier)
-            gradients = [origin.load(i, 0, lanes=lanes).to(real) for i in range(columns.steps)]
-            own.store(tile.taps, 0, own.load(tile.taps, 0, lanes=lanes) + sum(gradients[1:], gradients[0]))
+            feature = channel * tile.multiplier
+            _prefetch(
+                upcoming, channel, tile.rows.stride, columns.steps * columns.stride, tile.width
+            )
+            _prefetch(here.at(1), feature, 1, columns.steps, lanes)
+            gradients = [
+                here.load(0, i, feature, lanes=lanes).to(real) for i in range(columns.steps)
+            ]
+            add_to(own, tile.taps, sum(gradients[1:], gradients[0]))
             for tap_row, source_row in filter_rows:
-                taps = own.at(tap_row * columns.taps, 0)
-                pixel_at = _pixel_reader(x[image, source_row], left, channel, real, tile)
-                for tap, total in correlate(gradients, columns.links, pixel_at, spare):
-                    taps.store(tap, 0, taps.load(tap, 0, lanes=lanes) + total)
+                pixels = _reader(x[image, source_row].at(0, channel), left, real, tile)
+                for tap, total in correlate(gradients, columns.links, pixels, spare):
+                    add_to(own.at(tap_row * columns.taps), tap, total)
 
     # Leftover columns go one at a time: padding dy with zeros would turn an infinite x into NaN.
     single = tile._replace(columns=tile.columns._replace(steps=1))
@@ -219,7 +237,9 @@ def _margins(axis: Axis, columns: Stencil) -> tuple[int, int]:
     return reach, reach
 
 
-def _tile(conv: Convolution, target: Target, source: View, steps: int, transposed: bool) -> Tile | Decline:
+def _tile(
+    conv: Convolution, target: Target, source: View, steps: int, transposed: bool
+) -> Tile | Decline:
     down, across = conv.axes
     lanes = target.lanes(conv.real)
     if not has_adjacent_channels(source):
@@ -230,27 +250,22 @@ def _tile(conv: Convolution, target: Target, source: View, steps: int, transpose
         return Decline("takes a vertical stride or dilation, but not both")
     width = floor_power_of_two(min(conv.channels, lanes // conv.multiplier))
     columns = Stencil.of(across, steps, transposed)
-    tile = Tile(Stencil.of(down, 1, transposed), columns, width, conv.multiplier, _margins(across, columns))
+    tile = Tile(
+        Stencil.of(down, 1, transposed), columns, width, conv.multiplier, _margins(across, columns)
+    )
     if 4 * (conv.taps + 1) * tile.lanes * conv.real.itemsize > target.local_bytes:
         return Decline("the filter's vectors overflow a task's local memory")
-    return refusal(conv) or tile
+    return tile
 
 
 def _work(conv: Convolution, tile: Tile, rows: int, most_vectors: int) -> Work:
     """Blocks have two vectors or more, so that an overlapping last one stays in its own task."""
     vectors = ceil_div(conv.channels, tile.width)
     blocks = clamp(ceil_div(vectors, most_vectors), 1, vectors // 2)
-    products = conv.features.size * conv.taps
-    tasks = clamp(products // _PRODUCTS_PER_TASK, 1, _TASKS_WANTED)
-    rows_per_task = ceil_div(rows, ceil_div(tasks, blocks))
-    return Work(rows_per_task, blocks, vectors, conv.axes[0].before, tile.columns.place(conv.axes[1]))
-
-
-def _cached_vectors(conv: Convolution, tile: Tile) -> int:
-    """Whole rows stream best. A large filter instead keeps a block's taps in the first cache."""
-    if conv.taps <= _MOST_STREAMING_TAPS:
-        return conv.channels
-    return max(2, _FILTER_BYTES // (conv.taps * tile.lanes * conv.real.itemsize))
+    rows_per_task = ceil_div(rows, ceil_div(task_count(conv), blocks))
+    return Work(
+        rows_per_task, blocks, vectors, conv.axes[0].before, tile.columns.place(conv.axes[1])
+    )
 
 
 def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | Decline:
@@ -261,19 +276,23 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
         return declined
     unit = Stencil.of(conv.axes[1], 1, transposed)
     available = unit.place(conv.axes[1]).steps
-    sums = (14, 7) if target.registers >= 32 else (8 if unit.dest_step > 1 else 7,)
+    sums = [2 * _PIXELS] * (target.registers >= 32) + [_PIXELS if unit.dest_step == 1 else 8]
     fitting = [n // unit.dest_step for n in sums if 0 < n // unit.dest_step <= available]
-    tile = _tile(conv, target, source, fitting[0] if fitting else max(4 // unit.dest_step, 1), transposed)
+    tile = _tile(
+        conv, target, source, fitting[0] if fitting else max(4 // unit.dest_step, 1), transposed
+    )
     if isinstance(tile, Decline):
         return tile
     if not fitting:
         tile = tile._replace(narrow=True, margins=(tile.columns.width, 0))
     rows = conv.batch * dest.shape[2]
-    work = _work(conv, tile, rows, _cached_vectors(conv, tile))
+    work = _work(conv, tile, rows, conv.channels)
     packed, packing = pack(conv, tile.width)
-    source, dest = (array.permute(0, 2, 3, 1) for array in (source, dest))
+    source, dest = channels_last(source), channels_last(dest)
     kernel = filter_channel_vectors(source, packed, dest, work, tile=tile)
-    return Plan([packing, Launch(kernel, ceil_div(rows, work.rows_per_task) * work.blocks)], [packed])
+    return Plan(
+        [packing, Launch(kernel, ceil_div(rows, work.rows_per_task) * work.blocks)], [packed]
+    )
 
 
 @forward.planner("simd")
@@ -288,17 +307,18 @@ def channel_vector_grad_input(conv: Convolution, target: Target) -> Plan | Decli
 
 @grad_weight.planner("simd")
 def channel_vector_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
-    tile = refusal(conv) or _tile(conv, target, conv.image, 7, transposed=False)
+    tile = refusal(conv) or _tile(conv, target, conv.image, _PIXELS, transposed=False)
     if isinstance(tile, Decline):
         return tile
     rows, out_width = conv.batch * conv.axes[0].out, conv.axes[1].out
-    most_vectors = min(_cached_vectors(conv, tile), _vectors_in_sums(tile, conv.real.itemsize))
+    most_vectors = _vectors_in_sums(tile, conv.real.itemsize)
     work = _work(conv, tile, rows, most_vectors)
-    # Clearing and adding up a chunk's sums costs as much as a few hundred pixels.
-    rows_per_task = max(work.rows_per_task, ceil_div(384, out_width))
-    rows_per_task = min(rows_per_task, ceil_div(_MOST_TILES_IN_A_SUM * 7, out_width))
+    rows_per_task = max(work.rows_per_task, ceil_div(_FEWEST_PIXELS_IN_A_CHUNK, out_width))
+    rows_per_task = min(rows_per_task, ceil_div(MOST_TILES_IN_A_SUM * _PIXELS, out_width))
     rows_per_task = max(rows_per_task, ceil_div(rows, most_chunks(conv)))
     partials = partial_sums(conv, ceil_div(rows, rows_per_task))
-    x, dy = (array.permute(0, 2, 3, 1) for array in (conv.image, conv.merged_features))
-    kernel = correlate_channel_vectors(x, dy, partials, work._replace(rows_per_task=rows_per_task), tile=tile)
+    x, dy = channels_last(conv.image), channels_last(conv.merged_features)
+    kernel = correlate_channel_vectors(
+        x, dy, partials, work._replace(rows_per_task=rows_per_task), tile=tile
+    )
     return plan_with_total(conv, target, partials, Launch(kernel, partials.shape[0] * work.blocks))

@@ -7,23 +7,9 @@ from polykern.core.integers import ceil_div
 from polykern.core.views import View
 from polykern.ops.depthwise.general import rounded
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.runtime.plans import Decline, Launch
+from polykern.runtime.plans import Launch
 
 _WEIGHTS_PER_TASK = 1 << 14
-_MOST_TAPS = 64
-_MOST_STRIDE = 4
-_MOST_REACH = 1 << 16
-
-
-def refusal(conv: Convolution) -> Decline | None:
-    """What no tuned CPU kernel takes, because it unrolls an axis of the filter."""
-    if conv.is_empty:
-        return Decline("an array is empty")
-    if any(axis.taps > _MOST_TAPS or axis.stride > _MOST_STRIDE for axis in conv.axes):
-        return Decline(f"takes up to {_MOST_TAPS} taps an axis and strides up to {_MOST_STRIDE}")
-    if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
-        return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
-    return None
 
 
 def first_channel(vector: kl.Value, width: int, channels: kl.Value) -> kl.Value:
@@ -37,13 +23,21 @@ def pack(conv: Convolution, width: int) -> tuple[View, Launch]:
     packed = View.dense("packed_filters", conv.real, (vectors, conv.taps + 1, lanes))
     by_copy = packed.split(2, width, conv.multiplier).permute(0, 3, 1, 2)
     per_task = ceil_div(_WEIGHTS_PER_TASK, conv.taps * lanes)
-    kernel = pack_filters(conv.weight, conv.bias, by_copy, per_task, width=width, like=conv.features.dtype)
+    kernel = pack_filters(
+        conv.weight, conv.bias, by_copy, per_task, width=width, like=conv.features.dtype
+    )
     return packed.pin(strides=[0, 1]), Launch(kernel, ceil_div(vectors, per_task))
 
 
 @kl.kernel
 def pack_filters(
-    weight: kl.In, bias: kl.In | None, packed: kl.Out, per_task: kl.Value, *, width: int, like: kl.DType
+    weight: kl.In,
+    bias: kl.In | None,
+    packed: kl.Out,
+    per_task: kl.Value,
+    *,
+    width: int,
+    like: kl.DType,
 ) -> None:
     """`packed` is (vectors, multiplier, taps + 1, width) here."""
     channels, multiplier, rows, columns = weight.shape
@@ -58,6 +52,14 @@ def pack_filters(
             out = packed[vector, copy]
             for row in kl.loop(rows):
                 for column in kl.loop(columns):
-                    out.store(row * columns + column, 0, across_channels(weight.at(channel, copy), row, column))
-            start = kl.zeros(packed.dtype, width) if bias is None else across_channels(bias.at(channel, copy))
+                    out.store(
+                        row * columns + column,
+                        0,
+                        across_channels(weight.at(channel, copy), row, column),
+                    )
+            start = (
+                kl.zeros(packed.dtype, width)
+                if bias is None
+                else across_channels(bias.at(channel, copy))
+            )
             out.store(rows * columns, 0, start)

@@ -6,27 +6,31 @@ columns dealt out by stride so that every tap reads whole vectors.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import Target
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simd_filters import pack, refusal
-from polykern.ops.depthwise.stencils import Link, Placement, Stencil, correlate, multiply_into
+from polykern.ops.depthwise.simd_filters import pack
+from polykern.ops.depthwise.simd_tiles import (
+    CACHE_LINE,
+    MOST_TILES_IN_A_SUM,
+    add_to,
+    correlate,
+    multiply_into,
+    refusal,
+    task_count,
+)
+from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 from polykern.runtime.plans import Decline, Launch, Plan
 
-_CACHE_LINE = 64
 _BLOCK_STEPS = 256
 _WINDOW_BYTES = 160 << 10
 _TOUCHED_BYTES = 20 << 10
-_PRODUCTS_PER_TASK = 1 << 18
-_TASKS_WANTED = 64
-_MOST_TILES_IN_A_SUM = 2048
 _MOST_UNROLLED_TAPS = 3
 
 
@@ -46,10 +50,14 @@ class Tile(NamedTuple):
         return (self.columns.width - 1) // self.columns.source_step + 1
 
     def window_shape(self, itemsize: int) -> tuple[int, int, int]:
-        """(rows, stride, pitch). An odd number of lines a row spreads rows over the cache's sets."""
-        line = _CACHE_LINE // itemsize
+        """(rows, stride, pitch). An odd number of lines a row avoids cache conflicts."""
+        line = CACHE_LINE // itemsize
         pitch = (ceil_div(_BLOCK_STEPS + self.halo + 2 * self.lanes, line) | 1) * line
-        return _WINDOW_BYTES // (pitch * itemsize * self.columns.source_step), self.columns.source_step, pitch
+        return (
+            _WINDOW_BYTES // (pitch * itemsize * self.columns.source_step),
+            self.columns.source_step,
+            pitch,
+        )
 
     def window_rows(self, steps: Any) -> Any:
         return (steps - self.rows.steps) * self.rows.source_step + self.rows.width
@@ -69,7 +77,15 @@ class Work(NamedTuple):
 class _Window:
     """The staged part of `copies` planes, one under another. Only its inside is rewritten."""
 
-    def __init__(self, real: kl.DType, band: kl.Value, block: kl.Value, copies: kl.Index, work: Work, tile: Tile) -> None:
+    def __init__(
+        self,
+        real: kl.DType,
+        band: kl.Value,
+        block: kl.Value,
+        copies: kl.Index,
+        work: Work,
+        tile: Tile,
+    ) -> None:
         self._tile, self._real = tile, real
         self._staged = kl.local(real, *tile.window_shape(real.itemsize))
         self.first_row, self.first_column = band * work.band_steps, block * _BLOCK_STEPS
@@ -86,16 +102,25 @@ class _Window:
     def stage(self, plane: kl.In, copy: kl.Index = 0) -> None:
         stride, lanes = self._tile.columns.source_step, self._tile.lanes
         first = kl.maximum(self.left, 0)
-        stop = kl.minimum(self.left + (self.column_steps + self._tile.halo) * stride, plane.shape[1])
+        stop = kl.minimum(
+            self.left + (self.column_steps + self._tile.halo) * stride, plane.shape[1]
+        )
         places = [kl.divmod(first - self.left + phase, stride) for phase in range(stride)]
-        for row in kl.loop(kl.maximum(self.top, 0), kl.minimum(self.top + self._height, plane.shape[0])):
-            staged, source = self._staged[copy * self._height + row - self.top], plane[row].at(first)
+        for row in kl.loop(
+            kl.maximum(self.top, 0), kl.minimum(self.top + self._height, plane.shape[0])
+        ):
+            staged, source = (
+                self._staged[copy * self._height + row - self.top],
+                plane[row].at(first),
+            )
             for span in kl.spans(stop - first, lanes * stride):
                 pixels, step = source.load(span).to(self._real), kl.divmod(span.start, stride)[0]
                 for phase, (at, line) in enumerate(places):
                     staged.store(line, at + step, pixels[phase::stride])
 
-    def reader(self, copy: kl.Index, row_step: kl.Value, step: kl.Value, column: kl.Index) -> Callable[[int], kl.Value]:
+    def reader(
+        self, copy: kl.Index, row_step: kl.Value, step: kl.Value, column: kl.Index
+    ) -> Callable[[int], kl.Value]:
         """Reads down a tile's source rows, `column` pixels into each lane's footprint."""
         stride = self._tile.columns.source_step
         at, line = divmod(column, stride) if isinstance(column, int) else kl.divmod(column, stride)
@@ -111,52 +136,65 @@ def _filter_columns(links: Sequence[Link]) -> Iterator[tuple[kl.Index, kl.Index]
         return
     first, second = links[:2]
     for index in kl.loop(len(links)):
-        yield first.source + index * (second.source - first.source), first.tap + index * (second.tap - first.tap)
+        yield (
+            first.source + index * (second.source - first.source),
+            first.tap + index * (second.tap - first.tap),
+        )
 
 
-def _prefetch(plane: kl.Array, row: kl.Value, column: kl.Value, rows: int, columns: int) -> None:
-    """A tile's share of a later plane, in address order if the rows are dense."""
-    origin = plane.at(row, column * rows)
-    for offset in range(0, rows * columns, _CACHE_LINE // plane.dtype.itemsize):
+def _prefetch(corner: kl.Array, row_step: kl.Value, step: kl.Value, tile: Tile, dest: bool) -> None:
+    """A tile's share of the same window in a later plane, in address order if rows are dense."""
+    down, across = (s.dest_step if dest else s.source_step for s in (tile.rows, tile.columns))
+    rows = tile.rows.steps * down
+    origin = corner.at(row_step * down, step * (across * rows))
+    for offset in range(0, rows * tile.lanes * across, CACHE_LINE // corner.dtype.itemsize):
         origin.prefetch(0, offset)
 
 
 @kl.kernel
 def filter_planes(source: kl.In, packed: kl.In, dest: kl.Out, work: Work, *, tile: Tile) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
-    rows, columns, lanes, real = tile.rows, tile.columns, tile.lanes, packed.dtype
-    batch, dest_planes = dest.shape[:2]
-    multiplier = packed.shape[2]
-    copies = multiplier if rows.transposed else 1
+    rows, columns, lanes = tile.rows, tile.columns, tile.lanes
+    (batch, planes, *_), multiplier = dest.shape, packed.shape[2]
+    fan_in = multiplier if rows.transposed else 1
     spare = kl.target().registers - rows.dests * columns.dests - 2
+    by_phase = [[link for link in columns.links if link.dest == p] for p in range(columns.dests)]
+
     chunk, band, block = kl.unravel(kl.task_id(), None, work.bands, work.blocks)
-    window = _Window(real, band, block, copies, work, tile)
+    window = _Window(packed.dtype, band, block, fan_in, work, tile)
+    top = window.first_row * rows.dest_step + work.rows.dest_start
+    left = window.first_column * columns.dest_step + work.columns.dest_start
     first = chunk * work.planes_per_task
-    for flat_plane in kl.loop(first, kl.minimum(first + work.planes_per_task, batch * dest_planes)):
-        image, plane = kl.divmod(flat_plane, dest_planes)
+    for flat_plane in kl.loop(first, kl.minimum(first + work.planes_per_task, batch * planes)):
+        image, plane = kl.divmod(flat_plane, planes)
         channel, first_copy = (plane, 0) if rows.transposed else kl.divmod(plane, multiplier)
-        for copy in kl.loop(copies):
-            window.stage(source[image, channel * copies + copy], copy)
+        for copy in kl.loop(fan_in):
+            window.stage(source[image, channel * fan_in + copy], copy)
+        next_source = source[image, (channel + 1) * fan_in].at(window.top, window.left)
+        next_dest = dest[image, plane + 1].at(top, left)
         for row_step in kl.loop(0, window.row_steps, rows.steps):
-            top = (window.first_row + row_step) * rows.dest_step + work.rows.dest_start
             for step in kl.loop(0, window.column_steps, lanes):
-                left = (window.first_column + step) * columns.dest_step + work.columns.dest_start
-                _prefetch(source[image, (channel + 1) * copies].at(window.top, window.left), row_step * rows.source_step, step * columns.source_step, rows.steps * rows.source_step, lanes * columns.source_step)
-                _prefetch(dest[image, plane + 1].at(0, window.first_column * columns.dest_step), top, step * columns.dest_step, rows.dests, lanes * columns.dests)
-                start = kl.splat(packed.load(channel, tile.taps, first_copy), lanes)
-                sums = [[kl.var(start) for _ in range(rows.dests)] for _ in range(columns.dests)]
-                for copy in kl.loop(copies):
-                    for phase, phase_sums in enumerate(sums):
-                        for column, tap in _filter_columns([k for k in columns.links if k.dest == phase]):
-                            taps = packed[channel].at(tap, first_copy + copy)
-                            weight_at = functools.partial(_tap_down, taps, columns.taps, lanes)
-                            multiply_into(phase_sums, rows.links, window.reader(copy, row_step, step, column), weight_at, spare)
-                results = [kl.interleave([phase[row].get() for phase in sums]).to(dest.dtype) for row in range(rows.dests)]
-                _store_rows(dest[image, plane], top, left, results)
+                _prefetch(next_source, row_step, step, tile, dest=False)
+                _prefetch(next_dest, row_step, step, tile, dest=True)
+                bias = kl.splat(packed.load(channel, tile.taps, first_copy), lanes)
+                sums = [[kl.var(bias) for _ in range(rows.dests)] for _ in by_phase]
+                for copy in kl.loop(fan_in):
+                    for phase_sums, links in zip(sums, by_phase, strict=True):
+                        for column, tap in _filter_columns(links):
+                            pixels = window.reader(copy, row_step, step, column)
+                            taps = _tap_reader(packed[channel].at(tap, first_copy + copy), tile)
+                            multiply_into(phase_sums, rows.links, pixels, taps, spare)
+                results = [
+                    kl.interleave([phase[row].get() for phase in sums]).to(dest.dtype)
+                    for row in range(rows.dests)
+                ]
+                corner = top + row_step * rows.dest_step, left + step * columns.dest_step
+                _store_rows(dest[image, plane], *corner, results)
 
 
-def _tap_down(taps: kl.In, per_row: int, lanes: int, row: int) -> kl.Value:
-    return kl.splat(taps.load(row * per_row, 0), lanes)
+def _tap_reader(column: kl.In, tile: Tile) -> Callable[[int], kl.Value]:
+    """Reads down one column of a packed filter."""
+    return lambda row: kl.splat(column.load(row * tile.columns.taps, 0), tile.lanes)
 
 
 def _store_rows(plane: kl.Out, top: kl.Value, left: kl.Value, results: Sequence[kl.Value]) -> None:
@@ -186,22 +224,25 @@ def correlate_planes(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile:
     for tap in kl.loop(tile.taps + 1):
         totals.store(tap, 0.0)
 
-    def add_tiles(image: kl.Value, row_step: kl.Value, rows: Stencil) -> None:
+    def add_tiles(image: kl.Value, row_step: kl.Value, tile: Tile) -> None:
+        rows = tile.rows
         spare = kl.target().registers - rows.steps - 3
-        origin = dy[image, feature].at(window.first_row + row_step, window.first_column)
+        corner = window.first_row, window.first_column
+        origin, next_dy = (dy[image + ahead, feature].at(*corner) for ahead in (0, 1))
+        next_x = x[image + 1, channel].at(window.top, window.left)
         for step in kl.loop(0, window.column_steps, lanes):
-            _prefetch(x[image + 1, channel].at(window.top, window.left), row_step * rows.stride, step * tile.columns.stride, rows.steps * rows.stride, lanes * tile.columns.stride)
-            _prefetch(dy[image + 1, feature].at(window.first_row, window.first_column), row_step, step, rows.steps, lanes)
+            _prefetch(next_x, row_step, step, tile, dest=False)
+            _prefetch(next_dy, row_step, step, tile, dest=True)
             count = kl.minimum(window.column_steps - step, lanes)
             # Lanes past the row's end are dropped, not taken as zero: x there may be infinite.
             present = kl.iota(kl.i32, lanes) < count.to(kl.i32)
-            gradients = [origin.load(row, kl.Span(step, lanes, count)).to(real) for row in range(rows.steps)]
-            sums.store(tile.taps, 0, sums.load(tile.taps, 0, lanes=lanes) + sum(gradients[1:], gradients[0]))
+            span, first_row = kl.Span(step, lanes, count), origin.at(row_step)
+            gradients = [first_row.load(row, span).to(real) for row in range(rows.steps)]
+            add_to(sums, tile.taps, sum(gradients[1:], gradients[0]))
             for column, tap in _filter_columns(tile.columns.links):
-                pixel_at = window.reader(0, row_step, step, column)
-                for tap_row, total in correlate(gradients, rows.links, pixel_at, spare):
-                    at = tap + tap_row * tile.columns.taps
-                    sums.store(at, 0, sums.load(at, 0, lanes=lanes) + kl.where(present, total, 0.0))
+                pixels = window.reader(0, row_step, step, column)
+                for tap_row, total in correlate(gradients, rows.links, pixels, spare):
+                    add_to(sums.at(tap), tap_row * tile.columns.taps, kl.where(present, total, 0.0))
 
     first = chunk * work.planes_per_task
     for place in kl.loop(work.bands * work.blocks):
@@ -212,16 +253,18 @@ def correlate_planes(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile:
         for image in kl.loop(first, kl.minimum(first + work.planes_per_task, x.shape[0])):
             window.stage(x[image, channel])
             for row_step in kl.loop(0, tiled, tile.rows.steps):
-                add_tiles(image, row_step, tile.rows)
+                add_tiles(image, row_step, tile)
             for row_step in kl.loop(tiled, window.row_steps):
-                add_tiles(image, row_step, tile.rows._replace(steps=1))
+                add_tiles(image, row_step, tile._replace(rows=tile.rows._replace(steps=1)))
         for tap in kl.loop(tile.taps + 1):
             totals.store(tap, totals.load(tap) + kl.sum(sums.load(tap, 0, lanes=lanes)).to(kl.f64))
     for tap in kl.loop(tile.taps + 1):
         partials.store(chunk, tap, feature, totals.load(tap).to(real))
 
 
-def _layout(conv: Convolution, target: Target, transposed: bool, most_sums: int) -> tuple[Tile, Work] | Decline:
+def _layout(
+    conv: Convolution, target: Target, transposed: bool, most_sums: int
+) -> tuple[Tile, Work] | Decline:
     if (declined := refusal(conv)) is not None:
         return declined
     down, across = conv.axes
@@ -238,19 +281,23 @@ def _layout(conv: Convolution, target: Target, transposed: bool, most_sums: int)
     tile = Tile(Stencil.of(down, steps, transposed), columns, lanes)
 
     capacity = tile.window_shape(conv.real.itemsize)[0] // (conv.multiplier if transposed else 1)
-    if tile.rows.width > capacity or (conv.taps + 1) * (lanes * conv.real.itemsize + 8) > target.local_bytes - _WINDOW_BYTES - 4096:
+    if (
+        tile.rows.width > capacity
+        or (conv.taps + 1) * (lanes * conv.real.itemsize + 8)
+        > target.local_bytes - _WINDOW_BYTES - 4096
+    ):
         return Decline("a tile's window overflows a task's local memory")
-    row_bytes = (min(placed.steps, _BLOCK_STEPS) + tile.halo + lanes) * columns.source_step * conv.real.itemsize
+    row_bytes = (
+        (min(placed.steps, _BLOCK_STEPS) + tile.halo + lanes)
+        * columns.source_step
+        * conv.real.itemsize
+    )
     # Bands fit the first cache, unless their overlap would then be most of them.
     rows = min(max(_TOUCHED_BYTES // row_bytes, 3 * tile.rows.width), capacity)
     most_steps = ((rows - tile.rows.width) // (tile.rows.source_step * steps) + 1) * steps
     band_steps = round_up(ceil_div(row_steps, ceil_div(row_steps, most_steps)), steps)
     bands, blocks = ceil_div(row_steps, band_steps), ceil_div(placed.steps, _BLOCK_STEPS)
     return tile, Work(1, band_steps, bands, blocks, tile.rows.place(down), placed)
-
-
-def _tasks(conv: Convolution) -> int:
-    return clamp(conv.features.size * conv.taps // _PRODUCTS_PER_TASK, 1, _TASKS_WANTED)
 
 
 def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | Decline:
@@ -262,9 +309,15 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     if transposed:
         source, dest = dest, source
     planes, windows = conv.batch * dest.shape[1], work.bands * work.blocks
-    per_task = ceil_div(planes, ceil_div(_tasks(conv), windows))
+    per_task = ceil_div(planes, ceil_div(task_count(conv), windows))
     packed, packing = pack(conv, 1)
-    kernel = filter_planes(source, packed.pin(sizes=[2], strides=[0, 1]), dest, work._replace(planes_per_task=per_task), tile=tile)
+    kernel = filter_planes(
+        source,
+        packed.pin(sizes=[2], strides=[0, 1]),
+        dest,
+        work._replace(planes_per_task=per_task),
+        tile=tile,
+    )
     return Plan([packing, Launch(kernel, ceil_div(planes, per_task) * windows)], [packed])
 
 
@@ -285,9 +338,21 @@ def plane_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
         return layout
     tile, work = layout
     features = conv.channels * conv.multiplier
-    tiles = work.band_steps // tile.rows.steps * ceil_div(min(work.columns.steps, _BLOCK_STEPS), tile.lanes)
-    chunks = max(ceil_div(_tasks(conv), features), ceil_div(conv.batch * tiles, _MOST_TILES_IN_A_SUM))
+    tiles = (
+        work.band_steps
+        // tile.rows.steps
+        * ceil_div(min(work.columns.steps, _BLOCK_STEPS), tile.lanes)
+    )
+    chunks = max(
+        ceil_div(task_count(conv), features), ceil_div(conv.batch * tiles, MOST_TILES_IN_A_SUM)
+    )
     per_task = ceil_div(conv.batch, min(chunks, most_chunks(conv)))
     partials = partial_sums(conv, ceil_div(conv.batch, per_task))
-    kernel = correlate_planes(conv.image, conv.merged_features, partials, work._replace(planes_per_task=per_task), tile=tile)
+    kernel = correlate_planes(
+        conv.image,
+        conv.merged_features,
+        partials,
+        work._replace(planes_per_task=per_task),
+        tile=tile,
+    )
     return plan_with_total(conv, target, partials, Launch(kernel, partials.shape[0] * features))

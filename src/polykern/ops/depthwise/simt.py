@@ -41,18 +41,29 @@ def slide_filter(
         ]
         for step, pixels in fetcher.walk(band.steps + (tile.depth - 1), real):
             if not transposed:
-                pixels = [{at: spread(p, tile.multiplier) for at, p in row.items()} for row in pixels]
+                pixels = [
+                    {at: spread(p, tile.multiplier) for at, p in row.items()} for row in pixels
+                ]
             for age in reversed(range(tile.depth)):
                 wanted = kl.within(step - age, band.steps)
                 with kl.when(wanted) if tile.depth >= _DEPTH_WORTH_BRANCHING else nullcontext():
                     for row, sums in enumerate(unfinished[age]):
-                        totals = [v.get() for v in unfinished[age - 1][row]] if age else [start] * len(sums)
+                        totals = (
+                            [v.get() for v in unfinished[age - 1][row]]
+                            if age
+                            else [start] * len(sums)
+                        )
                         for down in tile.row_links(age):
                             for across in columns.links if down.dest == row else ():
-                                pixel, tap = pixels[down.source][across.source], taps[down.tap][across.tap]
+                                pixel, tap = (
+                                    pixels[down.source][across.source],
+                                    taps[down.tap][across.tap],
+                                )
                                 totals[across.dest] = kl.fma(pixel, tap, totals[across.dest])
                         if age == tile.depth - 1:
-                            results = [collapse(t, tile.multiplier) if transposed else t for t in totals]
+                            results = [
+                                collapse(t, tile.multiplier) if transposed else t for t in totals
+                            ]
                             band.dest.write(band.dest_row(step - age, row), results, wanted)
                         else:
                             for variable, total in zip(sums, totals, strict=True):
@@ -76,7 +87,9 @@ def _load_filter(
     for first in range(0, features * height * width, kl.thread_count()):
         feature, row, column = kl.unravel(kl.thread_id() + first, features, height, width)
         channel, copy, exists = channel_and_copy(feature)
-        loaded.append((row * width + column, feature, weight.load(channel, copy, row, column, mask=exists)))
+        loaded.append(
+            (row * width + column, feature, weight.load(channel, copy, row, column, mask=exists))
+        )
     for first in range(0, features, kl.thread_count()) if bias is not None else ():
         feature = kl.thread_id() + first
         channel, copy, exists = channel_and_copy(feature)
@@ -114,11 +127,15 @@ def slide_correlation(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile
                 for variable, gradient in zip(recent[age], gradients, strict=True):
                     variable.set(gradient)
                 # A missing dy is skipped, not taken as zero: zero times an infinite x is NaN.
-                with kl.when(kl.within(step - age, band.steps) & band.dest.has_row(band.dest_row(step - age))):
+                with kl.when(
+                    kl.within(step - age, band.steps) & band.dest.has_row(band.dest_row(step - age))
+                ):
                     for down in tile.row_links(age):
                         totals = [variable.get() for variable in sums[down.tap]]
                         for dest, source, tap in columns.links:
-                            total = kl.fma(pixels[down.source][source], gradients[dest], totals[tap])
+                            total = kl.fma(
+                                pixels[down.source][source], gradients[dest], totals[tap]
+                            )
                             totals[tap] = kl.where(band.dest.has_column(dest), total, totals[tap])
                         for variable, total in zip(sums[down.tap], totals, strict=True):
                             variable.set(total)
@@ -127,7 +144,9 @@ def slide_correlation(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile
     _add_across_workers(values, partials[thread.chunk], thread, tile)
 
 
-def _add_across_workers(values: Sequence[kl.Value], out: kl.Out, thread: Thread, tile: Tile) -> None:
+def _add_across_workers(
+    values: Sequence[kl.Value], out: kl.Out, thread: Thread, tile: Tile
+) -> None:
     """out[tap, feature] = the block's sum of values[tap], a few taps at a time."""
     real, lanes, features = out.dtype, tile.lanes, tile.groups * tile.lanes
     workers, row = kl.thread_count() // tile.groups, (kl.thread_count() + 1) * lanes

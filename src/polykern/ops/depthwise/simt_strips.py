@@ -51,7 +51,9 @@ class Tile(NamedTuple):
     def row_links(self, age: int) -> list[Link]:
         """The links from this step's source rows to the step that began `age` steps ago."""
         step = self.rows.source_step
-        return [k._replace(source=k.source % step) for k in self.rows.links if k.source // step == age]
+        return [
+            k._replace(source=k.source % step) for k in self.rows.links if k.source // step == age
+        ]
 
 
 class Work(NamedTuple):
@@ -121,7 +123,9 @@ class Strip:
         for column, width in self._pieces:
             mask = present & self._inside(column)
             if self._layout.planar:
-                yield from (((lane, row, column), width, mask) for lane in range(self._layout.lanes))
+                yield from (
+                    ((lane, row, column), width, mask) for lane in range(self._layout.lanes)
+                )
             else:
                 yield (row, column, 0), self._layout.lanes, mask
 
@@ -187,7 +191,8 @@ class Band:
         self.live = self.dest.live
 
     def dest_row(self, step: kl.Index, row: int = 0) -> kl.Value:
-        return self._dest_top + (step * self._tile.rows.dest_step + row) * self._tile.pitch
+        top: kl.Value = self._dest_top
+        return top + (step * self._tile.rows.dest_step + row) * self._tile.pitch
 
     def source_rows(self, step: kl.Index) -> list[Request]:
         """The rows that a step adds."""
@@ -209,7 +214,10 @@ class Fetcher:
     def __init__(self, requests: Callable[[kl.Index], list[Request]], ahead: int) -> None:
         self._requests = requests
         self._slots = [
-            [[kl.var(part) for part in row[0].read(*row[1:])] if row else [] for row in requests(step)]
+            [
+                [kl.var(part) for part in row[0].read(*row[1:])] if row else []
+                for row in requests(step)
+            ]
             for step in range(ahead)
         ]
 
@@ -219,8 +227,12 @@ class Fetcher:
         for first in kl.loop(0, steps, ahead):
             for offset, slot in enumerate(self._slots):
                 rows: list[Pixels] = []
-                for held, request in zip(slot, self._requests(first + (offset + ahead)), strict=True):
+                for held, request in zip(
+                    slot, self._requests(first + (offset + ahead)), strict=True
+                ):
                     rows.append(request[0].decode([v.get() for v in held], real) if request else {})
-                    for variable, part in zip(held, request[0].read(*request[1:]) if request else (), strict=True):
+                    for variable, part in zip(
+                        held, request[0].read(*request[1:]) if request else (), strict=True
+                    ):
                         variable.set(part)
                 yield first + offset, rows

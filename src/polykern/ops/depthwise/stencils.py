@@ -8,7 +8,6 @@ reads one further pixel and writes s, each from its own subset of the taps, so n
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -102,6 +101,12 @@ def has_adjacent_channels(array: View) -> bool:
     return array.shape[1] > 1 and array.strides[1] == 1
 
 
+def channels_last(array: View) -> View:
+    """(batch, rows, columns, channels). A layer fixes the step between columns: pin it."""
+    moved = array.permute(0, 2, 3, 1)
+    return moved.pin(strides=[2]) if moved.is_dense(3) else moved
+
+
 def spread(pixel: kl.Value, multiplier: int) -> kl.Value:
     """Each channel's lane once for each of its filters."""
     return pixel.pick([lane // multiplier for lane in range(pixel.lanes * multiplier)])
@@ -110,52 +115,3 @@ def spread(pixel: kl.Value, multiplier: int) -> kl.Value:
 def collapse(pixel: kl.Value, multiplier: int) -> kl.Value:
     """The sum over each channel's filters."""
     return functools.reduce(kl.Value.__add__, [pixel[m::multiplier] for m in range(multiplier)])
-
-
-def _by_source(links: Iterable[Link], taps_at_once: int) -> Iterable[dict[int, list[Link]]]:
-    """Batches of as many taps as fit in registers, each grouped so that a pixel is loaded once."""
-    ordered = sorted(links, key=lambda link: link.source)
-    taps = sorted({link.tap for link in ordered})
-    size = ceil_div(len(taps), ceil_div(len(taps), max(taps_at_once, 1))) if taps else 1
-    for first in range(0, len(taps), size):
-        batch: dict[int, list[Link]] = {}
-        for link in ordered:
-            if link.tap in taps[first : first + size]:
-                batch.setdefault(link.source, []).append(link)
-        yield batch
-
-
-def multiply_into(
-    sums: Sequence[kl.Variable],
-    links: Iterable[Link],
-    pixel_at: Callable[[int], kl.Value],
-    weight_at: Callable[[int], kl.Value],
-    taps_at_once: int,
-) -> None:
-    """sums[dest] += pixel_at(source) * weight_at(tap), for every link."""
-    totals = [total.get() for total in sums]
-    for batch in _by_source(links, taps_at_once):
-        weight = functools.cache(weight_at)
-        for source, group in batch.items():
-            pixel = pixel_at(source)
-            for link in group:
-                totals[link.dest] = kl.fma(pixel, weight(link.tap), totals[link.dest])
-    for total, value in zip(sums, totals, strict=True):
-        total.set(value)
-
-
-def correlate(
-    gradients: Sequence[kl.Value],
-    links: Iterable[Link],
-    pixel_at: Callable[[int], kl.Value],
-    taps_at_once: int,
-) -> Iterable[tuple[int, kl.Value]]:
-    """Each tap, with the sum over its links of pixel_at(source) * gradients[dest]."""
-    for batch in _by_source(links, taps_at_once):
-        totals: dict[int, kl.Value] = {}
-        for source, group in batch.items():
-            pixel = pixel_at(source)
-            for dest, _, tap in group:
-                factors = pixel, gradients[dest]
-                totals[tap] = kl.fma(*factors, totals[tap]) if tap in totals else pixel * factors[1]
-        yield from totals.items()
