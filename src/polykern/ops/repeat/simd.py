@@ -1,0 +1,166 @@
+"""Repeating on a CPU: a task takes a stretch of the output, and walks the slices that fill it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from polykern import lang as kl
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two
+from polykern.core.targets import Target
+from polykern.ops.repeat.counts import Counts
+from polykern.ops.repeat.layout import Layout, Share, load, slab, this_task
+from polykern.ops.repeat.op import forward, to_index, with_counts
+from polykern.runtime.operators import Call
+from polykern.runtime.plans import Decline, Launch, Plan
+
+MOST_SHUFFLED = 8
+"""Equal counts up to this one move scalars by shuffling vectors."""
+
+_TASK_BYTES = 256 << 10
+_WIDEST_BYTES = 8 << 10
+"""A row is cut here, so that its further copies are read from the first-level cache."""
+_HELD_ROW_VECTORS = 4
+
+
+def cpu_share(layout: Layout, positions: int, multiple: int = 1) -> Share:
+    itemsize = layout.written.dtype.itemsize
+    width = min(layout.columns, _WIDEST_BYTES // itemsize)
+    span = clamp(_TASK_BYTES // (width * itemsize), 1, positions)
+    outers = clamp(_TASK_BYTES // (width * itemsize * span), 1, layout.outers)
+    span = ceil_div(span, multiple) * multiple
+    return Share(outers, span, width, layout.outers, ceil_div(positions, span), layout.columns)
+
+
+def _runs(
+    counts: Counts, first: tuple[kl.Value, kl.Value], low: kl.Value, high: kl.Value
+) -> Iterator[tuple[kl.Value, kl.Value, kl.Value]]:
+    """Each slice from the `first`, and the range of its copies that lies in [low, high)."""
+    source, start = kl.var(first[0]), kl.var(first[1])
+    for _ in kl.loop_while(lambda: start.get() < high):
+        end = start.get() + counts.count(source.get())
+        yield source.get(), kl.maximum(start.get(), low), end
+        source.add(1)
+        start.set(end)
+
+
+@kl.kernel
+def repeat_scalars(
+    x: kl.In | None, y: kl.Out, counts: Counts, share: Share, *, depth: int, lanes: int
+) -> None:
+    """A slice stores whole vectors, and the next overwrites the excess: short counts never branch.
+
+    With no x, a slice's value is its number.
+    """
+    task = this_task(share, y, depth)
+    low = task.stretch * share.span
+    high = kl.minimum(low + share.span, counts.size)
+    first = counts.seek(low)
+    for outer in task.each_outer():
+        row, sources = slab(y, outer, depth), None if x is None else slab(x, outer, depth)
+        for source, start, end in _runs(counts, first, low, high):
+            value = source.to(y.dtype) if sources is None else load(sources, source)
+            with kl.when(end <= high - lanes):
+                row.store(start, kl.splat(value, lanes))
+                for position in kl.loop(start + lanes, end, lanes):
+                    row.store(position, kl.splat(value, lanes))
+            with kl.otherwise():
+                for span in kl.spans(kl.minimum(end, high), lanes, start):
+                    row.store(span, value)
+
+
+@kl.kernel
+def repeat_by_shuffles(
+    x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int, each: int
+) -> None:
+    task = this_task(share, y, depth)
+    lanes = min(kl.target().lanes(x.dtype), 16)
+    low = task.stretch * share.span // each
+    high = kl.minimum(low + share.span // each, counts.length)
+    for outer in task.each_outer():
+        sources, row = slab(x, outer, depth), slab(y, outer, depth)
+        for span in kl.spans(high, lanes, low):
+            values = sources.load(span)
+            for first in range(0, lanes * each, lanes):
+                left = None if span.length is None else span.length * each - first
+                copies = values.pick([(first + lane) // each for lane in range(lanes)])
+                row.store(kl.Span(span.start * each + first, lanes, left), copies)
+
+
+@kl.kernel
+def repeat_rows(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
+    task = this_task(share, y, depth)
+    low = task.stretch * share.span
+    high = kl.minimum(low + share.span, counts.size)
+    first = counts.seek(low)
+    for outer in task.each_outer():
+        sources, rows = slab(x, outer, depth), slab(y, outer, depth)
+        for source, start, end in _runs(counts, first, low, high):
+            if isinstance(y.shape[-1], int):
+                held = load(sources, source, 0, lanes=y.shape[-1])
+                for position in kl.loop(start, kl.minimum(end, high)):
+                    rows.store(position, 0, held)
+            else:
+                row = sources[tuple(kl.unravel(source, *sources.shape[:-1]))]
+                for position in kl.loop(start, kl.minimum(end, high)):
+                    at = task.first_column
+                    _copy(row.at(at), rows[position].at(at), task.columns)
+
+
+def _copy(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
+    lanes = kl.target().lanes(source.dtype)
+    with kl.when(size >= 2 * lanes):
+        for at in kl.loop(0, size - 2 * lanes, 2 * lanes):
+            destination.store(at, source.load(at, lanes=2 * lanes))
+        # The last vectors overlap those before them, which is cheaper than a mask.
+        destination.store(size - 2 * lanes, source.load(size - 2 * lanes, lanes=2 * lanes))
+    with kl.otherwise():
+        for span in kl.spans(size, lanes):
+            destination.store(span, source.load(span))
+
+
+def shuffles_declined(call: Call) -> Decline | None:
+    layout, each = call.layout, call.counts.each
+    if each is None or not 0 < each <= MOST_SHUFFLED:
+        return Decline(f"needs one count for all, of at most {MOST_SHUFFLED}")
+    if layout.has_columns or layout.read.ndim > layout.depth + 1:
+        return Decline("needs the repeated axis to be the innermost")
+    return None
+
+
+@forward.planner("simd")
+def shuffled(call: Call, target: Target) -> Plan | Decline:
+    (x, y, depth), counts = call.layout, call.counts
+    if declined := shuffles_declined(call):
+        return declined
+    share = cpu_share(call.layout, counts.size, counts.each)
+    kernel = repeat_by_shuffles(x, y, counts, share, depth=depth, each=counts.each)
+    return Plan([Launch(kernel, share.tasks)])
+
+
+@forward.planner("simd")
+def by_output_position(call: Call, target: Target) -> Plan:
+    (x, y, depth), counts = call.layout, call.counts
+    share = cpu_share(call.layout, counts.size)
+    if not call.layout.has_columns:
+        kernel = repeat_scalars(x, y, counts, share, depth=depth, lanes=_lanes(call, target))
+    else:
+        if y.shape[-1] <= _HELD_ROW_VECTORS * min(target.lanes(y.dtype), 8):
+            y = y.pin(sizes=[-1])
+        kernel = repeat_rows(x, y, counts, share, depth=depth)
+    return with_counts(call, target, Launch(kernel, share.tasks))
+
+
+@to_index.planner("simd")
+def index_by_output_position(call: Call, target: Target) -> Plan:
+    share = cpu_share(call.layout, call.counts.size)
+    kernel = repeat_scalars(
+        None, call.outputs, call.counts, share, depth=0, lanes=_lanes(call, target)
+    )
+    return with_counts(call, target, Launch(kernel, share.tasks))
+
+
+def _lanes(call: Call, target: Target) -> int:
+    """Enough for about twice the mean count, as far as a few registers go."""
+    mean = ceil_div(call.counts.size, call.counts.length)
+    most = min(4 * target.lanes(call.layout.written.dtype), 32)
+    return clamp(floor_power_of_two(3 * mean), 8, most)
