@@ -98,9 +98,19 @@ def test_prepared_calls_are_bounded(monkeypatch):
         assert len(frontend.PREPARED) <= 5
 
 
+def test_bfloat16_constants_round_once():
+    values = np.random.default_rng(0).integers(0, 0x7F800001, 2000, np.uint32).view(np.float32)
+    for value in (*values, *-values[:9], -0.0, 1 + 2**-8, 1 + 3 * 2**-8, 2.0**-134, 3.4e38, np.inf):
+        expected = np.float32(value).astype(kl.bf16.numpy).view(np.uint16)
+        assert kl.bf16.bit_pattern(float(value)) == expected
+    assert kl.bf16.bit_pattern(1 + 2**-8 + 2**-40) == 0x3F81
+
+
 def test_import_loads_no_framework_and_no_compiler():
-    loaded = in_new_process("import sys, polykern; print(*sys.modules)").stdout.split()
-    heavy = {"torch", "llvmlite", "cuda", "PIL", "typer", "rich"}
+    loaded = in_new_process(
+        "import sys; from polykern import *; print(*sys.modules)"
+    ).stdout.split()
+    heavy = {"torch", "llvmlite", "cuda", "ml_dtypes", "PIL", "typer", "rich"}
     assert not heavy & {name.partition(".")[0] for name in loaded}
 
 
@@ -115,7 +125,8 @@ def test_threads_then_a_fork(prelude):
         assert threading.active_count() == (1 if "torch" in sys.modules else 3)
         child = os.fork()
         if child == 0:
-            os._exit(not (pk.get_num_threads() == 1 and (pk.depthwise_conv(x, w[:, :, :2]) == 6).all()))
+            right = (pk.depthwise_conv(x, w[:, :, :2]) == 6).all()
+            os._exit(not (right and pk.get_num_threads() == 1))
         assert os.waitpid(child, 0)[1] == 0
     """)
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from polykern.bench.networks import autocast
-from polykern.bench.timing import Job, graph_time, race
+from polykern.bench.timing import graph_time, race
 from polykern.runtime import hooks
 from polykern.runtime.plans import Choice
 from polykern.torch import accelerate
@@ -192,7 +192,12 @@ def layer_times(
     run: Callable[[nn.Module], object], device: str, seconds: float
 ) -> dict[str, float]:
     """Milliseconds for "PyTorch" and "polykern" to `run`. On a GPU that is the device's time."""
-    jobs: dict[str, Job] = {name: functools.partial(run, c) for name, c in _contenders().items()}
+
+    def discarding(convolve: nn.Module) -> None:
+        run(convolve)
+
+    jobs = {name: functools.partial(discarding, c) for name, c in _contenders().items()}
     if device == "cuda":
+        torch.cuda.empty_cache()  # a capture cannot reclaim the memory of earlier graphs itself
         return {name: graph_time([job] * _GRAPH_CALLS) / 1e3 for name, job in jobs.items()}
     return {name: time / 1e3 for name, time in race(jobs, seconds).items()}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 Kind = Literal["bool", "int", "uint", "float", "complex", "opaque"]
@@ -46,7 +46,21 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is bf16 else self.name)
+        if self is not bf16:
+            return np.dtype(self.name)
+        import ml_dtypes  # takes up to a second, and only NumPy's bfloat16 arrays need it
+
+        return np.dtype(ml_dtypes.bfloat16)
+
+    def bit_pattern(self, number: float) -> int:
+        """The bits of the value of this float type that is nearest to `number`."""
+        if self is bf16:
+            if math.isfinite(number) and number:
+                unit = 2.0 ** (max(math.frexp(number)[1], -125) - 8)
+                number = math.copysign(round(number / unit) * unit, number)
+            return f32.bit_pattern(number) >> 16
+        with np.errstate(over="ignore"):
+            return int(np.array(number).astype(self.numpy).view(f"u{self.itemsize}"))
 
     def __repr__(self) -> str:
         return self.name
@@ -73,6 +87,12 @@ c64, c128 = (intern_dtype(f"complex{8 * size}", "complex", size) for size in (8,
 FLOATS = (f16, bf16, f32, f64)
 INTEGERS = (i8, i16, i32, i64, u8, u16, u32, u64)
 KERNEL_DTYPES = (boolean, *INTEGERS, *FLOATS)
+
+
+def plain_dtype(name: str) -> DType | None:
+    """The dtype that NumPy and PyTorch both know by this name, if polykern does too."""
+    found = _BY_NAME.get(name)
+    return found if found is not None and found.kind != "opaque" else None
 
 
 def as_dtype(spec: object) -> DType:

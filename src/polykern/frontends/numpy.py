@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polykern.core.dtypes import KERNEL_DTYPES, DType, c64, c128, intern_dtype
+from polykern.core.dtypes import DType, intern_dtype, plain_dtype
 from polykern.core.views import ALIGNMENT, View
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
@@ -24,8 +24,7 @@ from polykern.runtime.operators import Operator
 
 NDArray = np.ndarray[Any, Any]
 
-_DTYPES = {dtype.numpy: dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
-_NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
+_OPAQUE: dict[DType, np.dtype[Any]] = {}
 
 
 class NumpyFrontend(Frontend):
@@ -97,7 +96,8 @@ class NumpyFrontend(Frontend):
     def recipe(self, view: View) -> tuple[Any, ...]:
         order = view.order
         axes = None if order == tuple(range(view.ndim)) else tuple(np.argsort(order).tolist())
-        return tuple(view.shape[axis] for axis in order), _NATIVE[view.dtype], axes
+        dtype = _OPAQUE[view.dtype] if view.dtype.kind == "opaque" else view.dtype.numpy
+        return tuple(view.shape[axis] for axis in order), dtype, axes
 
     def from_host(self, array: NDArray, like: NDArray, *, wait: bool = True) -> NDArray:
         return array
@@ -110,12 +110,13 @@ class NumpyFrontend(Frontend):
 
 
 def _dtype(native: np.dtype[Any]) -> DType:
-    if native not in _DTYPES:
+    dtype = plain_dtype(native.name)
+    if dtype is None:
         if native.hasobject or native.itemsize == 0:
             raise TypeError(f"must hold plain data, got dtype {native}")
-        _DTYPES[native] = intern_dtype(f"numpy.{native}", "opaque", native.itemsize)
-        _NATIVE[_DTYPES[native]] = native
-    return _DTYPES[native]
+        dtype = intern_dtype(f"numpy.{native}", "opaque", native.itemsize)
+        _OPAQUE[dtype] = native
+    return dtype
 
 
 def _is_plain(array: NDArray) -> bool:

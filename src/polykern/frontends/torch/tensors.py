@@ -138,7 +138,7 @@ class TensorLauncher(Frontend):
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         if min(array.strides, default=0) < 0:  # possible on an axis of one element
             array = array.copy()
-        if array.dtype == bf16.numpy:
+        if array.dtype.type.__name__ == bf16.name:
             on_host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
             on_host = torch.from_numpy(array)

@@ -1,0 +1,61 @@
+from . import lang
+from .core.errors import DeviceError, KernelError, NoKernelError
+from .core.targets import Target
+from .core.views import Scalar, View
+from .ops.depthwise.api import (
+    depthwise_conv,
+    depthwise_conv_backward,
+    depthwise_conv_grad_input,
+    depthwise_conv_grad_weight,
+)
+from .ops.elementwise.api import elementwise, logical_and, logical_not, logical_or, logical_xor
+from .ops.images.api import normalize, normalize_grad, preprocess, resize, resize_grad, to_tensor
+from .ops.repeat.api import repeat_interleave, repeat_interleave_grad, repeats_to_index
+from .ops.sampling.api import categorical, check_pvals, multinomial
+from .runtime.explanation import explain
+from .runtime.operators import Backward, Call, Operator, operator
+from .runtime.plans import Decline, Launch, Plan
+from .runtime.threads import get_num_threads, set_num_threads
+
+__version__: str
+
+__all__ = [
+    "Backward",
+    "Call",
+    "Decline",
+    "DeviceError",
+    "KernelError",
+    "Launch",
+    "NoKernelError",
+    "Operator",
+    "Plan",
+    "Scalar",
+    "Target",
+    "View",
+    "categorical",
+    "check_pvals",
+    "depthwise_conv",
+    "depthwise_conv_backward",
+    "depthwise_conv_grad_input",
+    "depthwise_conv_grad_weight",
+    "elementwise",
+    "explain",
+    "get_num_threads",
+    "lang",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "multinomial",
+    "normalize",
+    "normalize_grad",
+    "operator",
+    "preprocess",
+    "repeat_interleave",
+    "repeat_interleave_grad",
+    "repeats_to_index",
+    "resize",
+    "resize_grad",
+    "set_num_threads",
+    "to_tensor",
+]
