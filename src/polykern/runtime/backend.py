@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import operator
 import os
+import struct
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -95,11 +97,14 @@ class Step(NamedTuple):
                 raise KernelError(f"{function.name} is given a view that reaches outside {name!r}")
         return cls(function, launch.tasks, [places[o.buffer] for o in operands], numbers)
 
-    @property
-    def slot_codes(self) -> str:
-        """A `struct` code for each parameter's 8-byte slot."""
+    def packing(self, prefix: str) -> tuple[Callable[..., bytes], Callable[[Any], Any], bytes]:
+        """How to fill the 8-byte slots: `pack(*prefix_values, *pick(values)) + numbers`."""
         types = [param.type for param in self.function.params]
-        return "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
+        codes = "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
+        count, places = len(self.places), self.places
+        pick = operator.itemgetter(*places) if count > 1 else lambda of: [of[p] for p in places]
+        numbers = struct.pack(codes[count:], *self.numbers)
+        return struct.Struct(prefix + codes[:count]).pack, pick, numbers
 
 
 def _inside(part: View, whole: View) -> bool:

@@ -57,6 +57,8 @@ class Prepared:
     """Where the outputs stand among the arguments followed by the allocations."""
     written: list[int]
     """The arguments that are also outputs."""
+    saved: list[int]
+    """The array arguments that the gradient rule reads."""
 
     def select(self, arrays: Sequence[Any]) -> Any:
         if isinstance(self.results, int):
@@ -161,6 +163,7 @@ class Frontend(ABC):
             [self.address(table) for table in tables],
             places[call.outputs.buffer] if isinstance(call.outputs, View) else results,
             written,
+            [places[name] for name in arrays if op.saves is None or name in op.saves],
         )
         _remember(key, prepared)
         return prepared
@@ -230,7 +233,7 @@ def find(operator: str, arguments: Sequence[Any]) -> Frontend:
 
 def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
     """The start of a call's key. It has the options' types, since 1, 1.0 and True are equal."""
-    parts: list[Any] = [op, *options.items()]
+    parts: list[Any] = [op, *options, *options.values()]
     for value in options.values():
         if type(value) is tuple:
             parts += map(type, value)

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import itertools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +10,12 @@ import llvmlite.binding as llvm
 
 from polykern.backends.cpu import machines, teams
 from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS, CpuEmitter
-from polykern.backends.llvm import compiler
+from polykern.backends.llvm import compiler, linker
 from polykern.core.targets import Target
 from polykern.ir.nodes import Function
 from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
-_library_numbers = itertools.count()
 
 
 class CpuBackend(CompilingBackend):
@@ -48,34 +44,16 @@ class CpuBackend(CompilingBackend):
         return compiler.object_code(self.llvm_ir(function), self._machine)
 
     def load(self, function: Function, code: bytes) -> teams.Entry:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
-        library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
-        library.detach()  # never unloaded, so that a daemon thread can still be inside at exit
-        return _Entry(library[ENTRY])
+        return _Entry(linker.link(code, ENTRY))
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
-        ready = [
-            (
-                self.entry(step.function),
-                struct.Struct("q" * HEADER_SLOTS + step.slot_codes).pack,
-                step,
-            )
-            for step in steps
-        ]
+        ready = [(self.entry(s.function), s.tasks, *s.packing("q" * HEADER_SLOTS)) for s in steps]
 
         def run(values: list[Any], stream: int) -> None:
-            for entry, pack, (_, tasks, places, numbers) in ready:
-                teams.run(entry, pack(0, 0, tasks, *[values[p] for p in places], *numbers), tasks)
+            for entry, tasks, pack, pick, numbers in ready:
+                teams.run(entry, pack(0, 0, tasks, *pick(values)) + numbers, tasks)
 
         return run
-
-
-@functools.cache
-def _linker() -> Any:
-    compiler.initialize()
-    linker = llvm.create_lljit_compiler()
-    linker.close = lambda: None  # it owns the code, so it must outlive every thread
-    return linker
 
 
 def device_count() -> int:

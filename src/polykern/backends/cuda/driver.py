@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from polykern.backends.cuda import launches
 from polykern.core.errors import DeviceError
 from polykern.runtime.backend import Runner, Step
 
-# The tags in cuLaunchKernel's `extra` list.
-_PARAMETER_BUFFER, _PARAMETER_SIZE, _END = 1, 2, 0
-_MOST_BLOCKS = (1 << 31) - 1
+_API_VERSION = 12000
+_LEGACY_DEFAULT_STREAM = 1
 
 
 @functools.cache
@@ -90,37 +88,20 @@ class Device:
             return checked("cuModuleGetFunction", checked("cuModuleLoadData", code), name.encode())
 
     def launcher(self, kernel: Any, step: Step) -> Runner:
-        """Lay out the parameters once, so that a launch only fills in the addresses."""
-        function, blocks, places, numbers = step
-        if blocks > _MOST_BLOCKS:
-            raise ValueError(f"{function.name} needs {blocks} blocks; a GPU takes {_MOST_BLOCKS}")
-        parameters = ctypes.create_string_buffer(8 * len(function.params))
-        struct.pack_into(step.slot_codes, parameters, 0, *[0] * len(places), *numbers)
-        fill = struct.Struct(step.slot_codes[: len(places)]).pack_into
-        size = ctypes.c_size_t(len(parameters))
-        extra = (ctypes.c_void_p * 5)(
-            _PARAMETER_BUFFER,
-            ctypes.addressof(parameters),
-            _PARAMETER_SIZE,
-            ctypes.addressof(size),
-            _END,
-        )
-        extra.size = size  # type: ignore[attr-defined]  # keeps it alive
-        launch, current_context = api().cuLaunchKernel, api().cuCtxGetCurrent
-        context, threads, filling = int(self._context), function.threads, threading.Lock()
-        address_of = ctypes.addressof
+        def fail(status: int) -> None:
+            reason = api().CUresult(status).name
+            raise DeviceError(f"launching {step.function.name} failed: {reason}")
 
-        def run(values: list[Any], stream: int) -> None:
-            if int(current_context()[1]) != context:
-                with self.current():
-                    return run(values, stream)
-            with filling:
-                fill(parameters, 0, *[values[place] for place in places])
-                (status,) = launch(
-                    kernel, blocks, 1, 1, threads, 1, 1, 0, stream, 0, address_of(extra)
-                )
-            if status:
-                raise DeviceError(f"launching {function.name} failed: {status.name}")
-            return None
+        fixed = launches.Fixed(*_launch_functions(), int(self._context), int(kernel))
+        return launches.launcher(fixed, step, fail)
 
-        return run
+
+@functools.cache
+def _launch_functions() -> tuple[int, int, int, int]:
+    get, push, pop, launch = (
+        int(checked("cuGetProcAddress", name, _API_VERSION, _LEGACY_DEFAULT_STREAM)[0])
+        for name in (b"cuCtxGetCurrent", b"cuCtxPushCurrent", b"cuCtxPopCurrent", b"cuLaunchKernel")
+    )
+    if not all((get, push, pop, launch)):
+        raise DeviceError("the NVIDIA driver is too old: polykern needs one for CUDA 12 or later")
+    return get, push, pop, launch

@@ -12,7 +12,8 @@ from polykern.runtime.operators import Backward, Operator
 
 _Tensor = torch.Tensor
 _any_autocast = torch._C._is_any_autocast_enabled
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling
+_in_transform = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
 _is_tracing = torch._C._is_tracing
 
@@ -21,12 +22,7 @@ class TorchFrontend(TensorLauncher):
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if _is_compiling():
             # Dynamo cannot see into a launch, so it runs between compiled graphs.
-            return torch.compiler.disable(self._call_eagerly)(op, arguments, options)
-        return self._call_eagerly(op, arguments, options)
-
-    def _call_eagerly(
-        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
-    ) -> Any:
+            return torch.compiler.disable(self.call)(op, arguments, options)
         if op.autocast is not None and _any_autocast():
             kind = next(a.device.type for a in arguments if isinstance(a, _Tensor))
             if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
@@ -35,8 +31,9 @@ class TorchFrontend(TensorLauncher):
             raise RuntimeError(f"{op.name}: torch.jit.trace cannot record a polykern operator")
         if _is_grad_enabled():
             for argument in arguments:
-                if isinstance(argument, _Tensor) and argument.requires_grad:
-                    return _Recorded.apply((op, options), *arguments)
+                if getattr(argument, "requires_grad", False):
+                    record = _Recorded.apply if _in_transform() else _record
+                    return record((op, options), *arguments)
         if forward_ad._current_level >= 0:  # so that a tangent is refused, not dropped
             return _Recorded.apply((op, options), *arguments)
         return self.launch(op, arguments, options)[0]
@@ -53,25 +50,22 @@ class _Recorded(torch.autograd.Function):
             ctx.mark_dirty(*[arguments[position] for position in prepared.written])
         if not op.zeros_for_unused:
             ctx.set_materialize_grads(False)
-        saved, plain = [], []
-        for position, argument in enumerate(arguments):
-            is_tensor = isinstance(argument, _Tensor)
-            wanted = is_tensor and (op.saves is None or op.argument_name(position) in op.saves)
-            saved.append(argument if wanted else None)
-            plain.append(None if is_tensor else argument)
-        ctx.save_for_backward(*saved)
-        ctx.request = op, options, prepared.call, plain
+        ctx.save_for_backward(*[arguments[position] for position in prepared.saved])
+        ctx.request = request, prepared, [None if isinstance(a, _Tensor) else a for a in arguments]
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        op, options, call, plain = ctx.request
+        (op, options), prepared, plain = ctx.request
         if op.gradient_rule is None:
             raise NotImplementedError(f"{op.name} has no gradient")
-        pairs = zip(ctx.saved_tensors, plain, strict=True)
-        arguments = tuple([other if tensor is None else tensor for tensor, other in pairs])
+        arguments = [*plain]
+        for position, tensor in zip(prepared.saved, ctx.saved_tensors, strict=True):
+            arguments[position] = tensor
         needed = ctx.needs_input_grad[1:]
-        results = op.gradient_rule(Backward(call, arguments, options, needed), *gradients)
+        results = op.gradient_rule(
+            Backward(prepared.call, tuple(arguments), options, needed), *gradients
+        )
         if not isinstance(results, tuple | list):
             results = (results,)
         # A rule may cover optional arguments that were left out, and omit trailing ones.
@@ -80,5 +74,8 @@ class _Recorded(torch.autograd.Function):
             result if need else None for result, need in zip(padded, needed, strict=False)
         ]
 
+
+# Function.apply spends microseconds preparing for torch.func before it calls this.
+_record: Any = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
 
 FRONTEND = TorchFrontend()

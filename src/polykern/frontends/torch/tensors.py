@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,8 +28,19 @@ _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, 
 _NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
 
 _Tensor = torch.Tensor
-_empty_strided = torch.empty_strided
-# The public torch.cuda.current_stream() takes 5 us, which is half of a whole call.
+
+
+def _empty_on(device: Any, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+# What PyTorch's own compiled code calls. The public forms would double the cost of a call.
+_guards = torch._C._dynamo.guards
+_empty_on_cpu: Any = getattr(_guards, "_empty_strided_cpu", functools.partial(_empty_on, "cpu"))
+_empty_on_current_gpu: Any = getattr(
+    _guards, "_empty_strided_cuda", functools.partial(_empty_on, "cuda")
+)
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
@@ -40,26 +52,27 @@ class TensorLauncher(Frontend):
     ) -> tuple[Any, Prepared]:
         parts = key_parts(op, options)
         values: list[Any] = []
-        tensors = list(arguments)
-        for position, tensor in enumerate(arguments):
+        tensors = [*arguments]
+        for tensor in arguments:
             if tensor is None:
                 parts.append(None)
                 values.append(0)
             elif isinstance(tensor, _Tensor):
-                address = _address(tensor)
-                if not address or tensor.is_neg() or tensor.is_conj():
-                    tensor = tensors[position] = self._materialised(op, position, tensor)
+                dtype = tensor.dtype
+                try:
+                    address = tensor.data_ptr()
+                    facts = tensor.shape, tensor.stride(), dtype, tensor.get_device()
+                except RuntimeError:
+                    address = 0
+                if not address or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+                    tensor = tensors[len(values)] = self._materialised(op, len(values), tensor)
                     address = _address(tensor)
-                parts += (
-                    tensor.shape,
-                    tensor.stride(),
-                    tensor.dtype,
-                    tensor.device,
-                    address % ALIGNMENT,
-                )
+                    facts = tensor.shape, tensor.stride(), dtype, _place(tensor)
+                parts += facts
+                parts.append(address % ALIGNMENT)
                 values.append(address)
             else:
-                scalar = tensors[position] = plain_scalar(tensor)
+                scalar = tensors[len(values)] = plain_scalar(tensor)
                 parts.append(type(scalar))
                 values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
         if hooks.active:
@@ -76,16 +89,21 @@ class TensorLauncher(Frontend):
         if hooks.active:
             hooks.announce_call(prepared.choice)
 
-        device = prepared.device
-        for shape, strides, dtype in prepared.allocations:
-            allocated = _empty_strided(shape, strides, dtype=dtype, device=device)
+        gpu = prepared.gpu
+        if gpu is None:
+            allocate, stream = _empty_on_cpu, 0
+        else:
+            allocate, stream = _empty_on_current_gpu, _current_stream(gpu)
+            if gpu != _current_gpu():
+                allocate = functools.partial(_empty_on, prepared.device)
+        for recipe in prepared.allocations:
+            allocated = allocate(*recipe)
             tensors.append(allocated)
             values.append(allocated.data_ptr())
-        number = prepared.gpu
-        prepared.run(
-            values + prepared.table_addresses, 0 if number is None else _current_stream(number)
-        )
-        return prepared.select(tensors), prepared
+        values += prepared.table_addresses
+        prepared.run(values, stream)
+        results = prepared.results
+        return tensors[results] if type(results) is int else prepared.select(tensors), prepared
 
     def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor whose memory holds its values, or an error saying why there is none."""
@@ -159,6 +177,11 @@ def _address(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_nested else tensor.data_ptr()
     except RuntimeError:
         return 0
+
+
+def _place(tensor: torch.Tensor) -> Any:
+    """A key for the device. Its number alone would confuse the CPU with "meta"."""
+    return tensor.get_device() if tensor.is_cpu or tensor.is_cuda else tensor.device
 
 
 def _dtype(native: torch.dtype) -> DType:

@@ -1,0 +1,96 @@
+"""Launching a kernel through a few native instructions.
+
+Checking the context and launching through the Python bindings takes longer than PyTorch's whole
+call. This takes one foreign call with two blocks of 8-byte slots: what is fixed for a launch, and
+the stream followed by the kernel's parameters.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from polykern.backends.llvm import compiler, linker
+from polykern.runtime.backend import Runner, Step
+
+_MOST_BLOCKS = (1 << 31) - 1
+
+
+class Fixed(NamedTuple):
+    """The addresses of four driver functions, a context and a kernel."""
+
+    get_context: int
+    push_context: int
+    pop_context: int
+    launch_kernel: int
+    context: int
+    kernel: int
+
+
+_SLOTS = [*dict.fromkeys(Fixed._fields, "ptr").items(), ("blocks", "i32"), ("threads", "i32")]
+_LOADS = "\n".join(
+    f"  %{name}.slot = getelementptr i64, ptr %fixed, i64 {place}\n"
+    f"  %{name} = load {held}, ptr %{name}.slot"
+    for place, (name, held) in enumerate(_SLOTS)
+)
+
+# In cuLaunchKernel's `extra` list, 1 tags the parameters, 2 their size, and 0 ends it.
+_SOURCE = f"""
+define i32 @polykern_launch(ptr %fixed, ptr %call) nounwind {{
+{_LOADS}
+  %size = getelementptr i64, ptr %fixed, i64 {len(_SLOTS)}
+  %stream = load ptr, ptr %call
+  %parameters = getelementptr i64, ptr %call, i64 1
+  %tags = insertvalue [5 x ptr]
+    [ptr inttoptr (i64 1 to ptr), ptr null, ptr inttoptr (i64 2 to ptr), ptr null, ptr null],
+    ptr %parameters, 1
+  %list = insertvalue [5 x ptr] %tags, ptr %size, 3
+  %extra = alloca [5 x ptr]
+  store [5 x ptr] %list, ptr %extra
+  %held = alloca ptr
+  store ptr null, ptr %held
+  call i32 %get_context(ptr %held)
+  %current = load ptr, ptr %held
+  %foreign = icmp ne ptr %current, %context
+  br i1 %foreign, label %push, label %launch
+push:
+  call i32 %push_context(ptr %context)
+  br label %launch
+launch:
+  %status = call i32 %launch_kernel(ptr %kernel, i32 %blocks, i32 1, i32 1, i32 %threads, i32 1,
+                                    i32 1, i32 0, ptr %stream, ptr null, ptr %extra)
+  br i1 %foreign, label %pop, label %done
+pop:
+  call i32 %pop_context(ptr %held)
+  br label %done
+done:
+  ret i32 %status
+}}
+"""
+
+
+@functools.cache
+def _native_launch() -> Callable[[bytes, bytes], int]:
+    code = compiler.object_code(_SOURCE, compiler.Machine(llvm.get_process_triple(), ""))
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+    return signature(linker.link(code, "polykern_launch"))
+
+
+def launcher(fixed: Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
+    """`fail` is given the driver's status, unless that is success."""
+    function = step.function
+    if step.tasks > _MOST_BLOCKS:
+        raise ValueError(f"{function.name} needs {step.tasks} blocks; a GPU takes {_MOST_BLOCKS}")
+    header = struct.pack("9Q", *fixed, step.tasks, function.threads, 8 * len(function.params))
+    (pack, pick, numbers), launch = step.packing("Q"), _native_launch()
+
+    def run(values: list[Any], stream: int) -> None:
+        if status := launch(header, pack(stream, *pick(values)) + numbers):
+            fail(status)
+
+    return run
