@@ -270,6 +270,21 @@ def test_code_that_cannot_convolve_is_not_watched():
     assert taken(model, image()) == 2
 
 
+def test_an_import_that_has_not_happened_yet(tmp_path, monkeypatch):
+    class Deferred(Filtered):
+        def forward(self, x):
+            return self.blur(x)
+
+        def blur(self, x):
+            from deferred_filters import blur
+
+            return blur(x, self.weight, **SAME)
+
+    (tmp_path / "deferred_filters.py").write_text("from torch import conv2d as blur")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert taken(accelerate(Deferred()), image()) == 1
+
+
 def test_a_watched_parent_does_not_take_the_credit():
     class Parent(Filtered):
         def __init__(self):

@@ -1,5 +1,6 @@
 """The `info`, `bench` and `cache` commands, and how tables are printed."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,19 +8,17 @@ import sys
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from command_runner import run
 
 import polykern as pk
 from polykern.bench import suite_names
 from polykern.bench.tables import Table, WrongResultError
-from polykern.cli import app, bench
+from polykern.cli import bench
+from polykern.cli.environment import Contention
 from polykern.cli.output import figure
+from polykern.ops import register_all
 from polykern.runtime import cache
 from polykern.runtime.operators import REGISTRY, Operator
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
 
 
 def run_without(modules, *arguments):
@@ -54,7 +53,7 @@ def test_info_follows_the_registry(monkeypatch):
 def test_info_needs_no_framework():
     result = run_without(["torch", "timm", "PIL", "cuda"], "info")
     assert result.returncode == 0, result.stderr
-    assert "depthwise_conv" in result.stdout
+    assert all(name in result.stdout for name in ("depthwise_conv", "resize", "categorical"))
     assert "cuda extra" in result.stdout
 
 
@@ -116,6 +115,7 @@ def test_an_operator_names_its_suite(given, suite):
 
 
 def test_every_public_operator_has_a_suite():
+    register_all()
     assert {bench.find_suite(name) for name in REGISTRY if hasattr(pk, name)} <= set(suite_names())
 
 
@@ -176,8 +176,15 @@ def test_json_carries_the_hardware_and_the_versions(wide_suite):
     assert document["versions"]["polykern"] == pk.__version__
     assert torch.__version__.startswith(document["versions"]["torch"])
     (table,) = document["tables"]
-    assert (table["suite"], table["title"], table["notes"]) == ("models", "Wide", ["A note."])
+    assert (table["suite"], table["title"], table["notes"][0]) == ("models", "Wide", "A note.")
     assert (table["rows"][0]["contender 0 us"], table["rows"][0]["floor us"]) == (1000001, None)
+
+
+@pytest.mark.parametrize("waited", [0, 100])
+def test_times_from_a_busy_machine_are_flagged(waited, wide_suite, monkeypatch):
+    readings = itertools.count(0, waited)
+    monkeypatch.setattr(Contention, "_seconds_waited", lambda self: next(readings))
+    assert ("unreliable" in run("bench", "models").stdout) == bool(waited)
 
 
 def test_a_wrong_result_fails_the_benchmark(monkeypatch):

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import timm
 import torch
+from command_runner import run
 from PIL import ExifTags, Image
-from typer.testing import CliRunner
 
-from polykern.cli import app, comparison, photos, preprocessing
+from polykern.bench import networks
+from polykern.cli import comparison, photos, preprocessing
 from polykern.runtime import frontend
 from polykern.runtime.operators import REGISTRY
 
@@ -27,12 +28,13 @@ def brief_timing(monkeypatch):
 
 
 def compare(*arguments):
-    return CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
+    """On the CPU, unless the arguments name another device."""
+    return run("compare", "--device", "cpu", *arguments)
 
 
 def test_the_defaults_agree_on_tuned_kernels(device):
     result = compare("--device", device, "--batch-size", 3)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == 0, result.stderr
     for expected in (
         "efficientnet_b0, with seeded random weights",
         "chelsea.png (451x300 RGB), coffee.png (600x400 RGB), camera.png (512x512 L)",
@@ -67,6 +69,11 @@ def test_calls_through_the_functional_interface_are_compared():
     found = json.loads(compare("efficientnet_cc_b0_4e", *SMALL, "--json").stdout)
     assert (found["agrees"], len(found["layers"])) == (True, 16)
     assert not any("stayed with PyTorch" in note for note in found["notes"])
+
+
+def test_calls_that_stay_with_pytorch_are_counted(monkeypatch):
+    monkeypatch.setattr(networks, "accelerate", lambda model: model)
+    assert "9 of 9 depthwise calls stayed with PyTorch" in compare(TINY, *SMALL).stdout
 
 
 @pytest.fixture

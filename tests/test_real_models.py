@@ -121,7 +121,7 @@ def check(name, device, dtype, order, size):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_float32(name, device):
-    check(name, device, torch.float32, torch.contiguous_format, 224 if device == "cuda" else 96)
+    check(name, device, torch.float32, torch.contiguous_format, 224)
 
 
 @pytest.mark.parametrize("name", AWKWARD)

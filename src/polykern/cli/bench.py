@@ -82,6 +82,7 @@ def _measure(suite: str, settings: Settings) -> Iterator[Table]:
     progress = output.Progress()
     tables = run_suite(suite, dataclasses.replace(settings, progress=progress.step))
     while True:
+        contention = environment.Contention()
         try:
             with progress.shown():
                 table = next(tables, None)
@@ -91,4 +92,6 @@ def _measure(suite: str, settings: Settings) -> Iterator[Table]:
             output.fail(f"bench {suite} needs {error.name}: pip install 'polykern[bench]'")
         if table is None:
             return
+        if contention.was_serious():
+            table.notes.append(contention.NOTE)
         yield table

@@ -11,6 +11,7 @@ import torch
 from polykern.bench import layers
 from polykern.bench.networks import Network, model_times, side_by_side
 from polykern.cli import output, preprocessing
+from polykern.cli.environment import Contention
 from polykern.cli.preprocessing import Outcome
 from polykern.cli.subjects import Subject
 from polykern.runtime import hooks
@@ -41,8 +42,7 @@ class Findings:
     overall: dict[str, Times] = field(default_factory=dict)
     logits: dict[str, torch.Tensor] = field(default_factory=dict)
     """From inference on each side, a row for each photo."""
-    left: list[str] = field(default_factory=list)
-    """Why some depthwise calls stayed with PyTorch."""
+    caveats: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
 
@@ -76,6 +76,7 @@ def _run(subject: Subject, step: Callable[[str], None]) -> Findings:
         )
 
     step("timing each layer")
+    contention = Contention()
     distinct = {call.signature: call for call in calls}
     seconds = _LAYER_SECONDS / max(len(distinct), 1)
     times: dict[Hashable, dict[str, Times]] = {
@@ -91,6 +92,8 @@ def _run(subject: Subject, step: Callable[[str], None]) -> Findings:
 
     step("timing the whole model")
     found.overall = model_times(stock, accelerated, _MODEL_SECONDS)
+    if contention.was_serious():
+        found.caveats.append(contention.NOTE)
     return found
 
 
@@ -123,8 +126,9 @@ def _run_accelerated(accelerated: Network, expected: int, found: Findings) -> No
         accelerated.train()
     taken = Counter(choice.operator for choice in choices)["depthwise_conv"]
     if taken < expected:
-        reasons = {entry.reason for entry in report(accelerated.model).left if entry.calls}
-        found.left = sorted(r for r in reasons if r and not r.startswith("not depthwise"))
-        found.left.insert(
-            0, f"{expected - taken} of {expected} depthwise calls stayed with PyTorch"
+        reasons = {entry.reason or "" for entry in report(accelerated.model).left if entry.calls}
+        why = "; ".join(sorted(r for r in reasons if not r.startswith("not depthwise")))
+        found.caveats.append(
+            f"{expected - taken} of {expected} depthwise calls stayed with PyTorch: "
+            f"{why or 'accelerate did not find them'}."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import platform
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,7 @@ ThreadsOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
+_SERIOUS_WAIT = 0.1
 _PACKAGES = ("numpy", "llvmlite", "cuda-bindings", "torch", "torchvision", "timm", "pillow")
 _DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image"}
 _DTYPE_ALIASES = {
@@ -85,6 +87,27 @@ def hardware_line(device: str) -> str:
     threads = f"{found['threads']} thread{'' if found['threads'] == 1 else 's'}"
     where = found.get("gpu", f"{found['cpu']}, {threads}")
     return f"{where}; PyTorch {versions().get('torch')}, polykern {polykern.__version__}"
+
+
+class Contention:
+    """Notices whether this thread has had to wait for a core, where the system says (Linux)."""
+
+    NOTE = "Other programs were using the CPU, so these times are unreliable."
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._waited = self._seconds_waited()
+
+    @staticmethod
+    def _seconds_waited() -> float:
+        try:
+            return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        except (OSError, ValueError, IndexError):
+            return 0.0
+
+    def was_serious(self) -> bool:
+        waited = self._seconds_waited() - self._waited
+        return waited > _SERIOUS_WAIT * (time.perf_counter() - self._start)
 
 
 def dtype_name(given: str) -> str:

@@ -111,7 +111,10 @@ def _labels(found: Findings) -> Table:
         best = {side: int(logits[row].argmax()) for side, logits in found.logits.items()}
         named = {side: f"{n} {describe(n).partition(',')[0]}".strip() for side, n in best.items()}
         table.rows.append({"photo": photo.name, **named})
-    table.notes.append(f"The logits differ by {_logit_error(found):.1e} of the largest.")
+    error = _logit_error(found)
+    table.notes.append(
+        f"The logits differ by {error:.1e} of the largest." if error else "The logits are the same."
+    )
     return table
 
 
@@ -146,8 +149,8 @@ def show(found: Findings) -> None:
         tables.append(_labels(found))
     for table in (*tables, _overall(found)):
         output.show_table(table)
-    if found.left:
-        output.say(f"{': '.join(found.left)}.")
+    for caveat in found.caveats:
+        output.say(caveat)
     output.say(_conclusion(found), style="bold")
 
 
@@ -170,7 +173,7 @@ def as_document(found: Findings) -> dict[str, Any]:
             }
             for row, photo in enumerate(subject.photos)
         ],
-        "notes": [*subject.notes, *found.left],
+        "notes": [*subject.notes, *found.caveats],
         "agrees": not found.faults,
         "faults": found.faults,
         "tolerance": TOLERANCES[subject.dtype],

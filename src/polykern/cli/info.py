@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from polykern.bench.tables import Table
 from polykern.cli import environment, output
-from polykern.core.dtypes import FLOATS, INTEGERS, DType
+from polykern.core.dtypes import FLOATS, INTEGERS, DType, c64, c128
 from polykern.core.errors import DeviceError, NoKernelError
+from polykern.ops import register_all
 from polykern.runtime import backend, cache
 from polykern.runtime.operators import REGISTRY
 
@@ -15,6 +16,7 @@ from polykern.runtime.operators import REGISTRY
 def info(as_json: environment.JsonOption = False) -> None:
     """Show the devices, and which operator has kernels for which device and dtype."""
     devices = [row for kind in backend.DEVICES for row in _devices(kind)]
+    register_all()
     operators = sorted(REGISTRY.items())
     versions = environment.versions()
     if as_json:
@@ -38,7 +40,7 @@ def info(as_json: environment.JsonOption = False) -> None:
     output.show_table(table)
 
 
-_GROUPS = {"floats": FLOATS, "integers": INTEGERS}
+_GROUPS = {"floats": FLOATS, "integers": INTEGERS, "complex": (c64, c128)}
 
 
 def _in_brief(dtypes: Sequence[DType]) -> str:

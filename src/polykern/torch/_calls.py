@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 import sys
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -22,8 +22,8 @@ from polykern.ops.depthwise.api import depthwise_conv
 
 CONV2D = torch._C._VariableFunctions.conv2d
 
-OUTCOMES: WeakKeyDictionary[nn.Module, Counter[str | None]] = WeakKeyDictionary()
-"""For each module, how many of its calls were left for each reason, or under None taken."""
+# By id, because a module may define its own equality.
+_OUTCOMES: dict[int, Counter[str | None]] = {}
 
 TRACED = "it is being traced"
 NOT_DEPTHWISE = "not depthwise"
@@ -79,11 +79,16 @@ def convolve(
             reason = str(error)
             message = f"polykern leaves depthwise convolutions to PyTorch: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-    outcomes = OUTCOMES.get(module)
-    if outcomes is None:
-        outcomes = OUTCOMES.setdefault(module, Counter())
-    outcomes[reason] += 1
+    if id(module) not in _OUTCOMES:
+        _OUTCOMES.setdefault(id(module), Counter())
+        weakref.finalize(module, _OUTCOMES.pop, id(module), None)
+    _OUTCOMES[id(module)][reason] += 1
     return y
+
+
+def outcomes(module: nn.Module) -> Counter[str | None]:
+    """How many of the module's calls were left for each reason, or under None were taken."""
+    return _OUTCOMES.get(id(module), Counter())
 
 
 def _transformed() -> str | None:

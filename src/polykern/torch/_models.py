@@ -46,7 +46,7 @@ def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return `model`."""
     for module in modules_of("restore", model).values():
         _classes.remove_overrides(module)
-        _calls.OUTCOMES.pop(module, None)
+        _calls.outcomes(module).clear()
     return model
 
 

@@ -34,15 +34,18 @@ _NEVER_WATCHED = frozenset(vars(nn.Module)) - {"forward", "__call__"}
 def methods_reaching(module: nn.Module, *targets: Any, in_doubt: bool) -> set[str]:
     """The methods that reach a target by themselves, and not only through one another.
 
-    `in_doubt` says whether to include those whose code leaves the question open.
+    `in_doubt` says whether to include those that run in a forward pass, and whose code leaves the
+    question open.
     """
     methods: dict[str, Any] = _methods(type(module))
+    used = {"forward", "__call__", "_call_impl"}
+    used.update(*(_uses(method.__code__).own for method in methods.values()))
     if "forward" in vars(module):  # it hides the class's, so is watched from further out
         methods["_call_impl"] = vars(module)["forward"]
     found = set()
     for name, method in methods.items():
         search = _Search(module, targets)
-        if search.reaches(method) or (in_doubt and search.doubtful):
+        if search.reaches(method) or (in_doubt and search.doubtful and name in used):
             found.add(name)
     return found
 
@@ -76,9 +79,9 @@ def _uses(code: CodeType) -> _Uses:
     steps = [s for s in dis.get_instructions(code) if s.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
     strings = {c for c in code.co_consts if isinstance(c, str) and c.isidentifier()}
     searched = {
-        then.argval
+        then.argval[0] if isinstance(then.argval, tuple) else then.argval  # two loads in one step
         for step, then in itertools.pairwise(steps)
-        if step.argval == "getattr" and isinstance(then.argval, str)
+        if step.argval == "getattr" and then.opname.startswith("LOAD_") and then.argval
     }
     imports = {
         "." * level.argval + step.argval
@@ -184,7 +187,7 @@ class _Search:
     def _attributes(self, value: Any, names: frozenset[str]) -> Iterator[Any]:
         kind = type(value)
         spaces: list[Any] = []
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(Exception):  # there is none, or it is a proxy's property
             spaces.append(object.__getattribute__(value, "__dict__"))
         if not issubclass(kind, ModuleType):
             classes = value.__mro__ if issubclass(kind, type) else kind.__mro__

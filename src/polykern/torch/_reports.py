@@ -76,7 +76,7 @@ def report(model: nn.Module) -> Report:
     watched: list[Entry] = []
     for name, module in modules_of("report", model).items():
         kind = getattr(module, "original_name", None) or type(module).__name__
-        outcomes = list(_calls.OUTCOMES.get(module, {}).items())
+        outcomes = list(_calls.outcomes(module).items())
         outcomes = outcomes or [(reason, 0) for reason in _expected(module)]
         if not isinstance(module, _ConvNd):
             if not outcomes and _classes.overridden(module):
