@@ -1,1 +1,1 @@
-"""."""
+"""Sampling: indices from weights, and multinomial counts."""

@@ -1,3 +1,194 @@
-"""."""
+"""The public functions of sampling."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from polykern.core import options
+from polykern.ops.arguments import array_frontend, beside
+from polykern.ops.sampling import faults
+from polykern.ops.sampling.categorical import draw
+from polykern.ops.sampling.multinomial import count
+from polykern.ops.sampling.pvals import judge
+from polykern.runtime.frontend import Frontend
+
+__all__ = ["categorical", "check_pvals", "multinomial"]
+
+Array = TypeVar("Array")
+
+_LARGEST = (1 << 63) - 1
+
+
+def check_pvals(pvals: Any) -> None:
+    """Raise ValueError, naming the position, unless every row of pvals suits `multinomial`.
+
+    Probabilities are finite and not negative, and a row totals at most 1 plus a tolerance: 1e-12
+    for float64 and lists, 1e-6 for float32, 2e-3 for float16 and 1.6e-2 for bfloat16.
+    """
+    caller = "check_pvals"
+    pvals = _floats(caller, "pvals", pvals)
+    front = array_frontend(caller, "pvals", pvals)
+    row = faults.first_fault(front, judge(_detached(pvals)), pvals.shape[:-1])
+    if row is not None:
+        faults.explain_pvals(caller, front, pvals, row)
+
+
+def multinomial(
+    n: Any,
+    pvals: Any,
+    size: int | Sequence[int] | None = None,
+    *,
+    seed: Any = None,
+    check: bool = True,
+) -> Any:
+    """How many of n trials fall on each outcome, as int64, in a time that does not grow with n.
+
+    Args:
+        n: The number of trials, up to 2^53, or an integer array that broadcasts with the batch.
+        pvals: Probabilities along the last axis, as `check_pvals` describes; other axes are batch
+            axes. A total within the tolerance of 1 is rescaled. Below that, the last outcome takes
+            the rest. A list gives a NumPy result.
+        size: The result's shape without its last axis. As in NumPy, the batch broadcasts to it.
+        seed: An integer, or an integer array beside pvals. It gives the same counts on every
+            device. None takes one from PyTorch's generator, or for NumPy from the system.
+        check: Whether to raise ValueError for a bad row. On a GPU that costs one wait. With False
+            nothing waits, and a bad row's counts are all zero.
+    """
+    caller = "multinomial"
+    pvals = _detached(_floats(caller, "pvals", pvals))
+    front = array_frontend(caller, "pvals", pvals)
+    n = _option(caller, "n", n, front, pvals)
+    seed = _seed(caller, seed, front, pvals)
+    counts, bad_rows, bad_n = count(pvals, n, seed, size=size, check=bool(check))
+    if bad_rows is not None:
+        row = faults.first_fault(front, bad_rows, pvals.shape[:-1])
+        if row is not None:
+            faults.explain_pvals(caller, front, pvals, row)
+    if bad_n is not None:
+        row = faults.first_fault(front, bad_n, counts.shape[:-1])
+        if row is not None:
+            faults.require_option_of_row(caller, "n", front, n, row)
+    return counts
+
+
+def categorical(
+    weights: Array,
+    num_samples: int = 1,
+    *,
+    replacement: bool = False,
+    logits: bool = False,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    seed: Any = None,
+    check: bool = True,
+) -> Array:
+    """Draw int64 indices from each row of weights, as `torch.multinomial` does.
+
+    The result has shape (..., num_samples). A zero weight is never drawn. `temperature`, `top_k`
+    and `top_p` apply in that order, and each is a number or an array with a value for each row.
+
+    Args:
+        weights: (..., categories), finite and not negative. They need not total 1.
+        num_samples: How many indices each row gives, in the order they were drawn.
+        replacement: Whether an index may be drawn again.
+        logits: Whether the weights are logarithms, with -inf for zero.
+        temperature: Divides the logarithms of the weights. Positive.
+        top_k: Keep only this many of the greatest weights. Ties go to the lower index.
+        top_p: Of those, keep the fewest that hold this fraction of their total, in (0, 1].
+        seed: An integer, or an integer array beside the weights. It gives the same draws on every
+            device. None takes one from PyTorch's generator, or for NumPy from the system.
+        check: Whether to raise ValueError for a row with a bad value or too few non-zero weights.
+            On a GPU that costs one wait. With False nothing waits, and such a row gives zeros.
+    """
+    caller = "categorical"
+    rows = _detached(_floats(caller, "weights", weights))
+    front = array_frontend(caller, "weights", rows)
+    if type(num_samples) is not int or not 0 <= num_samples <= _LARGEST:
+        num_samples = options.integer(caller, "num_samples", num_samples, 0, _LARGEST)
+    if type(temperature) in (float, int) and temperature == 1:
+        temperature = None
+    else:
+        temperature = _option(caller, "temperature", temperature, front, rows)
+    if top_k is not None:
+        top_k = _option(caller, "top_k", top_k, front, rows)
+        if type(top_k) is int and top_k < num_samples and not replacement:
+            raise ValueError(
+                f"{caller}: without replacement, num_samples must be at most top_k, which is "
+                f"{top_k}, got {num_samples}"
+            )
+    if top_p is not None:
+        top_p = _option(caller, "top_p", top_p, front, rows)
+    indices: Array
+    indices, bad_rows = draw(
+        rows,
+        _seed(caller, seed, front, rows),
+        temperature,
+        top_k,
+        top_p,
+        samples=num_samples,
+        replacement=bool(replacement),
+        logits=bool(logits),
+        check=bool(check),
+    )
+    if bad_rows is not None:
+        row = faults.first_fault(front, bad_rows, rows.shape[:-1])
+        if row is not None:
+            given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+            faults.explain_weights(front, rows, row, logits, num_samples, **given)
+    return indices
+
+
+def _floats(caller: str, name: str, values: Any) -> Any:
+    """A list as a float64 NumPy array. Anything else stays as it is."""
+    return (
+        _from_list(caller, name, values, np.float64) if isinstance(values, list | tuple) else values
+    )
+
+
+def _from_list(caller: str, name: str, values: Any, dtype: Any) -> np.ndarray[Any, Any]:
+    try:
+        return np.array(values).astype(dtype, casting="same_kind" if values else "unsafe")
+    except (TypeError, ValueError):
+        kind = "integers" if dtype is np.int64 else "real numbers"
+        raise TypeError(f"{caller}: {name} must hold rows of {kind}, got {values!r:.80}") from None
+
+
+def _detached(array: Any) -> Any:
+    """Draws have no gradient, so autograd need not keep the weights."""
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
+def _option(caller: str, name: str, value: Any, front: Frontend, like: Any) -> Any:
+    """A checked number, or an array on the device."""
+    whole = name in ("n", "top_k")
+    if isinstance(value, list | tuple):
+        listed = _from_list(caller, name, value, np.int64 if whole else np.float64)
+        return front.from_host(listed, like, wait=False)
+    if hasattr(value, "shape") and not isinstance(value, np.generic):
+        beside(caller, name, value, front, like)
+        return _detached(value)
+    if type(value) is not (int if whole else float):
+        if isinstance(value, bool) or not isinstance(
+            value, numbers.Integral if whole else numbers.Real
+        ):
+            kind = "an integer" if whole else "a number"
+            raise TypeError(f"{caller}: {name} must be {kind} or an array, got {value!r}")
+        value = int(value) if whole else float(value)
+    faults.require_option(caller, name, value)
+    return min(value, _LARGEST) if whole else value
+
+
+def _seed(caller: str, seed: Any, front: Frontend, like: Any) -> Any:
+    if seed is None:
+        return front.random_seed(like)
+    if type(seed) is int:
+        return seed
+    if hasattr(seed, "shape") and not isinstance(seed, np.generic):
+        beside(caller, "seed", seed, front, like)
+        return seed
+    return options.integer(caller, "seed", seed, -_LARGEST - 1, 2 * _LARGEST + 1)

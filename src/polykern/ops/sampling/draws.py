@@ -1,0 +1,226 @@
+"""Drawing with replacement: down the levels to a tile, to a group within it, and to a weight.
+
+Each step has a random number and a scale of its own, so small probabilities keep their precision.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.dtypes import f64, i64
+from polykern.core.integers import ceil_div
+from polykern.core.targets import WARP, Target
+from polykern.core.views import View
+from polykern.ops import prefix
+from polykern.ops.sampling.rows import TILE, Row, Rows, greater
+from polykern.ops.sampling.tiles import Level
+from polykern.runtime.plans import Launch
+
+SECTION = 2048
+GROUP = 16
+GROUPS = TILE // GROUP
+
+_RUN = 8
+_UNIT = 2.0**51
+"""What a section's heaviest entry counts as, so that the section's total fits 62 bits."""
+_COUNTERS_PER_DRAW = 4
+_DRAWS_PER_CPU_TASK = 512
+
+
+class Shortcuts(NamedTuple):
+    """Tables that repay many draws from one row. They change no result."""
+
+    groups: Any
+    """The mass of each group of each tile."""
+    guide: Any
+    """For each of as many equal slots as a section has tiles, the first tile that reaches it."""
+
+
+class Results(NamedTuple):
+    indices: Any
+    """(rows, samples)"""
+    faults: Any
+    """Whether each row is bad, or None."""
+
+    def report(self, row: kl.Value, good: kl.Value, mask: kl.Condition) -> None:
+        if self.faults is not None:
+            self.faults.store(row, (~good).to(kl.u8), mask=mask)
+
+
+@kl.kernel
+def total_sections(
+    rows: Rows, levels: Sequence[Level], cuts: kl.In | None, results: Results | None, *, depth: int
+) -> None:
+    """Scan a section of one level, and enter it in the next. Given `results`, draw as well."""
+    below, above = levels[depth], levels[depth + 1]
+    number, section = kl.divmod(kl.task_id(), above.peaks.shape[1])
+    row, first = Row(rows, number, cuts), section * SECTION
+    last = kl.minimum(first + SECTION, below.peaks.shape[1])
+
+    def runs() -> Iterator[tuple[kl.Span, kl.Value, kl.Value]]:
+        for batch in kl.loop(first, last, kl.thread_count() * _RUN):
+            start = batch + prefix.thread() * _RUN
+            span = kl.Span(start, _RUN, last - start)
+            sums = below.sums.load(number, span)
+            yield span, kl.where(sums > 0, below.peaks.load(number, span), row.empty), sums
+
+    highest = kl.var(kl.constant(row.empty, rows.real, _RUN))
+    for _, peaks, _ in runs():
+        highest.set(greater(highest.get(), peaks))
+    peak = kl.block_reduce(kl.reduce(highest.get(), greater), greater)
+
+    largest = kl.var(kl.zeros(rows.real, _RUN))
+    for _, peaks, sums in runs():
+        largest.set(kl.maximum(largest.get(), row.masses(peaks, peak) * sums))
+    heaviest = kl.block_reduce(kl.reduce(largest.get(), kl.maximum), kl.maximum)
+
+    carried, scale = kl.var(kl.zeros(i64)), _UNIT / heaviest
+    for span, peaks, sums in runs():
+        scaled = kl.where(heaviest > 0, row.masses(peaks, peak) * sums * scale, 0.0)
+        fixed = scaled.to(i64, saturate=False)
+        bounds, total = prefix.prefix_sums([fixed[lane] for lane in range(_RUN)], carried.get())
+        below.ends.store(number, span, kl.vector(bounds[1:]))
+        carried.set(total)
+    with kl.when(prefix.thread() == 0):
+        above.peaks.store(number, section, peak)
+        above.sums.store(number, section, carried.get().to(rows.real) * (1 / _UNIT) * heaviest)
+
+    if results is not None:
+        prefix.synchronise()
+        for sample in kl.loop(prefix.thread(), results.indices.shape[1], kl.thread_count()):
+            _draw(row, levels, None, results, sample)
+
+
+@kl.kernel
+def draw_samples(
+    rows: Rows,
+    levels: Sequence[Level],
+    cuts: kl.In | None,
+    shortcuts: Shortcuts | None,
+    results: Results,
+) -> None:
+    for item in each_item(math.prod(results.indices.shape)):
+        number, sample = kl.divmod(item, results.indices.shape[1])
+        _draw(Row(rows, number, cuts), levels, shortcuts, results, sample)
+
+
+@kl.kernel
+def make_shortcuts(rows: Rows, tiles: Level, cuts: kl.In | None, shortcuts: Shortcuts) -> None:
+    for item in each_item(math.prod(tiles.peaks.shape)):
+        number, tile = kl.divmod(item, tiles.peaks.shape[1])
+        masses = _group_masses(Row(rows, number, cuts), tile, tiles.peaks.load(number, tile))
+        shortcuts.groups.store(number, tile, 0, masses)
+        section = _Section(tiles.ends[number], tile // SECTION)
+        reaching = prefix.first_above(
+            lambda at, section=section: section.slot(section.ends.load(at)),  # type: ignore[misc]
+            0,
+            section.size - 1,
+            tile % SECTION - 1,
+        )
+        shortcuts.guide.store(number, tile, reaching.to(kl.u16))
+
+
+def each_item(items: kl.Value) -> Iterator[kl.Value]:
+    """`kl.each` for `launch_items`, whose items take longer than most."""
+    if kl.target().model == "simt":
+        return kl.each(items)
+    first = kl.task_id() * _DRAWS_PER_CPU_TASK
+    return kl.loop(first, kl.minimum(first + _DRAWS_PER_CPU_TASK, items))
+
+
+def launch_items(items: int, kernel: Any, target: Target) -> Launch:
+    if target.model == "simt":
+        return Launch(kernel, ceil_div(items, 4 * WARP), 4 * WARP)
+    return Launch(kernel, ceil_div(items, _DRAWS_PER_CPU_TASK))
+
+
+class _Section:
+    def __init__(self, ends: kl.In, number: kl.Value) -> None:
+        self.first = number * SECTION
+        self.size = kl.minimum(ends.shape[0] - self.first, SECTION)
+        self.ends = ends.at(self.first)
+        self.total = self.ends.load(self.size - 1)
+
+    def slot(self, point: kl.Value) -> kl.Value:
+        slots_per_unit = self.size.to(f64) / kl.maximum(self.total, 1).to(f64)
+        slot = (point.to(f64) * slots_per_unit).to(self.size.dtype, saturate=False)
+        return kl.minimum(slot, self.size - 1)
+
+    def choose(self, uniform: kl.Value, guide: kl.In | None) -> kl.Value:
+        point = kl.minimum((uniform * self.total.to(f64)).to(i64, saturate=False), self.total - 1)
+        low, high = kl.zeros(self.size.dtype), self.size - 1
+        if guide is not None:
+            slot, guide = self.slot(point), guide.at(self.first)
+            low = guide.load(slot).to(low.dtype)
+            high = kl.where(slot < high, guide.load(kl.minimum(slot + 1, high)).to(low.dtype), high)
+        return self.first + prefix.first_above(self.ends.load, low, high, point)
+
+
+def _group_masses(row: Row, tile: kl.Value, peak: kl.Value) -> kl.Value:
+    found = kl.var(kl.zeros(peak.dtype, GROUPS))
+    for start in kl.loop(tile * TILE, (tile + 1) * TILE, 2 * GROUP):
+        masses = row.masses(row.values([start], 2 * GROUP), peak)
+        pair = kl.vector([kl.sum(masses[:GROUP]), kl.sum(masses[GROUP:])])
+        found.set(kl.concat([found.get()[2:], pair]))
+    return found.get()
+
+
+def _choose_lane(masses: kl.Value, uniform: kl.Value, index: kl.DType) -> kl.Value:
+    """Never a lane of no mass, even if the product rounds up to the total."""
+    wide = masses.to(f64)
+    *ends, total = itertools.accumulate([wide[lane] for lane in range(wide.lanes)], operator.add)
+    before = kl.vector([*ends, total])
+    return kl.sum(((before <= uniform * total) & (before < total)).to(index))
+
+
+def _draw(
+    row: Row,
+    levels: Sequence[Level],
+    shortcuts: Shortcuts | None,
+    results: Results,
+    sample: kl.Value,
+) -> None:
+    number, first = row.number, sample.to(i64) * _COUNTERS_PER_DRAW
+    uniforms = (each for call in itertools.count() for each in row.uniforms(first + call))
+    good, chosen = levels[-1].sums.load(number, 0) > 0, kl.var(0)
+    with kl.when(good):
+        tile = kl.zeros(sample.dtype)
+        for level in levels[-2::-1]:
+            guide = shortcuts.guide[number] if shortcuts and level is levels[0] else None
+            tile = _Section(level.ends[number], tile).choose(next(uniforms), guide)
+        peak = levels[0].peaks.load(number, tile)
+        if shortcuts is None:
+            groups = _group_masses(row, tile, peak)
+        else:
+            groups = shortcuts.groups.load(number, tile, 0, lanes=GROUPS)
+        start = tile * TILE + _choose_lane(groups, next(uniforms), tile.dtype) * GROUP
+        masses = row.masses(row.values([start], GROUP), peak)
+        chosen.set(start + _choose_lane(masses, next(uniforms), tile.dtype))
+    results.indices.store(number, sample, chosen.get().to(i64))
+    results.report(number, good, sample == 0)
+
+
+def section_threads(entries: int, target: Target) -> int:
+    if target.model != "simt":
+        return 1
+    return WARP if entries <= WARP * _RUN else SECTION // _RUN
+
+
+def total_levels(
+    rows: Rows, levels: Sequence[Level], cuts: View | None, results: Results | None, target: Target
+) -> list[Launch]:
+    """Fill every level above the tiles. With `results`, each row's last task also draws."""
+    launches = []
+    for depth, (below, above) in enumerate(itertools.pairwise(levels)):
+        if results is not None and above is levels[-1]:
+            kernel = total_sections(rows, levels, cuts, results, depth=depth)
+        else:
+            kernel = total_sections(rows, (below, above._replace(ends=None)), None, None, depth=0)
+        threads = section_threads(below.peaks.shape[1], target)
+        launches.append(Launch(kernel, above.peaks.size, threads))
+    return launches

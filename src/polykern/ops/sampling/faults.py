@@ -1,0 +1,92 @@
+"""Saying what is wrong with a row that a kernel found bad. Only that row comes to the host."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+
+from polykern.core.dtypes import as_dtype
+from polykern.ops.sampling.binomial import MOST_TRIALS
+from polykern.ops.sampling.pvals import TOLERANCES
+from polykern.runtime.frontend import Frontend
+
+Place = tuple[int, ...]
+
+RULES = {
+    "temperature": ("positive and finite (top_k=1 picks the greatest)", lambda t: 0 < t < math.inf),
+    "top_k": ("at least 1", lambda k: k >= 1),
+    "top_p": ("above 0 and at most 1", lambda p: 0 < p <= 1),
+    "n": ("from 0 to 2^53", lambda n: 0 <= n <= MOST_TRIALS),
+}
+
+
+def first_fault(front: Frontend, faults: Any, batch: Place) -> Place | None:
+    position = front.to_host(faults).tobytes().find(1)
+    return None if position < 0 else tuple(map(int, np.unravel_index(position, batch)))
+
+
+def _named(name: str, place: Place) -> str:
+    return f"{name}[{', '.join(map(str, place))}]" if place else name
+
+
+def require_option(caller: str, name: str, value: Any, place: Place = ()) -> None:
+    rule, holds = RULES[name]
+    if not holds(value):
+        found = f"{_named(name, place)} = {value}" if place else value
+        raise ValueError(f"{caller}: {name} must be {rule}, got {found}")
+
+
+def require_option_of_row(caller: str, name: str, front: Frontend, option: Any, row: Place) -> None:
+    if front.owns(option):
+        values = front.to_host(option)
+        values = values[..., 0] if values.ndim > len(row) else values
+        own = zip(row[len(row) - values.ndim :], values.shape, strict=True)
+        place = tuple(min(at, size - 1) for at, size in own)
+        require_option(caller, name, values[place].item(), place)
+
+
+def _require_all(
+    caller: str, name: str, rule: str, values: np.ndarray[Any, Any], good: Any, row: Place
+) -> None:
+    if not good.all():
+        column = int(np.argmin(good))
+        raise ValueError(
+            f"{caller}: {rule}, got {_named(name, (*row, column))} = {values[column]!s}"
+        )
+
+
+def explain_pvals(caller: str, front: Frontend, pvals: Any, row: Place) -> NoReturn:
+    given = front.to_host(pvals[row])
+    values, tolerance = given.astype(np.float64), TOLERANCES[as_dtype(given.dtype)]
+    rule = "pvals must be finite and not negative"
+    _require_all(caller, "pvals", rule, given, (values >= 0) & (values < math.inf), row)
+    with np.errstate(over="ignore"):
+        totals = np.cumsum(values)
+    column = min(int(np.searchsorted(totals, 1 + tolerance, "right")), len(values) - 1)
+    raise ValueError(
+        f"{caller}: {given.dtype.name} pvals must total at most 1 + {tolerance:g}, got "
+        f"{totals[column]} by {_named('pvals', (*row, column))}"
+    )
+
+
+def explain_weights(
+    front: Frontend, weights: Any, row: Place, logits: bool, samples: int, **options: Any
+) -> NoReturn:
+    caller, given = "categorical", front.to_host(weights[row])
+    values, empty = given.astype(np.float64), -math.inf if logits else 0
+    rule = "logits must be finite or -inf" if logits else "weights must be finite and not negative"
+    _require_all(caller, "weights", rule, given, (values >= empty) & (values < math.inf), row)
+    for name, option in options.items():
+        require_option_of_row(caller, name, front, option, row)
+    where = f"row {row[0] if len(row) == 1 else row} of weights" if row else "weights"
+    possible = int((values > empty).sum())
+    kind = "logits above -inf" if logits else "non-zero weights"
+    if possible == 0:
+        raise ValueError(f"{caller}: a row needs {kind}, but {where} is all {empty or 'zero'}")
+    found = possible if possible < samples else "too few left by top_k and top_p"
+    raise ValueError(
+        f"{caller}: {samples} draws without replacement need as many {kind}, "
+        f"but {where} has {found}"
+    )

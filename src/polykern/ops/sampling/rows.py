@@ -1,0 +1,178 @@
+"""What every kernel of `categorical` knows of a row: its weights, its options and its seed.
+
+A row's masses are never held whole, and are always relative to some peak value, so that neither
+huge nor subnormal weights lose anything.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.dtypes import bf16, f64, i64, u32, u64
+from polykern.ops.sampling import exact
+
+TILE = 128
+"""A row is summarised in tiles of this many weights. Like all that shapes a sum, it is the same
+on every device."""
+
+TOP_P_SLACK = 1 - 2.0**-23
+"""So that three of ten equal weights reach a top_p of 0.3, however that was rounded."""
+
+
+class Cut(NamedTuple):
+    """A place in the order of falling keys and then rising indices. Key 0 is never kept."""
+
+    key: kl.Value
+    index: kl.Value
+
+    @classmethod
+    def load(cls, cuts: kl.In, row: kl.Value) -> Cut:
+        return cls(cuts.load(row, 0).bitcast(u64), cuts.load(row, 1))
+
+    def keeps(self, keys: kl.Value, first: kl.Value) -> kl.Value:
+        """Whether items that are numbered from `first` come at or before this place."""
+        key = self.key.to(keys.dtype)
+        tied = kl.minimum(kl.maximum(self.index - first.to(i64), -1), keys.lanes).to(kl.i32)
+        return (keys > key) | ((keys == key) & (kl.iota(kl.i32, keys.lanes) <= tied))
+
+
+def seed_value(seed: Any) -> kl.Value:
+    """64 bits from a number, from an array of one integer, or from two words, high one first."""
+    if isinstance(seed, kl.Value):
+        return seed
+    if seed.shape[0] == 1:
+        return seed.load(0).to(i64)  # type: ignore[no-any-return]
+    high, low = (seed.load(word).to(u32).to(i64) for word in range(2))
+    return high << 32 | low  # type: ignore[no-any-return]
+
+
+def load_runs(
+    array: kl.In, starts: Sequence[kl.Value], lanes: int, fill: float, dtype: kl.DType
+) -> kl.Value:
+    """Runs of a 1-D array from rising `starts`, end to end, with `fill` past the array's end."""
+    size, loaded = array.shape[0], kl.var(kl.zeros(dtype, len(starts) * lanes))
+    with kl.when(starts[-1] + lanes <= size):
+        loaded.set(kl.concat([array.load(start, lanes=lanes).to(dtype) for start in starts]))
+    with kl.otherwise():
+        spans = [kl.Span(start, lanes, size - start) for start in starts]
+        loaded.set(kl.concat([array.load(span, fill=fill).to(dtype) for span in spans]))
+    return loaded.get()
+
+
+class Rows(NamedTuple):
+    """Views in a planner, and arrays in a kernel. An option is None, a number, or one a row."""
+
+    weights: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    seed: Any
+
+    @property
+    def logits(self) -> bool:
+        return False
+
+    @property
+    def count(self) -> Any:
+        return math.prod(self.weights.shape[:-1])
+
+    @property
+    def length(self) -> Any:
+        return self.weights.shape[-1]
+
+    @property
+    def real(self) -> kl.DType:
+        return kl.compute_dtype(self.weights.dtype)
+
+    @property
+    def key_bits(self) -> int:
+        return 16 if self.weights.dtype is bf16 else self.real.bits
+
+
+class LogitRows(Rows):
+    """A kernel is specialised on the type of a tuple."""
+
+    @property
+    def logits(self) -> bool:
+        return True
+
+
+class Row:
+    """One of the `Rows`, inside a kernel. With `cuts`, the weights past its cut read as zero."""
+
+    def __init__(self, rows: Rows, number: kl.Value, cuts: kl.In | None = None) -> None:
+        place = kl.unravel(number, *rows.weights.shape[:-1])
+        self.rows, self.number, self.weights = rows, number, rows.weights[tuple(place)]
+        self.cut = None if cuts is None else Cut.load(cuts, number)
+        self.empty = -math.inf if rows.logits else 0.0
+        self.temperature, self.top_k, self.top_p = (
+            option.load(*place) if isinstance(option, kl.Array) else option
+            for option in (rows.temperature, rows.top_k, rows.top_p)
+        )
+
+    def options_valid(self) -> kl.Value:
+        valid = kl.constant(True, kl.boolean)
+        if self.temperature is not None:
+            valid &= (self.temperature.to(f64) > 0) & (self.temperature.to(f64) < math.inf)
+        if self.top_k is not None:
+            valid &= self.top_k > 0
+        if self.top_p is not None:
+            valid &= (self.top_p.to(f64) > 0) & (self.top_p.to(f64) <= 1)
+        return valid
+
+    def most_kept(self) -> kl.Value:
+        return kl.minimum(self.top_k.to(u64), kl.i64.limits[1]).to(i64)
+
+    def values(self, starts: Sequence[kl.Value], lanes: int) -> kl.Value:
+        loaded = load_runs(self.weights, starts, lanes, self.empty, self.rows.real)
+        if self.cut is None:
+            return loaded
+        runs = [loaded[run * lanes : (run + 1) * lanes] for run in range(len(starts))]
+        return kl.concat(
+            [
+                kl.where(self.cut.keeps(self.keys(run), start), run, self.empty)
+                for run, start in zip(runs, starts, strict=True)
+            ]
+        )
+
+    def keys(self, values: kl.Value) -> kl.Value:
+        """Integers that order as the values do, with 0 for those that cannot be drawn."""
+        keys = exact.ordered_bits(values) >> self.rows.real.bits - self.rows.key_bits
+        return kl.where(values > self.empty, keys, 0)
+
+    def log_masses(self, values: kl.Value, peak: kl.Value) -> kl.Value:
+        """log2 of `masses`, in the values' own type."""
+        real, base = values.dtype, 1 / exact.LN2 if self.rows.logits else 1.0
+        rate: Any = base
+        if self.temperature is not None:
+            # A finite, normal rate never meets a zero or an infinity to make NaN.
+            most = 2.0 ** (exact.FORMATS[real].bias - 1)
+            rate = kl.minimum(kl.maximum(base / self.temperature.to(f64), 1 / most), most).to(real)
+        peak = kl.where(peak > self.empty, peak, 1.0)
+        if self.rows.logits:
+            return (values - peak) * rate
+        (whole, rest), (peak_whole, peak_rest) = exact.log2_parts(values), exact.log2_parts(peak)
+        return kl.minimum((whole - peak_whole) + (rest - peak_rest), 0.0) * rate
+
+    def masses(self, values: kl.Value, peak: kl.Value) -> kl.Value:
+        """The probabilities of values up to `peak`, on the scale where that has about 1."""
+        if self.rows.logits or self.temperature is not None:
+            return exact.exp2(self.log_masses(values, peak))
+        # The reciprocal of the peak itself could overflow, so a power of two goes first.
+        word, fraction_bits, bias, _, _ = exact.FORMATS[peak.dtype]
+        exponent = kl.minimum(peak.bitcast(word) >> fraction_bits, 2 * bias - 1)
+        scale = (2 * bias - exponent << fraction_bits).bitcast(peak.dtype)
+        return values * scale * (1 / kl.where(peak > 0, peak * scale, 1.0))
+
+    def uniforms(self, index: kl.Value) -> list[kl.Value]:
+        """Two float64 numbers between 0 and 1, for each index of each row."""
+        bits = kl.random_bits(seed_value(self.rows.seed), index, self.number)
+        return [kl.uniform(each, f64) for each in bits]
+
+
+def greater(left: kl.Value, right: kl.Value) -> kl.Value:
+    """The maximum in one instruction, where NaN is found by other means."""
+    return kl.where(left > right, left, right)
