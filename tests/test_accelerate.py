@@ -547,6 +547,35 @@ def test_other_devices_are_left(kind, hip, name, monkeypatch):
     assert torch.equal(y, expected)
 
 
+class SuperOfType(Functional):
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
+class SuperOfClass(Functional):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)
+
+
+class CallsAten(Filtered):
+    def forward(self, x):
+        return torch.ops.aten.conv2d(x, self.weight, groups=CHANNELS)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (SuperOfType, "write super()"),
+        (SuperOfClass, "write super()"),
+        (CallsAten, "beneath conv2d"),
+    ],
+)
+def test_code_that_cannot_be_taken_over_is_left(make, reason):
+    model = accelerate(make())
+    assert taken(model, image()) == 0
+    assert [reason in given for given in reasons(model)] == [True]
+
+
 def test_a_missing_driver_warns_and_is_left(monkeypatch):
     def refuse(*_):
         raise pk.DeviceError("install the driver")

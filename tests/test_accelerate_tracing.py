@@ -51,6 +51,14 @@ def test_a_graph_break_inside_a_watched_method():
     torch.testing.assert_close(torch.compile(accelerate(model), backend="eager")(image()), expected)
 
 
+def test_the_report_knows_of_a_compiled_model():
+    wrapped, in_place = torch.compile(accelerate(mixed()[:3])), accelerate(mixed()[:3])
+    in_place.compile()
+    for found in map(report, (wrapped, in_place)):
+        assert found.taken == found.watched == ()
+        assert [entry.reason for entry in found.left] == ["it is compiled by torch.compile"] * 3
+
+
 def test_a_graph_module_keeps_its_layers_accelerated():
     traced = accelerate(torch.fx.symbolic_trace(mixed()))
     assert taken(traced, image()) == 1

@@ -50,6 +50,20 @@ def methods_reaching(module: nn.Module, *targets: Any, in_doubt: bool) -> set[st
     return found
 
 
+def assumes_no_subclass(cls: type) -> bool:
+    """Whether a method has `super(type(self), self)`, which in a subclass recurses for ever."""
+    return any(_asks_super_of_own_type(method.__code__) for method in _methods(cls).values())
+
+
+@functools.lru_cache(4096)
+def _asks_super_of_own_type(code: CodeType) -> bool:
+    words = [step.argval for step in dis.get_instructions(code)] if "super" in code.co_names else []
+    return any(
+        first == "super" and (second == "type" or third == "__class__")
+        for first, second, third in zip(words, words[1:], words[2:], strict=False)
+    )
+
+
 def _methods(cls: type) -> dict[str, FunctionType]:
     members = {name: m for base in reversed(cls.__mro__) for name, m in vars(base).items()}
     return {

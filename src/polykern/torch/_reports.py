@@ -12,10 +12,19 @@ from torch.nn.modules.conv import _ConvNd
 from polykern.torch import _calls, _classes, _reach
 from polykern.torch._models import frozen_because, modules_of
 
-_OTHER_CONVOLUTIONS = [
-    getattr(torch, f"conv{name}d") for name in (1, 3, "_transpose1", "_transpose2", "_transpose3")
-]
 _ONLY_2D = "polykern takes only 2-D convolutions that are not transposed"
+_OTHER_FUNCTIONS = {
+    _ONLY_2D: [
+        getattr(torch, f"conv{form}d")
+        for form in ("1", "3", "_transpose1", "_transpose2", "_transpose3")
+    ],
+    "it calls an operator that lies beneath conv2d": [
+        torch.convolution,
+        torch.ops.aten.convolution,
+        torch.ops.aten.conv2d,
+    ],
+}
+_COMPILED = "it is compiled by torch.compile"
 _NOT_ACCELERATED = "accelerate has not been called on it"
 _MOST_NAMES = 3
 
@@ -74,18 +83,29 @@ def report(model: nn.Module) -> Report:
     taken: list[Entry] = []
     left: list[Entry] = []
     watched: list[Entry] = []
-    for name, module in modules_of("report", model).items():
+    modules = modules_of("report", model)
+    compiled = {id(m) for top in modules.values() if _is_compiled(top) for m in top.modules()}
+    for name, module in modules.items():
         kind = getattr(module, "original_name", None) or type(module).__name__
         outcomes = list(_calls.outcomes(module).items())
         outcomes = outcomes or [(reason, 0) for reason in _expected(module)]
+        if id(module) in compiled and _classes.overridden(module):
+            outcomes = [(reason, calls) for reason, calls in outcomes if reason or calls]
+            outcomes.append((_COMPILED, 0))
         if not isinstance(module, _ConvNd):
             if not outcomes and _classes.overridden(module):
                 watched.append(Entry(name, kind))
-            if _reach.methods_reaching(module, *_OTHER_CONVOLUTIONS, in_doubt=False):
-                outcomes.append((_ONLY_2D, 0))
+            for why, functions in _OTHER_FUNCTIONS.items():
+                if _reach.methods_reaching(module, *functions, in_doubt=False):
+                    outcomes.append((why, 0))
         for reason, calls in outcomes:
             (taken if reason is None else left).append(Entry(name, kind, reason, calls))
     return Report(tuple(taken), tuple(left), tuple(watched))
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, or this is what `torch.compile(module)` returned."""
+    return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
 
 
 def _expected(module: nn.Module) -> Iterator[str | None]:
@@ -113,7 +133,7 @@ def _layer_outcome(layer: _ConvNd) -> str | None:
     if not isinstance(layer, nn.Conv2d):
         return _ONLY_2D
     if not _classes.overridden(layer):
-        return _NOT_ACCELERATED
+        return frozen_because(layer) or _NOT_ACCELERATED
     # Not `layer.weight`, which may run a parametrization that has state.
     stored = [p for name, p in layer.named_parameters() if "weight" in name]
     return _calls.unsupported(stored[0]) if stored and layer.in_channels else None
