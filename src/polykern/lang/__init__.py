@@ -51,6 +51,7 @@ from polykern.lang.parallel import (
     warp_reduce,
 )
 from polykern.lang.powers import pow
+from polykern.lang.random import philox, random_bits, uniform
 from polykern.lang.rounding import ceil, floor, round, trunc
 from polykern.lang.trigonometry import cos, sin
 from polykern.lang.values import Condition, Index, Value, constant, splat
@@ -110,7 +111,9 @@ __all__ = [
     "maximum",
     "minimum",
     "otherwise",
+    "philox",
     "pow",
+    "random_bits",
     "reduce",
     "round",
     "rsqrt",
@@ -131,6 +134,7 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "uniform",
     "unravel",
     "var",
     "vector",

@@ -16,11 +16,15 @@ from polykern.core.targets import Target
 from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function, Node, Type
 from polykern.lang.memory import Array
-from polykern.lang.tracer import Tracer, tracing
+from polykern.lang.pickling import Definition
+from polykern.lang.tracer import Tracer, definition_line, is_tracing, kernel_error, tracing
 from polykern.lang.values import Value
 
 # GPUs index in 32 bits below this, which leaves room for tiles that overhang an array.
 NARROW_INDEX_LIMIT = 1 << 30
+
+ON_REDEFINITION: list[Callable[[], None]] = []
+"""Called when a kernel takes an earlier one's name, as when a notebook's cell is run again."""
 
 
 class Traced(NamedTuple):
@@ -31,7 +35,7 @@ class Traced(NamedTuple):
     numbers: list[int | float]
 
 
-class Kernel:
+class Kernel(Definition):
     """A function in the kernel language. Calling it binds arguments, for a `Launch`.
 
     Positional arguments are run-time values: views, scalars, Python numbers, None, or tuples of
@@ -47,10 +51,29 @@ class Kernel:
         self._functions: dict[Hashable, Function] = {}
 
     def __call__(self, *arguments: Any, **constants: Hashable) -> BoundKernel:
+        if is_tracing():
+            raise kernel_error(
+                f"a kernel cannot call the kernel {self.name}; take @kl.kernel off a function "
+                "that kernels share"
+            )
+        for name, value in constants.items():
+            if not isinstance(value, Hashable) or isinstance(value, Scalar):
+                raise kernel_error(
+                    f"{self.name}'s keyword {name} is compile-time, so cannot be {value!r}; write "
+                    "a tuple for a list, and pass run-time values by position"
+                )
+        if any(hasattr(argument, "__dlpack__") for argument in arguments):
+            raise kernel_error(
+                f"{self.name} takes views, not arrays; launch it from a planner of a pk.operator, "
+                "and call that with the arrays"
+            )
         return BoundKernel(self, arguments, constants)
 
-    def __reduce__(self) -> str:
-        return self._body.__qualname__
+    def __getstate__(self) -> dict[str, Any]:
+        return {"body": self._body}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Kernel.__init__(self, state["body"])
 
     def _trace(self, bound: BoundKernel, target: Target, threads: int, tasks: int) -> Traced:
         leaves = list(_leaves(bound.arguments))
@@ -77,7 +100,10 @@ class Kernel:
                 for argument, dtype in zip(bound.arguments, declared, strict=False)
             ]
             if self._body(*arguments, **bound.constants) is not None:
-                raise KernelError(f"{self.name} returns a value; store results in an array")
+                raise KernelError(
+                    f"{definition_line(self._body)}: {self.name} returns a value; store results "
+                    "in an array"
+                )
             tracer.require_closed()
         return tracer.function
 
@@ -94,6 +120,9 @@ class BoundKernel:
 
 def kernel(body: Callable[..., None]) -> Kernel:
     """Mark a function as a kernel. It runs once, in Python, for each specialisation."""
+    if isinstance(getattr(body, "__globals__", {}).get(body.__name__), Kernel):
+        for listener in ON_REDEFINITION:
+            listener()
     return Kernel(body)
 
 

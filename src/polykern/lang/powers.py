@@ -18,6 +18,9 @@ from polykern.lang.values import Operand, Value, constant, select, unify
 Pair = tuple[Value, Value]
 """A number as a float and what rounding it to that float left over."""
 
+SHORT_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
+"""Constant exponents that take a few instructions."""
+
 _TWO_THIRDS = {f32: (0.6666666865348816, -1.9868214925130207e-08),
                f64: (0.6666666666666666, 3.700743415417188e-17)}  # fmt: skip
 _ATANH_TERMS = {f32: 5, f64: 11}
@@ -34,14 +37,12 @@ def pow(base: Operand, exponent: Operand) -> Value:
     if not x.dtype.is_float:
         raise kernel_error(f"** is for numbers, not {x.dtype}; convert with .to(dtype)")
     x, y = real(x), real(y)
-    if known in (0, 1, 2, 3, 4):
-        return _by_squaring(x, int(known))
-    if known in (-1, -2):
-        return _by_squaring(1 / x, -int(known))
+    if known not in SHORT_POWERS:
+        return _general(x, y)
     if known in (0.5, -0.5):
         root = select(x == -math.inf, math.inf, sqrt(x + 0.0))  # pow differs at -inf and -0.0
         return root if known > 0 else 1 / root
-    return _general(x, y)
+    return _by_squaring(x if known >= 0 else 1 / x, abs(int(known)))
 
 
 def _by_squaring(x: Value, exponent: int) -> Value:

@@ -45,6 +45,11 @@ def user_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
+def definition_line(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
+
+
 def kernel_error(message: str) -> KernelError:
     file, line = user_line()
     return KernelError(f"{file}:{line}: {message}")
@@ -120,6 +125,10 @@ class Tracer:
         count = OPERATIONS[op].regions
         regions: tuple[list[Node], ...] = tuple([] for _ in range(count)) if count else ()
         return Node(self._count, op, args, attr, result, user_line(), regions)
+
+
+def is_tracing() -> bool:
+    return _state.tracer is not None
 
 
 def current() -> Tracer:

@@ -10,6 +10,7 @@ import numpy as np
 
 from polykern.core.dtypes import DType, boolean, f32, unsigned
 from polykern.ir.nodes import Node, Type
+from polykern.lang.symbols import Symbol
 from polykern.lang.tracer import current, kernel_error
 
 Number: TypeAlias = bool | int | float
@@ -22,7 +23,7 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0, "or": 0,
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
 
 
-class Value:
+class Value(Symbol):
     """A scalar or a vector that is known only when the kernel runs.
 
     Both sides of an operator have one dtype. Python numbers take the other side's, and a scalar
@@ -30,7 +31,6 @@ class Value:
     """
 
     __slots__ = ("node",)
-    __array_ufunc__ = None
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -168,14 +168,6 @@ class Value:
             "`with kl.when(c):` for if, & | ~ for and, or, not, and kl.minimum for min"
         )
 
-    def __index__(self) -> NoReturn:
-        raise kernel_error(
-            "a traced value is not a Python number; write kl.loop(n) for range(n), .to(dtype) for "
-            "int() or float(), and kl's functions for those of math"
-        )
-
-    __float__ = __index__
-
     def __repr__(self) -> str:
         return f"<traced {self.node.type}>"
 
@@ -187,6 +179,7 @@ def apply(op: str, *operands: Value, attr: Any = None) -> Value:
 
 def _encode(number: Number, dtype: DType) -> int:
     if not isinstance(number, numbers.Real | np.bool_):
+        current()  # outside a kernel, this has the better advice
         hint = "; read a kl.var with .get()" if hasattr(number, "get") else ""
         raise kernel_error(f"expected a number or a traced value, got {number!r}{hint}")
     if dtype.is_float:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, overload
 
-from polykern.core.dtypes import FLOATS, DType
+from polykern.core.dtypes import FLOATS, as_dtype
 from polykern.core.errors import NoKernelError
 from polykern.core.targets import Target
-from polykern.core.views import View
+from polykern.core.views import Scalar, View
+from polykern.lang import kernels
+from polykern.lang.pickling import Definition
 from polykern.runtime import backend, frontend
 from polykern.runtime.plans import Choice, Decline, Plan
 
@@ -21,6 +23,8 @@ _PlannerT = TypeVar("_PlannerT", bound=Planner)
 _RuleT = TypeVar("_RuleT", bound=GradientRule)
 
 REGISTRY: dict[str, Operator] = {}
+
+kernels.ON_REDEFINITION.append(frontend.forget_calls)
 
 
 class Call(SimpleNamespace):
@@ -51,8 +55,16 @@ class _Registered(NamedTuple):
     kinds: tuple[str, ...]
     general: bool
 
+    def redefines(self, other: _Registered) -> bool:
+        """Whether this is the same top-level function again, as when a cell is run twice."""
+        new, old = (
+            (each.kinds, each.plan.__module__, getattr(each.plan, "__qualname__", "_"))
+            for each in (self, other)
+        )
+        return new == old and new[-1].isidentifier() and new[-1] != "_"
 
-class Operator:
+
+class Operator(Definition):
     """A function of arrays that runs as compiled kernels. Make one with `@operator`."""
 
     def __init__(
@@ -60,18 +72,20 @@ class Operator:
         declare: Callable[..., Any],
         *,
         name: str | None = None,
-        dtypes: Sequence[DType] = FLOATS,
+        dtypes: Sequence[Any] = FLOATS,
         autocast: str | None = None,
         listed: bool = True,
     ) -> None:
         functools.update_wrapper(self, declare)
         self.name = name or declare.__name__
-        self.declare = declare
-        self.dtypes = tuple(dtypes)
+        self.dtypes = tuple(map(as_dtype, dtypes))
         self.autocast = autocast
         self.gradient_rule: GradientRule | None = None
         self.saves: frozenset[str] | None = None
+        self.zeros_for_unused = True
+        self._declare = declare
         self._planners: list[_Registered] = []
+        self._has_planned = False
         self._signature = inspect.signature(declare)
         parameters = self._signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")]
@@ -86,8 +100,23 @@ class Operator:
         front = frontend.BY_TYPE.get(type(arguments[0])) if arguments else None
         return (front or frontend.find(self.name, arguments)).call(self, arguments, options)
 
-    def __reduce__(self) -> str:
-        return self.declare.__qualname__
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "declare": self._declare,
+            "options": {
+                "name": self.name,
+                "dtypes": [dtype.name for dtype in self.dtypes],
+                "autocast": self.autocast,
+                "listed": REGISTRY.get(self.name) is self,
+            },
+            "planners": [tuple(planner) for planner in self._planners],
+            "gradient": (self.gradient_rule, self.saves, self.zeros_for_unused),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Operator.__init__(self, state["declare"], **state["options"])
+        self._planners = [_Registered(*planner) for planner in state["planners"]]
+        self.gradient_rule, self.saves, self.zeros_for_unused = state["gradient"]
 
     def __repr__(self) -> str:
         return f"<polykern operator {self.name}>"
@@ -100,27 +129,52 @@ class Operator:
         """
         if not all(isinstance(kind, str) for kind in kinds):
             raise TypeError(f'write @{self.name}.planner("cpu") or @{self.name}.planner()')
+        known = [*backend.DEVICES, *dict.fromkeys(kind.model for kind in backend.DEVICES.values())]
+        if not set(kinds) <= set(known):
+            raise ValueError(f"{self.name}: a planner is for {', '.join(known)}, got {kinds}")
 
         def register(plan: _PlannerT) -> _PlannerT:
-            self._planners.append(_Registered(plan, kinds, general or not kinds))
+            new = _Registered(plan, kinds, general or not kinds)
+            planners = [new if new.redefines(old) else old for old in self._planners]
+            self._planners = planners if new in planners else [*planners, new]
             self._planners.sort(key=lambda planner: planner.general)
-            frontend.forget_calls()
+            if self._has_planned:
+                frontend.forget_calls()
             return plan
 
         return register
 
-    def gradient(self, *, saves: Sequence[str] | None = None) -> Callable[[_RuleT], _RuleT]:
+    def gradient(
+        self, *, saves: Sequence[str] | None = None, zeros_for_unused: bool = True
+    ) -> Callable[[_RuleT], _RuleT]:
         """Register `rule(backward, *output_gradients)`, giving a gradient for each argument.
 
-        `saves` names the array arguments that the rule reads; by default all are kept.
+        `saves` names the array arguments that the rule reads; by default all are kept. The
+        gradient of an output that went unused is zeros; without `zeros_for_unused`, None.
         """
+        unknown = [
+            name for name in saves or () if name.partition("[")[0] not in self._signature.parameters
+        ]
+        if unknown:
+            raise ValueError(f"{self.name}: saves must list names of its arguments, got {saves!r}")
 
         def register(rule: _RuleT) -> _RuleT:
-            self.gradient_rule = rule
+            self.gradient_rule, self.zeros_for_unused = rule, zeros_for_unused
             self.saves = None if saves is None else frozenset(saves)
             return rule
 
         return register
+
+    def declare(self, *arguments: View | Scalar | None, **options: Any) -> Any:
+        """Run the declaration."""
+        try:
+            return self._declare(*arguments, **options)
+        except AttributeError as error:  # it took a number for an array
+            if not isinstance(error.obj, Scalar):
+                raise
+            raise TypeError(
+                f"{self.name}: {error.obj.buffer} must be an array, got a number"
+            ) from error
 
     def argument_name(self, position: int) -> str:
         extra = position - len(self._positional)
@@ -138,6 +192,7 @@ class Operator:
 
     def choose(self, call: Any, target: Target) -> Choice:
         """Ask the planners in turn for a plan that serves a declared call."""
+        self._has_planned = True
         planners = self._planners_for(target.device, target.model)
         if not planners:
             raise self.no_kernel(target.device)
@@ -161,7 +216,10 @@ class Operator:
     def _by_position(
         self, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        bound = self._signature.bind(*arguments, **options)
+        try:
+            bound = self._signature.bind(*arguments, **options)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
         bound.apply_defaults()
         return bound.args, {name: options[name] for name in bound.kwargs if name in options}
 
@@ -170,13 +228,13 @@ class Operator:
 def operator(declare: Callable[..., Any], /) -> Operator: ...
 @overload
 def operator(
-    *, name: str | None = None, dtypes: Sequence[DType] = FLOATS, autocast: str | None = None
+    *, name: str | None = None, dtypes: Sequence[Any] = FLOATS, autocast: str | None = None
 ) -> Callable[[Callable[..., Any]], Operator]: ...
 def operator(
     declare: Callable[..., Any] | None = None,
     *,
     name: str | None = None,
-    dtypes: Sequence[DType] = FLOATS,
+    dtypes: Sequence[Any] = FLOATS,
     autocast: str | None = None,
 ) -> Any:
     """Make an operator from its declaration, a function that checks a call and returns a `Call`.

@@ -1,0 +1,1 @@
+"""Elementwise functions as data: recorded with promotion, differentiated, and put in kernels."""

@@ -1,0 +1,149 @@
+"""A formula is a list of steps. Their dtypes are those computed in, so never 16-bit floats."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.dtypes import DType, f32
+from polykern.lang.powers import SHORT_POWERS
+from polykern.lang.values import Value
+
+_OPERATORS = "add sub mul truediv floordiv mod neg and_ or_ xor invert lshift rshift lt le eq ne"
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    "at_least": kl.maximum,
+    "at_most": kl.minimum,
+}
+_COSTS = {
+    "constant": 0,
+    **dict.fromkeys(("truediv", "sqrt", "rsqrt", "floor", "ceil", "round", "trunc"), 8),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid"), 25),
+    **dict.fromkeys(("erf", "sin", "cos", "floordiv", "mod"), 40),
+}
+
+
+def computed_as(dtype: DType) -> DType:
+    return f32 if dtype.is_half else dtype
+
+
+class Step(NamedTuple):
+    op: str
+    """ "input", "constant", "convert", "bitcast", or a function of `operator` or the language."""
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+    """An input's position, a constant (floats as text, to tell 0.0 from -0.0), or dtypes."""
+
+    @property
+    def number(self) -> Any:
+        return float.fromhex(self.detail) if self.dtype.is_float else self.detail
+
+
+@dataclass(frozen=True)
+class Formula:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @classmethod
+    def identity(cls, dtype: DType) -> Formula:
+        return cls((Step("input", computed_as(dtype), (), 0),), (0,))
+
+    @functools.cached_property
+    def inputs(self) -> tuple[int, ...]:
+        """The positions of the operands that it reads."""
+        return tuple(sorted({step.detail for step in self.steps if step.op == "input"}))
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Roughly how many instructions one element takes."""
+        return sum(map(self._cost, self.steps))
+
+    def _cost(self, step: Step) -> int:
+        if step.op != "pow":
+            return _COSTS.get(step.op, 1)
+        exponent = self.steps[step.operands[1]]
+        return 8 if exponent.op == "constant" and exponent.number in SHORT_POWERS else 150
+
+    def dtypes_along(self, inputs: Sequence[int]) -> list[DType]:
+        """The dtypes of the steps that depend on any of these inputs."""
+        reached: set[int] = set()
+        for place, step in enumerate(self.steps):
+            if (step.op == "input" and step.detail in inputs) or reached.intersection(
+                step.operands
+            ):
+                reached.add(place)
+        return [self.steps[place].dtype for place in reached]
+
+    def reading(self, moves: Mapping[int, int]) -> Formula:
+        """The same formula with some inputs taken from other positions."""
+        steps = [
+            step._replace(detail=moves.get(step.detail, step.detail))
+            if step.op == "input"
+            else step
+            for step in self.steps
+        ]
+        return replace(self, steps=tuple(steps))
+
+    def evaluate(self, inputs: Mapping[int, Value]) -> list[Value]:
+        """Trace it into the current kernel. Scalar inputs stay scalar until they meet a vector."""
+        values: list[Value] = []
+        for step in self.steps:
+            if step.op == "input":
+                value = inputs[step.detail]
+            elif step.op == "constant":
+                value = kl.constant(step.number, step.dtype)
+            elif step.op == "convert":
+                value = values[step.operands[0]].to(step.detail)
+            elif step.op == "bitcast":
+                value = values[step.operands[0]].to(step.detail[0]).bitcast(step.detail[1])
+            else:
+                operands: list[Any] = [values[place] for place in step.operands]
+                last = self.steps[step.operands[-1]]
+                if last.op == "constant" and len(operands) == 2:
+                    operands[1] = last.number  # x ** 2 and x // 4 have shorter ways
+                value = (_FUNCTIONS.get(step.op) or getattr(kl, step.op))(*operands)
+            values.append(value.to(step.dtype))
+        return [values[place] for place in self.results]
+
+
+class Builder:
+    """Collects steps, sharing those that repeat."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._places: dict[Step, int] = {}
+
+    def add(self, step: Step) -> int:
+        if step not in self._places:
+            self._places[step] = len(self.steps)
+            self.steps.append(step)
+        return self._places[step]
+
+    def constant(self, number: bool | int | float, dtype: DType) -> int:
+        """Integers wrap into the dtype."""
+        detail: Any = bool(number)
+        if dtype.is_float:
+            detail = float(number).hex()
+        elif dtype.is_integer:
+            detail = (int(number) - dtype.limits[0]) % (1 << dtype.bits) + dtype.limits[0]
+        return self.add(Step("constant", dtype, (), detail))
+
+    def formula(self, results: Sequence[int]) -> Formula:
+        """Only the steps that the results depend on."""
+        live = set(results)
+        for place in reversed(range(len(self.steps))):
+            if place in live:
+                live.update(self.steps[place].operands)
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+        steps = [
+            self.steps[old]._replace(
+                operands=tuple(renumbered[o] for o in self.steps[old].operands)
+            )
+            for old in renumbered
+        ]
+        return Formula(tuple(steps), tuple(renumbered[place] for place in results))

@@ -1,0 +1,261 @@
+"""Formulas on a GPU. A thread loads all that it will need before it computes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from polykern import lang as kl
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
+from polykern.core.targets import WARP, Target
+from polykern.core.views import View
+from polykern.lang.formulas.graph import Formula
+from polykern.ops.elementwise.access import at_outer, read, read_all, store_all
+from polykern.ops.elementwise.traversal import Summed, Traversal
+from polykern.runtime.plans import Launch
+
+_THREADS = 256
+_LANES_RULE = "widest"
+_ELEMENTS_PER_THREAD = 16
+_FLAT_ELEMENTS_PER_THREAD = 8
+_SUMMED_ROWS = 32
+_TURNED_SIDE = 64
+
+
+def launch(loops: Traversal, target: Target) -> Launch:
+    *outer, rows, columns = loops.shape
+    if rows == 1 and not outer:
+        lanes = _lanes(loops, target)
+        unroll = _unroll(loops, lanes, _FLAT_ELEMENTS_PER_THREAD)
+        kernel = elementwise_flat(
+            loops.pinned(lanes), columns, formula=loops.formula, lanes=lanes, unroll=unroll
+        )
+        return Launch(kernel, ceil_div(columns, _THREADS * lanes * unroll), _THREADS)
+    return _launch_turned(loops, target) or _launch_rows(loops, loops.outputs, target)
+
+
+def launch_sums(loops: Traversal, outputs: Sequence[View], target: Target) -> Launch:
+    return _launch_rows(loops, outputs, target)
+
+
+def tiles_of_sums(loops: Traversal, target: Target) -> tuple[int, int]:
+    rows, columns = loops.shape[-2:]
+    lanes = math.gcd(_lanes(loops, target), columns)
+    return ceil_div(rows, _SUMMED_ROWS), ceil_div(columns // lanes, _group(loops, lanes))
+
+
+def _lanes(loops: Traversal, target: Target) -> int:
+    widths = [target.lanes(dtype) for dtype in loops.streamed_dtypes]
+    lanes = {
+        "widest": min(widths),
+        "narrowest": max(widths),
+        "middle": min(max(widths), 2 * min(widths)),
+    }[_LANES_RULE]
+    lanes = min(lanes, max(2, floor_power_of_two(_most_elements(loops))))
+    # Narrow loads share a cache line with their neighbours, but narrow stores each go to L2.
+    return math.gcd(lanes, *(out.alignment() for out in loops.outputs if out.strides[-1]))
+
+
+def _most_elements(loops: Traversal) -> int:
+    """Long formulas need few loads in flight, and every copy of one is compiled again."""
+    return clamp(1000 // (loops.formula.cost + 1), 1, 64)
+
+
+def _unroll(loops: Traversal, lanes: int, elements: int) -> int:
+    return clamp(floor_power_of_two(min(elements, _most_elements(loops))) // lanes, 1, 4)
+
+
+def _group(loops: Traversal, lanes: int) -> int:
+    """How many neighbouring threads add up their sums along a row."""
+    if not any(summed.columns for summed in loops.summed):
+        return 1
+    return min(WARP, floor_power_of_two(2 * (loops.shape[-1] // lanes) - 1))
+
+
+def _launch_rows(loops: Traversal, outputs: Sequence[View], target: Target) -> Launch:
+    *outer, rows, columns = loops.shape
+    lanes = math.gcd(_lanes(loops, target), columns)
+    unroll = min(_unroll(loops, lanes, _ELEMENTS_PER_THREAD), floor_power_of_two(rows))
+    bands, group = ceil_div(rows, _SUMMED_ROWS if loops.has_sums else unroll), _group(loops, lanes)
+    grid = (*outer, bands, round_up(columns // lanes, group))
+    kernel = elementwise_rows(
+        (*loops.pinned(lanes)[: -len(outputs)], *(output.aligned(lanes) for output in outputs)),
+        (rows, columns),
+        grid,
+        ceil_div(rows, bands * unroll) if loops.has_sums else None,
+        formula=loops.formula,
+        lanes=lanes,
+        unroll=unroll,
+        summed=loops.summed,
+        group=group,
+    )
+    return Launch(kernel, ceil_div(math.prod(grid), _THREADS), _THREADS)
+
+
+def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
+    *outer, rows, columns = loops.shape
+    turned = loops.transposed
+    operands: list[Any] = list(loops.operands)
+    shared = sum(operands[at].dtype.itemsize for at in turned)
+    side = _TURNED_SIDE
+    if shared * side * (side + 4) > target.local_bytes or _most_elements(loops) < 16:
+        side //= 2
+    if not turned or shared * side * (side + 4) > target.local_bytes:
+        return None
+    lanes, down = math.gcd(min(_lanes(loops, target), 4), columns), math.gcd(4, rows)
+    pinned = list(loops.pinned(lanes))
+    for at in turned:
+        pinned[at] = operands[at].permute(*range(len(outer)), -1, -2).aligned(down)
+    grid = (*outer, ceil_div(rows, side), ceil_div(columns, side))
+    kernel = elementwise_turned(
+        tuple(pinned),
+        (rows, columns),
+        grid,
+        formula=loops.formula,
+        turned=turned,
+        side=side,
+        lanes=lanes,
+        down=down,
+    )
+    return Launch(kernel, math.prod(grid), _THREADS)
+
+
+@kl.kernel
+def elementwise_flat(
+    operands: Sequence[Any], size: kl.Value, *, formula: Formula, lanes: int, unroll: int
+) -> None:
+    """One long row. The last block, if it is not full, goes an element at a time."""
+    threads, thread = kl.thread_count(), kl.thread_id()
+    first = kl.task_id() * (threads * lanes * unroll)
+    with kl.when(first + threads * lanes * unroll <= size):
+        spans = [
+            kl.Span(first + (step * threads + thread) * lanes, lanes) for step in range(unroll)
+        ]
+        loaded = [read_all(formula, operands, 0, span) for span in spans]
+        for span, inputs in zip(spans, loaded, strict=True):
+            store_all(formula.evaluate(inputs), operands, 0, span)
+    with kl.otherwise():
+        for column in kl.loop(first + thread, size, threads):
+            span = kl.Span(column, 1)
+            store_all(formula.evaluate(read_all(formula, operands, 0, span)), operands, 0, span)
+
+
+@kl.kernel
+def elementwise_rows(
+    operands: Sequence[Any],
+    shape: Sequence[kl.Value],
+    grid: Sequence[kl.Value],
+    rounds: kl.Value | None,
+    *,
+    formula: Formula,
+    lanes: int,
+    unroll: int,
+    summed: tuple[Summed, ...],
+    group: int,
+) -> None:
+    """A thread has one vector in each of several rows. They are `bands` apart, so that threads
+    next to each other stay so in memory however short the rows are.
+
+    Along a summed axis, an output has one element for each band, or for each group of threads.
+    """
+    (rows, columns), bands = shape, grid[-2]
+    item = kl.task_id() * kl.thread_count() + kl.thread_id()
+    *outer, band, slot = coordinates = kl.unravel(item, *grid)
+    plane, span = at_outer(operands, outer), kl.Span(slot * lanes, lanes)
+    inside = (coordinates[0] < grid[0]) & (span.start < columns)
+    outputs = plane[-len(summed) :]
+    totals = [kl.var(kl.zeros(formula.steps[result].dtype, lanes)) for result in formula.results]
+
+    def store(number: int, row: kl.Value, value: kl.Value, mask: kl.Value) -> None:
+        output = outputs[number]
+        if not summed[number].columns:
+            output.store(row, span, value.to(output.dtype), mask=mask)
+            return
+        value = _group_sum(kl.sum(value), group)
+        output.store(row, slot // group, value.to(output.dtype), mask=mask & (slot % group == 0))
+
+    for turn in [0] if rounds is None else kl.loop(rounds):
+        own_rows = [band + (turn * unroll + step) * bands for step in range(unroll)]
+        masks = [inside & (row < rows) for row in own_rows]
+        loaded = [
+            read_all(formula, plane, row, span, mask)
+            for row, mask in zip(own_rows, masks, strict=True)
+        ]
+        for row, mask, inputs in zip(own_rows, masks, loaded, strict=True):
+            for number, result in enumerate(formula.evaluate(inputs)):
+                if any(summed[number]):
+                    result = kl.where(mask, kl.splat(result, lanes), 0)
+                if summed[number].rows:
+                    totals[number].add(result)
+                else:
+                    store(number, row, result, mask)
+    for number, total in enumerate(totals):
+        if summed[number].rows:
+            store(number, band, total.get(), inside)
+
+
+def _group_sum(value: kl.Value, group: int) -> kl.Value:
+    lane = kl.thread_id() % WARP
+    while group := group // 2:
+        value += kl.exchange(value, lane ^ group)
+    return value
+
+
+@kl.kernel
+def elementwise_turned(
+    operands: Sequence[Any],
+    shape: Sequence[kl.Value],
+    grid: Sequence[kl.Value],
+    *,
+    formula: Formula,
+    turned: tuple[int, ...],
+    side: int,
+    lanes: int,
+    down: int,
+) -> None:
+    """A block has a square tile. Inputs in `turned` come as (columns, rows), are read `down`
+    elements at a time, and cross over in shared memory."""
+    rows, columns = shape
+    *outer, tile_row, tile_column = kl.unravel(kl.task_id(), *grid)
+    plane, top, left = at_outer(operands, outer), tile_row * side, tile_column * side
+
+    def vectors(width: int) -> list[tuple[kl.Value, kl.Value]]:
+        """The line, and the place along it, of each of this thread's vectors in the tile."""
+        line, slot = kl.divmod(kl.thread_id(), side // width)
+        return [(line + i, slot * width) for i in range(0, side, kl.thread_count() * width // side)]
+
+    def inside(row: kl.Value, column: kl.Value) -> kl.Value:
+        return (top + row < rows) & (left + column < columns)
+
+    crossing = [
+        (
+            at,
+            row,
+            column,
+            read(plane[at], left + column, kl.Span(top + row, down), inside(row, column)),
+        )
+        for at in turned
+        for column, row in vectors(down)
+    ]
+    straight = [
+        {
+            at: read(plane[at], top + row, kl.Span(left + column, lanes), inside(row, column))
+            for at in formula.inputs
+            if at not in turned
+        }
+        for row, column in vectors(lanes)
+    ]
+    # One word of padding puts the elements of a column in different banks.
+    tiles = {
+        at: kl.local(plane[at].dtype, side, side + ceil_div(4, plane[at].dtype.itemsize))
+        for at in turned
+    }
+    for at, row, column, value in crossing:
+        for lane in range(down):
+            tiles[at].store(row + lane, column, value[lane])
+    kl.barrier()
+    for (row, column), inputs in zip(vectors(lanes), straight, strict=True):
+        inputs |= {at: tile.load(row, column, lanes=lanes) for at, tile in tiles.items()}
+        span = kl.Span(left + column, lanes)
+        store_all(formula.evaluate(inputs), plane, top + row, span, inside(row, column))
