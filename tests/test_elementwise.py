@@ -111,6 +111,14 @@ def test_rows_as_short_as_a_pixel_are_vectorised(engine, width):
     assert "elementwise_short_rows" in str(choice_for("avx2", axpy, scale, image, shade))
 
 
+@pytest.mark.parametrize("shape", [(9, 11, 7, 7), (1500, 3, 1, 2)])
+def test_rows_of_odd_length_keep_their_vectors_on_a_gpu(engine, shape):
+    draw = testing.Draw(kl.f32, 0)
+    scale, x, shift = draw(shape[1], 1, 1), draw(*shape), draw(shape[0], 1, 1, shape[3])
+    np.testing.assert_array_equal(engine(axpy, scale, x, shift), scale * x + shift)
+    assert "elementwise_flat" in str(choice_for("sm_90", axpy, scale, x, shift))
+
+
 def test_long_arrays_split_into_tasks_at_any_thread_count(engine):
     x = np.arange(300_007, dtype=np.float32)
     np.testing.assert_array_equal(engine(axpy, 2, x, x[::-1].copy()), 2 * x + x[::-1])

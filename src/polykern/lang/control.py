@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from polykern.lang import arithmetic
+from polykern.lang.symbols import Holder
 from polykern.lang.tracer import current, kernel_error
 from polykern.lang.values import Condition, Index, Operand, Value, as_value, splat, unify
 
 
-class Variable:
+class Variable(Holder):
     """A value that loops and branches may change. Make one with `kl.var`."""
+
+    how_to_read = "read a kl.var with .get(), and change it with .set() or .add()"
 
     def __init__(self, initial: Value) -> None:
         self._node = current().emit("variable", initial.node)

@@ -12,6 +12,7 @@ from polykern.core.views import View
 from polykern.ir.nodes import Access, Node, Type
 from polykern.lang import arithmetic, vectors
 from polykern.lang.control import Span
+from polykern.lang.symbols import Holder
 from polykern.lang.tracer import current, kernel_error
 from polykern.lang.values import Condition, Index, Operand, Value, as_value, splat
 
@@ -19,12 +20,14 @@ Position: TypeAlias = "Value | int | Span"
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
+class Array(Holder):
     """Strided memory. Sizes and strides are Python ints where pinned, else traced values.
 
     Indices are not wrapped or checked, except by the interpreter. Vectors run along the last
     axis, and are accessed lane by lane unless that axis is dense.
     """
+
+    how_to_read = "read an array's elements with array.load(i, j)"
 
     _pointer: Node
     shape: tuple[Any, ...]
@@ -42,6 +45,10 @@ class Array:
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Array:
         """The sub-array at these leading indices."""
         leading = indices if isinstance(indices, tuple) else (indices,)
+        if any(isinstance(index, slice) for index in leading):
+            raise kernel_error(
+                "an array takes no slices; use .at(), or slice the view in the planner"
+            )
         if len(leading) >= self.ndim:
             raise kernel_error("[] picks a sub-array; read an element with array.load(i, j)")
         rest = slice(len(leading), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -70,3 +70,15 @@ class Symbol:
         def __getattr__(self, name):
             error = kernel_error(f"a traced value has no .{name}; {_instead_of(name)}")
             raise AttributeError(str(error))
+
+
+class Holder:
+    """Holds values that must be read before they are computed with."""
+
+    how_to_read: ClassVar[str]
+
+    def refuse(self, *operands: object) -> NoReturn:
+        raise kernel_error(f"expected a number or a traced value; {self.how_to_read}")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __neg__ = refuse
+    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = refuse

@@ -10,7 +10,7 @@ import numpy as np
 
 from polykern.core.dtypes import DType, boolean, f32, unsigned
 from polykern.ir.nodes import Node, Type
-from polykern.lang.symbols import Symbol
+from polykern.lang.symbols import Holder, Symbol
 from polykern.lang.tracer import current, kernel_error
 
 Number: TypeAlias = bool | int | float
@@ -180,11 +180,11 @@ def apply(op: str, *operands: Value, attr: Any = None) -> Value:
 def _encode(number: Number, dtype: DType) -> int:
     if not isinstance(number, numbers.Real | np.bool_):
         current()  # outside a kernel, this has the better advice
-        hint = "; read a kl.var with .get()" if hasattr(number, "get") else ""
-        raise kernel_error(f"expected a number or a traced value, got {number!r}{hint}")
+        if isinstance(number, Holder):
+            number.refuse()
+        raise kernel_error(f"expected a number or a traced value, got {number!r}")
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            return int(np.array(float(number)).astype(dtype.numpy).view(f"u{dtype.itemsize}"))
+        return dtype.bit_pattern(float(number))
     low, high = (0, 1) if dtype is boolean else dtype.limits
     if not isinstance(number, numbers.Integral | np.bool_) or not low <= int(number) <= high:
         raise kernel_error(f"{number!r} is not a value of {dtype}; convert with .to(dtype) first")

@@ -145,13 +145,15 @@ class Operator(Definition):
         return register
 
     def gradient(
-        self, *, saves: Sequence[str] | None = None, zeros_for_unused: bool = True
+        self, saves: Sequence[str] | None = None, *, zeros_for_unused: bool = True
     ) -> Callable[[_RuleT], _RuleT]:
         """Register `rule(backward, *output_gradients)`, giving a gradient for each argument.
 
         `saves` names the array arguments that the rule reads; by default all are kept. The
         gradient of an output that went unused is zeros; without `zeros_for_unused`, None.
         """
+        if callable(saves):
+            raise TypeError(f"write @{self.name}.gradient(), with the brackets")
         unknown = [
             name for name in saves or () if name.partition("[")[0] not in self._signature.parameters
         ]

@@ -18,7 +18,8 @@ from polykern.runtime.plans import Launch
 _LEAST_TASK_WORK, _MOST_TASK_WORK = 1 << 18, 1 << 21  # in bytes moved, or their equal in maths
 _BYTES_PER_INSTRUCTION = 0.25
 _SUMMED_TILE = 128, 1024
-_TURNED_TILE = 64, 64
+_TURNED_SIDE = 64
+_CACHE_LINE = 64
 _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill and slow the compiler
 
 
@@ -41,9 +42,12 @@ class Lanes(NamedTuple):
 def launch(loops: Traversal, target: Target) -> Launch:
     lanes, columns = _lanes(loops, target), loops.shape[-1]
     turned = loops.transposed
-    staged_bytes = sum(x.dtype.itemsize for x in loops.views) * math.prod(_TURNED_TILE)
+    staged_bytes = (
+        sum(x.dtype.itemsize for at, x in enumerate(loops.operands) if x and at in turned)
+        * _TURNED_SIDE**2
+    )
     if turned and staged_bytes <= target.local_bytes:
-        tiles, tasks = _tiles(loops, *_TURNED_TILE)
+        tiles, tasks = _tiles(loops, _TURNED_SIDE, _TURNED_SIDE)
         operands = tuple(
             x.pin(strides=[-2]) if isinstance(x, View) and at in turned else x
             for at, x in enumerate(loops.pinned())
@@ -224,16 +228,25 @@ def elementwise_turned(
     turned: tuple[int, ...],
 ) -> None:
     """Transposed inputs are first copied, a tile at a time, to lie as the outputs do."""
-    copies = {at: kl.local(operands[at].dtype, *_TURNED_TILE) for at in turned}
+    copies = {at: kl.local(operands[at].dtype, _TURNED_SIDE, _TURNED_SIDE) for at in turned}
     for tile in _each_tile(shape, tiles):
-        plane = at_outer(operands, tile.outer)
+        plane, in_memory = at_outer(operands, tile.outer), at_outer(operands, tile.outer)
         height, width = tile.bottom - tile.top, tile.right - tile.left
         for at, copy in copies.items():
             _transpose(plane[at].at(tile.top, tile.left), copy, height, width)
             plane[at] = copy.at(-tile.top, -tile.left)
         for row in kl.loop(tile.top, tile.bottom):
+            for at, array in enumerate(in_memory):
+                if isinstance(array, kl.Array):
+                    _prefetch_line(array.at(tile.top, tile.right), row - tile.top, at in turned)
             for span in _spans(tile.left, tile.right, lanes):
                 store_all(formula.evaluate(read_all(formula, plane, row, span)), plane, row, span)
+
+
+def _prefetch_line(next_tile: kl.Array, line: kl.Value, turned: bool) -> None:
+    """A tile's lines are too short for the hardware to follow."""
+    for along in range(0, _TURNED_SIDE, _CACHE_LINE // next_tile.dtype.itemsize):
+        next_tile.prefetch(*((along, line) if turned else (line, along)))
 
 
 def _transpose(source: kl.Array, copy: kl.Array, height: kl.Value, width: kl.Value) -> None:

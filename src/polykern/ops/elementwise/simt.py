@@ -15,24 +15,21 @@ from polykern.ops.elementwise.access import at_outer, read, read_all, store_all
 from polykern.ops.elementwise.traversal import Summed, Traversal
 from polykern.runtime.plans import Launch
 
+# Chosen with `polykern bench elementwise` on an H100.
 _THREADS = 256
-_LANES_RULE = "widest"
-_ELEMENTS_PER_THREAD = 16
-_FLAT_ELEMENTS_PER_THREAD = 8
+_ELEMENTS_PER_THREAD = 8
+_MOST_VECTORS = 4
 _SUMMED_ROWS = 32
 _TURNED_SIDE = 64
+_ODD = (32, 128)
 
 
 def launch(loops: Traversal, target: Target) -> Launch:
-    *outer, rows, columns = loops.shape
-    if rows == 1 and not outer:
-        lanes = _lanes(loops, target)
-        unroll = _unroll(loops, lanes, _FLAT_ELEMENTS_PER_THREAD)
-        kernel = elementwise_flat(
-            loops.pinned(lanes), columns, formula=loops.formula, lanes=lanes, unroll=unroll
-        )
-        return Launch(kernel, ceil_div(columns, _THREADS * lanes * unroll), _THREADS)
-    return _launch_turned(loops, target) or _launch_rows(loops, loops.outputs, target)
+    return (
+        _launch_turned(loops, target)
+        or _launch_flat(loops, target)
+        or _launch_rows(loops, loops.outputs, target)
+    )
 
 
 def launch_sums(loops: Traversal, outputs: Sequence[View], target: Target) -> Launch:
@@ -46,15 +43,14 @@ def tiles_of_sums(loops: Traversal, target: Target) -> tuple[int, int]:
 
 
 def _lanes(loops: Traversal, target: Target) -> int:
+    """The narrowest type fills a load, if that takes no more than a few of the widest."""
     widths = [target.lanes(dtype) for dtype in loops.streamed_dtypes]
-    lanes = {
-        "widest": min(widths),
-        "narrowest": max(widths),
-        "middle": min(max(widths), 2 * min(widths)),
-    }[_LANES_RULE]
+    lanes = min(max(widths), min(widths) * (1 if loops.has_sums else _MOST_VECTORS))
     lanes = min(lanes, max(2, floor_power_of_two(_most_elements(loops))))
     # Narrow loads share a cache line with their neighbours, but narrow stores each go to L2.
-    return math.gcd(lanes, *(out.alignment() for out in loops.outputs if out.strides[-1]))
+    stored = [out for out in loops.outputs if out.strides[-1]]
+    cramped = [out.alignment() for out in stored if out.alignment() < target.lanes(out.dtype)]
+    return math.gcd(lanes, *cramped)
 
 
 def _most_elements(loops: Traversal) -> int:
@@ -62,8 +58,9 @@ def _most_elements(loops: Traversal) -> int:
     return clamp(1000 // (loops.formula.cost + 1), 1, 64)
 
 
-def _unroll(loops: Traversal, lanes: int, elements: int) -> int:
-    return clamp(floor_power_of_two(min(elements, _most_elements(loops))) // lanes, 1, 4)
+def _unroll(loops: Traversal, lanes: int) -> int:
+    elements = min(_ELEMENTS_PER_THREAD * (1 + loops.has_sums), _most_elements(loops))
+    return clamp(floor_power_of_two(elements) // lanes, 1, _MOST_VECTORS)
 
 
 def _group(loops: Traversal, lanes: int) -> int:
@@ -73,10 +70,35 @@ def _group(loops: Traversal, lanes: int) -> int:
     return min(WARP, floor_power_of_two(2 * (loops.shape[-1] // lanes) - 1))
 
 
+def _launch_flat(loops: Traversal, target: Target) -> Launch | None:
+    """For one long row, and for rows that follow one another but would cut vectors short."""
+    is_one_row = loops.size == loops.shape[-1]
+    flat, gathered = (loops, ()) if is_one_row else loops.flattened()
+    if gathered and (
+        loops.shape[-1] % 4 == 0 or gathered[-1] >= len(loops.operands) - len(loops.outputs)
+    ):
+        return None
+    lanes = min(_lanes(flat, target), 4) if gathered else _lanes(flat, target)
+    unroll, operands = _unroll(flat, lanes), list(flat.pinned(lanes))
+    for at in gathered:
+        view: Any = loops.operands[at]
+        operands[at] = view.pin(strides=[axis for axis, s in enumerate(view.strides) if s == 0])
+    kernel = elementwise_flat(
+        tuple(operands),
+        loops.size,
+        loops.shape if gathered else None,
+        formula=loops.formula,
+        gathered=gathered,
+        lanes=lanes,
+        unroll=unroll,
+    )
+    return Launch(kernel, ceil_div(loops.size, _THREADS * lanes * unroll), _THREADS)
+
+
 def _launch_rows(loops: Traversal, outputs: Sequence[View], target: Target) -> Launch:
     *outer, rows, columns = loops.shape
     lanes = math.gcd(_lanes(loops, target), columns)
-    unroll = min(_unroll(loops, lanes, _ELEMENTS_PER_THREAD), floor_power_of_two(rows))
+    unroll = min(_unroll(loops, lanes), floor_power_of_two(rows))
     bands, group = ceil_div(rows, _SUMMED_ROWS if loops.has_sums else unroll), _group(loops, lanes)
     grid = (*outer, bands, round_up(columns // lanes, group))
     kernel = elementwise_rows(
@@ -98,12 +120,14 @@ def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
     turned = loops.transposed
     operands: list[Any] = list(loops.operands)
     shared = sum(operands[at].dtype.itemsize for at in turned)
-    side = _TURNED_SIDE
+    lanes, down = math.gcd(min(_lanes(loops, target), 4), columns), math.gcd(4, rows)
+    side, threads = _TURNED_SIDE, _THREADS
+    if min(lanes, down) < 4:
+        side, threads = _ODD
     if shared * side * (side + 4) > target.local_bytes or _most_elements(loops) < 16:
-        side //= 2
+        side, threads = _TURNED_SIDE // 2, _THREADS
     if not turned or shared * side * (side + 4) > target.local_bytes:
         return None
-    lanes, down = math.gcd(min(_lanes(loops, target), 4), columns), math.gcd(4, rows)
     pinned = list(loops.pinned(lanes))
     for at in turned:
         pinned[at] = operands[at].permute(*range(len(outer)), -1, -2).aligned(down)
@@ -118,27 +142,56 @@ def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
         lanes=lanes,
         down=down,
     )
-    return Launch(kernel, math.prod(grid), _THREADS)
+    return Launch(kernel, math.prod(grid), threads)
 
 
 @kl.kernel
 def elementwise_flat(
-    operands: Sequence[Any], size: kl.Value, *, formula: Formula, lanes: int, unroll: int
+    operands: Sequence[Any],
+    size: kl.Value,
+    shape: Sequence[kl.Value],
+    *,
+    formula: Formula,
+    gathered: tuple[int, ...],
+    lanes: int,
+    unroll: int,
 ) -> None:
-    """One long row. The last block, if it is not full, goes an element at a time."""
+    """The operands are one row, except those in `gathered`, which keep `shape`.
+
+    The last block, if it is not full, goes an element at a time.
+    """
+
+    def load(span: kl.Span) -> dict[int, kl.Value]:
+        coordinates = _coordinates(span, shape) if gathered else []
+        return {
+            at: operands[at].load(*coordinates) if at in gathered else read(operands[at], 0, span)
+            for at in formula.inputs
+        }
+
     threads, thread = kl.thread_count(), kl.thread_id()
     first = kl.task_id() * (threads * lanes * unroll)
     with kl.when(first + threads * lanes * unroll <= size):
         spans = [
             kl.Span(first + (step * threads + thread) * lanes, lanes) for step in range(unroll)
         ]
-        loaded = [read_all(formula, operands, 0, span) for span in spans]
-        for span, inputs in zip(spans, loaded, strict=True):
+        for span, inputs in [(span, load(span)) for span in spans]:
             store_all(formula.evaluate(inputs), operands, 0, span)
     with kl.otherwise():
         for column in kl.loop(first + thread, size, threads):
-            span = kl.Span(column, 1)
-            store_all(formula.evaluate(read_all(formula, operands, 0, span)), operands, 0, span)
+            store_all(formula.evaluate(load(kl.Span(column, 1))), operands, 0, kl.Span(column, 1))
+
+
+def _coordinates(span: kl.Span, shape: Sequence[kl.Value]) -> list[kl.Value]:
+    """A vector for each axis. After the first lane they are counted up, to save dividing."""
+    places = [kl.unravel(span.start, *shape)]
+    for _ in range(span.lanes - 1):
+        place, carry = list(places[-1]), kl.constant(True, kl.boolean)
+        for axis in reversed(range(len(shape))):
+            moved = place[axis] + carry.to(place[axis].dtype)
+            carry = moved == shape[axis]
+            place[axis] = kl.where(carry, 0, moved) if axis else moved
+        places.append(place)
+    return [kl.vector(axis) for axis in zip(*places, strict=True)]
 
 
 @kl.kernel

@@ -107,6 +107,16 @@ class Traversal:
             for x in self.operands
         )
 
+    def flattened(self) -> tuple[Traversal, tuple[int, ...]]:
+        """As one row, and the positions of the arrays whose strides do not allow that."""
+        dense, shape = View.dense("", u8, self.shape).strides, (1, self.size)
+        operands, apart = list(self.operands), []
+        for at, x in enumerate(self.operands):
+            if isinstance(x, View):
+                operands[at] = x.restride(shape, (0, int(x.strides == dense)))
+                apart += [at] * (any(x.strides) and x.strides != dense)
+        return Traversal(self.formula, tuple(operands), shape), tuple(apart)
+
     def _with_best_rows(self) -> Traversal:
         def merit(axis: int) -> tuple[int, ...]:
             sums = sum(self.is_summed(output, axis) for output in self.outputs)
