@@ -132,11 +132,13 @@ def _conclusion(found: Findings) -> str:
             "model. Try mobilenetv2_100 or convnext_tiny."
         )
     tuned = sum(_kernels(layer) == "tuned" for layer in found.layers)
-    alone = _versus(_total(found, "forward and backward"))["speed-up"]
-    step = _versus(found.overall["training step"])["speed-up"]
+    alone, step = (
+        output.figure("speed-up", _versus(times)["speed-up"])
+        for times in (_total(found, "forward and backward"), found.overall["training step"])
+    )
     return (
         f"All {count} depthwise layers agree, {tuned} of them on tuned kernels. "
-        f"They train at {alone:.2f}x PyTorch's speed, and the whole model at {step:.2f}x."
+        f"They train at {alone} PyTorch's speed, and the whole model at {step}."
     )
 
 
