@@ -232,7 +232,7 @@ def test_one_seed_gives_the_same_draws_everywhere(engine, shape, samples, option
     ("shape", "samples", "options"),
     [
         ((64, 50_257), 500, {"replacement": True, "logits": True, "temperature": 0.8}),
-        ((64, 50_257), 64, {"logits": True, "top_k": 2000, "top_p": 0.95}),
+        ((64, 50_257), 64, {"logits": True, "temperature": 3, "top_k": 2000, "top_p": 0.95}),
         ((2, 1 << 20), 5000, {"top_p": 0.7}),
         ((1 << 20,), 1 << 20, {"replacement": True}),
     ],

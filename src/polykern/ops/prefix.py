@@ -16,7 +16,7 @@ from polykern.core.targets import WARP
 Combine = Callable[[kl.Value, kl.Value], kl.Value]
 """Associative, with zero as its identity."""
 
-_ITEMS_PER_THREAD = 8
+_MOST_ITEMS_PER_THREAD = 8
 
 
 def thread() -> kl.Index:
@@ -83,17 +83,16 @@ def scan_into(
     size: kl.Index,
     item: Callable[[kl.Value], kl.Value],
     combine: Combine = operator.add,
+    first: kl.Index = 0,
 ) -> kl.Value:
     """Have one task store the running totals of `item(0)` to `item(size - 1)`. Gives the last."""
-    run = _ITEMS_PER_THREAD if kl.thread_count() > 1 else 1
-    if isinstance(size, int):
-        run = min(run, ceil_div(size, kl.thread_count()))
-    carried = kl.var(kl.zeros(ends.dtype))
+    run = 1
+    if isinstance(size, int) and kl.thread_count() > 1:
+        run = min(ceil_div(size, kl.thread_count()), _MOST_ITEMS_PER_THREAD)
+    carried = kl.var(kl.zeros(ends.dtype) + first)
     for batch in kl.loop(0, size, kl.thread_count() * run):
         places = [batch + thread() * run + step for step in range(run)]
-        # A thread past the end takes the batch's first item, which no thread has replaced yet.
-        items = [kl.where(at < size, item(kl.where(at < size, at, batch)), 0) for at in places]
-        synchronise()
+        items = [kl.where(at < size, item(kl.minimum(at, size - 1)), 0) for at in places]
         bounds, total = prefix_sums(items, carried.get(), combine)
         for at, end in zip(places, bounds[1:], strict=True):
             ends.store(at, end, mask=at < size)

@@ -79,12 +79,13 @@ def sum_chunks(
     dy: kl.In, subtotals: Subtotals, counts: Counts, share: Share, *, depth: int, lanes: int
 ) -> None:
     task = this_task(share, subtotals.sums, 1)
-    low = task.stretch * subtotals.chunk
-    source, start = counts.seek(low)
-    with kl.when(start + counts.count(source) >= low + subtotals.chunk):
+    source, start = counts.seek(task.stretch * subtotals.chunk)
+    end = kl.minimum(start + counts.count(source), counts.size)
+    with kl.when(end - start >= subtotals.chunk):
+        part = subtotals.part(task.stretch, start, end)
         for outer in task.each_outer():
             for column in _columns(task, lanes, False):
-                total = _add(column, slab(dy, outer, depth), low, low + subtotals.chunk)
+                total = _add(column, slab(dy, outer, depth), *part)
                 _store(subtotals.sums[outer], task.stretch, column, total)
 
 
@@ -120,7 +121,9 @@ def sum_slices(
             with kl.otherwise():
                 for column in _columns(task, lanes, whole):
                     add = functools.partial(_add, column)
-                    total = slice_sum(add, copies, subtotals, outer, start, end)
+                    total = slice_sum(
+                        add, column.lanes if column else 1, copies, subtotals, outer, start, end
+                    )
                     _store(sums, source, column, total)
 
 
@@ -159,7 +162,7 @@ def by_position(call: Call, target: Target) -> Plan:
     lanes = target.lanes(kl.compute_dtype(dy.dtype))
     lanes *= next((n for n in (4, 2) if dy.is_dense(-1) and layout.columns % (n * lanes) == 0), 1)
     whole = layout.columns % lanes == 0
-    subtotals = plan_subtotals(layout, counts, max(share.span, _LEAST_CHUNK), 1)
+    subtotals = plan_subtotals(layout, counts, max(share.span, _LEAST_CHUNK))
     kernel = sum_slices(dy, dx, subtotals, counts, share, depth=depth, lanes=lanes, whole=whole)
     last = Launch(kernel, share.tasks)
     if subtotals is None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,17 +17,18 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two
 from polykern.core.targets import WARP, Target
 from polykern.ops import prefix
-from polykern.ops.repeat.counts import THREADS, TILE, Counts, pieces
+from polykern.ops.repeat import staging
+from polykern.ops.repeat.counts import THREADS, TILE, Counts, longest_count, pieces, slice_at
 from polykern.ops.repeat.layout import Share, Task, load, slab, this_task
 from polykern.ops.repeat.op import gradient, with_counts
-from polykern.ops.repeat.simt import block_elements
+from polykern.ops.repeat.simt import block_elements, power_of_two_span
 from polykern.ops.repeat.subtotals import Subtotals, plan_subtotals, slice_sum
 from polykern.runtime.operators import Call
 from polykern.runtime.plans import Launch, Plan
 
 _TERMS_PER_THREAD = 32
 """A slice goes to a larger team once each thread would have more terms than this."""
-_CHUNKS_PER_PROCESSOR = 16
+_CHUNKS_PER_PROCESSOR = 12
 _BATCHES_PER_BLOCK = 64
 
 
@@ -101,11 +101,11 @@ class Team(NamedTuple):
         parts = kl.local(part.dtype, THREADS // WARP, self.across, self.lanes)
         parts.store(kl.thread_id() // WARP, lane, 0, part, mask=lane < self.across)
         kl.barrier()
-        found = [
-            parts.load(w, lane % self.across, 0, lanes=self.lanes) for w in range(parts.shape[0])
-        ]
+        total = kl.var(kl.zeros(part.dtype, self.lanes))
+        for warp in kl.loop(parts.shape[0]):
+            total.add(parts.load(warp, lane % self.across, 0, lanes=self.lanes))
         kl.barrier()
-        return sum(found[1:], found[0])
+        return total.get()
 
 
 @kl.kernel
@@ -114,15 +114,14 @@ def sum_chunks(
 ) -> None:
     task = this_task(share, subtotals.sums, 1)
     low = task.stretch * subtotals.chunk
-    high = low + subtotals.chunk
     tile = prefix.first_above(lambda tile: counts.base(tile + 1), 0, counts.tiles - 1, low)
-    with kl.when(counts.base(tile + 1) >= high):
-        bounds = kl.vector(counts.thread_bounds(tile))
-        covers = kl.reduce((bounds[:-1] <= low) & (bounds[1:] >= high), operator.or_)
-        with kl.when(kl.block_reduce(covers.to(kl.i32)) > 0):
+    with kl.when(counts.base(tile + 1) - counts.base(tile) >= subtotals.chunk):
+        _, start, end = slice_at(counts.thread_bounds(tile), low)
+        with kl.when(end - start >= subtotals.chunk):
+            part = subtotals.part(task.stretch, start, end)
             for outer in task.each_outer():
                 for column, real in team.columns(task):
-                    total = team.combine(team.add(column, slab(dy, outer, depth), low, high))
+                    total = team.combine(team.add(column, slab(dy, outer, depth), *part))
                     leads = (team.row == 0) & real
                     subtotals.sums.store(outer, task.stretch, *column, total, mask=leads)
 
@@ -139,50 +138,81 @@ def sum_slices(
     teams: tuple[Team, ...],
 ) -> None:
     task, run = this_task(share, dx, depth), TILE // THREADS
-    starts = kl.local(counts.size.dtype, TILE + 1, aligned=run)
-    tile, low, high = counts.piece(task.stretch, share.span, merged=True)
+    if dy.ndim == dx.ndim == depth + 1:
+        found = staging.short_tile_or_piece(counts, task.stretch, share.span, merged=True)
+    else:
+        found = _piece(counts, task.stretch, share.span)
+    for tile, low, high, short in found:
+        if short:
+            for outer in task.each_outer():
+                scan = functools.partial(counts.short_bounds, tile)
+                sums = staging.add_up(slab(dy, outer, depth), scan, low, high).to(dx.dtype)
+                slab(dx, outer, depth).store(tile * TILE + kl.thread_id() * run, sums)
+        else:
+            _sum_piece(dy, dx, subtotals, counts, task, (tile, low, high), depth, teams)
+
+
+def _piece(
+    counts: Counts, number: kl.Value, span: kl.Value
+) -> Iterator[tuple[kl.Value, kl.Value, kl.Value, bool]]:
+    tile, low, high = counts.piece(number, span, merged=True)
     with kl.when(low < high):
-        bounds = kl.vector(counts.thread_bounds(tile))
-        starts.store(kl.thread_id() * run, bounds[:-1])
-        starts.store(TILE, bounds[-1], mask=kl.thread_id() == THREADS - 1)
-        longest = kl.block_reduce(kl.reduce(bounds[1:] - bounds[:-1], kl.maximum), kl.maximum)
+        yield tile, low, high, False
 
-        slices = kl.minimum(counts.length - tile * TILE, TILE)
-        first, last = kl.var(0), kl.var(slices)
-        with kl.when((low > counts.merged_base(tile)) | (high < counts.merged_base(tile + 1))):
-            for edge, place in (first, low), (last, high):
-                before = place - tile * TILE - 1
-                edge.set(prefix.first_above(lambda at: starts.load(at) + at, 0, slices, before))
 
-        def finish(team: Team, outer: Any, source: kl.Value, start: Any, end: Any) -> None:
-            for column, real in team.columns(task):
-                total = slice_sum(
-                    functools.partial(team.add, column),
-                    slab(dy, outer, depth),
-                    subtotals if team.threads == THREADS else None,
-                    outer,
-                    start,
-                    end,
-                )
-                leads = (team.rows == 1 or team.row == 0) & real
-                total = team.combine(total).to(dx.dtype)
-                slab(dx, outer, depth).store(tile * TILE + source, *column, total, mask=leads)
+def _sum_piece(
+    dy: kl.In,
+    dx: kl.Out,
+    subtotals: Subtotals | None,
+    counts: Counts,
+    task: Task,
+    piece: tuple[kl.Value, kl.Value, kl.Value],
+    depth: int,
+    teams: tuple[Team, ...],
+) -> None:
+    (tile, low, high), run = piece, TILE // THREADS
+    starts = kl.local(counts.size.dtype, TILE + 1, aligned=run)
+    bounds = counts.thread_bounds(tile)
+    starts.store(kl.thread_id() * run, kl.vector(bounds[:-1]))
+    starts.store(TILE, bounds[-1], mask=kl.thread_id() == THREADS - 1)
+    longest = longest_count(bounds)
 
-        small, owned = teams[0], last.get() - first.get()
-        for item in kl.loop(
-            kl.thread_id() // small.threads, owned * task.outers, THREADS // small.threads
-        ):
-            outer, source = kl.divmod(item, owned) if depth else (0, item)
-            source += first.get()
-            start, end = starts.load(source), starts.load(source + 1)
-            with kl.when(end - start <= small.longest):
-                finish(small, task.first_outer + outer, source, start, end)
+    slices = kl.minimum(counts.length - tile * TILE, TILE)
+    first, last = kl.var(0), kl.var(slices)
+    with kl.when((low > counts.merged_base(tile)) | (high < counts.merged_base(tile + 1))):
+        for edge, place in (first, low), (last, high):
+            before = place - tile * TILE - 1
+            edge.set(prefix.first_above(lambda at: starts.load(at) + at, 0, slices, before))
 
-        for smaller, team in itertools.pairwise(teams):
-            with kl.when((longest > smaller.longest) & (owned > 0)):
-                for found in _long_slices(starts, first.get(), last.get(), smaller.longest, team):
-                    for outer in task.each_outer():
-                        finish(team, outer, *found)
+    def finish(team: Team, outer: Any, source: kl.Value, start: Any, end: Any) -> None:
+        for column, real in team.columns(task):
+            total = slice_sum(
+                functools.partial(team.add, column),
+                team.lanes,
+                slab(dy, outer, depth),
+                subtotals if team.threads == THREADS else None,
+                outer,
+                start,
+                end,
+            )
+            leads = (team.rows == 1 or team.row == 0) & real
+            total = team.combine(total).to(dx.dtype)
+            slab(dx, outer, depth).store(tile * TILE + source, *column, total, mask=leads)
+
+    small, owned = teams[0], last.get() - first.get()
+    items = owned * task.outers
+    for item in kl.loop(kl.thread_id() // small.threads, items, THREADS // small.threads):
+        outer, source = kl.divmod(item, owned) if depth else (0, item)
+        source += first.get()
+        start, end = starts.load(source), starts.load(source + 1)
+        with kl.when(end - start <= small.longest):
+            finish(small, task.first_outer + outer, source, start, end)
+
+    for smaller, team in itertools.pairwise(teams):
+        with kl.when((longest > smaller.longest) & (owned > 0)):
+            for found in _long_slices(starts, first.get(), last.get(), smaller.longest, team):
+                for outer in task.each_outer():
+                    finish(team, outer, *found)
 
 
 def _long_slices(
@@ -207,14 +237,15 @@ def _long_slices(
 def by_teams(call: Call, target: Target) -> Plan:
     layout, counts = call.layout, call.counts
     lanes = math.gcd(target.lanes(layout.read.dtype), layout.columns)
-    dy, dx, depth = layout.read.aligned(lanes), layout.written.aligned(lanes), layout.depth
+    dy, dx = (view.aligned(lanes if layout.has_columns else 8) for view in layout[:2])
+    depth = layout.depth
     across = min(floor_power_of_two(2 * layout.columns // lanes - 1), WARP)
     sizes = sorted({across, WARP, THREADS})
     teams = tuple(Team(threads, across, lanes) for threads in sizes)
 
     positions, width = counts.size + counts.length, min(layout.columns, across * lanes)
-    elements = block_elements(layout, positions, target)
-    span = clamp(elements // width, 1, positions)
+    elements = 2 * block_elements(layout, positions, target)
+    span = power_of_two_span(elements // width, positions)
     # A block should have slices for all its rows, which takes more columns or outer indices.
     spare = max(elements // (width * span), 1)
     width = min(width * spare, layout.columns)
@@ -223,7 +254,9 @@ def by_teams(call: Call, target: Target) -> Plan:
     share = Share(outers, span, width, layout.outers, stretches, layout.columns)
 
     blocks = ceil_div(_CHUNKS_PER_PROCESSOR * target.processors, math.prod(share.groups))
-    subtotals = plan_subtotals(layout, counts, max(span, counts.size // blocks), teams[-1].rows)
+    # Only the largest team looks for subtotals.
+    chunk = max(ceil_div(counts.size, blocks), span // 8, teams[-2].longest + 1)
+    subtotals = plan_subtotals(layout, counts, chunk)
     kernel = sum_slices(dy, dx, subtotals, counts, share, depth=depth, teams=teams)
     last = Launch(kernel, share.tasks, THREADS)
     if subtotals is None:

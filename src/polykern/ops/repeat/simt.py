@@ -1,7 +1,8 @@
 """Repeating on a GPU. A block takes a piece of the output, one window of positions at a time.
 
 Each slice marks the position of its first copy with its number, and a running maximum carries the
-marks on to the other copies. That costs the same whatever the counts are.
+marks on to the other copies. That costs the same whatever the counts are. Scalars have two quicker
+ways, for a tile that has only short slices and for a piece that lies within a single slice.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ from __future__ import annotations
 import math
 
 from polykern import lang as kl
-from polykern.core.integers import clamp, floor_power_of_two, round_up
+from polykern.core.integers import clamp, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
-from polykern.ops.repeat.counts import THREADS, TILE, Counts, pieces
+from polykern.ops.repeat import staging
+from polykern.ops.repeat.counts import THREADS, TILE, Counts, pieces, slice_at
 from polykern.ops.repeat.layout import Layout, Share, Task, load, slab, this_task
 from polykern.ops.repeat.op import forward, to_index, with_counts
 from polykern.runtime.operators import Call
@@ -21,8 +23,8 @@ from polykern.runtime.plans import Launch, Plan
 
 _MARKS_PER_THREAD = 16
 _LOADS_IN_FLIGHT = 4
-_BLOCKS_PER_PROCESSOR = 16
-_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 8 << 10, 64 << 10
+_BLOCKS_PER_PROCESSOR = 4
+_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 8 << 10, 128 << 10
 
 
 def block_elements(layout: Layout, positions: int, target: Target) -> int:
@@ -33,28 +35,70 @@ def block_elements(layout: Layout, positions: int, target: Target) -> int:
     return clamp(even, _LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES) // itemsize
 
 
+def power_of_two_span(wanted: int, positions: int) -> int:
+    return floor_power_of_two(clamp(wanted, 1, 2 * positions - 1))
+
+
 @kl.kernel
-def repeat_windows(
+def repeat_items(
     x: kl.In | None, y: kl.Out, counts: Counts, share: Share, *, depth: int, lanes: int, run: int
 ) -> None:
-    """A thread scans `run` marks, and stores `lanes` columns, or else `lanes` positions."""
+    """A thread scans `run` marks, and moves `lanes` columns at a time."""
     task, window = this_task(share, y, depth), THREADS * run
-    along_positions = y.ndim == depth + 1 and run > 1
     marks = kl.local(kl.u16, window, aligned=8)
     tile, low, high = counts.piece(task.stretch, share.span)
     with kl.when(low < high):
         bounds = counts.thread_bounds(tile)
-        for origin in kl.loop(low & -lanes if along_positions else low, high, window):
+        for origin in kl.loop(low, high, window):
             _find_sources(marks, bounds, origin, run)
-            if along_positions:
-                for outer in task.each_outer():
-                    sources = None if x is None else slab(x, outer, depth)
-                    row = slab(y, outer, depth).at(origin)
-                    _copy_scalars(sources, row, marks, tile, low - origin, high - origin, lanes)
-            else:
-                size = kl.minimum(high - origin, window)
-                _copy_items(x, y, marks, tile, origin, size, task, depth, lanes)
+            size = kl.minimum(high - origin, window)
+            _copy_items(x, y, marks, tile, origin, size, task, depth, lanes)
             kl.barrier()
+
+
+@kl.kernel
+def repeat_scalars(x: kl.In | None, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
+    """With no x, a slice's value is its number."""
+    task, lanes = this_task(share, y, depth), kl.target().lanes(y.dtype)
+    marks = kl.local(kl.u16, THREADS * _MARKS_PER_THREAD, aligned=8)
+
+    def values(outer: kl.Index, tile: kl.Value, numbers: kl.Value) -> kl.Value:
+        if x is None:
+            return (numbers + tile * TILE).to(y.dtype)
+        if x.ndim > depth + 1:
+            return load(slab(x, outer, depth), numbers + tile * TILE)
+        return slab(x, outer, depth).at(tile * TILE).load(numbers)
+
+    def own_values(outer: kl.Index, tile: kl.Value) -> kl.Value:
+        run = TILE // THREADS
+        if x is not None and x.ndim == depth + 1:
+            return slab(x, outer, depth).load(tile * TILE + kl.thread_id() * run, lanes=run)
+        return values(outer, tile, kl.iota(tile.dtype, run) + kl.thread_id() * run)
+
+    for tile, low, high, short in staging.short_tile_or_piece(counts, task.stretch, share.span):
+        if short:
+            for outer in task.each_outer():
+                own = own_values(outer, tile)
+                staging.spread(own, slab(y, outer, depth), counts.short_bounds(tile), low, high)
+            continue
+        bounds, mine = counts.thread_bounds(tile), kl.thread_id() * lanes
+        number, _, end = slice_at(bounds, low)
+        with kl.when(end >= high):
+            for outer in task.each_outer():
+                copies = kl.splat(values(outer, tile, number), lanes)
+                for place in kl.loop((low & -lanes) + mine, high, THREADS * lanes):
+                    staging.store_within(slab(y, outer, depth), place, copies, low, high)
+        with kl.otherwise():
+            for origin in kl.loop(low & -lanes, high, marks.shape[0]):
+                _find_sources(marks, bounds, origin, _MARKS_PER_THREAD)
+                for outer in task.each_outer():
+                    row = slab(y, outer, depth)
+                    for first in range(0, marks.shape[0], THREADS * lanes):
+                        # Every mark names a slice that exists, so only the stores need a guard.
+                        numbers = marks.load(first + mine, lanes=lanes).to(tile.dtype)
+                        copies = values(outer, tile, numbers)
+                        staging.store_within(row, origin + first + mine, copies, low, high)
+                kl.barrier()
 
 
 def _find_sources(marks: kl.Out, bounds: list[kl.Value], origin: kl.Value, run: int) -> None:
@@ -71,35 +115,6 @@ def _find_sources(marks: kl.Out, bounds: list[kl.Value], origin: kl.Value, run: 
     latest = prefix.prefix_sums([found[step] for step in range(run)], 0, kl.maximum)[0]
     marks.store(mine, kl.vector(latest[1:]).to(kl.u16))
     kl.barrier()
-
-
-def _copy_scalars(
-    sources: kl.In | None,
-    row: kl.Out,
-    marks: kl.In,
-    tile: kl.Value,
-    low: kl.Value,
-    high: kl.Value,
-    lanes: int,
-) -> None:
-    """Every mark names a slice that exists, so only the stores need guarding."""
-    places = [first + kl.thread_id() * lanes for first in range(0, marks.shape[0], THREADS * lanes)]
-    vectors = []
-    for place in places:
-        numbers = marks.load(place, lanes=lanes).to(tile.dtype)
-        if sources is None:
-            vectors.append((numbers + tile * TILE).to(row.dtype))
-        elif sources.ndim == 1:
-            vectors.append(sources.at(tile * TILE).load(numbers))
-        else:
-            vectors.append(load(sources, numbers + tile * TILE))
-    for place, values in zip(places, vectors, strict=True):
-        with kl.when((place >= low) & (place + lanes <= high)):
-            row.store(place, values)
-        with kl.otherwise(), kl.when(place < high):
-            for lane in range(lanes):
-                inside = (place + lane >= low) & (place + lane < high)
-                row.store(place + lane, values[lane], mask=inside)
 
 
 def _copy_items(
@@ -136,23 +151,21 @@ def _copy_items(
 
 def _plan(call: Call, x: View | None, target: Target) -> Plan:
     layout, counts = call.layout, call.counts
-    y, widest = layout.written, target.lanes(layout.written.dtype)
-    elements, window = block_elements(layout, counts.size, target), THREADS * _MARKS_PER_THREAD
-    run = lanes = width = 1
-    if layout.has_columns:
-        lanes = math.gcd(widest, layout.columns)
-        width = min(layout.columns, floor_power_of_two(elements) // 8)
-    span = clamp(elements // width, 1, counts.size)
-    if not layout.has_columns and span >= window // 4:
-        run, lanes, span = _MARKS_PER_THREAD, widest, round_up(span, window)
-    elif layout.has_columns and span > THREADS:
-        run = 4
-    outers = clamp(elements // (width * span), 1, layout.outers)
+    y, depth, window = layout.written, layout.depth, THREADS * _MARKS_PER_THREAD
+    elements = block_elements(layout, counts.size, target)
+    width = min(layout.columns, floor_power_of_two(elements) // 8)
+    span = power_of_two_span(elements // width, counts.size)
+    long_scalars = not layout.has_columns and span >= window // 4
+    span = max(span, window) if long_scalars else span
+    outers = clamp(elements // (width * min(span, counts.size)), 1, layout.outers)
     share = Share(outers, span, width, layout.outers, pieces(counts, span), layout.columns)
-    x = x.aligned(lanes) if x and layout.has_columns else x
-    kernel = repeat_windows(
-        x, y.aligned(lanes), counts, share, depth=layout.depth, lanes=lanes, run=run
-    )
+    lanes = target.lanes(y.dtype)
+    if long_scalars:
+        kernel = repeat_scalars(x and x.aligned(8), y.aligned(lanes), counts, share, depth=depth)
+    else:
+        lanes, run = math.gcd(lanes, layout.columns), 4 if span > THREADS else 1
+        x, y = x and x.aligned(lanes), y.aligned(lanes)
+        kernel = repeat_items(x, y, counts, share, depth=depth, lanes=lanes, run=run)
     return with_counts(call, target, Launch(kernel, share.tasks, THREADS))
 
 

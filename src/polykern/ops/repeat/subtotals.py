@@ -1,7 +1,7 @@
 """How the gradient shares out a huge count.
 
-A first launch sums each aligned chunk of positions that one slice covers entirely. The task that
-owns the slice then adds those subtotals to what is left at the two ends.
+The positions are cut into chunks. A first launch sums the slices that are at least a chunk long, in
+one part for each chunk that begins within them. The task that owns such a slice adds up its parts.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import compute_dtype
-from polykern.core.integers import ceil_div, round_up
+from polykern.core.integers import ceil_div
 from polykern.core.views import View
 from polykern.ops.repeat.counts import Counts
 from polykern.ops.repeat.layout import Layout
@@ -28,21 +28,27 @@ class Subtotals(NamedTuple):
     """(outer, chunk), and then the columns if there are any."""
     chunk: Any
 
+    def part(self, number: kl.Value, start: kl.Value, end: kl.Value) -> tuple[kl.Value, kl.Value]:
+        """The positions that a chunk sums. The first part also has what comes before its chunk."""
+        low = number * self.chunk
+        return kl.where(low - self.chunk < start, start, low), kl.minimum(low + self.chunk, end)
 
-def plan_subtotals(layout: Layout, counts: Counts, chunk: int, multiple: int) -> Subtotals | None:
-    """Chunks of at least `chunk` positions, or None if no slice can cover two."""
+
+def plan_subtotals(layout: Layout, counts: Counts, chunk: int) -> Subtotals | None:
+    """Chunks of at least `chunk` positions, or None if no slice can be as long as two."""
     real = compute_dtype(layout.read.dtype)
     room = _SCRATCH_BYTES + _SCRATCH_BYTES_PER_COUNT * counts.length * (counts.each is None)
     most = room // (layout.outers * layout.columns * real.itemsize)
-    chunk = round_up(max(chunk, ceil_div(counts.size, max(most, 1)), 1), multiple)
+    chunk = max(chunk, ceil_div(counts.size, max(most, 1)))
     if (counts.size if counts.each is None else counts.each) < 2 * chunk:
         return None
-    shape = [layout.outers, counts.size // chunk, *[layout.columns] * layout.has_columns]
+    shape = [layout.outers, ceil_div(counts.size, chunk), *[layout.columns] * layout.has_columns]
     return Subtotals(View.dense("subtotals", real, shape), chunk)
 
 
 def slice_sum(
     add: Adder,
+    lanes: int,
     dy: kl.In,
     subtotals: Subtotals | None,
     outer: kl.Index,
@@ -52,8 +58,10 @@ def slice_sum(
     """The sum of a slab of dy over one slice's copies."""
     if subtotals is None:
         return add(dy, start, end)
-    chunk = subtotals.chunk
-    first = kl.divmod(start + chunk - 1, chunk)[0]
-    last = kl.maximum(kl.divmod(end, chunk)[0], first)
-    ends = add(dy, start, kl.minimum(first * chunk, end)) + add(dy, last * chunk, end)
-    return ends + add(subtotals.sums[outer], first, last)
+    chunk, total = subtotals.chunk, kl.var(kl.zeros(subtotals.sums.dtype, lanes))
+    with kl.when(end - start < chunk):
+        total.set(add(dy, start, end))
+    with kl.otherwise():
+        first, last = (kl.divmod(edge + chunk - 1, chunk)[0] for edge in (start, end))
+        total.set(add(subtotals.sums[outer], first, last))
+    return total.get()

@@ -46,9 +46,7 @@ def draw(
     caller = "categorical"
     options.dtype(caller, "the dtype of weights", weights.dtype, FLOATS)
     if weights.ndim == 0 or weights.shape[-1] == 0:
-        raise ValueError(
-            f"{caller}: weights need at least one category, got shape {weights.shape}"
-        )
+        raise ValueError(f"{caller}: weights need at least one category, got shape {weights.shape}")
     batch, length = weights.shape[:-1], weights.shape[-1]
     if samples > length and not replacement:
         raise ValueError(

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -44,16 +44,28 @@ def item_lanes() -> int:
     return TILE // WARP if kl.target().model == "simt" else 8
 
 
-def live_items(
+def runs_of(tile: kl.Value, length: kl.Value) -> Iterable[kl.Value]:
+    """Where this thread's runs of items start. On a GPU a warp has a tile, and a thread one run."""
+    if kl.target().model == "simt":
+        return [tile * TILE + kl.thread_id() % WARP * item_lanes()]
+    return kl.loop(tile * TILE, kl.minimum((tile + 1) * TILE, length), item_lanes())
+
+
+def live_items(row: Any, cut: Cut, length: kl.Value, *share: kl.Index) -> Iterator[kl.Value]:
+    for tile in live_tiles(row, cut, length, *share):
+        yield from runs_of(tile, length)
+
+
+def live_tiles(
     row: Any, cut: Cut, length: kl.Value, part: kl.Index, parts: kl.Index
 ) -> Iterator[kl.Value]:
-    """The start of each run of items, in those of a part's tiles whose best item the cut keeps."""
+    """Those of a part's tiles whose best item the cut keeps."""
     tiles = (length + TILE - 1) // TILE
     if kl.target().model != "simt":
         share = kl.divmod(tiles + parts - 1, parts)[0]
         for tile in kl.loop(part * share, kl.minimum((part + 1) * share, tiles)):
             with kl.when(cut.keeps(row.tile_keys(tile, 1), tile * TILE)):
-                yield from kl.loop(tile * TILE, kl.minimum((tile + 1) * TILE, length), item_lanes())
+                yield tile
         return
     # The lanes of a warp test a tile each, and then all go through those that passed.
     warp, lane = kl.divmod(part * kl.thread_count() + kl.thread_id(), WARP)
@@ -66,7 +78,7 @@ def live_items(
             lowest = waiting.get() & -waiting.get()
             waiting.set(waiting.get() ^ lowest)
             owner = (lowest.to(kl.f32).bitcast(kl.i32) >> 23) - 127
-            yield (first + owner.to(first.dtype) * warps) * TILE + lane * item_lanes()
+            yield first + owner.to(first.dtype) * warps
 
 
 class _Histogram:

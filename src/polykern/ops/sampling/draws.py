@@ -8,7 +8,8 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -25,7 +26,7 @@ SECTION = 2048
 GROUP = 16
 GROUPS = TILE // GROUP
 
-_RUN = 8
+_RUN = 4
 _UNIT = 2.0**51
 """What a section's heaviest entry counts as, so that the section's total fits 62 bits."""
 _COUNTERS_PER_DRAW = 4
@@ -62,12 +63,22 @@ def total_sections(
     row, first = Row(rows, number, cuts), section * SECTION
     last = kl.minimum(first + SECTION, below.peaks.shape[1])
 
-    def runs() -> Iterator[tuple[kl.Span, kl.Value, kl.Value]]:
-        for batch in kl.loop(first, last, kl.thread_count() * _RUN):
-            start = batch + prefix.thread() * _RUN
-            span = kl.Span(start, _RUN, last - start)
-            sums = below.sums.load(number, span)
-            yield span, kl.where(sums > 0, below.peaks.load(number, span), row.empty), sums
+    def entries(batch: kl.Value) -> tuple[kl.Span, kl.Value, kl.Value]:
+        start = batch + prefix.thread() * _RUN
+        span = kl.Span(start, _RUN, last - start)
+        sums = below.sums.load(number, span)
+        return span, kl.where(sums > 0, below.peaks.load(number, span), row.empty), sums
+
+    held = [entries(first)] if kl.thread_count() > 1 else None  # a block has a section in registers
+
+    def runs() -> Iterable[tuple[kl.Span, kl.Value, kl.Value]]:
+        return held or map(entries, kl.loop(first, last, _RUN))
+
+    if results is not None:  # the searches are quicker in local memory
+        size = kl.thread_count() * _RUN if held else SECTION
+        ends = kl.local(i64, size, aligned=_RUN)
+        below = below._replace(ends=replace(ends, shape=below.ends.shape, strides=(0, 1)))
+        levels = [*levels[:depth], below, above]
 
     highest = kl.var(kl.constant(row.empty, rows.real, _RUN))
     for _, peaks, _ in runs():
@@ -162,11 +173,12 @@ class _Section:
 
 
 def _group_masses(row: Row, tile: kl.Value, peak: kl.Value) -> kl.Value:
-    found = kl.var(kl.zeros(peak.dtype, GROUPS))
-    for start in kl.loop(tile * TILE, (tile + 1) * TILE, 2 * GROUP):
-        masses = row.masses(row.values([start], 2 * GROUP), peak)
-        pair = kl.vector([kl.sum(masses[:GROUP]), kl.sum(masses[GROUP:])])
-        found.set(kl.concat([found.get()[2:], pair]))
+    # A GPU's thread waits once for each step, so it takes fewer and wider ones.
+    found, step = kl.var(kl.zeros(peak.dtype, GROUPS)), 4 if kl.thread_count() > 1 else 2
+    for start in kl.loop(tile * TILE, (tile + 1) * TILE, step * GROUP):
+        masses = row.masses(row.values([start], step * GROUP), peak)
+        sums = [kl.sum(masses[at : at + GROUP]) for at in range(0, masses.lanes, GROUP)]
+        found.set(kl.concat([found.get()[step:], kl.vector(sums)]))
     return found.get()
 
 
@@ -208,7 +220,7 @@ def _draw(
 def section_threads(entries: int, target: Target) -> int:
     if target.model != "simt":
         return 1
-    return WARP if entries <= WARP * _RUN else SECTION // _RUN
+    return next(n for n in (WARP, 256, SECTION // _RUN) if n * _RUN >= min(entries, SECTION))
 
 
 def total_levels(

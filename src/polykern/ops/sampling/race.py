@@ -15,10 +15,8 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import f64, i64, u16, u32, u64
-from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops import prefix
 from polykern.ops.sampling import cuts as selection
 from polykern.ops.sampling import exact
 from polykern.ops.sampling.draws import Results, each_item, launch_items
@@ -29,7 +27,6 @@ from polykern.runtime.plans import Launch
 
 _FIRST_TILE_COUNTER = 1 << 62
 _LATEST = 1e300
-_MOST_TILES_PER_TASK = 16
 
 
 class ByArrival(NamedTuple):
@@ -69,8 +66,16 @@ class _RacingRow:
         return load_runs(self._tile_keys, [start], lanes, 0, u64)
 
     def items(self, start: kl.Value, lanes: int) -> tuple[kl.Value, None]:
-        high, low = (load_runs(part, [start], lanes, 0, u64) for part in (self._high, self._low))
-        return high << 16 | low, None
+        def keys(length: kl.Value | None) -> kl.Value:
+            span = kl.Span(start, lanes, length)
+            return self._high.load(span).to(u64) << 16 | self._low.load(span).to(u64)
+
+        found, left = kl.var(kl.zeros(u64, lanes)), self._high.shape[0] - start
+        with kl.when(left >= lanes):
+            found.set(keys(None))
+        with kl.otherwise():
+            found.set(keys(left))
+        return found.get(), None
 
 
 def _key(log_time: kl.Value) -> kl.Value:
@@ -78,65 +83,86 @@ def _key(log_time: kl.Value) -> kl.Value:
     return kl.where(log_time < math.inf, exact.ordered_bits(-log_time) >> 16, 0)
 
 
-def _log_time(row: Row, counter: kl.Value, values: kl.Value, peak: kl.Value) -> kl.Value:
-    log_wait = exact.log2(-exact.log2(row.uniforms(counter)[0]))
-    log_rate = greater(row.log_masses(values.to(f64), peak.to(f64)), -_LATEST)
-    return kl.where(values > row.empty, log_wait - log_rate, math.inf)
+def _time(key: kl.Value) -> kl.Value:
+    """The logarithm that a key stands for."""
+    bits = key << 16
+    return -kl.where(bits >> 63 != 0, bits ^ 1 << 63, ~bits).bitcast(f64)
 
 
-def _tile_time(row: Row, tiles: Level, whole: Level, tile: kl.Value) -> kl.Value:
-    number = row.number
-    peak, total = tiles.peaks.load(number, tile), tiles.sums.load(number, tile)
-    time = _log_time(row, tile.to(i64) + _FIRST_TILE_COUNTER, peak, whole.peaks.load(number, 0))
-    runs = (total > 0) & (whole.sums.load(number, 0) > 0)
-    return kl.where(runs, time - exact.log2(total.to(f64)), math.inf)
+def _last_time(cut: Cut) -> kl.Value:
+    """A time by which all the tiles that a cut keeps have arrived."""
+    time = _time(cut.key)
+    return kl.where(time == time, time, math.inf)
+
+
+def _log_time(row: Row, uniform: kl.Value, values: kl.Value, peak: kl.Value) -> kl.Value:
+    wait = -exact.log2(uniform)
+    if row.rows.logits or row.temperature is not None or values.dtype is f64:
+        log_rate = greater(row.log_masses(values.to(f64), peak.to(f64)), -_LATEST)
+        time = exact.log2(wait) - log_rate
+    else:  # float64 has room for this quotient, which saves two logarithms
+        time = exact.log2(wait / kl.where(values > 0, values, 1.0).to(f64))
+    return kl.where(values > row.empty, time, math.inf)
 
 
 @kl.kernel
 def race_tiles(rows: Rows, tiles: Level, whole: Level, tile_keys: kl.Out) -> None:
     for item in each_item(math.prod(tile_keys.shape)):
         number, tile = kl.divmod(item, tile_keys.shape[1])
-        tile_keys.store(number, tile, _key(_tile_time(Row(rows, number), tiles, whole, tile)))
+        peak, total = tiles.peaks.load(number, tile), tiles.sums.load(number, tile)
+        row = Row(rows, number)
+        uniform = row.uniforms(tile.to(i64) + _FIRST_TILE_COUNTER)[0]
+        time = _log_time(row, uniform, peak, whole.peaks.load(number, 0))
+        runs = (total > 0) & (whole.sums.load(number, 0) > 0)
+        tile_keys.store(number, tile, kl.where(runs, _key(time - exact.log2(total.to(f64))), 0))
 
 
 @kl.kernel
 def race_items(
-    rows: Rows,
-    tiles: Level,
-    whole: Level,
-    filters: kl.In | None,
-    race: ByArrival,
-    cuts: kl.In,
-    share: kl.Value,
+    rows: Rows, whole: Level, filters: kl.In | None, race: ByArrival, cuts: kl.In, parts: kl.Value
 ) -> None:
-    number, group = kl.divmod(kl.task_id(), kl.divmod(race.tiles + share - 1, share)[0])
-    row, cut = Row(rows, number, filters), Cut.load(cuts, number)
-    lanes = 1 if kl.thread_count() > 1 else 8
-    free_times = kl.local(f64, TILE)
-    for tile in kl.loop(group * share, kl.minimum((group + 1) * share, race.tiles)):
-        tile_key, first = race.tile_keys.load(number, tile), tile * TILE
-        size, peak = kl.minimum(race.length - first, TILE), whole.peaks.load(number, 0)
-        places = prefix.thread() * lanes, size, kl.thread_count() * lanes
-        with kl.when(cut.keeps(tile_key, first)):
-            least = kl.var(kl.constant(math.inf, f64, lanes))
-            for place in kl.loop(*places):
-                counters = (first + place).to(i64) + kl.iota(i64, lanes)
-                times = _log_time(row, counters, row.values([first + place], lanes), peak)
-                free_times.store(place, times)
-                least.set(kl.minimum(least.get(), times))
-            soonest = kl.block_reduce(kl.reduce(least.get(), kl.minimum), kl.minimum)
-            start = _tile_time(row, tiles, whole, tile)
-            for place in kl.loop(*places):
-                times = free_times.load(place, lanes=lanes)
-                top = greater(times, start)
-                delay = exact.exp2(times - top) - exact.exp2(kl.minimum(soonest - top, 0.0))
-                shifted = top + exact.log2(exact.exp2(start - top) + greater(delay, 0.0))
-                # The tile's first item has exactly the tile's key, and no item has a better one.
-                keys = kl.minimum(kl.maximum(_key(shifted), 1), tile_key)
-                keys = kl.where(times == soonest, tile_key, kl.where(times < math.inf, keys, 0))
-                span = kl.Span(first + place, lanes, size - place)
+    number, part = kl.divmod(kl.task_id(), parts)
+    row, cut, peak = Row(rows, number, filters), Cut.load(cuts, number), whole.peaks.load(number, 0)
+    lanes, on_gpu = selection.item_lanes(), kl.thread_count() > 1
+    stored = None if on_gpu else kl.local(f64, TILE)
+    for tile in selection.live_tiles(race.row(number), cut, race.length, part, parts):
+        least = kl.var(kl.constant(math.inf, f64, lanes))
+        for start in selection.runs_of(tile, race.length):
+            uniforms = row.uniforms((start >> 1).to(i64) + kl.iota(i64, lanes // 2))
+            times = _log_time(row, kl.interleave(uniforms), row.values([start], lanes), peak)
+            least.set(_lesser(least.get(), times))
+            if stored is not None:
+                stored.store(start % TILE, times)
+        soonest = kl.reduce(least.get(), _lesser)
+        soonest = kl.warp_reduce(soonest, _lesser) if on_gpu else soonest
+        tile_key = race.tile_keys.load(number, tile)
+        for start in selection.runs_of(tile, race.length):
+            times = times if stored is None else stored.load(start % TILE, lanes=lanes)
+            # A warp has few items that matter, so its threads take them one at a time.
+            pieces = [times[lane] for lane in range(lanes)] if on_gpu else [times]
+            keys = kl.concat([_shifted_keys(each, soonest, tile_key, cut) for each in pieces])
+            for span in kl.spans(kl.minimum(start + lanes, race.length), lanes, start):
                 race.high.store(number, span, (keys >> 16).to(u32))
                 race.low.store(number, span, keys.to(u16))
+
+
+def _lesser(left: kl.Value, right: kl.Value) -> kl.Value:
+    return kl.where(left < right, left, right)
+
+
+def _shifted_keys(times: kl.Value, soonest: kl.Value, tile_key: kl.Value, cut: Cut) -> kl.Value:
+    """The tile's first item has exactly the tile's key, and no item has a better one."""
+    keys = kl.var(kl.where(times == soonest, tile_key, 0))
+    # Well after both the tile's first item and the last tile, an item cannot win.
+    hopeless = greater(soonest, _last_time(cut)) + 2
+    matters = (times != soonest) & (times <= hopeless) & (times < math.inf)
+    with kl.when(exact.any_lane(matters)):
+        start = _time(tile_key)
+        top = greater(times, start)
+        delay = exact.exp2(times - top) - exact.exp2(soonest - top)
+        shifted = top + exact.log2(exact.exp2(start - top) + greater(delay, 0.0))
+        keys.set(kl.where(matters, kl.minimum(_key(shifted), tile_key), keys.get()))
+    return keys.get()
 
 
 @kl.kernel
@@ -170,16 +196,14 @@ def draw_by_race(
         take(u16, count, rows.length).aligned(4),
         samples,
     )
-    cuts, on_gpu = take(i64, count, 3), target.model == "simt"
-    share = min(ceil_div(per_row, samples), _MOST_TILES_PER_TASK) if on_gpu else 64
-    items = race_items(rows, tiles, whole, filters, race, cuts, share)
-    parts = selection.parts_of_row(count, rows.length, target)
+    cuts, parts = take(i64, count, 3), selection.parts_of_row(count, rows.length, target)
+    shape = count * parts, selection.row_threads(rows.length, target)
     gather = gather_winners(race, cuts, results.indices, parts)
     return [
         launch_items(tiles.peaks.size, race_tiles(rows, tiles, whole, race.tile_keys), target),
         *selection.select(race, cuts, "tiles", take, target),
-        Launch(items, count * ceil_div(per_row, share), TILE if on_gpu else 1),
+        Launch(race_items(rows, whole, filters, race, cuts, parts), *shape),
         *selection.select(race, cuts, "count", take, target),
-        Launch(gather, count * parts, selection.row_threads(rows.length, target)),
+        Launch(gather, *shape),
         *put_in_order(race, cuts, results, target),
     ]

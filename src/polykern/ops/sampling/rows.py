@@ -173,6 +173,6 @@ class Row:
         return [kl.uniform(each, f64) for each in bits]
 
 
-def greater(left: kl.Value, right: kl.Value) -> kl.Value:
+def greater(left: kl.Value, right: kl.Value | float) -> kl.Value:
     """The maximum in one instruction, where NaN is found by other means."""
     return kl.where(left > right, left, right)

@@ -1,0 +1,119 @@
+"""Short slices of scalars on a GPU, by way of shared memory.
+
+Each thread has a few neighbouring slices and goes through their copies one by one, in a window
+that the whole block moves to or from the array in full vectors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from polykern import lang as kl
+from polykern.ops.repeat.counts import THREADS, Counts
+
+_MOST_ELEMENTS, _MOST_BYTES = 8192, 32 << 10
+_UNROLLED = 4
+
+
+def _window(dtype: kl.DType) -> kl.Array:
+    size = min(_MOST_ELEMENTS, _MOST_BYTES // dtype.itemsize)
+    return kl.local(dtype, size, aligned=kl.target().lanes(dtype))
+
+
+def short_tile_or_piece(
+    counts: Counts, number: kl.Value, span: kl.Value, *, merged: bool = False
+) -> Iterator[tuple[kl.Value, kl.Value, kl.Value, bool]]:
+    """Like `Counts.piece`, but the first piece of a short tile is all of it, and is marked True.
+
+    Such a piece is known from the tile's summary, so all its other loads can start at once.
+    """
+    own = kl.minimum(number, counts.tiles - 1)
+    low, high = counts.base(own), counts.base(own + 1)
+    with kl.when((number == own) & counts.is_short(own)):
+        yield own, low, high, True
+    with kl.otherwise():
+        tile, low, high = counts.piece(number, span, merged=merged)
+        with kl.when((low < high) & ~counts.is_short(tile)):
+            yield tile, low, high, False
+
+
+def _each_copy(
+    window: kl.Array, bounds: list[kl.Value], origin: kl.Value
+) -> Iterator[tuple[int, kl.Array]]:
+    """The copies that lie in the window: which of the thread's slices, and where."""
+    places = kl.minimum(kl.maximum(kl.vector(bounds) - origin, 0), window.shape[0])
+    counts = places[1:] - places[:-1]
+    for first in kl.loop(0, kl.reduce(counts, kl.maximum), _UNROLLED):
+        for copy in range(_UNROLLED):
+            for number in range(counts.lanes):
+                with kl.when(counts[number] - first > copy):
+                    yield number, window.at(places[number] + first).at(copy)
+
+
+def store_within(
+    row: kl.Out, place: kl.Value, values: kl.Value, low: kl.Value, high: kl.Value
+) -> None:
+    """Store those lanes of a vector that fall in [low, high)."""
+    with kl.when((place >= low) & (place + values.lanes <= high)):
+        row.store(place, values)
+    with kl.otherwise(), kl.when(place < high):
+        for lane in range(values.lanes):
+            row.store(place + lane, values[lane], mask=kl.within(place + lane - low, high - low))
+
+
+def spread(
+    values: kl.Value, row: kl.Out, bounds: list[kl.Value], low: kl.Value, high: kl.Value
+) -> None:
+    """Fill [low, high) with copies of each thread's values."""
+    window, lanes = _window(row.dtype), kl.target().lanes(row.dtype)
+    for origin in kl.loop(low & -lanes, high, window.shape[0]):
+        for number, copy in _each_copy(window, bounds, origin):
+            copy.store(0, values[number])
+        kl.barrier()
+        part = row.at(origin)
+        first, size = kl.maximum(low - origin, 0), kl.minimum(high - origin, window.shape[0])
+        inside = first + lanes - 1 & -lanes, size & -lanes
+        for place in kl.loop(inside[0] + kl.thread_id() * lanes, inside[1], THREADS * lanes):
+            part.store(place, window.load(place, lanes=lanes))
+        # Two short ends are left, on either side of the whole vectors.
+        place = kl.thread_id() + kl.where(kl.thread_id() < lanes, first, inside[1] - lanes)
+        is_head = (kl.thread_id() < lanes) & (place < inside[0])
+        is_tail = (kl.thread_id() >= lanes) & (place >= inside[0])
+        with kl.when((is_head | is_tail) & (place < size)):
+            part.store(place, window.load(place))
+        kl.barrier()
+
+
+def _fetch(row: kl.In, window: kl.Out, origin: kl.Value, high: kl.Value) -> None:
+    lanes = kl.target().lanes(row.dtype)
+    part, size = row.at(origin), kl.minimum(high - origin, window.shape[0])
+    whole = kl.minimum(size + lanes - 1, row.shape[0] - origin) & -lanes
+    places = [
+        first + kl.thread_id() * lanes for first in range(0, window.shape[0], THREADS * lanes)
+    ]
+    vectors = [part.load(place, lanes=lanes, mask=place < whole) for place in places]
+    for place, vector in zip(places, vectors, strict=True):
+        window.store(place, vector)
+    with kl.when(whole < size):  # the array ends within a vector
+        kl.barrier()
+        tail = whole + kl.thread_id()
+        window.store(tail, part.load(tail, mask=tail < size), mask=tail < size)
+
+
+def add_up(
+    row: kl.In, bounds: Callable[[], list[kl.Value]], low: kl.Value, high: kl.Value
+) -> kl.Value:
+    """The sum of each of a thread's slices, as far as they lie in [low, high)."""
+    window, real = _window(row.dtype), kl.compute_dtype(row.dtype)
+    first = low & -kl.target().lanes(row.dtype)
+    _fetch(row, window, first, high)  # while the counts are on their way
+    limits = [kl.minimum(bound, high) for bound in bounds()]
+    totals = [kl.var(kl.zeros(real)) for _ in limits[1:]]
+    for origin in kl.loop(first, high, window.shape[0]):
+        with kl.when(origin > first):
+            _fetch(row, window, origin, high)
+        kl.barrier()
+        for number, copy in _each_copy(window, limits, origin):
+            totals[number].add(copy.load(0).to(real))
+        kl.barrier()
+    return kl.vector([total.get() for total in totals])
