@@ -12,7 +12,8 @@ import torch
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, bf16, f32
 from polykern.ops.images.api import PerChannel, Size, preprocess
-from polykern.ops.images.gathering import as_array, on_host
+from polykern.ops.images.gathering import on_host
+from polykern.ops.images.pictures import as_array
 from polykern.ops.images.placements import Request
 from polykern.ops.images.scaling import per_channel
 
@@ -26,9 +27,9 @@ _TIMM_FITS = {"center": "cover", "squash": "stretch", "border": "contain"}
 class Preprocess:
     """torchvision's Resize, CenterCrop, ToTensor and Normalize as one step, with the same bits.
 
-    It takes a Pillow image, a uint8 NumPy array (H, W, C) or a uint8 tensor (C, H, W), as torchvision
-    does, and gives a tensor (C, H, W) on the same device. A list or a batch gives (N, C, H, W). It
-    pickles, so DataLoader workers can use it however they are started.
+    It takes a Pillow image, a uint8 NumPy array (H, W, C) or a uint8 tensor (C, H, W), as
+    torchvision does, and gives a tensor (C, H, W) on the same device. A list or a batch gives
+    (N, C, H, W). It pickles, so DataLoader workers can use it however they are started.
 
     The arguments are those of `polykern.preprocess`, and `fit`, which says what a `size` of
     (height, width) means. "stretch" resizes to exactly that. "cover" and "contain" keep the ratio,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from polykern.ops.images import op, pointwise
-from polykern.ops.images.gathering import as_array, complete, frontend_of, locate_list, on_host
+from polykern.ops.images.gathering import complete, frontend_of, locate_list, on_host
+from polykern.ops.images.pictures import as_array
 from polykern.ops.images.placements import Request, blank
 
 __all__ = ["normalize", "normalize_grad", "preprocess", "resize", "resize_grad", "to_tensor"]
@@ -146,10 +147,10 @@ def preprocess(
         return op.preprocess(None, placements, *tracked, placed=placed, listed=listed, **options)
 
     batch = as_array(images)
-    shape = getattr(batch, "shape", ())
+    shape: Any = getattr(batch, "shape", ())
     # The operator itself deals with a wrong shape and an empty batch.
     if (boxes is None and flip is None) or len(shape) not in (3, 4) or 0 in shape[:-3]:
-        return op.preprocess(batch, **options)
+        return op.preprocess(batch, None, placed=None, **options)
     table = blank(shape[0] if len(shape) == 4 else 1, *shape[-3:-1])
     placed = complete(request, table, boxes, flip, getattr(batch, "requires_grad", False))
     placements = frontend_of(batch).from_host(table, batch, wait=False)

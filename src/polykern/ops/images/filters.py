@@ -134,7 +134,7 @@ def _interpolated(place: Callable[..., Any], shape: Shape, radius: int) -> Filte
 
 
 def _overlaps(xp: Any, stretch: Stretch, output: Any) -> Window:
-    """OpenCV's area: each pixel's share of the output's cell, or a blend of two if any axis grows."""
+    """OpenCV's area: each pixel's share of the output, or a blend of two if any axis grows."""
     step = _step(stretch)
     left = output * step
     right, first = left + step, xp.floor(left)

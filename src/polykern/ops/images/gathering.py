@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,24 +10,13 @@ import numpy as np
 from polykern.lang.kernels import NARROW_INDEX_LIMIT
 from polykern.ops.images import placements as column
 from polykern.ops.images.op import preprocess
+from polykern.ops.images.pictures import as_array, is_pillow
 from polykern.ops.images.placements import NDArray, Request, Survey, blank, most_readers, place
 from polykern.ops.images.resampling import Listed
 from polykern.runtime import frontend
 from polykern.runtime.frontend import Frontend
 
 _FACTS = 7  # of each located image: its address, shape and strides
-
-
-def is_pillow(image: object) -> bool:
-    pillow = sys.modules.get("PIL.Image")
-    return pillow is not None and isinstance(image, pillow.Image)
-
-
-def as_array(image: Any) -> Any:
-    """A Pillow image's RGB pixels in NumPy, and anything else as it is."""
-    if not is_pillow(image):
-        return image
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def on_host(values: Any) -> Any:

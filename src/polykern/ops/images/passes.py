@@ -250,8 +250,13 @@ def either(
     """The values of one branch. Only the second is traced if the condition is plainly False."""
     if condition is False:
         return otherwise()
-    for block, branch in ((lambda: kl.when(condition), chosen), (kl.otherwise, otherwise)):
-        with block():
-            for holder, value in zip(holders, branch(), strict=True):
-                holder.set(value)
+
+    def hold(values: Pixel) -> None:
+        for holder, value in zip(holders, values, strict=True):
+            holder.set(value)
+
+    with kl.when(condition):
+        hold(chosen())
+    with kl.otherwise():
+        hold(otherwise())
     return [holder.get() for holder in holders]

@@ -87,7 +87,7 @@ def place(
     resized = table[:, RESIZED : RESIZED + 2]
 
     def require(holds: NDArray, rule: str) -> None:
-        if not holds.all():
+        if np.count_nonzero(holds) < holds.size:
             image = int(np.argmin(holds.reshape(len(table), -1).all(axis=1)))
             message = rule.format(
                 image=f"image {image}" if numbered else "the image",

@@ -33,7 +33,7 @@ class Rescaling:
 
 
 def _scaled(x: View, y: View, last: bool, scale: Any) -> Rescaling:
-    """A scale such as 1 / 255 is not a float, so it is applied as the division that it stands for."""
+    """A scale such as 1 / 255 is inexact, so it is applied as the division that it stands for."""
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"to_tensor: scale must be a number, got {scale!r}")
     real, factor = f64 if f64 in (x.dtype, y.dtype) else f32, float(scale)

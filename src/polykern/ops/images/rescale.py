@@ -1,4 +1,4 @@
-"""The kernels of to_tensor and normalize, which go along runs of pixels in vectors on any device."""
+"""The kernels of to_tensor and normalize, which take runs of pixels in vectors on any device."""
 
 from __future__ import annotations
 

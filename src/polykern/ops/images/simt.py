@@ -6,22 +6,27 @@ lines at a time, and the threads add each chunk to their sums, so windows may ha
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP, Target
+from polykern.lang.scheduling import keep_resident
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Source, Taps, either
 from polykern.ops.images.placements import TAP_GROUP
 from polykern.ops.images.resampling import Resampling
 from polykern.runtime.plans import Decline, Launch, Plan
 
-_WARPS = 8
+_WARPS = 4
 _ROWS_PER_THREAD = 4
 _LINES_AT_ONCE = 4
 """Source rows that a thread resamples with one reading of its weights."""
-_BLOCKS_PER_PROCESSOR = 4
+_RESIDENT_BLOCKS = 5
+"""Left alone, ptxas takes so many registers that the kernel runs at half the speed."""
+_MOST_TILES_PER_BLOCK = 4
+_WAVES = 8
 
 
 class _Lines:
@@ -29,7 +34,7 @@ class _Lines:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self.capacity = 128 if recipe.exact else 256 // recipe.sums.itemsize
+        self.capacity = 96 if recipe.exact else 128 // recipe.sums.itemsize
         words = 1 if recipe.exact else recipe.group
         # The odd pitch serves the vertical pass too, whose warps go along the first axis.
         self._memory = kl.local(recipe.sums, words, self.capacity, WARP + recipe.either_order)
@@ -102,7 +107,7 @@ def _along_rows(job: Job, rows: Sequence[kl.Value], taps: Taps) -> Pixel:
     low, high = kl.minimum(offsets[0], offsets[-1]), kl.maximum(offsets[0], offsets[-1])
 
     def readable(step: int, spread: kl.Index) -> kl.Value:
-        inside = high + spread + padded * step + 4 <= source.elements.shape[0]
+        inside: kl.Value = high + spread + padded * step + 4 <= source.elements.shape[0]
         return (source.pixel == step) & (low & -4 >= source.lowest) & inside
 
     holders = recipe.start(count)
@@ -156,9 +161,8 @@ class _Tile:
             for y in kl.loop(self._rows[0], self._bottom, _WARPS):
                 taps = job.row_taps(y)
                 for x in kl.loop(chunk + self._lane, end, WARP):
-                    pixel = job.resample(
-                        taps, lambda row, x=x: job.source.read(row, x, group), group
-                    )  # type: ignore[misc]
+                    read = functools.partial(job.source.read, x=x, group=group)
+                    pixel = job.resample(taps, read, group)
                     lines.store(x - chunk, y - self._top, pixel)
             self._second_pass(chunk, end, lambda y: (self._column, y - self._top))
 
@@ -192,20 +196,27 @@ class _Tile:
 
 
 @kl.kernel
-def resample_tiles(inputs: Inputs, out: kl.Out, tile_height: kl.Value, *, recipe: Recipe) -> None:
+def resample_tiles(
+    inputs: Inputs, out: kl.Out, grid: tuple[kl.Value, kl.Value], band: kl.Value, *, recipe: Recipe
+) -> None:
+    """A block takes the tiles in `band` rows of WARP columns. `grid` counts those in an image."""
+    keep_resident(_RESIDENT_BLOCKS)
     count, height, width, channels = out.shape
-    grid = (height + tile_height - 1) // tile_height, (width + (WARP - 1)) // WARP
     image, row, column, group = kl.unravel(kl.task_id(), count, *grid, channels // recipe.group)
-    job, top = Job(inputs, image, group * recipe.group, recipe), row * tile_height
-    tile = _Tile(job, top, kl.minimum(top + tile_height, height), column * WARP, width)
-    if recipe.either_order:
-        with kl.when(job.vertical_first):
-            tile.vertical_first()
-        with kl.otherwise():
+    job = Job(inputs, image, group * recipe.group, recipe)
+    bottom = kl.minimum(row * band + band, height)
+    for top in kl.loop(row * band, bottom, _WARPS * _ROWS_PER_THREAD):
+        tile = _Tile(
+            job, top, kl.minimum(top + _WARPS * _ROWS_PER_THREAD, bottom), column * WARP, width
+        )
+        if recipe.either_order:
+            with kl.when(job.vertical_first):
+                tile.vertical_first()
+            with kl.otherwise():
+                tile.horizontal_first()
+        else:
             tile.horizontal_first()
-    else:
-        tile.horizontal_first()
-    tile.store(out[image].at(0, 0, group * recipe.group))
+        tile.store(out[image].at(0, 0, group * recipe.group))
 
 
 def in_tiles(call: Resampling, target: Target) -> Plan | Decline:
@@ -216,14 +227,19 @@ def in_tiles(call: Resampling, target: Target) -> Plan | Decline:
         return Decline("there are channels enough for neighbouring threads to take one group each")
     group = call.group(4)
     columns = count * (channels // group) * ceil_div(width, WARP)
-    tile_height = _WARPS * _ROWS_PER_THREAD
-    wanted = target.processors * _BLOCKS_PER_PROCESSOR
-    while tile_height > _WARPS and columns * ceil_div(height, tile_height) < wanted:
-        tile_height //= 2
+    band = _WARPS * _ROWS_PER_THREAD * _MOST_TILES_PER_BLOCK
+    wanted = target.processors * _RESIDENT_BLOCKS
+    # A block takes several tiles only if that leaves several waves of blocks.
+    while band > _WARPS and columns * ceil_div(height, band) < wanted * (
+        _WAVES if band > _WARPS * _ROWS_PER_THREAD else 1
+    ):
+        band //= 2
+    grid = ceil_div(height, band), ceil_div(width, WARP)
+    out = call.result.pin(sizes=[3] if group == channels else [])
 
     def launch(inputs: Inputs, recipe: Recipe) -> Launch:
-        kernel = resample_tiles(inputs, call.result, tile_height, recipe=recipe)
-        return Launch(kernel, columns * ceil_div(height, tile_height), _WARPS * WARP)
+        kernel = resample_tiles(inputs, out, grid, band, recipe=recipe)
+        return Launch(kernel, columns * grid[0], _WARPS * WARP)
 
     return call.plan(target, group, launch)
 

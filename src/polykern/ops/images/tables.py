@@ -50,7 +50,7 @@ def forward_tables(
     windows = View.dense("windows", kl.i32, (distinct, sum(survey.result), 4))
     weights = View.dense("weights", dtype, (survey.weights,))
     launches, scratch = [], []
-    if not isinstance(placed, View) and survey.weights <= _MOST_HOST_WEIGHTS:
+    if not isinstance(placed, View) and _is_small(placed[0], survey):
         built = _build_on_host(kind, placed[0].tolist(), survey.result, dtype)
         weights = View.dense("weights", dtype, built[1].shape)
         constants |= {windows: built[0], weights: built[1]}
@@ -73,6 +73,11 @@ def forward_tables(
         scratch,
         constants,
     )
+
+
+def _is_small(placement: NDArray, survey: Survey) -> bool:
+    skipped = placement[column.CROP_START : column.CROP_START + 2].sum()
+    return bool(survey.weights + skipped <= _MOST_HOST_WEIGHTS)
 
 
 def _build_on_host(
