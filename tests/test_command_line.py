@@ -85,7 +85,7 @@ def test_cache_shows_and_clears_only_kernels(clear, tmp_path, monkeypatch):
     [
         (["cache", "purge"], "cache takes show or clear, got 'purge'"),
         (["bench", "depthwize"], "no benchmark for 'depthwize'. Did you mean depthwise?"),
-        (["bench", "--dtype", "float17"], "--dtype must be a name such as"),
+        (["bench", "--dtype", "uint8"], "--dtype must be float32, bfloat16, float16 or float64"),
         (["bench", "--device", "tpu"], "--device must be cpu, cuda or cuda:N, got 'tpu'"),
         (["bench", "--device", "cuda:99"], "--device cuda:99: PyTorch sees"),
     ],

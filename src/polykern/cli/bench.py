@@ -49,7 +49,9 @@ def bench(
     device: environment.DeviceOption = None,
     dtype: Annotated[
         list[str] | None,
-        typer.Option(help="May be repeated.", show_default="each suite's usual ones"),
+        typer.Option(
+            help="A floating dtype. May be repeated.", show_default="each suite's usual ones"
+        ),
     ] = None,
     threads: environment.ThreadsOption = None,
     quick: Annotated[

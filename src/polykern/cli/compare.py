@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from polykern.cli import environment, output
-from polykern.core.dtypes import FLOATS
 
 DEFAULT_MODEL = "efficientnet_b0"
 
@@ -63,8 +62,6 @@ def compare(
     if order is None:
         output.fail(f"--layout must be nchw or nhwc, got {layout!r}")
     precision = None if dtype is None else environment.dtype_name(dtype)
-    if precision not in (None, *(known.name for known in FLOATS)):
-        output.fail(f"--dtype must be float32, bfloat16, float16 or float64, got {dtype!r}")
     environment.require("compare", "torch", "torchvision", "timm", "PIL")
 
     progress = output.Progress()

@@ -13,7 +13,7 @@ import typer
 
 import polykern
 from polykern.cli.output import fail
-from polykern.core.dtypes import KERNEL_DTYPES
+from polykern.core.dtypes import FLOATS
 from polykern.core.errors import DeviceError, NoKernelError
 from polykern.runtime import backend
 from polykern.runtime.threads import MOST_THREADS
@@ -36,7 +36,6 @@ _DTYPE_ALIASES = {
     **dict.fromkeys(("f32", "fp32", "float"), "float32"),
     **dict.fromkeys(("f64", "fp64", "double"), "float64"),
     "bf16": "bfloat16",
-    "u8": "uint8",
 }
 
 
@@ -113,8 +112,8 @@ class Contention:
 def dtype_name(given: str) -> str:
     name = given.strip().lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
-    if name not in [dtype.name for dtype in KERNEL_DTYPES]:
-        fail(f"--dtype must be a name such as float32, bfloat16 or float16, got {given!r}")
+    if name not in [dtype.name for dtype in FLOATS]:
+        fail(f"--dtype must be float32, bfloat16, float16 or float64, got {given!r}")
     return name
 
 

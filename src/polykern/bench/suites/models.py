@@ -35,9 +35,6 @@ def run(settings: Settings) -> Iterator[Table]:
     usual = ("bfloat16", "float32") if device == "cpu" else ("bfloat16" if fast else "float16",)
     for name in settings.dtypes or usual:
         dtype = getattr(torch, name)
-        if dtype not in layers.TOLERANCES:
-            yield Table(f"Whole models, {name}", notes=["Models run only in floating dtypes."])
-            continue
         slow = is_slow(device, dtype)
         batch = 2 if settings.quick else usual_batch(device, dtype)
         size = 32 if settings.quick else 224
