@@ -1,6 +1,7 @@
 """Depthwise convolution on PyTorch tensors."""
 
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -72,6 +73,31 @@ def test_a_changed_input_is_noticed_in_backward():
     hidden.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_repeated_call_notices_every_difference(device):
+    x, weight, bias = (leaf.detach() for leaf in leaves(device, torch.float64))
+    shifted = torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x)
+    calls = [
+        (x, weight, None),
+        (x, weight, bias),
+        (x, weight.transpose(2, 3), None),
+        (x, weight[..., :2], None),
+        (x._neg_view(), weight, None),
+        (shifted, weight, None),
+        (x.to(memory_format=torch.channels_last), weight, None),
+        (x.float(), weight.float(), None),
+    ]
+    for arguments in calls * 3:
+        expected = F.conv2d(*[a if a is None else a.double() for a in arguments], groups=8)
+        torch.testing.assert_close(
+            pk.depthwise_conv(*arguments).double(), expected, atol=1e-5, rtol=0
+        )
+    with (
+        pytest.raises(RuntimeError, match=r"torch\.jit\.trace"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.jit.trace(lambda x: pk.depthwise_conv(x, weight), x)
 
 
 def test_lazily_negated_tensors(device):

@@ -105,8 +105,8 @@ class NumpyFrontend(Frontend):
     def to_host(self, array: NDArray) -> NDArray:
         return np.asarray(array)
 
-    def random_seed(self, like: NDArray) -> NDArray:
-        return np.frombuffer(os.urandom(8), np.int64)
+    def random_seed(self, like: NDArray) -> int:
+        return int.from_bytes(os.urandom(8), "little")
 
 
 def _dtype(native: np.dtype[Any]) -> DType:

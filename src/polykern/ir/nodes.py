@@ -34,7 +34,7 @@ class Access(NamedTuple):
     counted: bool
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """One operation, and the value that it yields, if any."""
 
@@ -45,6 +45,9 @@ class Node:
     type: Type
     source: tuple[str, int]
     regions: tuple[list[Node], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<{self.op} %{self.number}>"
 
     @property
     def location(self) -> str:
@@ -59,7 +62,7 @@ class Node:
         return node
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Function:
     """A traced kernel. Each parameter fills one 8-byte slot of the argument block."""
 
@@ -70,6 +73,11 @@ class Function:
     body: list[Node] = field(default_factory=list)
     written: set[Node] = field(default_factory=set)
     """The roots of the pointers that are stored through."""
+    resident: int = 0
+    """How many blocks should fit a GPU's processor at once, or 0 to leave it to the assembler."""
+
+    def __repr__(self) -> str:
+        return f"<function {self.name}>"
 
 
 def walk(region: list[Node]) -> Iterator[Node]:

@@ -11,6 +11,7 @@ def format_function(function: Function) -> str:
     """Everything that decides the generated code, and nothing else: no file or line."""
     params = ", ".join(f"%{node.number}: {node.type}" for node in function.params)
     header = f"{function.model} kernel {function.name!r}({params}), {function.threads} threads"
+    header += f", {function.resident} resident" * bool(function.resident)
     return "\n".join([header, *_lines(function.body, "  ")])
 
 

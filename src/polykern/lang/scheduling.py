@@ -1,4 +1,4 @@
-"""A hint about the order of instructions."""
+"""Hints to the compiler, which change no result."""
 
 from __future__ import annotations
 
@@ -14,3 +14,8 @@ def settle(value: Value) -> Value:
     if current().target.model == "simd":
         current().emit("settle", value.node)
     return value
+
+
+def keep_resident(blocks: int) -> None:
+    """Have a GPU ration registers so that this many blocks fit a processor, even if it spills."""
+    current().function.resident = blocks

@@ -29,7 +29,8 @@ LIBRARIES = [
 ]
 BY_TYPE: dict[type, Frontend] = {}
 
-PREPARED: dict[Hashable, Prepared] = {}
+PREPARED: dict[Hashable, Any] = {}
+"""Prepared calls, and whatever a front end derives from them."""
 _MOST_PREPARED = 4096
 _MOST_TABLE_BYTES = 64 << 20
 _table_bytes = 0
@@ -112,7 +113,14 @@ class Frontend(ABC):
 
     @abstractmethod
     def random_seed(self, like: Any) -> Any:
-        """One fresh int64 on the device of `like`, from the library's generator if it has one."""
+        """64 fresh bits, from the library's generator if it has one.
+
+        They are a Python int, or one int64 on the device of `like`.
+        """
+
+    def read_bytes(self, array: Any) -> bytes:
+        """The contents of a small dense array, after waiting for them."""
+        return self.to_host(array).tobytes()
 
     def prepare(
         self, key: Hashable, op: Operator, arguments: Sequence[Any], options: dict[str, Any]
@@ -231,19 +239,26 @@ def find(operator: str, arguments: Sequence[Any]) -> Frontend:
     raise TypeError(f"{operator}: needs a NumPy array or a PyTorch tensor, got {kinds}")
 
 
+def dispatch(op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """`op(*arguments, **options)`, less the half microsecond of packing them again."""
+    front = BY_TYPE.get(type(arguments[0])) or find(op.name, arguments)
+    return front.call(op, arguments, options)
+
+
 def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
     """The start of a call's key. It has the options' types, since 1, 1.0 and True are equal."""
-    parts: list[Any] = [op, *options, *options.values()]
-    for value in options.values():
-        if type(value) is tuple:
-            parts += map(type, value)
-        else:
-            parts.append(type(value))
+    parts: list[Any] = [op]
+    for name, value in options.items():
+        parts += (
+            (name, value, *map(type, value)) if type(value) is tuple else (name, value, type(value))
+        )
     return parts
 
 
 def plain_scalar(argument: Any) -> Any:
     """NumPy's scalars and subclasses of Python's as plain numbers; anything else as it is."""
+    if argument is None or type(argument) in _SCALAR_DTYPES:
+        return argument
     if isinstance(argument, bool | np.bool_):
         return bool(argument)
     if isinstance(argument, numbers.Real):

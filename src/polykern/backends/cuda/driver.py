@@ -41,6 +41,12 @@ def checked(name: str, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def copy_to_host(destination: int, source: int, size: int, stream: int) -> bool:
+    """Copy after a stream's work, and wait. It fails on a thread that has no context yet."""
+    (status,) = api().cuMemcpyDtoHAsync(destination, source, size, stream)
+    return not status and not api().cuStreamSynchronize(stream)[0]
+
+
 class Device:
     """A GPU's primary context, which is the one that PyTorch and CuPy use."""
 

@@ -14,7 +14,7 @@ _REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr 
 _MODULE = """\
 {declarations}
 
-define ptx_kernel void @{entry}({params}) nounwind convergent "nvvm.maxntid"="{threads}" {{
+define ptx_kernel void @{entry}({params}) nounwind convergent "nvvm.maxntid"="{threads}"{resident} {{
 entry:
 {allocas}
 {body}
@@ -23,7 +23,7 @@ entry:
 
 ; LLVM 20 reads the block size from here, and later releases from the attribute.
 !nvvm.annotations = !{{!0}}
-!0 = !{{ptr @{entry}, !"maxntidx", i32 {threads}}}
+!0 = !{{ptr @{entry}, !"maxntidx", i32 {threads}{resident_annotation}}}
 !1 = !{{}}
 """
 
@@ -38,7 +38,10 @@ class CudaEmitter(Emitter):
         slots = [Operand("i64", f"%param{i}") for i in range(len(self.function.params))]
         self.emit_params(slots)
         self.emit_region(self.function.body)
+        resident = self.function.resident
         return _MODULE.format(
+            resident=f' "nvvm.minctasm"="{resident}"' if resident else "",
+            resident_annotation=f', !"minctasm", i32 {resident}' if resident else "",
             declarations="\n".join(self.declarations),
             entry=entry_name(self.function),
             params=", ".join(map(str, slots)),

@@ -77,8 +77,8 @@ done:
 @functools.cache
 def _native_launch() -> Callable[[bytes, bytes], int]:
     code = compiler.object_code(_SOURCE, compiler.Machine(llvm.get_process_triple(), ""))
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
-    return signature(linker.link(code, "polykern_launch"))
+    # With no argument types declared, ctypes passes bytes as pointers and converts nothing.
+    return ctypes.CFUNCTYPE(ctypes.c_int)(linker.link(code, "polykern_launch"))
 
 
 def launcher(fixed: Fixed, step: Step, fail: Callable[[int], None]) -> Runner:

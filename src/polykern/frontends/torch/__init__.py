@@ -15,7 +15,6 @@ _any_autocast = torch._C._is_any_autocast_enabled
 _is_compiling = torch.compiler.is_dynamo_compiling
 _in_transform = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
-_is_tracing = torch._C._is_tracing
 
 
 class TorchFrontend(TensorLauncher):
@@ -27,8 +26,6 @@ class TorchFrontend(TensorLauncher):
             kind = next(a.device.type for a in arguments if isinstance(a, _Tensor))
             if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
                 options = {op.autocast: torch.get_autocast_dtype(kind), **options}
-        if _is_tracing():
-            raise RuntimeError(f"{op.name}: torch.jit.trace cannot record a polykern operator")
         if _is_grad_enabled():
             for argument in arguments:
                 if getattr(argument, "requires_grad", False):

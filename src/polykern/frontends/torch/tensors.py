@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from polykern.backends.cuda import driver
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
 from polykern.core.views import ALIGNMENT, View
+from polykern.frontends.torch import shortcuts
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     PREPARED,
@@ -27,7 +31,13 @@ from polykern.runtime.operators import Operator
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
 _NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
 
+_PINNED_BYTES = 4096
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+_thread = threading.local()
+_stepping = threading.Lock()
 _Tensor = torch.Tensor
+_is_tracing = torch._C._is_tracing
 
 
 def _empty_on(device: Any, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -50,44 +60,20 @@ class TensorLauncher(Frontend):
     def launch(
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[Any, Prepared]:
-        parts = key_parts(op, options)
-        values: list[Any] = []
-        tensors = [*arguments]
-        for tensor in arguments:
-            if tensor is None:
-                parts.append(None)
-                values.append(0)
-            elif isinstance(tensor, _Tensor):
-                dtype = tensor.dtype
-                try:
-                    address = tensor.data_ptr()
-                    facts = tensor.shape, tensor.stride(), dtype, tensor.get_device()
-                except RuntimeError:
-                    address = 0
-                if not address or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
-                    tensor = tensors[len(values)] = self._materialised(op, len(values), tensor)
-                    address = _address(tensor)
-                    facts = tensor.shape, tensor.stride(), dtype, _place(tensor)
-                parts += facts
-                parts.append(address % ALIGNMENT)
-                values.append(address)
-            else:
-                scalar = tensors[len(values)] = plain_scalar(tensor)
-                parts.append(type(scalar))
-                values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
-        if hooks.active:
-            parts.append(hooks.host_backend())
-        key = tuple(parts)
+        parts, found = key_parts(op, options), None
+        short_key = None
         try:
-            prepared = PREPARED.get(key)
-        except TypeError:
-            return self.launch(op, arguments, frozen_options(op, options))
-        if prepared is None:
-            prepared = self.prepare(key, op, tensors, options)
-        for position in prepared.written:
-            _begin_write(op, position, arguments[position], tensors[position])
-        if hooks.active:
-            hooks.announce_call(prepared.choice)
+            if type(arguments[0]) is _Tensor and not hooks.active:
+                short_key = (len(arguments), arguments[0].shape, *parts)
+                found = shortcuts.find(short_key, arguments)
+        except (TypeError, RuntimeError):  # a list among the options, or a tensor with no shape
+            short_key = None
+        if found is not None:
+            (prepared, values), tensors = found, [*arguments]
+        else:
+            prepared, values, tensors = self._look_up(op, arguments, options)
+            if short_key is not None:
+                shortcuts.add(short_key, arguments, values, prepared)
 
         gpu = prepared.gpu
         if gpu is None:
@@ -104,6 +90,43 @@ class TensorLauncher(Frontend):
         prepared.run(values, stream)
         results = prepared.results
         return tensors[results] if type(results) is int else prepared.select(tensors), prepared
+
+    def _look_up(
+        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> tuple[Prepared, list[Any], list[Any]]:
+        """The prepared call, each argument's address or number, and the arguments as launched."""
+        if _is_tracing():
+            raise RuntimeError(f"{op.name}: torch.jit.trace cannot record a polykern operator")
+        parts = key_parts(op, options)
+        values: list[Any] = []
+        tensors = [*arguments]
+        for position, tensor in enumerate(arguments):
+            if isinstance(tensor, _Tensor):
+                address = _address(tensor)
+                if not address or tensor.is_neg() or tensor.is_conj():
+                    tensor = tensors[position] = self._materialised(op, position, tensor)
+                    address = _address(tensor)
+                parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+                parts.append(address % ALIGNMENT)
+                values.append(address)
+            else:
+                scalar = tensors[position] = plain_scalar(tensor)
+                parts.append(type(scalar))
+                values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
+        if hooks.active:
+            parts.append(hooks.host_backend())
+        key = tuple(parts)
+        try:
+            prepared = PREPARED.get(key)
+        except TypeError:
+            return self._look_up(op, arguments, frozen_options(op, options))
+        if prepared is None:
+            prepared = self.prepare(key, op, tensors, options)
+        for position in prepared.written:
+            _begin_write(op, position, arguments[position], tensors[position])
+        if hooks.active:
+            hooks.announce_call(prepared.choice)
+        return prepared, values, tensors
 
     def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor whose memory holds its values, or an error saying why there is none."""
@@ -167,7 +190,27 @@ class TensorLauncher(Frontend):
             return array.detach().resolve_neg().view(torch.int16).numpy(force=True).view(bf16.numpy)
         return array.numpy(force=True)
 
-    def random_seed(self, like: torch.Tensor) -> torch.Tensor:
+    def read_bytes(self, array: torch.Tensor) -> bytes:
+        if array.is_cuda and array.nbytes <= _PINNED_BYTES and array.is_contiguous():
+            if not hasattr(_thread, "pinned"):
+                _thread.pinned = torch.empty(
+                    _PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
+                )
+            gpu, pinned = array.get_device(), _thread.pinned.data_ptr()
+            if gpu == _current_gpu() and driver.copy_to_host(
+                pinned, array.data_ptr(), array.nbytes, _current_stream(gpu)
+            ):
+                return ctypes.string_at(pinned, array.nbytes)
+        return super().read_bytes(array)
+
+    def random_seed(self, like: torch.Tensor) -> torch.Tensor | int:
+        if like.is_cuda and not torch.cuda.is_current_stream_capturing():
+            # Stepping the GPU's generator on the host saves a launch.
+            generator = torch.cuda.default_generators[like.get_device()]
+            with _stepping:
+                offset = generator.get_offset() + 4
+                generator.set_offset(offset)
+            return int(generator.initial_seed() + offset * _GOLDEN_RATIO) % (1 << 64)
         return torch.empty(1, dtype=torch.int64, device=like.device).random_()
 
 
@@ -177,11 +220,6 @@ def _address(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_nested else tensor.data_ptr()
     except RuntimeError:
         return 0
-
-
-def _place(tensor: torch.Tensor) -> Any:
-    """A key for the device. Its number alone would confuse the CPU with "meta"."""
-    return tensor.get_device() if tensor.is_cpu or tensor.is_cuda else tensor.device
 
 
 def _dtype(native: torch.dtype) -> DType:

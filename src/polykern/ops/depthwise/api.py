@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
+from polykern.runtime.frontend import dispatch
 
 Array = TypeVar("Array")
 PerAxis: TypeAlias = int | Sequence[int]
@@ -43,9 +44,8 @@ def depthwise_conv(
     """
     if activation is not None:
         _refuse_activation("depthwise_conv", activation)
-    y: Array = forward(
-        x, weight, bias, stride=stride, padding=padding, dilation=dilation, data_format=data_format
-    )
+    geometry = stride, padding, dilation, data_format
+    y: Array = dispatch(forward, (x, weight, bias), {"geometry": geometry})
     return y
 
 
@@ -60,8 +60,8 @@ def depthwise_conv_grad_input(
     data_format: str = "channels_first",
 ) -> Array:
     """The gradient of `depthwise_conv` for an x of `input_shape`, in dy's dtype and order."""
-    geometry = _geometry(stride, padding, dilation, data_format)
-    dx: Array = grad_input(dy, weight, input_shape=input_shape, **geometry)
+    geometry = stride, padding, dilation, data_format
+    dx: Array = grad_input(dy, weight, input_shape=input_shape, geometry=geometry)
     return dx
 
 
@@ -77,8 +77,8 @@ def depthwise_conv_grad_weight(
     dtype: Any = None,
 ) -> Array:
     """The gradient of `depthwise_conv` for a weight of `weight_shape`, in `dtype` or else x's."""
-    geometry = _geometry(stride, padding, dilation, data_format)
-    dw: Array = grad_weight(x, dy, weight_shape=weight_shape, dtype=dtype, **geometry)[0]
+    geometry = stride, padding, dilation, data_format
+    dw: Array = grad_weight(x, dy, weight_shape=weight_shape, dtype=dtype, geometry=geometry)[0]
     return dw
 
 
@@ -101,16 +101,10 @@ def depthwise_conv_backward(
     caller = "depthwise_conv_backward"
     if activation is not None:
         _refuse_activation(caller, activation)
-    geometry = _geometry(stride, padding, dilation, data_format)
+    geometry = stride, padding, dilation, data_format
     # This call sees all four arrays, so every check comes before any launch.
-    dw, db = grad_weight(x, dy, weight, bias, caller=caller, **geometry)
-    return grad_input(dy, weight, x, caller=caller, **geometry), dw, db
-
-
-def _geometry(
-    stride: PerAxis, padding: Padding, dilation: PerAxis, data_format: str
-) -> dict[str, Any]:
-    return {"stride": stride, "padding": padding, "dilation": dilation, "data_format": data_format}
+    dw, db = grad_weight(x, dy, weight, bias, caller=caller, geometry=geometry)
+    return grad_input(dy, weight, x, caller=caller, geometry=geometry), dw, db
 
 
 def _refuse_activation(caller: str, activation: object) -> None:

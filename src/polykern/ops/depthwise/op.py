@@ -16,18 +16,20 @@ from polykern.runtime.operators import Backward, operator
 
 DATA_FORMATS = ("channels_first", "channels_last")
 RANKS = (2,)
-_GEOMETRY = ("stride", "padding", "dilation", "data_format")
+
+Geometry = tuple[object, object, object, object]
+"""Stride, padding, dilation and data format, as given. One option is looked up faster."""
 
 
 @operator(name="depthwise_conv", autocast="autocast")
 def forward(
-    x: View, weight: View, bias: View | None = None, *, autocast: Any = None, **geometry: Any
+    x: View, weight: View, bias: View | None = None, *, autocast: Any = None, geometry: Geometry
 ) -> Convolution:
     caller = "depthwise_conv"
     _check_dtypes(
         caller, {"x": x}, {"weight": weight, "bias": bias}, ("bias",), autocast is not None
     )
-    axes, shape, last = _shapes(caller, x.shape, weight.shape, bias, **geometry)
+    axes, shape, last = _shapes(caller, x.shape, weight.shape, bias, *geometry)
     dtype = x.dtype
     if autocast is not None and dtype is not f64:
         dtype = options.dtype(caller, "the autocast dtype", autocast, FLOATS)
@@ -44,12 +46,12 @@ def grad_input(
     input_shape: Any = None,
     like: tuple[DType, tuple[int, ...]] | None = None,
     caller: str = "depthwise_conv_grad_input",
-    **geometry: Any,
+    geometry: Geometry,
 ) -> Convolution:
     """dx has the dtype and memory order of `x`, or of `like` (from autograd), or else of dy."""
     _check_dtypes(caller, {"dy": dy, "x": x}, {"weight": weight}, ("x",), like is not None)
     shape = x.shape if x else options.shape(caller, "input_shape", input_shape)
-    axes, out_shape, last = _shapes(caller, shape, weight.shape, None, **geometry)
+    axes, out_shape, last = _shapes(caller, shape, weight.shape, None, *geometry)
     _check_dy(caller, dy, out_shape)
     dtype, order = like or (dy.dtype, (x or dy).order)
     dx = View.dense("dx", dtype, shape, order)
@@ -67,14 +69,14 @@ def grad_weight(
     dtype: Any = None,
     like: tuple[DType, DType | None] | None = None,
     caller: str = "depthwise_conv_grad_weight",
-    **geometry: Any,
+    geometry: Geometry,
 ) -> Convolution:
     """Gives (dw, db), with the dtypes of `weight` and `bias`, or of `like` (from autograd)."""
     parameters = {"weight": weight, "bias": bias}
     optional = ("bias",) if weight_shape is None else ("weight", "bias")
     _check_dtypes(caller, {"x": x, "dy": dy}, parameters, optional, like is not None)
     shape = weight.shape if weight else options.shape(caller, "weight_shape", weight_shape)
-    axes, out_shape, last = _shapes(caller, x.shape, shape, bias, **geometry)
+    axes, out_shape, last = _shapes(caller, x.shape, shape, bias, *geometry)
     _check_dy(caller, dy, out_shape)
     chosen = (weight or x).dtype if dtype is None else options.dtype(caller, "dtype", dtype, FLOATS)
     weight_dtype, bias_dtype = like or (chosen, bias.dtype if bias else None)
@@ -116,11 +118,10 @@ def _shapes(
     x: tuple[int, ...],
     weight: tuple[int, ...],
     bias: View | None,
-    *,
-    stride: object = 1,
-    padding: object = 0,
-    dilation: object = 1,
-    data_format: object = "channels_first",
+    stride: object,
+    padding: object,
+    dilation: object,
+    data_format: object,
 ) -> tuple[tuple[Axis, ...], tuple[int, ...], bool]:
     """The spatial axes, the shape of y, and whether channels come last."""
     last = options.choice(caller, "data_format", data_format, DATA_FORMATS) == "channels_last"
@@ -158,23 +159,21 @@ def _check_dy(caller: str, dy: View, shape: tuple[int, ...]) -> None:
 # Each pass is bilinear, so its gradients are the other two passes.
 
 
-def _geometry(backward: Backward) -> dict[str, Any]:
-    return {name: backward.options[name] for name in _GEOMETRY}
-
-
 def _features(backward: Backward, x: Any, weight: Any, bias: Any = None) -> Any:
     dtype = backward.call.features.dtype
-    return forward(x, weight, bias, autocast=dtype, **_geometry(backward))
+    return forward(x, weight, bias, autocast=dtype, geometry=backward.options["geometry"])
 
 
 def _image(backward: Backward, dy: Any, weight: Any) -> Any:
     shape, like = backward.call.like_image
-    return grad_input(dy, weight, input_shape=shape, like=like, **_geometry(backward))
+    return grad_input(
+        dy, weight, input_shape=shape, like=like, geometry=backward.options["geometry"]
+    )
 
 
 def _parameters(backward: Backward, x: Any, dy: Any) -> Any:
     shape, like = backward.call.like_parameters
-    return grad_weight(x, dy, weight_shape=shape, like=like, **_geometry(backward))
+    return grad_weight(x, dy, weight_shape=shape, like=like, geometry=backward.options["geometry"])
 
 
 @forward.gradient(saves=("x", "weight"))

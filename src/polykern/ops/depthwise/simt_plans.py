@@ -1,7 +1,7 @@
 """Choosing tiles and blocks for the GPU kernels.
 
 The rules are fitted to the layers of `polykern bench depthwise` on Hopper GPUs, where they come
-within 5% of the best tile and band for each layer, on average.
+close to the best tile and band for each layer.
 """
 
 from __future__ import annotations
@@ -21,13 +21,12 @@ from polykern.ops.depthwise.stencils import Stencil, channels_last, has_adjacent
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _THREADS = 128
-_MOST_REGISTERS = 215
+# Of a thread's 255; the rest hold addresses, of which the weight gradient has more.
+_MOST_REGISTERS = {False: 215, True: 200}
 _MOST_TAPS = 200
 _MOST_STRIDE = 4
 _MOST_REACH = 1 << 16
 _MOST_TERMS = 4096
-# (threads wanted on a processor, shortest band): long bands, unless the GPU would stand idle.
-_BANDS = ((1024, 28), (256, 4))
 _LONGEST_BAND = 64
 
 
@@ -40,12 +39,17 @@ class Shape(NamedTuple):
     piece: int = 1
 
 
-def _planar_shapes(conv: Convolution) -> list[Shape]:
-    piece, stride = _widest_piece(conv), conv.axes[1].stride
-    steps = max(piece // stride, 1)
-    wider = 4 if piece > 1 and conv.taps > 25 else 2
-    shapes = [Shape(1, max(steps, wider), ahead, piece) for ahead in (2, 1)]
-    return [*shapes, Shape(1, 2, 1), Shape(1, 1, 1)]
+def _planar_shapes(conv: Convolution, for_weights: bool) -> list[Shape]:
+    """A strip much wider than a piece would scatter each store over many sectors."""
+    piece, stride = _widest_piece(conv), min(conv.axes[1].stride, 2)
+    if piece == 1:
+        shapes = []
+    elif conv.taps <= 9:
+        shapes = [Shape(1, piece // stride, 4 if stride == 1 else 3, piece)]
+    else:
+        pieces = 2 if piece == 4 or for_weights or conv.taps > 25 else 1
+        shapes = [Shape(1, pieces * piece // stride, 2, piece), Shape(1, piece // stride, 1, piece)]
+    return shapes + [Shape(1, 2, 1)] * (conv.taps > 9) + [Shape(1, 1, 1)]
 
 
 def _widest_piece(conv: Convolution) -> int:
@@ -67,14 +71,17 @@ def _channel_shapes(conv: Convolution, for_weights: bool) -> list[Shape]:
     """Small filters want many loads in flight, and large ones few registers for each channel."""
     columns = conv.axes[1]
     sevens = round_up(columns.out, 7) <= round_up(columns.out, 4)
-    if columns.stride > 1:
-        shapes = [Shape(2, 4, 1), Shape(2, 2, 1)]
+    if columns.stride > 1 and conv.taps <= 9:
+        shapes = [Shape(4, 2, 3), Shape(2, 2, 1)]
+    elif columns.stride > 1:
+        shapes = [Shape(2, 7, 1) if for_weights and sevens else Shape(2, 4, 2), Shape(2, 2, 1)]
     elif conv.taps <= 9:
-        shapes = [Shape(4, 4, 2)] * for_weights + [Shape(2, 4, 3), Shape(2, 4, 1)]
+        best = Shape(2, 7, 3) if sevens else Shape(4, 4, 2) if for_weights else Shape(2, 4, 3)
+        shapes = [best, Shape(2, 4, 1)]
     elif conv.taps <= 25:
-        shapes = [Shape(2, 7, 1) if sevens else Shape(2, 4, 2)]
+        shapes = [Shape(2, 7 if sevens else 4, 2)]
     else:
-        shapes = [Shape(1, 7 if sevens else 8, 1)] * (not for_weights)
+        shapes = [Shape(1, 7 if sevens else 8, 2 if for_weights else 1)]
     shapes += [Shape(1, 4, 1), Shape(1, 2, 1), Shape(1, 1, 1)]
     widest = math.gcd(8 // conv.features.dtype.itemsize, conv.channels)
     return [shape._replace(channels=math.gcd(shape.channels, widest)) for shape in shapes]
@@ -108,15 +115,20 @@ def _tile(conv: Convolution, shape: Shape, planar: bool, transposed: bool) -> Ti
     return Tile(rows, columns, source, dest, conv.multiplier, groups, pitch, shape.ahead)
 
 
-def _registers(conv: Convolution, tile: Tile) -> int:
+def _registers(conv: Convolution, tile: Tile, for_weights: bool) -> int:
     """An estimate of the 32-bit registers that hold data."""
+
+    def while_loading(pixels: int, layout: Layout, array: View) -> int:
+        together = layout.piece if layout.planar else layout.lanes
+        return pixels * layout.lanes * max(array.dtype.itemsize, 4 // together) // 4
+
     rows, columns = tile.rows, tile.columns
-    fetched = rows.source_step * len(columns.sources) * tile.source.lanes
-    unfinished = tile.depth * rows.dest_step * columns.dests * tile.lanes
-    in_flight = fetched * tile.ahead // (2 if tile.source.lanes > 1 else 1)
-    return (
-        ((conv.taps + 1) * tile.lanes + unfinished + fetched + in_flight) * conv.real.itemsize // 4
-    )
+    pixels = rows.source_step * len(columns.sources)
+    in_flight = while_loading(pixels, tile.source, conv.features if rows.transposed else conv.image)
+    in_flight += while_loading(columns.dests, tile.dest, conv.features) * for_weights
+    unfinished = tile.depth * rows.dest_step * columns.dests
+    computing = (conv.taps + 1 + unfinished) * tile.lanes + pixels * tile.source.lanes
+    return computing * conv.real.itemsize // 4 + in_flight * tile.ahead
 
 
 def _choose(conv: Convolution, role: str) -> tuple[Tile, int] | Decline:
@@ -128,10 +140,12 @@ def _choose(conv: Convolution, role: str) -> tuple[Tile, int] | Decline:
     if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
         return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
     planar = not has_adjacent_channels(conv.image)
-    for shape in _planar_shapes(conv) if planar else _channel_shapes(conv, role == "grad_weight"):
-        tile = _tile(conv, shape, planar, role == "grad_input")
-        if _registers(conv, tile) <= _MOST_REGISTERS:
-            return tile, _THREADS // tile.groups * tile.groups
+    for_weights = role == "grad_weight"
+    for shape in (_planar_shapes if planar else _channel_shapes)(conv, for_weights):
+        for ahead in range(shape.ahead, 0, -1):
+            tile = _tile(conv, shape._replace(ahead=ahead), planar, role == "grad_input")
+            if _registers(conv, tile, for_weights) <= _MOST_REGISTERS[for_weights]:
+                return tile, _THREADS // tile.groups * tile.groups
     return Decline("the filter and its unfinished rows do not fit in a thread's registers")
 
 
@@ -141,15 +155,16 @@ def _arranged(array: View, layout: Layout) -> View:
     return channels_last(array).aligned(layout.lanes)
 
 
-def _band_steps(steps: int, threads_a_band: int, target: Target) -> int:
+def _band_steps(steps: int, threads_a_band: int, shortest: int, target: Target) -> int:
+    """Bands fill the GPU several times over, and get very short only if it would stand idle."""
     counts = [
-        min(ceil_div(target.processors * wanted, threads_a_band), steps // shortest)
-        for wanted, shortest in _BANDS
+        min(ceil_div(target.processors * threads, threads_a_band), steps // rows)
+        for threads, rows in ((4096, shortest), (256, 4))
     ]
     return ceil_div(steps, max(*counts, ceil_div(steps, _LONGEST_BAND)))
 
 
-def _work(conv: Convolution, tile: Tile, target: Target) -> Work:
+def _work(conv: Convolution, tile: Tile, shortest_band: int, target: Target) -> Work:
     axes = conv.axes
     rows = Stencil.of(axes[0], 1, tile.rows.transposed).place(axes[0])
     rows = rows._replace(steps=ceil_div(rows.steps, tile.pitch))
@@ -157,7 +172,7 @@ def _work(conv: Convolution, tile: Tile, target: Target) -> Work:
     strips = ceil_div(columns.steps, tile.columns.steps)
     groups = conv.channels * conv.multiplier // tile.lanes
     whole_strips = conv.batch * tile.pitch * strips
-    band_steps = _band_steps(rows.steps, whole_strips * groups, target)
+    band_steps = _band_steps(rows.steps, whole_strips * groups, shortest_band, target)
     bands = ceil_div(rows.steps, band_steps)
     items = whole_strips * bands
     return Work(
@@ -174,7 +189,9 @@ def _plan_filter(conv: Convolution, target: Target, role: str) -> Plan | Decline
     if tile.rows.transposed:
         source, dest = dest, source
     source, dest = _arranged(source, tile.source), _arranged(dest, tile.dest)
-    work = _work(conv, tile, target)
+    # Small filters wait for memory, and short bands keep a block's accesses close together.
+    shortest_band = 14 // tile.rows.dest_step if conv.taps <= 9 or tile.rows.dest_step > 1 else 28
+    work = _work(conv, tile, shortest_band, target)
     blocks = ceil_div(work.items, threads // tile.groups) * work.channel_blocks
     kernel = slide_filter(source, conv.weight, conv.bias, dest, work, tile=tile)
     return Plan([Launch(kernel, blocks, threads)])
@@ -196,7 +213,7 @@ def sliding_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     if isinstance(chosen, Decline):
         return chosen
     tile, threads = chosen
-    work, workers = _work(conv, tile, target), threads // tile.groups
+    work, workers = _work(conv, tile, 28, target), threads // tile.groups
     # Adding up a block's sums costs as much as a few rows, so a worker takes several items.
     turns = ceil_div(work.items * work.channel_blocks * tile.groups, target.processors * 2048)
     turns = clamp(turns, 1, _MOST_TERMS // (work.band_steps * tile.columns.steps))
