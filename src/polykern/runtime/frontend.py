@@ -60,6 +60,8 @@ class Prepared:
     """The arguments that are also outputs."""
     saved: list[int]
     """The array arguments that the gradient rule reads."""
+    launch: Any = None
+    """The front end's own, set by `Frontend.finish`."""
 
     def select(self, arrays: Sequence[Any]) -> Any:
         if isinstance(self.results, int):
@@ -173,8 +175,12 @@ class Frontend(ABC):
             written,
             [places[name] for name in arrays if op.saves is None or name in op.saves],
         )
+        self.finish(prepared)
         _remember(key, prepared)
         return prepared
+
+    def finish(self, prepared: Prepared) -> None:  # noqa: B027 - optional
+        """Add to a prepared call before other threads can see it."""
 
     def _describe(self, op: Operator, name: str, argument: Any) -> View | Scalar | None:
         if argument is None:

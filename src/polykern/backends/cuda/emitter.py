@@ -14,7 +14,8 @@ _REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr 
 _MODULE = """\
 {declarations}
 
-define ptx_kernel void @{entry}({params}) nounwind convergent "nvvm.maxntid"="{threads}"{resident} {{
+define ptx_kernel void @{entry}({params}) nounwind convergent
+    "nvvm.maxntid"="{threads}"{resident} {{
 entry:
 {allocas}
 {body}

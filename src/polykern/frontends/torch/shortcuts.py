@@ -1,7 +1,7 @@
 """Recognising a repeated call without reading each tensor's metadata from Python.
 
-One C++ guard, of the kind that torch.compile uses, checks the type, dtype, device, shape, strides
-and dispatch keys of all the tensors. A call that no shortcut fits takes the ordinary look-up.
+One C++ guard, of the kind that torch.compile uses, checks the type, dtype, device, shape, strides,
+requires_grad and dispatch keys of all the tensors. Any other call takes the ordinary look-up.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from polykern.core.views import ALIGNMENT
+from polykern.frontends.torch.launches import Launcher
 from polykern.runtime.frontend import PREPARED, Prepared
 
 _MOST_FOR_ONE_KEY = 8
@@ -23,44 +24,45 @@ _address_of = torch.Tensor.data_ptr
 
 
 class Shortcut(NamedTuple):
-    tensors_of: Callable[[Sequence[Any]], Sequence[Any]]
-    fits: Callable[..., bool]
-    absent: tuple[int, ...]
-    """The positions of the arguments that are None."""
+    addresses: Callable[[Sequence[Any]], list[int] | None]
+    """Gives None unless the arguments are like those that the shortcut was made for."""
+    launch: Launcher
+    requires_grad: bool
     prepared: Prepared
 
 
-def find(key: Any, arguments: tuple[Any, ...]) -> tuple[Prepared, list[int]] | None:
-    """The prepared call, and the arguments' addresses."""
-    shortcuts: Any = PREPARED.get(key, ())
-    for tensors_of, fits, absent, prepared in shortcuts:
-        tensors = tensors_of(arguments)
-        if fits(*tensors):
-            addresses = [*map(_address_of, tensors)]
-            if 0 in addresses or math.gcd(*addresses) % ALIGNMENT:
-                return None
-            for position in absent:
-                if arguments[position] is not None:
-                    break
-                addresses.insert(position, 0)
-            else:
-                return prepared, addresses
-    return None
-
-
-def add(key: Any, arguments: tuple[Any, ...], addresses: Sequence[Any], prepared: Prepared) -> None:
+def add(key: Any, arguments: Sequence[Any], prepared: Prepared) -> None:
     """Remember a call if it has only aligned tensors, read as they are, and None."""
-    present = [position for position, argument in enumerate(arguments) if argument is not None]
-    shortcuts: Any = PREPARED.get(key, ())
-    if _Guards is None or prepared.written or len(shortcuts) >= _MOST_FOR_ONE_KEY:
+    others = PREPARED.get(key, ())
+    if _Guards is None or prepared.written or len(others) >= _MOST_FOR_ONE_KEY:
         return
-    for position in present:
-        tensor, address = arguments[position], addresses[position]
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or address % ALIGNMENT:
-            return
-        if not address or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
-            return
+    present = [position for position, argument in enumerate(arguments) if argument is not None]
+    if not all(_is_plain(arguments[position]) for position in present):
+        return
+    absent = [position for position, argument in enumerate(arguments) if argument is None]
     tensors_of = operator.itemgetter(*present if len(present) > 1 else [slice(1)])
-    guard = _Guards(*tensors_of(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    absent = tuple(position for position, argument in enumerate(arguments) if argument is None)
-    PREPARED[key] = (*shortcuts, Shortcut(tensors_of, guard.check, absent, prepared))
+    fits = _Guards(*tensors_of(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def addresses(arguments: Sequence[Any]) -> list[int] | None:
+        tensors = tensors_of(arguments)
+        if not fits(*tensors):
+            return None
+        found = [*map(_address_of, tensors)]
+        if 0 in found or math.gcd(*found) % ALIGNMENT:
+            return None
+        for position in absent:
+            if arguments[position] is not None:
+                return None
+            found.insert(position, 0)
+        return found
+
+    requires_grad = any(tensor.requires_grad for tensor in tensors_of(arguments))
+    PREPARED[key] = (*others, Shortcut(addresses, prepared.launch, requires_grad, prepared))
+
+
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        return False
+    return bool(tensor.data_ptr() and tensor.data_ptr() % ALIGNMENT == 0)

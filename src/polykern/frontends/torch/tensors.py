@@ -1,9 +1,8 @@
-"""Launching an operator on PyTorch tensors, with no regard to gradients."""
+"""PyTorch tensors as the runtime sees them, with no regard to gradients."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import threading
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ import torch
 from polykern.backends.cuda import driver
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
 from polykern.core.views import ALIGNMENT, View
-from polykern.frontends.torch import shortcuts
+from polykern.frontends.torch.launches import current_gpu, current_stream, launcher
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     PREPARED,
@@ -40,58 +39,10 @@ _Tensor = torch.Tensor
 _is_tracing = torch._C._is_tracing
 
 
-def _empty_on(device: Any, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-# What PyTorch's own compiled code calls. The public forms would double the cost of a call.
-_guards = torch._C._dynamo.guards
-_empty_on_cpu: Any = getattr(_guards, "_empty_strided_cpu", functools.partial(_empty_on, "cpu"))
-_empty_on_current_gpu: Any = getattr(
-    _guards, "_empty_strided_cuda", functools.partial(_empty_on, "cuda")
-)
-_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-
-
-class TensorLauncher(Frontend):
+class TensorFrontend(Frontend):
     name = "PyTorch"
 
-    def launch(
-        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
-    ) -> tuple[Any, Prepared]:
-        parts, found = key_parts(op, options), None
-        short_key = None
-        try:
-            if type(arguments[0]) is _Tensor and not hooks.active:
-                short_key = (len(arguments), arguments[0].shape, *parts)
-                found = shortcuts.find(short_key, arguments)
-        except (TypeError, RuntimeError):  # a list among the options, or a tensor with no shape
-            short_key = None
-        if found is not None:
-            (prepared, values), tensors = found, [*arguments]
-        else:
-            prepared, values, tensors = self._look_up(op, arguments, options)
-            if short_key is not None:
-                shortcuts.add(short_key, arguments, values, prepared)
-
-        gpu = prepared.gpu
-        if gpu is None:
-            allocate, stream = _empty_on_cpu, 0
-        else:
-            allocate, stream = _empty_on_current_gpu, _current_stream(gpu)
-            if gpu != _current_gpu():
-                allocate = functools.partial(_empty_on, prepared.device)
-        for recipe in prepared.allocations:
-            allocated = allocate(*recipe)
-            tensors.append(allocated)
-            values.append(allocated.data_ptr())
-        values += prepared.table_addresses
-        prepared.run(values, stream)
-        results = prepared.results
-        return tensors[results] if type(results) is int else prepared.select(tensors), prepared
-
-    def _look_up(
+    def look_up(
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[Prepared, list[Any], list[Any]]:
         """The prepared call, each argument's address or number, and the arguments as launched."""
@@ -119,7 +70,7 @@ class TensorLauncher(Frontend):
         try:
             prepared = PREPARED.get(key)
         except TypeError:
-            return self._look_up(op, arguments, frozen_options(op, options))
+            return self.look_up(op, arguments, frozen_options(op, options))
         if prepared is None:
             prepared = self.prepare(key, op, tensors, options)
         for position in prepared.written:
@@ -145,6 +96,9 @@ class TensorLauncher(Frontend):
             f"{type(tensor).__name__} of layout {tensor.layout}; sparse, nested, distributed and "
             "torch.func tensors have none"
         )
+
+    def finish(self, prepared: Prepared) -> None:
+        prepared.launch = launcher(prepared)
 
     def owns(self, argument: object) -> bool:
         return isinstance(argument, _Tensor)
@@ -197,8 +151,8 @@ class TensorLauncher(Frontend):
                     _PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
                 )
             gpu, pinned = array.get_device(), _thread.pinned.data_ptr()
-            if gpu == _current_gpu() and driver.copy_to_host(
-                pinned, array.data_ptr(), array.nbytes, _current_stream(gpu)
+            if gpu == current_gpu() and driver.copy_to_host(
+                pinned, array.data_ptr(), array.nbytes, current_stream(gpu)
             ):
                 return ctypes.string_at(pinned, array.nbytes)
         return super().read_bytes(array)

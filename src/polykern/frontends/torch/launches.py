@@ -1,0 +1,55 @@
+"""The end of every call on tensors: allocate the results and run the plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from polykern.runtime.frontend import Prepared
+
+Launcher = Callable[[Sequence[Any], list[Any]], Any]
+"""Takes the arguments and the address or number of each, and gives the results."""
+
+# These are what PyTorch's own compiled code calls. The public forms would double a call's cost.
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", anywhere)
+
+    def among_gpus(*recipe: Any) -> torch.Tensor:
+        """The quick form allocates on the current GPU."""
+        return (quick if current_gpu() == device.index else anywhere)(*recipe)
+
+    return quick if device.type == "cpu" or torch.cuda.device_count() == 1 else among_gpus
+
+
+def launcher(prepared: Prepared) -> Launcher:
+    allocate = _allocator(prepared.device)
+    makers = [functools.partial(allocate, *recipe) for recipe in prepared.allocations]
+    gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
+
+    def launch(arguments: Sequence[Any], values: list[Any]) -> Any:
+        allocated = [make() for make in makers]
+        values += [tensor.data_ptr() for tensor in allocated]
+        run(values + tables, 0 if gpu is None else current_stream(gpu))
+        return prepared.select([*arguments, *allocated])
+
+    if len(makers) != 1 or tables or prepared.written or not isinstance(prepared.results, int):
+        return launch
+    (make,) = makers
+
+    def launch_for_one_result(arguments: Sequence[Any], values: list[Any]) -> torch.Tensor:
+        result = make()
+        values.append(result.data_ptr())
+        run(values, 0 if gpu is None else current_stream(gpu))
+        return result
+
+    return launch_for_one_result
