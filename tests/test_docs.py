@@ -71,4 +71,4 @@ def test_the_tutorial_shows_the_examples_code():
 
 def test_the_language_reference_covers_every_name():
     text = (ROOT / "docs" / "language.md").read_text()
-    assert [name for name in kl.__all__ if not re.search(rf"`(kl\.)?{name}\b", text)] == []
+    assert [name for name in kl.__all__ if not re.search(rf"\bkl\.{name}\b", text)] == []

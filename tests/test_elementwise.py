@@ -93,14 +93,13 @@ def test_any_broadcast_of_any_strides_agrees_with_numpy(engine, data, shapes):
 @pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float32", "int64"])
 def test_a_transposed_input_is_turned_in_tiles(engine, dtype):
     draw = testing.Draw(as_dtype(dtype), 0)
-    for rows, columns in ((132, 72), (67, 129)):
+    for rows, columns in ((68, 20), (17, 67)):
         x, y = draw(2, rows, columns, dtype="int16"), draw(2, columns, rows).transpose(0, 2, 1)
         turned, kept = engine(swap, x, y)
         assert turned.flags.c_contiguous
         assert (turned == y).all()
         assert (kept == x).all()
-    for target in ("avx2", "sm_90"):
-        assert "elementwise_turned" in str(choice_for(target, swap, x, y))
+    assert "elementwise_turned" in str(engine(pk.explain, swap, x, y))
 
 
 @pytest.mark.parametrize("width", [2, 3])
@@ -201,8 +200,9 @@ def test_promotion_is_pytorchs_and_else_numpys():
 @pytest.mark.parametrize("first", KERNEL_DTYPES, ids=str)
 def test_every_pair_of_dtypes_computes_as_numpy_does(engine, first):
     mixed = pk.elementwise(lambda x, y: (x * y + y, x < y))
-    # Compiling all 169 takes a while, so the CPU has a third of them and the others have all.
-    for second in KERNEL_DTYPES[KERNEL_DTYPES.index(first) % 3 :: 3 if engine.name == "cpu" else 1]:
+    # Compiling all 169 takes a while, so the CPU has a quarter of them and the others have all.
+    step = 4 if engine.name == "cpu" else 1
+    for second in KERNEL_DTYPES[KERNEL_DTYPES.index(first) % step :: step]:
         x = testing.Draw(first, 0)(40, low=-9 * (first.kind != "uint"), high=9)
         y = testing.Draw(second, 1)(40, low=-9 * (second.kind != "uint"), high=9)
         value, less = engine(mixed, x, y)

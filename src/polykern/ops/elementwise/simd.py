@@ -20,6 +20,7 @@ _BYTES_PER_INSTRUCTION = 0.25
 _SUMMED_TILE = 128, 1024
 _TURNED_SIDE = 64
 _CACHE_LINE = 64
+_LONG_ROW = 2048
 _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill and slow the compiler
 
 
@@ -36,11 +37,13 @@ class Tiles(NamedTuple):
 class Lanes(NamedTuple):
     bulk: int
     rest: int
-    """One register, for what is left of a row."""
+    """For what is left of a row: one register, or one element."""
 
 
 def launch(loops: Traversal, target: Target) -> Launch:
     lanes, columns = _lanes(loops, target), loops.shape[-1]
+    if "masks" not in target.features and (columns == loops.size or columns >= _LONG_ROW):
+        lanes = lanes._replace(rest=1)  # a partial vector would double the time to compile
     turned = loops.transposed
     staged_bytes = (
         sum(x.dtype.itemsize for at, x in enumerate(loops.operands) if x and at in turned)

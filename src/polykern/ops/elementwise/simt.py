@@ -21,7 +21,6 @@ _ELEMENTS_PER_THREAD = 8
 _MOST_VECTORS = 4
 _SUMMED_ROWS = 32
 _TURNED_SIDE = 64
-_ODD = (32, 128)
 
 
 def launch(loops: Traversal, target: Target) -> Launch:
@@ -121,13 +120,13 @@ def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
     operands: list[Any] = list(loops.operands)
     shared = sum(operands[at].dtype.itemsize for at in turned)
     lanes, down = math.gcd(min(_lanes(loops, target), 4), columns), math.gcd(4, rows)
-    side, threads = _TURNED_SIDE, _THREADS
-    if min(lanes, down) < 4:
-        side, threads = _ODD
-    if shared * side * (side + 4) > target.local_bytes or _most_elements(loops) < 16:
-        side, threads = _TURNED_SIDE // 2, _THREADS
-    if not turned or shared * side * (side + 4) > target.local_bytes:
+    sides = [
+        n for n in (_TURNED_SIDE, _TURNED_SIDE // 2) if shared * n * (n + 4) <= target.local_bytes
+    ]
+    if not turned or not sides:
         return None
+    # With narrow accesses or a long formula, a large tile would take too many registers.
+    side = sides[0 if min(lanes, down) == 4 and _most_elements(loops) >= 16 else -1]
     pinned = list(loops.pinned(lanes))
     for at in turned:
         pinned[at] = operands[at].permute(*range(len(outer)), -1, -2).aligned(down)
@@ -142,7 +141,7 @@ def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
         lanes=lanes,
         down=down,
     )
-    return Launch(kernel, math.prod(grid), threads)
+    return Launch(kernel, math.prod(grid), _THREADS)
 
 
 @kl.kernel
