@@ -138,7 +138,16 @@ def test_gradients_of_lists_and_of_gradients(device):
         assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
-def _traffic(engine, *arguments, **options):
+def test_a_list_under_torch_compile():
+    images = [torch.from_numpy(image) for image in _images()]
+
+    def run():
+        return pk.preprocess(images, (8, 9), boxes=BOXES, flip=FLIPS) + 1
+
+    assert torch.equal(torch.compile(run, backend="eager")(), run())
+
+
+def _kernels(engine, *arguments, **options):
     choices = []
     with hooks.observe_calls(choices.append):
         engine(pk.preprocess, *arguments, **options)
@@ -147,11 +156,11 @@ def _traffic(engine, *arguments, **options):
 
 
 def test_new_sizes_and_more_images_take_the_same_two_kernels(engine):
-    kernels = _traffic(engine, _images()[:1], 20, crop=16)
+    kernels = _kernels(engine, _images()[:1], 20, crop=16)
     assert len(kernels) == 2
-    assert _traffic(engine, _images() * 3, 30, crop=(25, 9), flip=True) == kernels
-    assert _traffic(engine, [noise(2, 900, 3), noise(1, 1, 3)], (2, 2)) == kernels
-    assert _traffic(engine, noise(1, 9, 8, 3), 5) == _traffic(engine, noise(3, 70, 50, 3), (2, 40))
+    assert _kernels(engine, _images() * 3, 30, crop=(25, 9), flip=True) == kernels
+    assert _kernels(engine, [noise(2, 900, 3), noise(1, 1, 3)], (2, 2)) == kernels
+    assert _kernels(engine, noise(1, 9, 8, 3), 5) == _kernels(engine, noise(3, 70, 50, 3), (2, 40))
 
 
 def test_only_the_pixels_of_the_crop_are_computed(device):
@@ -265,6 +274,8 @@ def test_empty_batches():
 RGB, BATCH = noise(20, 30, 3), noise(2, 20, 30, 3)
 PLANES = np.zeros((3, 4, 5), np.float32)
 ERRORS = [
+    (lambda: pk.normalize(PLANES, 0, 10**400), "std must be finite"),
+    (lambda: pk.normalize(PLANES, torch.ones(3, requires_grad=True), 1), "get no gradients"),
     (lambda: pk.normalize(PLANES, 0, [1, 0, 1]), "std must be finite and not zero.*(1, 0, 1)"),
     (
         lambda: pk.normalize(PLANES, 0, 1e-60),

@@ -78,6 +78,12 @@ def test_pickles_hold_plain_values_and_old_ones_open():
     assert torch.equal(stored(noise(80, 90, 3)), transform(noise(80, 90, 3)))
 
 
+def test_torchvision_s_names_of_methods():
+    modes = transforms.InterpolationMode
+    methods = [Preprocess(8, method=mode).method for mode in (modes.BICUBIC, modes.BOX)]
+    assert methods == ["bicubic", "area"]
+
+
 def test_mistakes_are_refused():
     with pytest.raises(ValueError, match="std must be finite and not zero"):
         Preprocess(8, std=0)

@@ -12,15 +12,14 @@ import torch
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, bf16, f32
 from polykern.ops.images.api import PerChannel, Size, preprocess
-from polykern.ops.images.gathering import on_host
 from polykern.ops.images.pictures import as_array
 from polykern.ops.images.placements import Request
-from polykern.ops.images.scaling import per_channel
+from polykern.ops.images.scaling import constants, per_channel
 
 __all__ = ["Preprocess"]
 
 _FITS = ("stretch", "cover", "contain")
-_TIMM_METHODS = {"box": "area"}
+_TORCHVISION_METHODS = {"box": "area", "nearest-exact": "nearest"}
 _TIMM_FITS = {"center": "cover", "squash": "stretch", "border": "contain"}
 
 
@@ -31,10 +30,10 @@ class Preprocess:
     torchvision does, and gives a tensor (C, H, W) on the same device. A list or a batch gives
     (N, C, H, W). It pickles, so DataLoader workers can use it however they are started.
 
-    The arguments are those of `polykern.preprocess`, and `fit`, which says what a `size` of
-    (height, width) means. "stretch" resizes to exactly that. "cover" and "contain" keep the ratio,
-    and resize so that the image covers that size or fits inside it; they need a `crop`, which
-    "contain" fills out with the mean colour.
+    The arguments are those of `polykern.preprocess`; `method` may also be an InterpolationMode.
+    `fit` says what a `size` of (height, width) means. "stretch" resizes to exactly that. "cover"
+    and "contain" keep the ratio, so that the image covers that size or fits inside it. They need a
+    `crop`, which "contain" fills out with the mean colour.
     """
 
     def __init__(
@@ -43,7 +42,7 @@ class Preprocess:
         *,
         crop: Size | None = None,
         fit: str = "stretch",
-        method: str = "bilinear",
+        method: Any = "bilinear",
         convention: str = "pillow",
         mean: PerChannel = 0.0,
         std: PerChannel = 1.0,
@@ -51,7 +50,8 @@ class Preprocess:
         channels_last: bool = False,
     ) -> None:
         # The attributes are the arguments as plain values, which is all that a pickle holds.
-        caller = "Preprocess"
+        caller, method = "Preprocess", getattr(method, "value", method)
+        method = _TORCHVISION_METHODS.get(method, method) if isinstance(method, str) else method
         _, self.size, self.crop, self.method, self.convention = Request.of(
             caller, size, crop, method, convention
         )
@@ -94,8 +94,7 @@ class Preprocess:
         fit = _TIMM_FITS[mode]
         if fit == "cover" and size[0] == size[1]:
             size, fit = size[0], "stretch"  # timm then uses Resize, which rounds the long side down
-        method = _TIMM_METHODS.get(config["interpolation"], config["interpolation"])
-        found = {"size": size, "crop": crop, "fit": fit, "method": method}
+        found = {"size": size, "crop": crop, "fit": fit, "method": config["interpolation"]}
         return cls(**{**found, "mean": config["mean"], "std": config["std"], **changes})
 
     def __call__(self, images: Any) -> torch.Tensor:
@@ -151,9 +150,9 @@ class Preprocess:
 
 
 def _numbers(name: str, given: Any) -> tuple[float, ...]:
-    values = on_host(given)
+    values = constants("Preprocess", given)
     values = tuple(values) if isinstance(values, list | tuple) else (values,)
-    per_channel("Preprocess", name, values, len(values), f32)
+    per_channel("Preprocess", name, values, max(len(values), 1), f32)
     return tuple(np.ravel(values).astype(float).tolist())
 
 

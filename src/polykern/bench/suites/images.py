@@ -35,10 +35,12 @@ class Workload(NamedTuple):
     method: str = "bilinear"
     boxes: bool = False
     """Whether the images come as a list, with new boxes and flips at every call."""
+    pillow: bool = False
+    """Whether polykern is given Pillow images."""
 
     def __str__(self) -> str:
-        boxes = ", list, new boxes" * self.boxes
-        return f"{self.images} of {self.width}x{self.height}, {self.method}{boxes}"
+        form = ", list, new boxes" * self.boxes + ", Pillow image" * self.pillow
+        return f"{self.images} of {self.width}x{self.height}, {self.method}{form}"
 
 
 _WORKLOADS = {
@@ -47,6 +49,7 @@ _WORKLOADS = {
         Workload(1, 1080, 1920, "bicubic"),
         Workload(1, 375, 500),
         Workload(1, 375, 500, "bicubic"),
+        Workload(1, 375, 500, pillow=True),
         Workload(1, 375, 500, boxes=True),
         Workload(32, 375, 500, boxes=True),
     ],
@@ -150,8 +153,9 @@ def _contenders(work: Workload, batch: torch.Tensor, dtype: torch.dtype) -> dict
         for name, flag in ("OpenCV area", cv2.INTER_AREA), ("OpenCV aliased", plain):
             resize = functools.partial(cv2.resize, dsize=SIZE[::-1], interpolation=flag)
             contenders[name] = functools.partial(_with_numpy, resize, arrays)
+    given = [picture.image for picture in pictures] if work.pillow else images
     contenders["polykern"] = lambda boxes, flips: api.preprocess(
-        images, SIZE, boxes=boxes, flip=flips, mean=MEAN, std=STD, **options
+        given, SIZE, boxes=boxes, flip=flips, mean=MEAN, std=STD, **options
     )
     return contenders
 
@@ -163,7 +167,8 @@ def _preprocess_row(work: Workload, device: str, dtype: torch.dtype) -> dict[str
     contenders = _contenders(work, batch, dtype)
     expected = torch.from_numpy(contenders["Pillow"](*cuts[0]))
     ours, theirs = (
-        contenders[n](*cuts[0])[: len(expected)].cpu() for n in ("polykern", "torchvision")
+        torch.as_tensor(contenders[n](*cuts[0])[: len(expected)]).cpu()
+        for n in ("polykern", "torchvision")
     )
     if dtype is not torch.float64 and not torch.equal(ours, expected.to(dtype)):
         raise WrongResultError(f"preprocess of {work} does not have Pillow's pixels")
@@ -198,6 +203,8 @@ def _preprocess_table(settings: Settings) -> Table:
     table = Table(f"preprocess: uint8 to 224x224, normalised {dtype}, {clock}")
     quick = [Workload(2, 240, 320), Workload(2, 240, 320, boxes=True)]
     for work in quick if settings.quick else _WORKLOADS[settings.device]:
+        if work.pillow and dtype == "bfloat16":  # a NumPy result, which PyTorch cannot take
+            continue
         settings.progress(f"preprocess {work}")
         table.rows.append(_preprocess_row(work, settings.device, getattr(torch, dtype)))
     table.notes.append("Only Pillow and polykern give Pillow's pixels.")

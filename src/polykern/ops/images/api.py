@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from polykern.ops.images import op, pointwise
-from polykern.ops.images.gathering import complete, frontend_of, locate_list, on_host
-from polykern.ops.images.pictures import as_array
-from polykern.ops.images.placements import Request, blank
+from polykern.ops.images.gathering import preprocess_each
+from polykern.ops.images.pictures import as_array, is_pillow
+from polykern.ops.images.placements import Request
+from polykern.ops.images.scaling import constants
 
 __all__ = ["normalize", "normalize_grad", "preprocess", "resize", "resize_grad", "to_tensor"]
 
@@ -41,13 +42,20 @@ def normalize(
         std: The same, and not zero.
         data_format: "channels_first" or "channels_last".
     """
-    y: Array = pointwise.normalize(x, mean=on_host(mean), std=on_host(std), data_format=data_format)
+    y: Array = pointwise.normalize(
+        x,
+        mean=constants("normalize", mean),
+        std=constants("normalize", std),
+        data_format=data_format,
+    )
     return y
 
 
 def normalize_grad(dy: Array, std: PerChannel, *, data_format: str = "channels_first") -> Array:
     """The gradient of `normalize`: dy / std for each channel."""
-    dx: Array = pointwise.normalize_grad(dy, std=on_host(std), data_format=data_format)
+    dx: Array = pointwise.normalize_grad(
+        dy, std=constants("normalize_grad", std), data_format=data_format
+    )
     return dx
 
 
@@ -133,25 +141,15 @@ def preprocess(
     request = Request.of("preprocess", size, crop, method, convention)
     options: dict[str, Any] = {
         "request": request,
-        "mean": on_host(mean),
-        "std": on_host(std),
+        "mean": constants("preprocess", mean),
+        "std": constants("preprocess", std),
         "dtype": dtype,
         "channels_last": channels_last,
     }
-    if isinstance(images, list | tuple):
-        arrays, table, listed = locate_list(images)
-        tracks = listed.dtype.is_float and any(getattr(a, "requires_grad", False) for a in arrays)
-        placed = complete(request, table, boxes, flip, tracks)
-        placements = frontend_of(arrays[0]).from_host(table, arrays[0], wait=False)
-        tracked = arrays if tracks else ()
-        return op.preprocess(None, placements, *tracked, placed=placed, listed=listed, **options)
-
-    batch = as_array(images)
-    shape: Any = getattr(batch, "shape", ())
-    # The operator itself deals with a wrong shape and an empty batch.
-    if (boxes is None and flip is None) or len(shape) not in (3, 4) or 0 in shape[:-3]:
-        return op.preprocess(batch, None, placed=None, **options)
-    table = blank(shape[0] if len(shape) == 4 else 1, *shape[-3:-1])
-    placed = complete(request, table, boxes, flip, getattr(batch, "requires_grad", False))
-    placements = frontend_of(batch).from_host(table, batch, wait=False)
-    return op.preprocess(batch, placements, placed=placed, **options)
+    if (
+        boxes is None
+        and flip is None
+        and not (isinstance(images, list | tuple) or is_pillow(images))
+    ):
+        return op.preprocess(images, **options)
+    return preprocess_each(images, boxes, flip, options)

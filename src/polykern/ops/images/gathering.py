@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,22 +22,41 @@ from polykern.runtime.frontend import Frontend
 _FACTS = 7  # of each located image: its address, shape and strides
 
 
-def on_host(values: Any) -> Any:
-    """A tensor's values as nested lists, and anything else as it is."""
-    return values.tolist() if hasattr(values, "tolist") else values
+def preprocess_each(images: Any, boxes: Any, flip: Any, options: dict[str, Any]) -> Any:
+    """preprocess, with a placement for each image."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():  # which would trace the NumPy
+        return torch.compiler.disable(preprocess_each)(images, boxes, flip, options)
+    if isinstance(images, list | tuple):
+        arrays, table, listed = _locate(images)
+        tracks = listed.dtype.is_float and any(getattr(a, "requires_grad", False) for a in arrays)
+        placed = _complete(options["request"], table, boxes, flip, tracks)
+        placements = _frontend_of(arrays[0]).from_host(table, arrays[0], wait=False)
+        tracked = arrays if tracks else ()
+        return preprocess(None, placements, *tracked, placed=placed, listed=listed, **options)
+
+    if is_pillow(images):  # as a list, since its size is likely new and would need a plan
+        return preprocess_each([images], boxes, flip, options)[0]
+    front, shape = _frontend_of(images), images.shape
+    if len(shape) not in (3, 4) or 0 in shape[:-3]:  # the operator deals with these
+        return preprocess(images, **options)
+    table = blank(shape[0] if len(shape) == 4 else 1, *shape[-3:-1])
+    tracks = getattr(images, "requires_grad", False)
+    placed = _complete(options["request"], table, boxes, flip, tracks)
+    return preprocess(images, front.from_host(table, images, wait=False), placed=placed, **options)
 
 
-def frontend_of(image: Any) -> Frontend:
+def _frontend_of(image: Any) -> Frontend:
     return frontend.BY_TYPE.get(type(image)) or frontend.find("preprocess", [image])
 
 
-def locate_list(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
+def _locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
     """The arrays, which must outlive the launch, the start of their placements, and their kind."""
     if not images:
         raise ValueError("preprocess: a list of images must not be empty; a batch may be")
     if any(map(is_pillow, {type(image): image for image in images}.values())):
         images = [as_array(image) for image in images]
-    front = frontend_of(images[0])
+    front = _frontend_of(images[0])
     try:
         kinds = {(type(image), image.ndim, image.dtype, image.device) for image in images}
     except AttributeError:
@@ -44,16 +66,17 @@ def locate_list(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
     arrays, facts = front.locate(preprocess, images)
     table = blank(len(arrays))
     table[:, :_FACTS] = np.fromiter(facts, np.int64, len(facts)).reshape(-1, _FACTS)
-    channels = table[:, column.SHAPE + 2]
-    if (mixed := channels != channels[0]).any():
+    channels = facts[column.SHAPE + 2 :: _FACTS]
+    if len(set(channels)) > 1:
+        odd = next(number for number, count in enumerate(channels) if count != channels[0])
         raise ValueError(
             f"preprocess: the images must have one number of channels, but image 0 has "
-            f"{channels[0]} and image {mixed.argmax()} has {channels[mixed.argmax()]}"
+            f"{channels[0]} and image {odd} has {channels[odd]}"
         )
-    most = abs(table[:, column.SHAPE : _FACTS]).max(axis=0).tolist()
-    reach = sum(size * stride for size, stride in zip(most[:3], most[3:], strict=True))
+    most = [max(map(abs, facts[fact::_FACTS])) for fact in range(column.SHAPE, _FACTS)]
+    reach = sum(map(operator.mul, most[:3], most[3:]))
     dtype = front.view("images", arrays[0]).dtype
-    return arrays, table, Listed(dtype, most[2], reach >= NARROW_INDEX_LIMIT)
+    return arrays, table, Listed(dtype, channels[0], reach >= NARROW_INDEX_LIMIT)
 
 
 def _check_alike(front: Frontend, images: Sequence[Any]) -> None:
@@ -76,19 +99,30 @@ def _check_alike(front: Frontend, images: Sequence[Any]) -> None:
                 )
 
 
-def complete(
+def _complete(
     request: Request, table: NDArray, boxes: Any, flip: Any, differentiable: bool
 ) -> tuple[Survey, int]:
     """Add the boxes and flips to placements, and work out the rest."""
     count = len(table)
-    if flip is not None:
-        table[:, column.FLIP] = _per_image("flip", flip, count, (), "bui", "a bool") != 0
     if boxes is not None:
         what = "four integers (top, left, height, width)"
-        given = _per_image("boxes", boxes, count, (4,), "ui", what)
-        boxes = np.broadcast_to(given.astype(np.int64), (count, 4))
-    survey = place(request, table, boxes)
+        given = _per_image("boxes", boxes, count, (4,), "ui", what).astype(np.int64)
+        boxes = given if given.ndim == 2 else np.broadcast_to(given, (count, 4))
+    if boxes is None and count == 1:
+        row, survey = _place_alone(request, *table[0, column.SHAPE : column.SHAPE + 2].tolist())
+        table[:, _FACTS:] = row
+    else:
+        survey = place(request, table, boxes)
+    if flip is not None:
+        table[:, column.FLIP] = _per_image("flip", flip, count, (), "bui", "a bool") != 0
     return survey, most_readers(request, table, survey) if differentiable else 0
+
+
+@functools.lru_cache(4096)
+def _place_alone(request: Request, height: int, width: int) -> tuple[NDArray, Survey]:
+    """A data loader brings one image at a time, and most sizes come again."""
+    table = blank(1, height, width)
+    return table[:, _FACTS:], place(request, table)
 
 
 def _per_image(
@@ -96,7 +130,7 @@ def _per_image(
 ) -> NDArray:
     rule = f"preprocess: {name} must be {what}, for all {count} images or for each"
     if hasattr(given, "device") and not isinstance(given, np.ndarray | np.generic):
-        given = frontend_of(given).to_host(given)
+        given = _frontend_of(given).to_host(given)
     try:
         values = np.asarray(given)
     except ValueError:

@@ -16,8 +16,8 @@ from polykern.ops.images.resampling import Resampling
 from polykern.runtime.plans import Launch, Plan
 
 _OUTPUTS_PER_CPU_TASK = 1 << 14
-_DEEP = 8
-"""More channels than this fill a CPU's vectors by themselves."""
+DEEP = 8
+"""More interleaved channels than this are worth spreading over lanes or threads."""
 
 
 def store_pixels(job: Job, out: kl.Array, pixels: Iterator[tuple[kl.Value, kl.Value]]) -> None:
@@ -83,7 +83,7 @@ def resample_deep(inputs: Inputs, out: kl.Out, band: kl.Value, *, recipe: Recipe
 def is_deep(call: Resampling) -> bool:
     source, result = call.source, call.result
     dense = isinstance(source, View) and source.is_dense(3) and result.is_dense(3)
-    return dense and result.shape[3] > _DEEP and call.statistics is None
+    return dense and result.shape[3] > DEEP and call.statistics is None
 
 
 def one_at_a_time(call: Resampling, target: Target) -> Plan:

@@ -189,12 +189,13 @@ preprocess_grad = Operator(_preprocess_grad, name="preprocess_grad", listed=Fals
 
 
 def _placement_options(backward: Backward) -> dict[str, Any]:
-    return {name: backward.options[name] for name in ("request", "placed", "std")}
+    return {name: backward.options.get(name) for name in ("request", "placed", "std")}
 
 
 @preprocess.gradient(saves=("placements",))
 def _preprocess_gradient(backward: Backward, dy: Any) -> Any:
-    placements, shared = backward.arguments[1], _placement_options(backward)
+    placements: Any
+    placements, shared = (*backward.arguments, None)[1], _placement_options(backward)
     if not isinstance(backward.call.source, Listed):
         return preprocess_grad(dy, placements, image=backward.call.originals[0], **shared)
     wanted = zip(backward.call.originals, backward.needed[2:], strict=True)

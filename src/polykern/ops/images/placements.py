@@ -82,7 +82,7 @@ class Survey(NamedTuple):
 def place(
     request: Request, table: NDArray, boxes: NDArray | None = None, numbered: bool = True
 ) -> Survey:
-    """Check and complete a table that has SHAPE and FLIP. Errors name the image if `numbered`."""
+    """Check and complete a table that has SHAPE. Errors name the image if `numbered`."""
     shapes, sizes = table[:, SHAPE : SHAPE + 2], table[:, BOX_SIZE : BOX_SIZE + 2]
     resized = table[:, RESIZED : RESIZED + 2]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +43,13 @@ class Statistics(NamedTuple):
         return bool(((sizes < _ORDINARY) & (sizes > 1 / _ORDINARY)).all())
 
 
+def constants(caller: str, given: Any) -> Any:
+    """A mean or std that is an array, as nested lists, and any other as it is."""
+    if getattr(given, "requires_grad", False):
+        raise TypeError(f"{caller}: mean and std get no gradients, so must not require them")
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def per_channel(caller: str, name: str, given: Any, channels: int, dtype: DType) -> NDArray:
     """`given`, the mean or the std, as a value for each channel."""
     values = [_unwrapped(value) for value in (given if isinstance(given, tuple) else (given,))]
@@ -52,11 +61,15 @@ def per_channel(caller: str, name: str, given: Any, channels: int, dtype: DType)
             f"got {len(values)}: {given!r}"
         )
     with np.errstate(over="ignore"):
-        rounded = np.array(values, np.float64).astype(dtype.numpy)
+        rounded = np.array([_as_float(value) for value in values]).astype(dtype.numpy)
     if not np.isfinite(rounded).all() or (name == "std" and not rounded.all()):
         rule = "finite and not zero" if name == "std" else "finite"
         raise ValueError(f"{caller}: {name} must be {rule} in {dtype}, got {given!r}")
     return np.broadcast_to(rounded, channels)
+
+
+def _as_float(value: Any) -> float:
+    return float(value) if abs(value) <= sys.float_info.max else math.inf
 
 
 def _unwrapped(value: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
 from polykern.core.targets import Target
-from polykern.ops.images.general import is_deep
+from polykern.ops.images.general import DEEP, is_deep
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
 from polykern.ops.images.resampling import Resampling
@@ -25,7 +25,6 @@ Range: TypeAlias = tuple[kl.Value, kl.Value]
 
 _PAIRING = ("avx512", "sse2")  # SSE2 has no 32-bit multiplication
 _RING_VECTORS = 1792
-_MOST_CHANNELS = 8
 _NARROWEST_TILE, _WIDEST_TILE = 48, 256
 _SOURCE_ROWS_PER_BAND = 768
 _WORK_PER_TASK = 1 << 18
@@ -239,7 +238,7 @@ def in_strips(call: Resampling, target: Target) -> Plan | Decline:
     if is_deep(call):
         return Decline("there are channels enough to fill vectors")
     count, height, width, channels = call.result.shape
-    group = channels if channels <= _MOST_CHANNELS else call.group(4)
+    group = channels if channels <= DEEP else call.group(4)
     out = call.result.permute(0, 1, 3, 2)
     interleaved = group == channels > 1 and out.strides[2:] == (1, channels)
     if interleaved:

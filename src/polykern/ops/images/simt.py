@@ -13,6 +13,7 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP, Target
 from polykern.lang.scheduling import keep_resident
+from polykern.ops.images.general import DEEP
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Source, Taps, either
 from polykern.ops.images.placements import TAP_GROUP
@@ -25,8 +26,6 @@ _LINES_AT_ONCE = 4
 """Source rows that a thread resamples with one reading of its weights."""
 _RESIDENT_BLOCKS = 5
 """Left alone, ptxas takes so many registers that the kernel runs at half the speed."""
-_MOST_TILES_PER_BLOCK = 4
-_WAVES = 8
 
 
 class _Lines:
@@ -199,40 +198,30 @@ class _Tile:
 def resample_tiles(
     inputs: Inputs, out: kl.Out, grid: tuple[kl.Value, kl.Value], band: kl.Value, *, recipe: Recipe
 ) -> None:
-    """A block takes the tiles in `band` rows of WARP columns. `grid` counts those in an image."""
+    """A block takes `band` rows of WARP columns. `grid` counts those tiles in an image."""
     keep_resident(_RESIDENT_BLOCKS)
     count, height, width, channels = out.shape
     image, row, column, group = kl.unravel(kl.task_id(), count, *grid, channels // recipe.group)
-    job = Job(inputs, image, group * recipe.group, recipe)
-    bottom = kl.minimum(row * band + band, height)
-    for top in kl.loop(row * band, bottom, _WARPS * _ROWS_PER_THREAD):
-        tile = _Tile(
-            job, top, kl.minimum(top + _WARPS * _ROWS_PER_THREAD, bottom), column * WARP, width
-        )
+    job, top = Job(inputs, image, group * recipe.group, recipe), row * band
+    tile = _Tile(job, top, kl.minimum(top + band, height), column * WARP, width)
+    with kl.when(job.vertical_first):
         if recipe.either_order:
-            with kl.when(job.vertical_first):
-                tile.vertical_first()
-            with kl.otherwise():
-                tile.horizontal_first()
-        else:
-            tile.horizontal_first()
-        tile.store(out[image].at(0, 0, group * recipe.group))
+            tile.vertical_first()
+    with kl.otherwise():
+        tile.horizontal_first()
+    tile.store(out[image].at(0, 0, group * recipe.group))
 
 
 def in_tiles(call: Resampling, target: Target) -> Plan | Decline:
     count, height, width, channels = call.result.shape
     if call.copies or not (call.request.filter.stretched_taps or call.backward):
         return Decline("neighbouring outputs share few pixels without antialiasing")
-    if channels > 8 and call.result.is_dense(3):
+    if channels > DEEP and call.result.is_dense(3):
         return Decline("there are channels enough for neighbouring threads to take one group each")
     group = call.group(4)
     columns = count * (channels // group) * ceil_div(width, WARP)
-    band = _WARPS * _ROWS_PER_THREAD * _MOST_TILES_PER_BLOCK
-    wanted = target.processors * _RESIDENT_BLOCKS
-    # A block takes several tiles only if that leaves several waves of blocks.
-    while band > _WARPS and columns * ceil_div(height, band) < wanted * (
-        _WAVES if band > _WARPS * _ROWS_PER_THREAD else 1
-    ):
+    band, wanted = _WARPS * _ROWS_PER_THREAD, target.processors * _RESIDENT_BLOCKS
+    while band > _WARPS and columns * ceil_div(height, band) < wanted:
         band //= 2
     grid = ceil_div(height, band), ceil_div(width, WARP)
     out = call.result.pin(sizes=[3] if group == channels else [])
