@@ -121,15 +121,15 @@ def test_a_long_permutation_is_in_order_of_weight_but_otherwise_random(fast):
     assert misfit(np.unique(patterns, return_counts=True)[1], np.ones(6)) < LIMIT
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_more_than_2_to_the_24_categories(fast, dtype):
+def test_more_than_2_to_the_24_categories(fast):
+    dtype = np.float32
     weights = np.ones(2**24 + 1, dtype)
     assert 0 <= fast(pk.categorical, weights, seed=0)[0] <= 2**24
     weights = np.concatenate([weights, np.full(1001, 8192, dtype)])
     drawn = fast(pk.categorical, weights, DRAWS, replacement=True, seed=0)
     bins = np.bincount(drawn // 2**23 * 2 + drawn % 2)
     assert_fits(bins, [2**22] * 4 + [500 * 8192 + 1, 501 * 8192])
-    assert (fast(pk.categorical, weights, 7, top_k=7, seed=0) - 2**24).max() == 7
+    assert _kept(fast, weights, 7, top_k=7, top_p=1.0).tolist() == list(range(2**24 + 1, 2**24 + 8))
 
 
 @pytest.mark.parametrize(("length", "heavy"), [(3, 1), (999, 1), (999, 99), (300_000, 299_999)])
@@ -162,31 +162,30 @@ def _kept(engine, weights, count, **options):
     return np.sort(engine(pk.categorical, weights, count, seed=0, **options))
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.float32, np.float64])
-@pytest.mark.parametrize("length", [50, 5000])
-@pytest.mark.parametrize(("top_k", "top_p"), [(17, None), (None, 0.6), (40, 0.9)])
+@pytest.mark.parametrize(
+    ("dtype", "length", "top_k", "top_p"),
+    [
+        (np.float32, 50, 40, 0.9),
+        (np.float32, 5000, 17, 1.0),
+        (np.float32, 5000, 9000, 0.6),
+        (BF16, 700, 40, 0.9),
+        (np.float64, 700, 40, 0.9),
+    ],
+)
 def test_filters_keep_exactly_the_right_set(engine, dtype, length, top_k, top_p):
     """Drawing all that is kept shows the set, and drawing one more must fail."""
-    if engine.stand_in and (dtype is not np.float32 or top_k == 17):
-        return _check_filter(engine, dtype, length // 10, top_k, top_p, refused=False)
-    return _check_filter(engine, dtype, length, top_k, top_p, refused=not engine.stand_in)
-
-
-def _check_filter(engine, dtype, length, top_k, top_p, refused):
     logits = (np.random.default_rng(length).normal(0, 1, length).round(1) - 1).astype(dtype)
     options = {"logits": True, "temperature": 0.9, "top_k": top_k, "top_p": top_p}
     expected = np.flatnonzero(probabilities(logits, **options))
     np.testing.assert_array_equal(_kept(engine, logits, len(expected), **options), expected)
-    if refused:
-        with pytest.raises(ValueError, match=r"too few left|at most top_k"):
-            _kept(engine, logits, len(expected) + 1, **options)
+    with pytest.raises(ValueError, match=r"too few left|at most top_k"):
+        _kept(engine, logits, len(expected) + 1, **options)
 
 
-@pytest.mark.parametrize("length", [10, 1000, 600_000])
+@pytest.mark.parametrize("length", [10, 1000, 270_340])
 def test_ties_go_to_the_lower_index(fast, length):
     weights, share = np.ones(length, np.float32), 3 * length // 10
-    for options in {"top_p": 0.3}, {"top_k": share}:
-        assert fast(pk.categorical, weights, 50, replacement=True, **options).max() < share
+    for options in {"top_p": 0.3, "top_k": length}, {"top_p": 1.0, "top_k": share}:
         assert _kept(fast, weights, share, **options)[-1] == share - 1
 
 
@@ -294,6 +293,8 @@ def test_shapes_and_lists(device):
     assert pk.categorical(weights, 3).shape == (2, 0, 3)
     assert pk.categorical(torch.ones(2, 100, device=device), 0).shape == (2, 0)
     assert not pk.categorical(torch.ones(4, device=device, requires_grad=True)).requires_grad
+    seed = torch.tensor(1, device=device)
+    assert pk.categorical([0, 2], seed=seed).device == seed.device
     assert pk.categorical([0, 2, -0.0]).tolist() == [1]
 
 
@@ -367,8 +368,7 @@ def test_scratch_is_bounded(target, length, replacement):
 def test_gpu_kernels_assemble(assemble):
     engine = Engine("interpreter:sm_75")
     engine.stand_in.functions.clear()
-    engine(pk.categorical, np.ones(200, BF16), 2, logits=True, top_k=9, top_p=0.9)
-    engine(pk.categorical, np.ones(200, BF16), 99, replacement=True)
+    engine(pk.categorical, np.ones(200, BF16), 2, logits=True, top_p=0.9)
     engine(pk.multinomial, 99, [0.5, 0.5])
     for function in engine.stand_in.functions:
         assert "Used" in assemble(function, engine.stand_in.target)

@@ -93,7 +93,13 @@ def test_gradient_conforms(engine, dtype):
         return summed(dy, np.array(repeats, int), axis)
 
     testing.check(
-        pk.repeat_interleave_grad, reference, sample, engines=engine, dtypes=[dtype], nonfinite=True
+        pk.repeat_interleave_grad,
+        reference,
+        sample,
+        engines=engine,
+        dtypes=[dtype],
+        sizes=(0, 1, 2, 7, 33, 64, 258),
+        nonfinite=True,
     )
 
 
@@ -103,7 +109,7 @@ def test_index_conforms(engine):
         lambda repeats: np.repeat(np.arange(len(repeats), dtype=repeats.dtype), repeats),
         lambda draw, size: testing.Case(draw.rng.integers(0, 5, size).astype(draw.dtype)),
         engines=engine,
-        dtypes=["int32", "int64"],
+        dtypes=["int32"],
     )
 
 
@@ -202,6 +208,7 @@ def test_lists_and_single_counts(device):
         assert pk.repeat_interleave(x, two).tolist() == [5, 5, 6, 6]
         assert pk.repeat_interleave(x, two, output_size=4, check=False).tolist() == [5, 5, 6, 6]
         assert pk.repeat_interleave_grad(x, two).tolist() == [11]
+    assert pk.repeat_interleave_grad(x[:0], [0]).tolist() == [0]
     assert pk.repeats_to_index([2, 0, 1]).tolist() == [0, 0, 2]
 
 

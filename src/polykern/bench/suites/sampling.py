@@ -83,8 +83,8 @@ def _contenders(work: Work, dtype: str, device: str) -> tuple[int, dict[str, Cal
     distinct = work.replacement or bool((drawn.sort().values.diff() > 0).all())
     if not (allowed.gather(-1, drawn).all() and distinct):
         raise WrongResultError(f"categorical drew what it may not for {work}")
-    jobs = {"polykern": ours, "unchecked": functools.partial(ours, check=False), "PyTorch": stock}
-    return data.nbytes + drawn.nbytes, jobs
+    unchecked = functools.partial(ours, check=False)
+    return data.nbytes + drawn.nbytes, {"polykern": ours, "unchecked": unchecked, "PyTorch": stock}
 
 
 def _categorical(settings: Settings) -> Table:

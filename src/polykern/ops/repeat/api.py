@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from typing import Any, TypeVar
 
 import numpy as np
@@ -72,12 +73,13 @@ def repeat_interleave_grad(
     length = _number_of_counts(caller, repeats)
     if length == 1:
         each = _one_count(caller, front, dy, repeats)
-        if each == 0 or size % each:
+        lone_and_dropped = each == size == 0 and repeats.ndim > 0
+        if not lone_and_dropped and (each == 0 or size % each):
             raise ValueError(
                 f"{caller}: one count for all slices must be positive and divide dy's length "
                 f"{size}, got {each}"
             )
-        repeats, summary, length = None, None, size // each
+        repeats, summary, length = None, None, size // each if each else 1
     else:
         repeats, summary, _ = _counts(caller, front, dy, repeats, length, size, check)
     dx: Array = gradient(dy, repeats, summary, axis=axis, length=length)
@@ -219,7 +221,7 @@ def _total(
             raise ValueError(f"{caller}: check=False with an array of repeats needs output_size")
         return None, size
     status, summary = add_counts(repeats, caller=caller)
-    total = front.to_host(status).item()
+    total = int.from_bytes(front.read_bytes(status), sys.byteorder)
     if total == ENDLESS:
         _explain_total(caller, front.to_host(repeats), ENDLESS - 1, "any array")
     if size is not None and total > size:

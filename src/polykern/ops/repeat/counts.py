@@ -11,6 +11,7 @@ to the end of the output, and whatever lies beyond that is dropped.
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -72,6 +73,15 @@ class Counts(NamedTuple):
         with kl.when(count.get() == _LARGE):
             count.set(self._large(source, True))
         return count.get()
+
+    def batch(self, source: kl.Value, size: int, most: int) -> tuple[kl.Value, list[kl.Value]]:
+        """Whether the next `size` slices exist with counts up to `most`, and if so the counts."""
+        exist = source + size <= self.length
+        if self.each is not None:
+            return exist & (self.each <= most), [self.each] * size
+        first = kl.where(exist, source, 0)
+        short = kl.reduce(self.small.load(first, lanes=size) <= most, operator.and_)
+        return exist & short, [self.small.load(first + step).to(i64) for step in range(size)]
 
     def _large(self, source: kl.Value, wanted: kl.Condition) -> kl.Value:
         count = kl.minimum(_unsigned(self.repeats.load(source, mask=wanted)), self.size.to(i64))

@@ -61,6 +61,19 @@ def _add_short(column: kl.Span | None, array: kl.In, start: kl.Value, end: kl.Va
     return total.get()
 
 
+def _add_batch(array: kl.In, position: kl.Variable, counts: list[kl.Value]) -> kl.Value:
+    """The sums of some short slices, one a lane. Each round adds neighbours in pairs of vectors."""
+    real, parts = kl.compute_dtype(array.dtype), []
+    for count in counts:
+        terms = array.load(position.get(), lanes=_SHORT).to(real)
+        parts.append(kl.where(kl.iota(kl.i32, _SHORT) < count.to(kl.i32), terms, 0.0))
+        position.add(count)
+    while len(parts) > 1:
+        pairs = [kl.concat(parts[at : at + 2]) for at in range(0, len(parts), 2)]
+        parts = [pair[::2] + pair[1::2] for pair in pairs]
+    return parts[0]
+
+
 def _columns(task: Task, lanes: int, whole: bool) -> Iterator[kl.Span | None]:
     end = task.first_column + task.columns
     if isinstance(end, int):
@@ -108,23 +121,38 @@ def sum_slices(
     last = kl.var(counts.length)
     with kl.when(task.stretch + 1 < share.stretches):
         last.set(counts.seek((task.stretch + 1) * share.span, merged=True)[0])
-    for outer in task.each_outer():
+
+    def sum_slab(outer: kl.Index) -> None:
         copies, sums = slab(dy, outer, depth), slab(dx, outer, depth)
         position = kl.var(origin)
-        for source in kl.loop(first, last.get()):
-            start = position.get()
-            end = kl.minimum(start + counts.count(source), counts.size)
-            position.set(end)
-            with kl.when(end - start <= short):
-                for column in _columns(task, lanes, whole):
-                    _store(sums, source, column, _add_short(column, copies, start, end))
+
+        def one_by_one(sources: Iterator[kl.Value]) -> None:
+            for source in sources:
+                start = position.get()
+                end = kl.minimum(start + counts.count(source), counts.size)
+                position.set(end)
+                with kl.when(end - start <= short):
+                    for column in _columns(task, lanes, whole):
+                        _store(sums, source, column, _add_short(column, copies, start, end))
+                with kl.otherwise():
+                    for column in _columns(task, lanes, whole):
+                        add, width = functools.partial(_add, column), column.lanes if column else 1
+                        total = slice_sum(add, width, copies, subtotals, outer, start, end)
+                        _store(sums, source, column, total)
+
+        if copies.ndim > 1:
+            one_by_one(kl.loop(first, last.get()))
+            return
+        for source in kl.loop(first, last.get(), _SHORT):
+            all_short, batch = counts.batch(source, _SHORT, _SHORT)
+            room = (source + _SHORT <= last.get()) & (position.get() + _SHORT**2 <= counts.size)
+            with kl.when(all_short & room):
+                sums.store(source, _add_batch(copies, position, batch).to(dx.dtype))
             with kl.otherwise():
-                for column in _columns(task, lanes, whole):
-                    add = functools.partial(_add, column)
-                    total = slice_sum(
-                        add, column.lanes if column else 1, copies, subtotals, outer, start, end
-                    )
-                    _store(sums, source, column, total)
+                one_by_one(kl.loop(source, kl.minimum(source + _SHORT, last.get())))
+
+    for outer in task.each_outer():
+        sum_slab(outer)
 
 
 @kl.kernel

@@ -74,7 +74,9 @@ def _declare_total(repeats: View, *, caller: str) -> Call:
     return Call((total, summary), counts=summarised(flat, summary, 0))
 
 
-add_counts = Operator(_declare_total, name="repeat_counts", dtypes=INTEGERS, listed=False)
+add_counts = Operator(
+    _declare_total, name="repeat_interleave_counts", dtypes=INTEGERS, listed=False
+)
 
 
 @add_counts.planner("simd", "simt")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from polykern import lang as kl
@@ -20,6 +21,8 @@ _TASK_BYTES = 256 << 10
 _WIDEST_BYTES = 8 << 10
 """A row is cut here, so that its further copies are read from the first-level cache."""
 _HELD_ROW_VECTORS = 4
+_BATCH = 16
+_PREFETCH_BYTES = 4096
 
 
 def cpu_share(layout: Layout, positions: int, multiple: int = 1) -> Share:
@@ -57,15 +60,37 @@ def repeat_scalars(
     first = counts.seek(low)
     for outer in task.each_outer():
         row, sources = slab(y, outer, depth), None if x is None else slab(x, outer, depth)
-        for source, start, end in _runs(counts, first, low, high):
-            value = source.to(y.dtype) if sources is None else load(sources, source)
-            with kl.when(end <= high - lanes):
-                row.store(start, kl.splat(value, lanes))
-                for position in kl.loop(start + lanes, end, lanes):
-                    row.store(position, kl.splat(value, lanes))
+        values = functools.partial(_value, sources, y.dtype)
+        source, start = kl.var(first[0]), kl.var(first[1])
+        for _ in kl.loop_while(lambda start=start: start.get() < high):  # type: ignore[misc]
+            short, batch = counts.batch(source.get(), _BATCH, lanes)
+            with kl.when(short & (start.get() >= low) & (start.get() <= high - _BATCH * lanes)):
+                for step, count in enumerate(batch):
+                    row.store(start.get(), kl.splat(values(source.get() + step), lanes))
+                    start.add(count)
+                source.add(_BATCH)
             with kl.otherwise():
-                for span in kl.spans(kl.minimum(end, high), lanes, start):
-                    row.store(span, value)
+                for _ in kl.loop(_BATCH):
+                    with kl.when(start.get() < high):
+                        end = start.get() + counts.count(source.get())
+                        copies = kl.splat(values(source.get()), lanes)
+                        _fill(row, copies, kl.maximum(start.get(), low), end, high)
+                        source.add(1)
+                        start.set(end)
+
+
+def _value(sources: kl.In | None, dtype: kl.DType, source: kl.Value) -> kl.Value:
+    return source.to(dtype) if sources is None else load(sources, source)
+
+
+def _fill(row: kl.Out, copies: kl.Value, start: kl.Value, end: kl.Value, high: kl.Value) -> None:
+    with kl.when(end <= high - copies.lanes):
+        row.store(start, copies)
+        for position in kl.loop(start + copies.lanes, end, copies.lanes):
+            row.store(position, copies)
+    with kl.otherwise():
+        for span in kl.spans(kl.minimum(end, high), copies.lanes, start):
+            row.store(span, copies)
 
 
 @kl.kernel
@@ -107,14 +132,17 @@ def repeat_rows(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int
 
 
 def _copy(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
-    lanes = kl.target().lanes(source.dtype)
-    with kl.when(size >= 2 * lanes):
-        for at in kl.loop(0, size - 2 * lanes, 2 * lanes):
-            destination.store(at, source.load(at, lanes=2 * lanes))
+    step, line, ahead = (n // source.dtype.itemsize for n in (128, 64, _PREFETCH_BYTES))
+    with kl.when(size >= step):
+        for at in kl.loop(0, size - step, step):
+            for offset in range(ahead, ahead + step, line):
+                destination.prefetch(at + offset)
+            destination.store(at, source.load(at, lanes=step))
         # The last vectors overlap those before them, which is cheaper than a mask.
-        destination.store(size - 2 * lanes, source.load(size - 2 * lanes, lanes=2 * lanes))
+        destination.prefetch(size - line + ahead)
+        destination.store(size - step, source.load(size - step, lanes=step))
     with kl.otherwise():
-        for span in kl.spans(size, lanes):
+        for span in kl.spans(size, kl.target().lanes(source.dtype)):
             destination.store(span, source.load(span))
 
 

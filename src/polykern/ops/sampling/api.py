@@ -21,6 +21,7 @@ __all__ = ["categorical", "check_pvals", "multinomial"]
 Array = TypeVar("Array")
 
 _LARGEST = (1 << 63) - 1
+_ABSTRACT: dict[type, Any] = {int: numbers.Integral, float: numbers.Real}
 
 
 def check_pvals(pvals: Any) -> None:
@@ -51,7 +52,7 @@ def multinomial(
         n: The number of trials, up to 2^53, or an integer array that broadcasts with the batch.
         pvals: Probabilities along the last axis, as `check_pvals` describes; other axes are batch
             axes. A total within the tolerance of 1 is rescaled. Below that, the last outcome takes
-            the rest. A list gives a NumPy result.
+            the rest. A list is float64, in NumPy unless `n` or `seed` is a tensor.
         size: The result's shape without its last axis. As in NumPy, the batch broadcasts to it.
         seed: An integer, or an integer array beside pvals. It gives the same counts on every
             device. None takes one from PyTorch's generator, or for NumPy from the system.
@@ -59,7 +60,7 @@ def multinomial(
             nothing waits, and a bad row's counts are all zero.
     """
     caller = "multinomial"
-    pvals = _detached(_floats(caller, "pvals", pvals))
+    pvals = _detached(_floats(caller, "pvals", pvals, n, seed))
     front = array_frontend(caller, "pvals", pvals)
     n = _option(caller, "n", n, front, pvals)
     seed = _seed(caller, seed, front, pvals)
@@ -106,7 +107,7 @@ def categorical(
             On a GPU that costs one wait. With False nothing waits, and such a row gives zeros.
     """
     caller = "categorical"
-    rows = _detached(_floats(caller, "weights", weights))
+    rows = _detached(_floats(caller, "weights", weights, seed))
     front = array_frontend(caller, "weights", rows)
     if type(num_samples) is not int or not 0 <= num_samples <= _LARGEST:
         num_samples = options.integer(caller, "num_samples", num_samples, 0, _LARGEST)
@@ -143,11 +144,13 @@ def categorical(
     return indices
 
 
-def _floats(caller: str, name: str, values: Any) -> Any:
-    """A list as a float64 NumPy array. Anything else stays as it is."""
-    return (
-        _from_list(caller, name, values, np.float64) if isinstance(values, list | tuple) else values
-    )
+def _floats(caller: str, name: str, values: Any, *others: Any) -> Any:
+    """A list as a float64 array, beside the first of `others` that is one, or else in NumPy."""
+    if not isinstance(values, list | tuple):
+        return values
+    array = _from_list(caller, name, values, np.float64)
+    like = next((other for other in others if hasattr(other, "shape")), array)
+    return array_frontend(caller, name, like).from_host(array, like, wait=False)
 
 
 def _from_list(caller: str, name: str, values: Any, dtype: Any) -> np.ndarray[Any, Any]:
@@ -172,13 +175,11 @@ def _option(caller: str, name: str, value: Any, front: Frontend, like: Any) -> A
     if hasattr(value, "shape") and not isinstance(value, np.generic):
         beside(caller, name, value, front, like)
         return _detached(value)
-    if type(value) is not (int if whole else float):
-        if isinstance(value, bool) or not isinstance(
-            value, numbers.Integral if whole else numbers.Real
-        ):
-            kind = "an integer" if whole else "a number"
-            raise TypeError(f"{caller}: {name} must be {kind} or an array, got {value!r}")
-        value = int(value) if whole else float(value)
+    kind, described = (int, "an integer") if whole else (float, "a number")
+    if type(value) is not kind:
+        if isinstance(value, bool) or not isinstance(value, _ABSTRACT[kind]):
+            raise TypeError(f"{caller}: {name} must be {described} or an array, got {value!r}")
+        value = kind(value)
     faults.require_option(caller, name, value)
     return min(value, _LARGEST) if whole else value
 

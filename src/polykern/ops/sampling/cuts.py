@@ -101,7 +101,9 @@ class _Histogram:
     def add(self, digit: kl.Value, mass: kl.Value | None) -> None:
         bins = self._bins
         if not self._shared:
-            for field, amount in enumerate([1] if mass is None else [1, mass]):
+            for field, amount in enumerate(
+                [kl.constant(1, i64), *([] if mass is None else [mass])]
+            ):
                 bins.store(field, digit, 0, bins.load(field, digit, 0) + amount)
             return
         copy = kl.thread_id() % self._copies
@@ -113,11 +115,13 @@ class _Histogram:
 
     def read(self, digit: kl.Value) -> tuple[kl.Value, kl.Value]:
         """A bin's count, and its measure: the mass if there is one, or the count again."""
-        count, *mass = (
+        count, *mass = [
             kl.sum(self._bins.load(field, digit, 0, lanes=self._copies).to(i64))
             for field in range(self._bins.shape[0])
-        )
-        return count, mass[0] + (mass[1] << 32) if len(mass) > 1 else (mass or [count])[0]
+        ]
+        if len(mass) == 2:
+            return count, mass[0] + (mass[1] << 32)
+        return count, mass[0] if mass else count
 
 
 class _Search:
@@ -126,7 +130,7 @@ class _Search:
     def __init__(self, ranking: Any, number: kl.Value, cuts: kl.Out, goal: str) -> None:
         self.row, self.number, self.cuts, self.goal = ranking.row(number), number, cuts, goal
         self.size = ranking.tiles if goal == "tiles" else ranking.length
-        self.key_steps = ranking.key_bits // _DIGIT_BITS
+        self.key_steps: int = ranking.key_bits // _DIGIT_BITS
         self.floor = Cut(kl.constant(1, u64), kl.constant(_ANY_INDEX, i64))
         if goal in ("count", "further mass"):
             self.floor = Cut.load(cuts, number)
@@ -148,8 +152,8 @@ class _Search:
         """What keeps every item that is accepted or in doubt."""
         key, index = self.key.get().bitcast(u64), self._last_index(steps) - self.rank.get()
         floor = self.floor
-        stricter = (key > floor.key) | ((key == floor.key) & (index < floor.index))
-        return Cut(kl.where(stricter, key, floor.key), kl.where(stricter, index, floor.index))
+        stricter = (key > floor.key) | ((key == floor.key) & (index < floor.last))
+        return Cut(kl.where(stricter, key, floor.key), kl.where(stricter, index, floor.last))
 
     def tally(self, into: _Histogram, step: kl.Value, steps: kl.Value, *share: kl.Index) -> None:
         lanes, (part, parts) = item_lanes(), share
@@ -163,6 +167,7 @@ class _Search:
         else:
             starts = live_items(self.row, cut, self.size, part, parts)
         for start in starts:
+            masses: Any
             if self.goal == "tiles":
                 keys, masses = self.row.tile_keys(start, lanes), None
             else:

@@ -136,7 +136,7 @@ def make_shortcuts(rows: Rows, tiles: Level, cuts: kl.In | None, shortcuts: Shor
         shortcuts.guide.store(number, tile, reaching.to(kl.u16))
 
 
-def each_item(items: kl.Value) -> Iterator[kl.Value]:
+def each_item(items: kl.Index) -> Iterator[kl.Value]:
     """`kl.each` for `launch_items`, whose items take longer than most."""
     if kl.target().model == "simt":
         return kl.each(items)

@@ -44,7 +44,7 @@ def exp2(x: kl.Value) -> kl.Value:
     word, fraction_bits, bias, terms, _ = FORMATS[x.dtype]
     x = kl.where(x < -bias, float(-bias), x)
     # Adding this leaves the nearest integer, biased, in the lowest bits.
-    shifter = 1.5 * 2**fraction_bits + bias
+    shifter: float = 1.5 * 2**fraction_bits + bias
     shifted = x + shifter
     series = [1.0]
     for power in range(1, terms):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +15,7 @@ from polykern.runtime.frontend import Frontend
 
 Place = tuple[int, ...]
 
-RULES = {
+RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "temperature": ("positive and finite (top_k=1 picks the greatest)", lambda t: 0 < t < math.inf),
     "top_k": ("at least 1", lambda k: k >= 1),
     "top_p": ("above 0 and at most 1", lambda p: 0 < p <= 1),
@@ -23,7 +24,7 @@ RULES = {
 
 
 def first_fault(front: Frontend, faults: Any, batch: Place) -> Place | None:
-    position = front.to_host(faults).tobytes().find(1)
+    position = front.read_bytes(faults).find(1)
     return None if position < 0 else tuple(map(int, np.unravel_index(position, batch)))
 
 

@@ -110,8 +110,8 @@ def _split_by_vectors(
     for place, to_left, trials, chance in _splits(tree, stage, counts, half):
         large = trials * chance >= binomial.LEAST_MEAN_FOR_REJECTION
         slot = kl.where(large, ends[1].get(), ends[0].get())
-        for field, (number, whole) in enumerate([(trials, place), (chance, to_left.to(i64))]):
-            numbers.store(field, slot, number)
+        for field, (real, whole) in enumerate([(trials, place), (chance, to_left.to(i64))]):
+            numbers.store(field, slot, real)
             places.store(field, slot, whole)
         ends[0].add((~large & (trials * chance > 0)).to(i64))
         ends[1].add(large.to(i64))

@@ -89,7 +89,8 @@ class Stage(NamedTuple):
 
 def stages(rows: int, length: int) -> list[Stage]:
     """From the leaves up. The last stage's tasks have whole rows."""
-    found, finest = [], 1
+    found: list[Stage] = []
+    finest = 1
     while not found or finest < length:
         width = min(2 * NODES_PER_TASK * finest, 1 << (length - 1).bit_length())
         nodes = ceil_div(min(width, length), 2 * finest)

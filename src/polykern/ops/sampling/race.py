@@ -50,8 +50,9 @@ class ByArrival(NamedTuple):
         return self.tile_keys.shape[1]
 
     def key(self, number: kl.Value, index: kl.Value) -> kl.Value:
-        key: kl.Value = self.high.load(number, index).to(i64) << 16
-        return key | self.low.load(number, index).to(i64)
+        high: kl.Value = self.high.load(number, index)
+        low: kl.Value = self.low.load(number, index)
+        return high.to(i64) << 16 | low.to(i64)
 
     def row(self, number: kl.Value) -> _RacingRow:
         return _RacingRow(self, number)
@@ -59,7 +60,8 @@ class ByArrival(NamedTuple):
 
 class _RacingRow:
     def __init__(self, race: ByArrival, number: kl.Value) -> None:
-        self._tile_keys, self._high, self._low = (array[number] for array in race[:3])
+        arrays: list[kl.Array] = [array[number] for array in race[:3]]
+        self._tile_keys, self._high, self._low = arrays
         self.good, self.count = kl.constant(True, kl.boolean), race.samples.to(i64)
 
     def tile_keys(self, start: kl.Value, lanes: int) -> kl.Value:

@@ -26,7 +26,8 @@ class Cut(NamedTuple):
     """A place in the order of falling keys and then rising indices. Key 0 is never kept."""
 
     key: kl.Value
-    index: kl.Value
+    last: kl.Value
+    """The highest index that is kept among those with exactly that key."""
 
     @classmethod
     def load(cls, cuts: kl.In, row: kl.Value) -> Cut:
@@ -35,7 +36,7 @@ class Cut(NamedTuple):
     def keeps(self, keys: kl.Value, first: kl.Value) -> kl.Value:
         """Whether items that are numbered from `first` come at or before this place."""
         key = self.key.to(keys.dtype)
-        tied = kl.minimum(kl.maximum(self.index - first.to(i64), -1), keys.lanes).to(kl.i32)
+        tied = kl.minimum(kl.maximum(self.last - first.to(i64), -1), keys.lanes).to(kl.i32)
         return (keys > key) | ((keys == key) & (kl.iota(kl.i32, keys.lanes) <= tied))
 
 
@@ -146,7 +147,7 @@ class Row:
     def log_masses(self, values: kl.Value, peak: kl.Value) -> kl.Value:
         """log2 of `masses`, in the values' own type."""
         real, base = values.dtype, 1 / exact.LN2 if self.rows.logits else 1.0
-        rate: Any = base
+        rate: kl.Value | float = base
         if self.temperature is not None:
             # A finite, normal rate never meets a zero or an infinity to make NaN.
             most = 2.0 ** (exact.FORMATS[real].bias - 1)
