@@ -180,7 +180,7 @@ def test_integer_powers_wrap_and_truncate(engine):
 def test_division_by_zero_and_wild_casts_have_their_stated_results(engine):
     least = np.iinfo(np.int64).min
     a, b = np.array([7, -7, least, least]), np.array([0, 2, -1, 0])
-    quotient, remainder = engine(pk.elementwise(lambda a, b: (a // b, a % b)), a, b)
+    quotient, remainder = engine(pk.elementwise(divmod), a, b)
     assert (quotient.tolist(), remainder.tolist()) == ([0, -4, least, 0], [0, 1, 0, 0])
     x = np.array([np.nan, np.inf, -np.inf, 1e30, -1.9, 300.0], np.float32)
     signed, unsigned = engine(pk.elementwise(lambda x: (x.to(kl.i8), x.to(kl.u8))), x)

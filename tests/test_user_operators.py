@@ -97,6 +97,8 @@ def test_mistakes_in_a_definition_say_what_to_write(shift):
         add_constant(X, X, amount=1)
     with pytest.raises(pk.KernelError, match=r"write pk.elementwise\(function\)\(x\)"):
         kl.exp(X)
+    with pytest.raises(TypeError, match=r"written with operators and pk\.lang, got <ufunc 'exp'"):
+        pk.elementwise(np.exp)
 
 
 @pytest.mark.parametrize(

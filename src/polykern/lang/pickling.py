@@ -7,7 +7,7 @@ import functools
 import io
 import pickle
 import sys
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 
 class Definition:
@@ -16,6 +16,9 @@ class Definition:
     Another process cannot import what a notebook, a REPL or a closure defined, so those carry
     their code as well. Subclasses rebuild themselves from plain arguments in `__setstate__`.
     """
+
+    if TYPE_CHECKING:
+        __qualname__: str
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name: str = self.__qualname__

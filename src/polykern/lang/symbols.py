@@ -43,6 +43,9 @@ class Symbol:
 
     __float__ = __index__
 
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __round__(self, digits: int | None = None) -> NoReturn:
         raise kernel_error("round() cannot take a traced value; write kl.round(x)")
 

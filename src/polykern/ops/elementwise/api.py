@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from polykern.ops.elementwise.function import Elementwise
 
 __all__ = ["elementwise", "logical_and", "logical_not", "logical_or", "logical_xor"]
@@ -22,8 +24,10 @@ def elementwise(function: Callable[..., Any]) -> Elementwise:
     cause a recompile. `out=` names an array for each result, and may overlap the inputs. With
     PyTorch tensors it is differentiable; its `backward` method gives the gradients for any arrays.
     """
-    if not callable(function):
-        raise TypeError(f"elementwise: needs a function, got {function!r}")
+    if not callable(function) or isinstance(function, np.ufunc) or function in (min, max):
+        raise TypeError(
+            f"elementwise: needs a function written with operators and pk.lang, got {function!r}"
+        )
     return function if isinstance(function, Elementwise) else Elementwise(function)
 
 

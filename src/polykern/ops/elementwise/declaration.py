@@ -69,7 +69,7 @@ class Declaration:
 
         def call(elements: list[Any]) -> Any:
             if self._on_truths:
-                elements = [None if x is None else x.to(bool) for x in elements]
+                elements = [x.to(bool) for x in elements]
                 for at, imaginary in zip(complexes, elements[pattern.inputs :], strict=True):
                     elements[at] |= imaginary
             named = zip(pattern.keywords, elements[pattern.positional :], strict=False)
@@ -120,6 +120,8 @@ class Declaration:
 
     def _kind(self, operand: Operand, unsigned: bool) -> Kind | None:
         if operand is None:
+            if self._on_truths:
+                raise TypeError(f"{self._name}: takes arrays and numbers, got None")
             return None
         if isinstance(operand, Scalar):
             return Kind(u64 if unsigned else operand.dtype, Standing.NUMBER)

@@ -84,6 +84,8 @@ class Elementwise(Definition):
                 arguments = tuple(x != 0 for x in arguments)
                 named = {name: x != 0 for name, x in named.items()}
             return self._body(*arguments, **named)
+        if self._logical and complex in kinds:
+            arguments = tuple(bool(x) if type(x) is complex else x for x in arguments)
         pattern, operands = self._split(arguments, named)
         if kl.Value in kinds:
             return self._inside_kernel(pattern, operands)
