@@ -65,7 +65,7 @@ def test_scratch_is_a_small_part_of_the_input(target, layout):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_ptxas_assembles_every_kernel(assemble, dtype, name):
     target = cuda_target(int(name[3:]))
-    layers = [("planes", 3, 2), ("channels", 5, 1), ("planes", 3, 5)]
+    layers = [("planes", 3, 2), ("channels", 5, 1), ("planes", 3, 9)]
     for layout, kernel, stride in layers:
         for plan in plans(
             target, (8, 24, 28, 28), kernel, ORDERS[layout], dtype, stride=stride, padding=1
@@ -216,6 +216,6 @@ def test_explain_names_the_choice_and_the_refusals():
     report = str(pk.explain(pk.depthwise_conv, X, W, padding=1))
     assert "plane_forward" in report
     assert "channel_vector_forward declined: needs adjacent channels" in report
-    choices = check_layer(get_engine("cpu"), (1, 2, 20, 20), (3, 3), stride=8)
-    assert all(choice.general and "strides up to 4" in str(choice) for choice in choices)
+    choices = check_layer(get_engine("cpu"), (1, 2, 20, 20), (3, 3), stride=9)
+    assert all(choice.general and "strides up to 8" in str(choice) for choice in choices)
     assert not pk.explain(pk.depthwise_conv, laid_out(X, "channels"), W).choices[0].declined

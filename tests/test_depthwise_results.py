@@ -119,7 +119,7 @@ def pairs(values):
     dtype=st.sampled_from(FLOATS),
     layouts=pairs(["channels", "planes", *LAYOUTS]),
     multiplier=st.sampled_from([1, 1, 2, 3, 9]),
-    stride=pairs([1, 1, 2, 2, 3, 5]),
+    stride=pairs([1, 1, 2, 2, 3, 5, 9]),
     dilation=pairs([1, 1, 1, 2, 3]),
     padding=st.sampled_from(["same", "valid", "causal"])
     | st.tuples(pairs(range(6)), pairs(range(6))),
@@ -143,6 +143,7 @@ REAL_LAYERS = {
     "1x1": ((2, 12, 7, 7), (1, 1), {}),
     "9x9 on a 7x7 map": ((2, 42, 7, 7), (9, 9), {}),
     "11x11, stride 2": ((1, 6, 14, 14), (11, 11), {"stride": 2}),
+    "8x8, stride 8": ((2, 8, 24, 24), (8, 8), {"stride": 8}),
     "multiplier 2": ((2, 8, 14, 14), (7, 7), {"stride": 2, "multiplier": 2}),
     "dilation 4": ((2, 8, 14, 14), (3, 3), {"dilation": 4}),
     "5x5, dilation 2": ((2, 8, 14, 14), (5, 5), {"dilation": 2}),
@@ -232,7 +233,7 @@ def test_16_bit_weight_gradients_are_summed_in_float32(engine, dtype, total, lay
 
 
 @pytest.mark.parametrize("layout", ["planes", "channels"])
-@pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.parametrize("stride", [1, 9])
 def test_long_sums_are_blocked(stride, layout):
     """One running float32 sum of these would be off by a per cent."""
     x = laid_out(np.full((2, 2, 600 * stride, 1500), 0.1, np.float32), layout)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import polykern as pk
 
@@ -100,6 +101,14 @@ def test_a_repeated_call_notices_every_difference(device):
         torch.jit.trace(lambda x: pk.depthwise_conv(x, weight), x)
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_is_refused_rather_than_given_a_constant(pre_dispatch):
+    x, weight, _ = (leaf.detach() for leaf in leaves("cpu", torch.float32))
+    pk.depthwise_conv(x, weight)
+    with pytest.raises(RuntimeError, match="make_fx cannot record"):
+        make_fx(lambda x: pk.depthwise_conv(x, weight), pre_dispatch=pre_dispatch)(x)
+
+
 def test_lazily_negated_tensors(device):
     z = torch.randn(1, 2, 4, 4, dtype=torch.complex64, device=device)
     weight = torch.ones(2, 1, 1, 1, device=device)
@@ -137,7 +146,7 @@ def test_more_than_two_billion_elements(device, layout):
     x = torch.empty(1, 64, 5800, 5800, dtype=torch.bfloat16, device=device, memory_format=layout)
     x.fill_(1)[:, :, -10:] = 2
     weight = torch.ones(64, 1, 3, 3, device=device)
-    for stride in (8, 4):
+    for stride in (9, 8, 4):
         y = pk.depthwise_conv(x, weight, stride=stride)
         assert (y[:, :, :-3] == 9).all()
         assert (y[:, :, -1] == 18).all()

@@ -43,7 +43,7 @@ def compiles_as_if_new():
     """How many kernels a back end with nothing loaded has to compile for one right call."""
     before = backend.KERNEL_COUNTS["compiled"]
     with hooks.use_backend(CpuBackend(machines.host_target())):
-        np.testing.assert_array_equal(pk.depthwise_conv(X, W, stride=5), 2 * X[..., :1, :1])
+        np.testing.assert_array_equal(pk.depthwise_conv(X, W, stride=9), 2 * X[..., :1, :1])
     return backend.KERNEL_COUNTS["compiled"] - before
 
 
@@ -94,7 +94,7 @@ def test_trimming_keeps_the_newest_and_spares_other_files(cache_dir):
 def test_prepared_calls_are_bounded(monkeypatch):
     monkeypatch.setattr(frontend, "_MOST_PREPARED", 5)
     for width in range(1, 20):
-        pk.depthwise_conv(np.ones((1, 2, 1, width), np.float32), W, stride=5)
+        pk.depthwise_conv(np.ones((1, 2, 1, width), np.float32), W, stride=9)
         assert len(frontend.PREPARED) <= 5
 
 
@@ -127,6 +127,20 @@ def test_threads_then_a_fork(prelude):
         if child == 0:
             right = (pk.depthwise_conv(x, w[:, :, :2]) == 6).all()
             os._exit(not (right and pk.get_num_threads() == 1))
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_fork_before_the_first_call_does_not_join_a_dead_team():
+    in_new_process("""
+        import os, signal, numpy as np, torch, polykern as pk
+        torch.set_num_threads(2)
+        torch.randn(1000, 1000).exp()
+        child = os.fork()
+        if child == 0:
+            signal.alarm(60)
+            y = pk.depthwise_conv(np.ones((8, 8, 128, 128), "f4"), np.ones((8, 1, 3, 3), "f4"))
+            os._exit(not (y == 9).all())
         assert os.waitpid(child, 0)[1] == 0
     """)
 

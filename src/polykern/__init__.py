@@ -2,6 +2,9 @@
 
 import lazy_loader
 
+# It must see a fork even if that comes before the first call.
+from polykern.runtime import threads as _threads  # noqa: F401
+
 __version__ = "0.1.0"
 
 # The public names are listed in __init__.pyi, and each is imported when it is first used.

@@ -16,6 +16,7 @@ from polykern.runtime.operators import Backward, Operator
 _Tensor = torch.Tensor
 _any_autocast = torch._C._is_any_autocast_enabled
 _is_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _in_transform = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -31,7 +32,7 @@ class TorchFrontend(TensorFrontend):
                 options = {op.autocast: torch.get_autocast_dtype(kind), **options}
         try:
             key: Any = (len(arguments), arguments[0].shape, *key_parts(op, options))
-            known = () if hooks.active else PREPARED.get(key, ())
+            known = () if hooks.active or _dispatch_modes() else PREPARED.get(key, ())
         except (AttributeError, RuntimeError, TypeError):  # no shape, or a list among the options
             key, known = None, ()
 
@@ -44,7 +45,7 @@ class TorchFrontend(TensorFrontend):
             prepared, values, launched = self.look_up(op, arguments, options)
             launch = prepared.launch
             requires_grad = any([isinstance(a, _Tensor) and a.requires_grad for a in arguments])
-            if key is not None and not hooks.active:
+            if key is not None and not hooks.active and not _dispatch_modes():
                 shortcuts.add(key, arguments, prepared)
 
         # Forward-mode calls are recorded too, so that a tangent is refused and not dropped.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _thread = threading.local()
 _stepping = threading.Lock()
 _Tensor = torch.Tensor
+_any_function_mode = torch._C._is_torch_function_mode_enabled
 _is_tracing = torch._C._is_tracing
 
 
@@ -46,8 +48,11 @@ class TensorFrontend(Frontend):
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[Prepared, list[Any], list[Any]]:
         """The prepared call, each argument's address or number, and the arguments as launched."""
-        if _is_tracing():
-            raise RuntimeError(f"{op.name}: torch.jit.trace cannot record a polykern operator")
+        if _is_tracing() or (_any_function_mode() and _in_proxy_tracing()):
+            # The graph would hold this call's result as a constant.
+            raise RuntimeError(
+                f"{op.name}: torch.jit.trace and make_fx cannot record a polykern operator"
+            )
         parts = key_parts(op, options)
         values: list[Any] = []
         tensors = [*arguments]
@@ -166,6 +171,11 @@ class TensorFrontend(Frontend):
                 generator.set_offset(offset)
             return int(generator.initial_seed() + offset * _GOLDEN_RATIO) % (1 << 64)
         return torch.empty(1, dtype=torch.int64, device=like.device).random_()
+
+
+def _in_proxy_tracing() -> bool:
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracing is not None and tracing.get_proxy_mode() is not None
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -28,7 +28,7 @@ from polykern.ops.depthwise.simd_tiles import (
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 from polykern.runtime.plans import Decline, Launch, Plan
 
-_BLOCK_STEPS = 256
+_BLOCK_PIXELS = 256
 _WINDOW_BYTES = 160 << 10
 _TOUCHED_BYTES = 20 << 10
 _MOST_UNROLLED_TAPS = 3
@@ -49,10 +49,15 @@ class Tile(NamedTuple):
         """The staged columns that a row needs beyond its steps."""
         return (self.columns.width - 1) // self.columns.source_step + 1
 
+    @property
+    def block_steps(self) -> int:
+        """The most column steps in a window."""
+        return round_up(_BLOCK_PIXELS // ceil_div(self.columns.source_step, 2), self.lanes)
+
     def window_shape(self, itemsize: int) -> tuple[int, int, int]:
         """(rows, stride, pitch). An odd number of lines a row avoids cache conflicts."""
         line = CACHE_LINE // itemsize
-        pitch = (ceil_div(_BLOCK_STEPS + self.halo + 2 * self.lanes, line) | 1) * line
+        pitch = (ceil_div(self.block_steps + self.halo + 2 * self.lanes, line) | 1) * line
         return (
             _WINDOW_BYTES // (pitch * itemsize * self.columns.source_step),
             self.columns.source_step,
@@ -88,9 +93,9 @@ class _Window:
     ) -> None:
         self._tile, self._real = tile, real
         self._staged = kl.local(real, *tile.window_shape(real.itemsize))
-        self.first_row, self.first_column = band * work.band_steps, block * _BLOCK_STEPS
+        self.first_row, self.first_column = band * work.band_steps, block * tile.block_steps
         self.row_steps = kl.minimum(work.band_steps, work.rows.steps - self.first_row)
-        self.column_steps = kl.minimum(_BLOCK_STEPS, work.columns.steps - self.first_column)
+        self.column_steps = kl.minimum(tile.block_steps, work.columns.steps - self.first_column)
         self._height = tile.window_rows(work.band_steps)
         self.top = self.first_row * tile.rows.source_step + work.rows.source_start
         self.left = self.first_column * tile.columns.source_step + work.columns.source_start
@@ -281,6 +286,9 @@ def _layout(
     tile = Tile(Stencil.of(down, steps, transposed), columns, lanes)
 
     capacity = tile.window_shape(conv.real.itemsize)[0] // (conv.multiplier if transposed else 1)
+    while tile.rows.width > capacity and steps > 1:
+        steps -= 1
+        tile = tile._replace(rows=tile.rows._replace(steps=steps))
     if (
         tile.rows.width > capacity
         or (conv.taps + 1) * (lanes * conv.real.itemsize + 8)
@@ -288,7 +296,7 @@ def _layout(
     ):
         return Decline("a tile's window overflows a task's local memory")
     row_bytes = (
-        (min(placed.steps, _BLOCK_STEPS) + tile.halo + lanes)
+        (min(placed.steps, tile.block_steps) + tile.halo + lanes)
         * columns.source_step
         * conv.real.itemsize
     )
@@ -296,7 +304,7 @@ def _layout(
     rows = min(max(_TOUCHED_BYTES // row_bytes, 3 * tile.rows.width), capacity)
     most_steps = ((rows - tile.rows.width) // (tile.rows.source_step * steps) + 1) * steps
     band_steps = round_up(ceil_div(row_steps, ceil_div(row_steps, most_steps)), steps)
-    bands, blocks = ceil_div(row_steps, band_steps), ceil_div(placed.steps, _BLOCK_STEPS)
+    bands, blocks = ceil_div(row_steps, band_steps), ceil_div(placed.steps, tile.block_steps)
     return tile, Work(1, band_steps, bands, blocks, tile.rows.place(down), placed)
 
 
@@ -341,7 +349,7 @@ def plane_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     tiles = (
         work.band_steps
         // tile.rows.steps
-        * ceil_div(min(work.columns.steps, _BLOCK_STEPS), tile.lanes)
+        * ceil_div(min(work.columns.steps, tile.block_steps), tile.lanes)
     )
     chunks = max(
         ceil_div(task_count(conv), features), ceil_div(conv.batch * tiles, MOST_TILES_IN_A_SUM)

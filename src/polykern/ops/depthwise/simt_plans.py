@@ -24,7 +24,7 @@ _THREADS = 128
 # Of a thread's 255; the rest hold addresses, of which the weight gradient has more.
 _MOST_REGISTERS = {False: 215, True: 200}
 _MOST_TAPS = 200
-_MOST_STRIDE = 4
+_MOST_STRIDE = 8
 _MOST_REACH = 1 << 16
 _MOST_TERMS = 4096
 _LONGEST_BAND = 64
