@@ -223,6 +223,7 @@ def test_an_array_can_be_named_by_its_address(name):
 
 def _conversions(target_name):
     interpreter = get_engine(f"interpreter:{target_name}")
+    interpreter.stand_in.functions.clear()  # of those that earlier tests ran
     for source in FLOATS:
         for wanted in (*FLOATS, kl.u8, kl.i64, kl.boolean):
             mapped(interpreter, lambda v, to=wanted: v.to(to), wanted, np.ones(9, source.numpy))
@@ -243,8 +244,7 @@ def test_no_cpu_level_needs_a_helper_function(level):
 def test_ptxas_takes_every_conversion(assemble, name):
     interpreter = _conversions(name)
     for function in interpreter.functions:
-        if function.name == "map_lanes":
-            assert "registers" in assemble(function, interpreter.target)
+        assert "registers" in assemble(function, interpreter.target)
 
 
 def _branch_in_python(x, result):
