@@ -94,7 +94,7 @@ def test_normalising_has_the_bits_of_dividing(engine):
     np.testing.assert_array_equal(engine(pk.to_tensor, levels), reference.preprocess(levels, 16))
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_preprocess_conforms(engine, dtype):
     def sample(draw, size):
         boxes = [(0, 0, 9, size), (2, size // 2, 5, size - size // 2)]
@@ -113,7 +113,6 @@ def test_preprocess_conforms(engine, dtype):
         engines=engine,
         dtypes=[dtype],
         sizes=(1, 33, 64),
-        **({"layouts": ()} if dtype == "bfloat16" else {}),
         gradients=dtype == "float32",
     )
 

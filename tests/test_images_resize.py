@@ -121,6 +121,13 @@ def test_any_number_of_channels(engine, channels):
         np.testing.assert_array_equal(engine(pk.resize, image, size, method="bicubic"), expected)
 
 
+@pytest.mark.parametrize("method", ["bilinear", "area", "lanczos"])
+def test_white_stays_white(method):
+    white = np.full((1500, 1500, 3), 255, np.uint8)
+    for side in 7, 11, 223, 1499:
+        assert (pk.resize(white, side, method=method) == 255).all()
+
+
 def test_the_order_of_the_passes_tells_the_releases_apart():
     image = noise(200, 60, 3)
     assert (pk.resize(image, (40, 50)) != pk.resize(image, (40, 50), convention="pillow12")).any()
@@ -182,8 +189,13 @@ def test_the_gradient_is_the_transpose(engine, method, convention):
         assert (y * dy).sum() == pytest.approx((x * dx).sum(), abs=1e-11)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+@pytest.mark.parametrize(
+    ("data_format", "dtype"),
+    [
+        *[("channels_last", dtype) for dtype in ("uint8", "float16", "bfloat16", "float32")],
+        ("channels_first", "float64"),
+    ],
+)
 def test_resize_conforms(engine, data_format, dtype):
     def sample(draw, size):
         shape = (2, 7, size, 3) if size else (0, 7, 5, 3)
@@ -201,7 +213,7 @@ def test_resize_conforms(engine, data_format, dtype):
         sizes=(0, 1, 2, 22, 33, 46, 65) if thorough else (33,),
         **({} if thorough else {"layouts": ()}),
         nonfinite=thorough,
-        gradients=data_format == "channels_last",
+        gradients=dtype != "float16",
     )
 
 

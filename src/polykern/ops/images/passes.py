@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
     """Whether a flip mirrors the source rather than the result."""
     ordinary: bool
     """Whether the statistics are far from overflow and underflow."""
+    overshoots: bool = True
+    """Whether a short window's integer sum may fall outside a pixel's range."""
 
     @property
     def exact(self) -> bool:
@@ -43,9 +45,12 @@ class Recipe(NamedTuple):
         half = 1 << FRACTION_BITS - 1
         return [kl.var(kl.constant(half * self.exact, self.sums, lanes)) for _ in range(count)]
 
-    def settle(self, total: kl.Value) -> kl.Value:
+    def rounded(self, total: kl.Value, short: bool = False) -> kl.Value:
         """A pass's result, from its sum."""
-        return kl.clamp(total >> FRACTION_BITS, 0, 255) if self.exact else total
+        if not self.exact:
+            return total
+        pixel = total >> FRACTION_BITS
+        return pixel if short and not self.overshoots else kl.clamp(pixel, 0, 255)
 
 
 class Batch(NamedTuple):
@@ -194,7 +199,7 @@ class Job:
                 self.add_taps(block, taps, read, (first, last))
                 for total, part in zip(totals, block, strict=True):
                     total.add(part.get())
-        return [self.recipe.settle(total.get()) for total in totals]
+        return [self.recipe.rounded(total.get(), short) for total in totals]
 
     def compute(
         self,

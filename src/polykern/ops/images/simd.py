@@ -23,7 +23,6 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 Range: TypeAlias = tuple[kl.Value, kl.Value]
 
-_PAIRING = ("avx512", "sse2")  # SSE2 has no 32-bit multiplication
 _RING_VECTORS = 1792
 _NARROWEST_TILE, _WIDEST_TILE = 48, 256
 _SOURCE_ROWS_PER_BAND = 768
@@ -47,7 +46,11 @@ class _Tile:
         group, sums = job.recipe.group, job.recipe.sums
         self._job, self._rows, self._interleaved = job, rows, interleaved
         self._lanes = lanes = VECTOR_BYTES // sums.itemsize
-        paired = job.recipe.exact and group <= 4 and kl.target().name.startswith(_PAIRING)
+        paired = (
+            job.recipe.exact
+            and group <= (4 if kl.target().registers > 16 else 3)
+            and kl.target().name != "neon"
+        )
         self._strip = (PairedStrip if paired else Strip)(job, lanes)
         self._block = kl.local(sums, group * lanes, lanes)
         self._ring = kl.local(sums, _RING_VECTORS // group, group, lanes)
@@ -255,6 +258,9 @@ def in_strips(call: Resampling, target: Target) -> Plan | Decline:
 
     def launch(inputs: Inputs, recipe: Recipe) -> Launch:
         groups = channels // group
+        # Without negative weights, only the rounding of 16,000 of them could add up to a level.
+        if recipe.exact and call.request.method in ("bilinear", "area"):
+            recipe = recipe._replace(overshoots=False)
         kernel = resample_strips(inputs, out, groups, shape, recipe=recipe, interleaved=interleaved)
         return Launch(kernel, planes * ceil_div(height, shape[0]) * ceil_div(width, shape[1]))
 

@@ -74,7 +74,7 @@ def _sum_words(
             pairs = [kl.vector(words[i : i + 2]).bitcast(kl.u64) for i in range(step)]
             for place, value in enumerate(_bytes([(pair >> shift).to(kl.i32) for pair in pairs])):
                 sums[place % step].add(value * weights[place // step])
-    return [recipe.settle(total.get()) for sums in totals for total in sums]
+    return [recipe.rounded(total.get()) for sums in totals for total in sums]
 
 
 def _along_rows(job: Job, rows: Sequence[kl.Value], taps: Taps) -> Pixel:
@@ -191,7 +191,7 @@ class _Tile:
         for y, totals in zip(self._rows, self._totals, strict=True):
             with kl.when((y < self._bottom) & (x <= self._last)):
                 for c, total in enumerate(totals):
-                    out.store(y, x, c, finishers[c](job.recipe.settle(total.get())))
+                    out.store(y, x, c, finishers[c](job.recipe.rounded(total.get())))
 
 
 @kl.kernel

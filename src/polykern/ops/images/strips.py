@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from polykern import lang as kl
+from polykern.lang.scheduling import settle
 from polykern.ops.images.passes import Job, Pixel, Taps, either
 
 VECTOR_BYTES = 64
@@ -84,16 +85,17 @@ class Strip:
         taps = self._job.column_taps(column)
         with kl.when(taps.stop > self._right.get()), kl.when(taps.stop > taps.start):
             left = taps.start & -self.pixels_a_vector
-            wanted = kl.minimum(kl.maximum(self._wanted, 2 * (taps.stop - left)), self._room)
+            wanted = kl.minimum(kl.maximum(self._wanted, 4 * (taps.stop - left)), self._room)
             self._fetch(left, kl.minimum(left + wanted, self._end))
         origin, channel = self._origin.get(), self._channel.get()
         planes = [self._vectors.at(origin + c * channel) for c in range(self._job.recipe.group)]
-        return self._sum(
-            column, taps, lambda x: [p.load(x * self._step, 0, lanes=self._lanes) for p in planes]
-        )
+        return self._sum(column, taps, planes)
 
-    def _sum(self, column: kl.Value, taps: Taps, read: Callable[[kl.Value], Pixel]) -> Pixel:
-        return self._job.resample(taps, read, self._job.recipe.group, self._lanes, short=True)
+    def _sum(self, column: kl.Value, taps: Taps, planes: Sequence[kl.Array]) -> Pixel:
+        def read(x: kl.Value) -> Pixel:
+            return [plane.load(x * self._step, 0, lanes=self._lanes) for plane in planes]
+
+        return self._job.resample(taps, read, len(planes), self._lanes, short=True)
 
     def _fetch(self, left: kl.Value, right: kl.Value) -> None:
         """Transpose columns [left, right)."""
@@ -174,7 +176,7 @@ class PairedStrip(Strip):
     """A strip for Pillow's integers, whose lanes hold two neighbouring pixels in 16 bits each.
 
     That halves the memory traffic and suits x86's pmaddwd. A weight has 23 bits, so its high and
-    low parts have a sum each, which are too many for AVX2's registers.
+    low parts have a sum each.
     """
 
     pixels_a_vector = 2
@@ -204,21 +206,33 @@ class PairedStrip(Strip):
     def _halves(self, column: kl.Value, taps: Taps) -> kl.Array:
         return self._weights.at((column - self._first) * self._pitch - taps.start // 2)
 
-    def _sum(self, column: kl.Value, taps: Taps, read: Callable[[kl.Value], Pixel]) -> Pixel:
+    def _sum(self, column: kl.Value, taps: Taps, planes: Sequence[kl.Array]) -> Pixel:
+        """A register at a time, in a settled order: on AVX2 three channels take every register."""
         recipe, halves = self._job.recipe, self._halves(column, taps)
-        lows = recipe.start(recipe.group, self._lanes)
-        highs = [kl.var(kl.zeros(kl.i32, self._lanes)) for _ in lows]
-        # The columns take turns to prefetch for the next strip's rows, a cache line for each pair.
+        lanes = max(kl.target().lanes(kl.i32), 8)
+        parts = [plane.at(0, lane) for plane in planes for lane in range(0, self._lanes, lanes)]
+        lows, highs = (
+            recipe.start(len(parts), lanes),
+            [kl.var(kl.zeros(kl.i32, lanes)) for _ in parts],
+        )
         source, row = self._job.source, self._top + self._lanes + (column & self._lanes - 1)
         next_strip = source.elements.at(source.offset(row, taps.start))
         for pair in kl.loop(taps.start // 2, (taps.stop + 1) // 2):
-            next_strip.prefetch((pair - taps.start // 2) * VECTOR_BYTES)
-            weights = [kl.splat(halves.load(pair, half), self._lanes) for half in (0, 1)]
-            for pixels, *totals in zip(read(pair), lows, highs, strict=True):
+            if lanes == self._lanes:  # with time to spare, the columns take turns to prefetch a row
+                next_strip.prefetch((pair - taps.start // 2) * VECTOR_BYTES)
+            weights = [kl.splat(halves.load(pair, half), lanes) for half in (0, 1)]
+            for part, *totals in zip(parts, lows, highs, strict=True):
+                pixels = part.load(pair * self._step, 0, lanes=lanes)
                 for total, weight in zip(totals, weights, strict=True):
-                    total.add(_dot_pairs(pixels, weight))
-        pairs = zip(lows, highs, strict=True)
-        return [recipe.settle(low.get() + (high.get() << _LOW_BITS)) for low, high in pairs]
+                    total.set(settle(total.get() + _dot_pairs(pixels, weight)))
+        sums = [
+            low.get() + (high.get() << _LOW_BITS) for low, high in zip(lows, highs, strict=True)
+        ]
+        each = len(parts) // len(planes)
+        return [
+            recipe.rounded(kl.concat(sums[at : at + each]), True)
+            for at in range(0, len(sums), each)
+        ]
 
     def _transpose(self, rows: Sequence[kl.Array], length: kl.Value, into: kl.Array) -> None:
         """Each word first gathers one channel of four pixels, so shuffles depend on the step."""
