@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import itertools
 import threading
 import types
 import weakref
@@ -99,11 +100,18 @@ def test_one_channel_is_taken_unless_it_fans_out():
     assert reasons(model) == ["not depthwise: it is dense"]
 
 
-@pytest.mark.parametrize("order", [(0, 1, 3, 2), (1, 0, 2, 3), (0, 2, 3, 1)])
-def test_the_result_has_a_layout_that_pytorch_would_give(order):
-    x = image().permute(order).contiguous().permute(torch.tensor(order).argsort().tolist())
-    layer = depthwise()
-    assert layer(x).stride() == accelerate(layer)(x).stride()
+def test_the_result_is_laid_out_as_pytorch_s():
+    stock, layer = depthwise(), accelerate(depthwise())
+    pixels = torch.randn(9, 8, CHANNELS).permute(2, 0, 1)
+    tokens = torch.randn(1, 36, CHANNELS).transpose(1, 2).view(1, CHANNELS, 6, 6)
+    inputs = [pixels, pixels[None], pixels.expand(2, -1, -1, -1), tokens]
+    for batch, order in itertools.product((1, 2), itertools.permutations(range(4))):
+        back = [order.index(axis) for axis in range(4)]
+        inputs.append(image(batch).permute(order).contiguous().permute(back))
+    for x in inputs:
+        for form in (torch.contiguous_format, torch.channels_last):
+            flags = [conv(x).is_contiguous(memory_format=form) for conv in (stock, layer)]
+            assert flags[0] == flags[1], (x.shape, x.stride())
 
 
 def test_autocast(device):

@@ -50,6 +50,17 @@ def test_info_follows_the_registry(monkeypatch):
     assert document["devices"][0]["available"] == "yes"
 
 
+def test_info_lists_the_operators_of_a_user_s_module(tmp_path, monkeypatch):
+    source = "from polykern.runtime.operators import operator\n@operator\ndef mine(x): ..."
+    (tmp_path / "own_operators.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    try:
+        assert "\nmine " in run("info", "--import", "own_operators").stdout
+    finally:
+        REGISTRY.pop("mine", None)
+
+
 def test_info_needs_no_framework():
     result = run_without(["torch", "timm", "PIL", "cuda"], "info")
     assert result.returncode == 0, result.stderr
@@ -83,6 +94,7 @@ def test_cache_shows_and_clears_only_kernels(clear, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["info", "--import", "nonesuch"], "cannot import 'nonesuch': No module named"),
         (["cache", "purge"], "cache takes show or clear, got 'purge'"),
         (["bench", "depthwize"], "no benchmark for 'depthwize'. Did you mean depthwise?"),
         (["bench", "--dtype", "uint8"], "--dtype must be float32, bfloat16, float16 or float64"),

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+import sys
 from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
 
 from polykern.bench.tables import Table
 from polykern.cli import environment, output
@@ -13,8 +19,16 @@ from polykern.runtime import backend, cache
 from polykern.runtime.operators import REGISTRY
 
 
-def info(as_json: environment.JsonOption = False) -> None:
+def info(
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="MODULE", help="Also list this module's operators."),
+    ] = None,
+    as_json: environment.JsonOption = False,
+) -> None:
     """Show the devices, and which operator has kernels for which device and dtype."""
+    for module in modules or ():
+        _import(module)
     devices = [row for kind in backend.DEVICES for row in _devices(kind)]
     register_all()
     operators = sorted(REGISTRY.items())
@@ -41,6 +55,15 @@ def info(as_json: environment.JsonOption = False) -> None:
 
 
 _GROUPS = {"floats": FLOATS, "integers": INTEGERS, "complex": (c64, c128)}
+
+
+def _import(module: str) -> None:
+    """From the current directory too, as `python -m` would."""
+    sys.path.insert(0, os.getcwd())
+    try:
+        importlib.import_module(module.removesuffix(".py"))
+    except (ImportError, ValueError, TypeError) as error:
+        output.fail(f"cannot import {module!r}: {error}")
 
 
 def _in_brief(dtypes: Sequence[DType]) -> str:

@@ -140,9 +140,19 @@ def _run(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: An
     if not y.numel() and 0 in (*x.shape[1:], *y.shape[1:]):
         raise ValueError("an image is empty, or smaller than the filter")
     # polykern keeps any order of axes. PyTorch gives one of two, and callers' views rely on it.
-    if not y.is_contiguous() and not y.is_contiguous(memory_format=torch.channels_last):
+    if not y.is_contiguous() and not (
+        y.is_contiguous(memory_format=torch.channels_last)
+        and (_counts_as_channels_last(x) or _counts_as_channels_last(weight))
+    ):
         y = y.contiguous()
     return y.squeeze(0) if unbatched else y
+
+
+def _counts_as_channels_last(tensor: torch.Tensor) -> bool:
+    """PyTorch's test for a convolution. Unlike `is_contiguous`, it heeds axes of size one."""
+    (_, channels, height, width), (image, channel, row, pixel) = tensor.shape, tensor.stride()
+    nested = 0 < channel * channels <= pixel and pixel * width <= row and row * height <= image
+    return nested and row * height != channel
 
 
 class _Watch(TorchFunctionMode):
