@@ -89,14 +89,18 @@ def _checked(expected: torch.Tensor, **jobs: Callable[[], Any]) -> dict[str, Cal
 def _cpu_row(arrays: _Arrays, jobs: dict[str, Any], forward: bool) -> dict[str, Any]:
     del jobs["unchecked"]
     if forward and arrays.x.dtype is not torch.bfloat16:
-        repeats = np.asarray(arrays.repeats)
-        jobs["NumPy"] = functools.partial(np.repeat, arrays.x.numpy(), repeats, arrays.axis)
+        repeats = arrays.repeats if isinstance(arrays.repeats, int) else arrays.repeats.numpy()
+        arguments = arrays.x.numpy(), repeats, arrays.axis
+        jobs["on NumPy"] = functools.partial(pk.repeat_interleave, *arguments)
+        jobs["NumPy"] = functools.partial(np.repeat, *arguments)
+        if not np.array_equal(jobs["on NumPy"](), jobs["NumPy"]()):
+            raise WrongResultError(f"repeating a NumPy array of shape {arrays.x.shape} is wrong")
     times = timing.race(jobs)
     return {
         "floor us": timing.memory_floor(arrays.nbytes, "cpu"),
-        **{f"{name} us": times.get(name) for name in ("polykern", "PyTorch", "NumPy")},
+        **{f"{name} us": times.get(name) for name in ("polykern", "PyTorch", "on NumPy", "NumPy")},
         "PyTorch speed-up": times["PyTorch"] / times["polykern"],
-        "NumPy speed-up": times["NumPy"] / times["polykern"] if "NumPy" in times else None,
+        "NumPy speed-up": times["NumPy"] / times["on NumPy"] if "NumPy" in times else None,
     }
 
 
@@ -121,6 +125,8 @@ def run(settings: Settings) -> Iterator[Table]:
     table.notes.append("The floor moves x, the counts and the result once.")
     if on_gpu:
         table.notes.append("Host clock, synchronised. Unchecked is check=False, with output_size.")
+    else:
+        table.notes.append('"on NumPy" is polykern given NumPy arrays, to set beside np.repeat.')
     for work in _GPU if on_gpu else _CPU:
         for dtype in settings.dtypes or (work.dtype,):
             settings.progress(f"{work.name}, {dtype}")

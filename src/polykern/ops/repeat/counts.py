@@ -31,6 +31,8 @@ ENDLESS = 1 << 50
 
 _LARGE = 255
 """The byte that stands for a count that must be looked up."""
+_SKIPPED = 64
+"""How many small counts a CPU passes at once, on its way to a position within a tile."""
 _TILES_PER_CPU_TASK = 32
 _TILES_FOR_ONE_BLOCK = 4
 _SCAN_THREADS = 1024
@@ -95,6 +97,14 @@ class Counts(NamedTuple):
         base = self.merged_base if merged else self.base
         tile = prefix.first_above(lambda tile: base(tile + 1), 0, self.tiles - 1, place)
         source, start = kl.var(tile * TILE), kl.var(self.base(tile))
+        skipping = kl.var(True)
+        for _ in kl.loop_while(skipping.get):
+            small = self.small.load(source.get(), lanes=_SKIPPED)
+            after = start.get() + kl.sum(small.to(kl.u16)).to(i64)
+            behind = after + (source.get() + _SKIPPED) * int(merged) <= place
+            skipping.set(behind & (kl.reduce(small, kl.maximum) < _LARGE))
+            source.add(kl.where(skipping.get(), _SKIPPED, 0))
+            start.set(kl.where(skipping.get(), kl.minimum(after, self.size), start.get()))
         end = kl.var(start.get() + self.count(source.get()))
         for _ in kl.loop_while(
             lambda: kl.minimum(end.get(), self.size) + (source.get() + 1) * int(merged) <= place

@@ -11,7 +11,7 @@ from polykern.core.targets import Target
 from polykern.ops.repeat.counts import Counts
 from polykern.ops.repeat.layout import Share, Task, load, slab, this_task
 from polykern.ops.repeat.op import gradient, with_counts
-from polykern.ops.repeat.simd import cpu_share, shuffles_declined
+from polykern.ops.repeat.simd import cpu_share, plan_shuffles
 from polykern.ops.repeat.subtotals import Subtotals, plan_subtotals, slice_sum
 from polykern.runtime.operators import Call
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -174,12 +174,7 @@ def sum_by_shuffles(
 
 @gradient.planner("simd")
 def shuffled(call: Call, target: Target) -> Plan | Decline:
-    (dy, dx, depth), counts = call.layout, call.counts
-    if declined := shuffles_declined(call):
-        return declined
-    share = cpu_share(call.layout, counts.size, counts.each)
-    kernel = sum_by_shuffles(dy, dx, counts, share, depth=depth, each=counts.each)
-    return Plan([Launch(kernel, share.tasks)])
+    return plan_shuffles(call, sum_by_shuffles)
 
 
 @gradient.planner("simd")

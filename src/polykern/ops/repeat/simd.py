@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two
@@ -14,12 +15,12 @@ from polykern.ops.repeat.op import forward, to_index, with_counts
 from polykern.runtime.operators import Call
 from polykern.runtime.plans import Decline, Launch, Plan
 
-MOST_SHUFFLED = 8
+_MOST_SHUFFLED = 8
 """Equal counts up to this one move scalars by shuffling vectors."""
 
 _TASK_BYTES = 256 << 10
-_WIDEST_BYTES = 8 << 10
-"""A row is cut here, so that its further copies are read from the first-level cache."""
+_WIDEST_BYTES = 64 << 10
+"""A row is cut here, so that its further copies are read from the second-level cache."""
 _HELD_ROW_VECTORS = 4
 _BATCH = 16
 _PREFETCH_BYTES = 4096
@@ -146,23 +147,21 @@ def _copy(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
             destination.store(span, source.load(span))
 
 
-def shuffles_declined(call: Call) -> Decline | None:
+def plan_shuffles(call: Call, kernel: Callable[..., Any]) -> Plan | Decline:
+    """For either pass, whose kernels take the same arguments."""
     layout, each = call.layout, call.counts.each
-    if each is None or not 0 < each <= MOST_SHUFFLED:
-        return Decline(f"needs one count for all, of at most {MOST_SHUFFLED}")
+    if each is None or not 0 < each <= _MOST_SHUFFLED:
+        return Decline(f"needs one count for all, of at most {_MOST_SHUFFLED}")
     if layout.has_columns or layout.read.ndim > layout.depth + 1:
         return Decline("needs the repeated axis to be the innermost")
-    return None
+    share = cpu_share(layout, call.counts.size, each)
+    bound = kernel(layout.read, layout.written, call.counts, share, depth=layout.depth, each=each)
+    return Plan([Launch(bound, share.tasks)])
 
 
 @forward.planner("simd")
 def shuffled(call: Call, target: Target) -> Plan | Decline:
-    (x, y, depth), counts = call.layout, call.counts
-    if declined := shuffles_declined(call):
-        return declined
-    share = cpu_share(call.layout, counts.size, counts.each)
-    kernel = repeat_by_shuffles(x, y, counts, share, depth=depth, each=counts.each)
-    return Plan([Launch(kernel, share.tasks)])
+    return plan_shuffles(call, repeat_by_shuffles)
 
 
 @forward.planner("simd")
