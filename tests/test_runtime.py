@@ -193,3 +193,11 @@ def test_the_verifier_refuses_what_would_crash_llvm():
     function.body.append(nodes["store"])
     with pytest.raises(pk.KernelError, match="outside the block"):
         verify(function, avx2)
+
+
+def test_a_repeated_call_takes_each_new_scalar():
+    import torch
+
+    add, x = pk.elementwise(lambda a, b: a + b), torch.arange(4)
+    for scalar in (1, 2, -(2**63), 2.5, -0.5, True, False, 2**62) * 2:
+        torch.testing.assert_close(add(x, scalar), x + scalar)

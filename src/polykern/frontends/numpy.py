@@ -24,6 +24,9 @@ from polykern.runtime.operators import Operator
 
 NDArray = np.ndarray[Any, Any]
 
+_CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 18
+
 _OPAQUE: dict[DType, np.dtype[Any]] = {}
 
 
@@ -62,7 +65,7 @@ class NumpyFrontend(Frontend):
             hooks.announce_call(prepared.choice)
 
         for shape, dtype, axes in prepared.allocations:
-            allocated = np.empty(shape, dtype)
+            allocated = _empty(shape, dtype)
             values.append(allocated.ctypes.data)
             arrays.append(allocated if axes is None else allocated.transpose(axes))
         prepared.run(values + prepared.table_addresses, 0)
@@ -107,6 +110,15 @@ class NumpyFrontend(Frontend):
 
     def random_seed(self, like: NDArray) -> int:
         return int.from_bytes(os.urandom(8), "little")
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray:
+    """NumPy aligns to 16 bytes only, so wide stores into a large result would split cache lines."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
 
 def _dtype(native: np.dtype[Any]) -> DType:

@@ -18,13 +18,14 @@ from polykern.frontends.torch.launches import Launcher
 from polykern.runtime.frontend import PREPARED, Prepared
 
 _MOST_FOR_ONE_KEY = 8
+_PLAIN = (type(None), bool, int, float)
 
 _Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _address_of = torch.Tensor.data_ptr
 
 
 class Shortcut(NamedTuple):
-    addresses: Callable[[Sequence[Any]], list[int] | None]
+    addresses: Callable[[Sequence[Any]], list[Any] | None]
     """Gives None unless the arguments are like those that the shortcut was made for."""
     launch: Launcher
     requires_grad: bool
@@ -32,35 +33,36 @@ class Shortcut(NamedTuple):
 
 
 def add(key: Any, arguments: Sequence[Any], prepared: Prepared) -> None:
-    """Remember a call if it has only aligned tensors, read as they are, and None."""
+    """Remember a call of aligned tensors, read as they are, Python numbers and None."""
     others = PREPARED.get(key, ())
     if _Guards is None or prepared.written or len(others) >= _MOST_FOR_ONE_KEY:
         return
-    present = [position for position, argument in enumerate(arguments) if argument is not None]
-    if not all(_is_plain(arguments[position]) for position in present):
+    plain = [(at, type(a)) for at, a in enumerate(arguments) if type(a) in _PLAIN]
+    present = [at for at, argument in enumerate(arguments) if type(argument) not in _PLAIN]
+    if not all(_is_plain_tensor(arguments[position]) for position in present):
         return
-    absent = [position for position, argument in enumerate(arguments) if argument is None]
     tensors_of = operator.itemgetter(*present if len(present) > 1 else [slice(1)])
     fits = _Guards(*tensors_of(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def addresses(arguments: Sequence[Any]) -> list[int] | None:
+    def addresses(arguments: Sequence[Any]) -> list[Any] | None:
         tensors = tensors_of(arguments)
         if not fits(*tensors):
             return None
-        found = [*map(_address_of, tensors)]
+        found: list[Any] = [*map(_address_of, tensors)]
         if 0 in found or math.gcd(*found) % ALIGNMENT:
             return None
-        for position in absent:
-            if arguments[position] is not None:
+        for position, kind in plain:
+            value = arguments[position]
+            if type(value) is not kind or (kind is int and value.bit_length() > 63):
                 return None
-            found.insert(position, 0)
+            found.insert(position, value)
         return found
 
     requires_grad = any(tensor.requires_grad for tensor in tensors_of(arguments))
     PREPARED[key] = (*others, Shortcut(addresses, prepared.launch, requires_grad, prepared))
 
 
-def _is_plain(tensor: Any) -> bool:
+def _is_plain_tensor(tensor: Any) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():

@@ -169,7 +169,7 @@ class TensorFrontend(Frontend):
             with _stepping:
                 offset = generator.get_offset() + 4
                 generator.set_offset(offset)
-            return int(generator.initial_seed() + offset * _GOLDEN_RATIO) % (1 << 64)
+            return int(generator.initial_seed() + offset * _GOLDEN_RATIO) % (1 << 63)
         return torch.empty(1, dtype=torch.int64, device=like.device).random_()
 
 
