@@ -183,7 +183,7 @@ DY = np.ones((2, 4, 6, 6), np.float32)
         ((np.ma.array(X), W), {}, TypeError, "masked"),
         ((X, W), {"stride": 0}, ValueError, "stride must be at least 1, got 0"),
         ((X, W), {"stride": 1.0}, TypeError, "stride must be an integer, got 1.0"),
-        ((X, W), {"stride": (1.5, 1)}, TypeError, "stride must be an integer, got 1.5"),
+        ((X, W), {"stride": (1.0, 1)}, TypeError, "stride must be an integer, got 1.0"),
         ((X, W), {"stride": {1}}, TypeError, "stride"),
         ((X, W), {"dilation": (1, 1, 1)}, ValueError, "dilation needs one value or 2"),
         ((X, W), {"dilation": 9}, ValueError, "spans 19 and the padded input 8"),
@@ -195,7 +195,8 @@ DY = np.ones((2, 4, 6, 6), np.float32)
     ],
 )
 def test_bad_calls_name_the_rule_and_the_value(arguments, options, error, message):
-    pk.depthwise_conv(X, W)  # an equal call that is already prepared must not let a bad one through
+    for stride in (1, (1, 1)):  # an equal call that is already prepared must not let one through
+        pk.depthwise_conv(X, W, stride=stride)
     with pytest.raises(error, match=f"depthwise_conv: .*{message}"):
         pk.depthwise_conv(*arguments, **options)
 

@@ -201,3 +201,23 @@ def test_a_repeated_call_takes_each_new_scalar():
     add, x = pk.elementwise(lambda a, b: a + b), torch.arange(4)
     for scalar in (1, 2, -(2**63), 2.5, -0.5, True, False, 2**62) * 2:
         torch.testing.assert_close(add(x, scalar), x + scalar)
+
+
+def scaling(output_name):
+    def declare(x, *, by):
+        return pk.Call(pk.View.dense(output_name, np.float64, x.shape), x=x, by=by[0][0])
+
+    op = pk.Operator(declare, listed=False)
+    kernel = kl.kernel(lambda x, y, by: y.store(0, x.load(0) * by))
+    op.planner()(lambda call, _: pk.Plan([pk.Launch(kernel(call.x, call.outputs, call.by), 1)]))
+    return op
+
+
+def test_options_that_are_equal_but_differ_are_planned_apart():
+    op = scaling("y")
+    assert [str(op(np.ones(1), by=((zero,),))[0]) for zero in (0.0, -0.0)] == ["0.0", "-0.0"]
+
+
+def test_a_new_output_may_not_take_the_name_of_an_argument():
+    with pytest.raises(pk.KernelError, match="two buffers named 'x'"):
+        scaling("x")(np.ones(1), by=((2.0,),))

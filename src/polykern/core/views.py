@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from polykern.core.dtypes import DType
+from polykern.core.dtypes import DType, as_dtype
 
 ALIGNMENT = 16
 """Bytes. Addresses are told apart up to this alignment, and new device arrays have it."""
@@ -30,10 +30,12 @@ class View:
     pinned_strides: tuple[int, ...] = ()
     vector: int = 1
     """Set by `aligned`."""
+    is_new: bool = field(default=False, compare=False)
+    """Set by `dense`."""
 
     @classmethod
     def dense(
-        cls, buffer: str, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None
+        cls, buffer: str, dtype: object, shape: Sequence[int], order: Sequence[int] | None = None
     ) -> View:
         """A new array with no gaps. `order` lists its axes from the outermost in memory."""
         strides = [0] * len(shape)
@@ -41,7 +43,7 @@ class View:
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = step
             step *= max(shape[axis], 1)
-        return cls(buffer, dtype, tuple(shape), tuple(strides))
+        return cls(buffer, as_dtype(dtype), tuple(shape), tuple(strides), is_new=True)
 
     @property
     def ndim(self) -> int:

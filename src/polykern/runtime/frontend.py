@@ -134,7 +134,7 @@ class Frontend(ABC):
         engine = self._backend(op, arrays)
         call = op.declare(*described, **options)
         outputs = outputs_of(call)
-        fresh = [view for view in outputs if view is not None and view.buffer not in names]
+        fresh = [view for view in outputs if view is not None and _is_allocated(view, names)]
         for view in fresh:
             _require_room(op, view, engine)
         choice = op.choose(call, engine.target)
@@ -145,7 +145,7 @@ class Frontend(ABC):
         places = {name: place for place, name in enumerate(names)}
         for place, view in enumerate([*allocated, *plan.tables], len(names)):
             if places.setdefault(view.buffer, place) != place:
-                raise KernelError(f"{op.name} has two buffers named {view.buffer!r}")
+                raise KernelError(f"{op.name} has two buffers named {view.buffer!r}; rename one")
         results = tuple(None if view is None else places[view.buffer] for view in outputs)
         written = [place for place in results if place is not None and place < len(names)]
         writable = {*written, *range(len(names), len(names) + len(allocated))}
@@ -216,6 +216,11 @@ class Frontend(ABC):
         return backend.get(kind, number)
 
 
+def _is_allocated(output: View, arguments: list[str]) -> bool:
+    """A new array that takes an argument's name counts, so that the clash is found."""
+    return output.is_new or output.buffer not in arguments
+
+
 def _require_room(op: Operator, output: View, engine: backend.Backend) -> None:
     if output.nbytes > engine.memory_bytes:
         raise TooLargeError(
@@ -252,13 +257,22 @@ def dispatch(op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) 
 
 
 def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
-    """The start of a call's key. It has the options' types, since 1, 1.0 and True are equal."""
+    """The start of a call's key."""
     parts: list[Any] = [op]
     for name, value in options.items():
-        parts += (
-            (name, value, *map(type, value)) if type(value) is tuple else (name, value, type(value))
-        )
+        parts += name, value
+        _add_distinctions(parts, value if type(value) is tuple else (value,))
     return parts
+
+
+def _add_distinctions(parts: list[Any], values: tuple[Any, ...]) -> None:
+    """What equality overlooks: 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
+    for value in values:
+        kind = type(value)
+        if kind is tuple:
+            _add_distinctions(parts, value)
+        else:
+            parts.append(value.hex() if kind is float else kind)
 
 
 def plain_scalar(argument: Any) -> Any:
