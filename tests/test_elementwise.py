@@ -372,6 +372,7 @@ MISTAKES = [
     (lambda x: x * X, "pass arrays as arguments"),
     (lambda x: X * x, "pass arrays as arguments"),
     (lambda x: torch.ones(1) * x, "pass tensors as arguments"),
+    (lambda x: kl.clamp(x, min=0), r"write kl\.clamp\(value, low, high\)"),
     (lambda x: x[0], "slice the arrays outside"),
     (lambda x: x > 0 & x < 1, "put comparisons in brackets"),
     (lambda x: (x > 0) - (x < 0), r"not defined for bools; write \^"),

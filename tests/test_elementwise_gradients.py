@@ -173,3 +173,14 @@ def test_backward_has_none_for_what_is_not_a_float_array_and_checks_dy():
         affine.backward(x[:1], x, x, x)
     with pytest.raises(TypeError, match="affine: dy must be an array of floats, got a number"):
         affine.backward(1.0, x, x, x)
+
+
+def test_backward_covers_keywords_in_the_order_given():
+    scaled = pk.elementwise(lambda x, *, unit, by: x * by)
+    x = np.full(1, 3.0)
+    assert scaled.backward(x / 3, by=x + 1, unit="m", x=x) == (3, None, 4)
+
+
+def test_a_nan_is_no_tie():
+    x = np.array([np.nan, 0.0])
+    assert pk.elementwise(kl.maximum).backward(np.ones(2), x, 0)[0].tolist() == [1, 0.5]

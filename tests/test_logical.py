@@ -88,7 +88,7 @@ def test_takes_numbers_keywords_out_and_lazily_conjugated_tensors(device):
     out = torch.empty(4, dtype=torch.float16, device=device)
     assert pk.logical_xor(a=z, b=0.5, out=out) is out
     assert out.tolist() == [1, 0, 0, 1]
-    assert pk.logical_and(z, 1j).tolist() == [False, True, True, False]
+    assert pk.logical_and(z, b=1j).tolist() == [False, True, True, False]
     with pytest.raises(TypeError, match="logical_and: takes arrays and numbers, got None"):
         pk.logical_and(z, None)
     assert not pk.logical_or(z.real.clone().requires_grad_(), 0).requires_grad

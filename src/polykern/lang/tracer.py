@@ -131,6 +131,10 @@ def is_tracing() -> bool:
     return _state.tracer is not None
 
 
+def is_recording() -> bool:
+    return _state.recorder is not None
+
+
 def current() -> Tracer:
     tracer = _state.tracer
     if tracer is not None:
@@ -165,7 +169,13 @@ def lanewise(function: _Function) -> _Function:
         recorder = _state.recorder
         if recorder is None:
             return function(*operands, **named)
-        bound = inspect.signature(function).bind(*operands, **named)
+        signature = inspect.signature(function)
+        try:
+            bound = signature.bind(*operands, **named)
+        except TypeError as error:
+            raise kernel_error(
+                f"{error}; write kl.{name}({', '.join(signature.parameters)})"
+            ) from None
         bound.apply_defaults()
         return recorder(name, bound.args)
 

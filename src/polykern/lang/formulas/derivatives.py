@@ -25,8 +25,8 @@ class _Only(NamedTuple):
     chosen: Any = None
 
 
-def _extremum(g: Any, a_loses: Any, b_loses: Any) -> tuple[_Only, _Only]:
-    share = kl.where(a_loses | b_loses, g, g * 0.5)  # a tie is split, as in PyTorch
+def _extremum(g: Any, tie: Any, a_loses: Any, b_loses: Any) -> tuple[_Only, _Only]:
+    share = kl.where(tie, g * 0.5, g)  # as in PyTorch
     return _Only(share, ~a_loses), _Only(share, ~b_loses)
 
 
@@ -53,8 +53,8 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "abs": lambda g, y, a: (g * kl.sign(a),),
     "copysign": lambda g, y, a, b: (g * kl.sign(a) * kl.sign(y), None),
     "where": lambda g, y, c, a, b: (None, _Only(g, c), _Only(g, ~c)),
-    "minimum": lambda g, y, a, b: _extremum(g, a > b, b > a),
-    "maximum": lambda g, y, a, b: _extremum(g, a < b, b < a),
+    "minimum": lambda g, y, a, b: _extremum(g, a == b, a > b, b > a),
+    "maximum": lambda g, y, a, b: _extremum(g, a == b, a < b, b < a),
     "at_least": lambda g, y, a, b: (_Only(g, a >= b), _Only(g, a < b)),
     "at_most": lambda g, y, a, b: (_Only(g, a <= b), _Only(g, a > b)),
     "sqrt": lambda g, y, a: (g / (2 * y),),

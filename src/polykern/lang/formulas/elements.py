@@ -18,6 +18,7 @@ _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 _PREDICATES = frozenset({"isnan", "isinf", "isfinite"})
 _LIMITS = frozenset({"minimum", "maximum", "at_least", "at_most"})
 _BITWISE = {"and_": "&", "or_": "|", "xor": "^", "invert": "~", "lshift": "<<", "rshift": ">>"}
+_SPOILED_BY_WRAPPING = frozenset({"floordiv", "mod", "pow", "lshift", "rshift"})
 _ON_BOOLS = {"add": "or_", "mul": "and_"}
 _NOT_ON_BOOLS = {"sub": "-", "neg": "-", "floordiv": "//", "mod": "%", "pow": "**",
                  "lshift": "<<", "rshift": ">>"}  # fmt: skip
@@ -36,10 +37,12 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Any]:
 class Element(Symbol):
     """One element of an array, or a Python number. A 16-bit float is held in float32."""
 
-    __slots__ = ("builder", "kind", "place")
+    __slots__ = ("builder", "kind", "place", "precise")
 
     def __init__(self, builder: Builder, place: int, kind: Kind) -> None:
         self.builder, self.place, self.kind = builder, place, kind
+        self.precise: int | None = None
+        """The same in float64, if no array decided this dtype and a float may yet meet it."""
 
     @property
     def dtype(self) -> DType:
@@ -48,7 +51,7 @@ class Element(Symbol):
     def to(self, dtype: Any) -> Element:
         """Convert as `Value.to` does. To a 16-bit float, this rounds."""
         wanted = _kernel_dtype(dtype)
-        place = self.place
+        place = _source(self, wanted)
         if wanted is not self.builder.steps[place].dtype:
             place = self.builder.add(Step("convert", computed_as(wanted), (place,), wanted))
         return Element(self.builder, place, _strong(wanted, self))
@@ -89,7 +92,8 @@ class Element(Symbol):
     def __bool__(self) -> NoReturn:
         raise kernel_error(
             "an element has no truth value until the kernel runs, nor has a number passed in; "
-            "write kl.where(c, a, b) for if, & | ~ for and, or, not, and kl.minimum for min"
+            "write kl.where(c, a, b) for if, & | ~ for and, or, not, and kl.minimum for min, or "
+            "pass a string by keyword to choose while tracing"
         )
 
     def __repr__(self) -> str:
@@ -127,7 +131,7 @@ def number_dtype(number: Any) -> DType:
         return boolean
     if isinstance(number, int | np.integer) and i64.limits[0] <= number <= u64.limits[1]:
         return i64 if number <= i64.limits[1] else u64
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, numbers.Real) and type(number).__name__ != "bfloat16":
         hint = "; pass arrays as arguments" if hasattr(number, "shape") else ""
         raise kernel_error(f"expected a number or an element, got {type(number).__name__}{hint}")
     return f64
@@ -137,11 +141,38 @@ def held_as(element: Element, dtype: DType) -> int:
     """The step that has this element in `dtype`'s arithmetic, with no rounding to 16 bits."""
     builder, dtype = element.builder, computed_as(dtype)
     step = builder.steps[element.place]
-    if step.dtype is dtype:
-        return element.place
+    place = _source(element, dtype)
+    if builder.steps[place].dtype is dtype:
+        return place
     if step.op == "constant" and element.kind.standing == Standing.NUMBER:
         return builder.constant(step.number, dtype)
-    return builder.add(Step("convert", dtype, (element.place,), dtype))
+    return builder.add(Step("convert", dtype, (place,), dtype))
+
+
+def _source(element: Element, dtype: DType) -> int:
+    gains = dtype is f64 or (dtype.is_float and not element.dtype.is_float)
+    return element.precise if gains and element.precise is not None else element.place
+
+
+def _with_precise(result: Element, op: str, elements: Sequence[Element]) -> Element:
+    """So that where(c, 0.1, 0.2) * x keeps float64's digits, and x * 2**n takes a negative n."""
+    builder = result.builder
+    if result.dtype is f32:
+        wanted = all(
+            not each.dtype.is_float or each.precise or each.kind.standing == Standing.NUMBER
+            for each in elements
+        )
+    else:
+        wanted = result.kind == (i64, Standing.NUMBER) and op in ("add", "sub", "mul", "neg", "pow")
+        wanted = wanted and (op == "pow" or any(each.precise for each in elements))
+    if wanted:
+        places = [held_as(each, f64) for each in elements]
+        if op == "where":
+            places[0] = held_as(elements[0], boolean)
+        elif op == "pow" and places[0] == builder.constant(2, f64):
+            op, places = "exp2", places[1:]
+        result.precise = builder.add(Step(op, f64, tuple(places)))
+    return result
 
 
 def _step(builder: Builder, op: str, kind: Kind, places: Sequence[int]) -> Element:
@@ -160,7 +191,7 @@ def record(builder: Builder, op: str, operands: Sequence[Any]) -> Element:
         condition, *choices = elements
         kind = promote([choice.kind for choice in choices], condition.kind.standing)
         places = [held_as(condition, boolean), *(held_as(each, kind.dtype) for each in choices)]
-        return _step(builder, op, kind, places)
+        return _with_precise(_step(builder, op, kind, places), op, elements)
     if op in _COMPARISONS:
         return _compare(builder, op, *elements)
 
@@ -185,8 +216,14 @@ def record(builder: Builder, op: str, operands: Sequence[Any]) -> Element:
         op = _ON_BOOLS.get(op, op)
     if op in _LIMITS and kind.dtype.is_integer:
         elements = [_saturated(element, kind.dtype) for element in elements]
+    may_wrap = op in _SPOILED_BY_WRAPPING and kind.dtype.is_integer and kind.dtype.bits < 64
+    if may_wrap and any(_saturated(element, kind.dtype) is not element for element in elements):
+        exact = _step(builder, op, Kind(i64), [held_as(_saturated(x, i64), i64) for x in elements])
+        return Element(builder, held_as(exact, kind.dtype), kind)
     places = [held_as(element, kind.dtype) for element in elements]
-    return _step(builder, op, kind._replace(dtype=boolean) if op in _PREDICATES else kind, places)
+    if op in _PREDICATES:
+        return _step(builder, op, kind._replace(dtype=boolean), places)
+    return _with_precise(_step(builder, op, kind, places), op, elements)
 
 
 def _saturated(element: Element, dtype: DType) -> Element:

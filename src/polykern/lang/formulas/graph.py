@@ -92,6 +92,7 @@ class Formula:
     def evaluate(self, inputs: Mapping[int, Value]) -> list[Value]:
         """Trace it into the current kernel. Scalar inputs stay scalar until they meet a vector."""
         values: list[Value] = []
+        unwidened: list[Value] = []  # a trip through float32 may change a NaN's bits
         for step in self.steps:
             if step.op == "input":
                 value = inputs[step.detail]
@@ -100,15 +101,18 @@ class Formula:
             elif step.op == "convert":
                 value = values[step.operands[0]].to(step.detail)
             elif step.op == "bitcast":
-                value = values[step.operands[0]].to(step.detail[0]).bitcast(step.detail[1])
+                value = unwidened[step.operands[0]].to(step.detail[0]).bitcast(step.detail[1])
             else:
                 operands: list[Any] = [values[place] for place in step.operands]
                 last = self.steps[step.operands[-1]]
                 if last.op == "constant" and len(operands) == 2:
                     operands[1] = last.number  # x ** 2 and x // 4 have shorter ways
                 value = (_FUNCTIONS.get(step.op) or getattr(kl, step.op))(*operands)
+            unwidened.append(value)
             values.append(value.to(step.dtype))
-        return [values[place] for place in self.results]
+        return [
+            (unwidened if self.steps[at].op == "bitcast" else values)[at] for at in self.results
+        ]
 
 
 class Builder:

@@ -27,6 +27,8 @@ class Pattern(NamedTuple):
     keywords: tuple[str, ...] = ()
     settings: tuple[tuple[str, Hashable], ...] = ()
     """Keywords that are neither arrays nor numbers. The function is given them as they are."""
+    spelling: str = ""
+    """The settings' repr, which tells (1,) from (1.0,) where == does not."""
     outs: int = 0
     seeds: int = 0
     """The gradients of the results, in a call of `backward`."""
@@ -126,8 +128,9 @@ class Declaration:
         if isinstance(operand, Scalar):
             return Kind(u64 if unsigned else operand.dtype, Standing.NUMBER)
         if operand.dtype not in KERNEL_DTYPES:
+            others = ", complex64 or complex128" if self._on_truths else ""
             raise TypeError(
-                f"{self._name}: {operand.buffer} must hold bools, integers or floats, "
+                f"{self._name}: {operand.buffer} must hold bools, integers or floats{others}, "
                 f"got {operand.dtype}"
             )
         return Kind(operand.dtype, Standing.ARRAY if operand.ndim else Standing.NO_AXES)
@@ -152,7 +155,7 @@ class Declaration:
                     f"{self._name}: {seed.buffer} must have the result's shape {call.shape}, "
                     f"got {seed.shape}"
                 )
-        positions = range(self._pattern.positional)
+        positions = range(self._pattern.inputs)
         wanted = op.float_positions(call.inputs[: len(positions)])
         options = op.gradient_options(call, [seed is not None for seed in seeds], wanted)
         backward: Application = op.evaluate.declare(*call.inputs, *seeds, **options)
@@ -170,7 +173,12 @@ class Declaration:
                 raise ValueError(
                     f"{self._name}: {out.buffer} must have shape {wanted}, got {out.shape}"
                 )
-            if out.dtype not in KERNEL_DTYPES or not can_store(result.dtype, out.dtype):
+            if out.dtype not in KERNEL_DTYPES:
+                raise TypeError(
+                    f"{self._name}: {out.buffer} must hold bools, integers or floats, "
+                    f"got {out.dtype}"
+                )
+            if not can_store(result.dtype, out.dtype):
                 raise TypeError(
                     f"{self._name}: {out.buffer} must be able to hold a {result.dtype} result, got "
                     f"{out.dtype}; convert in the function, with .to(dtype)"

@@ -15,6 +15,7 @@ from polykern import lang as kl
 from polykern.lang.formulas.elements import Element, number_dtype
 from polykern.lang.formulas.promotion import Kind, Standing
 from polykern.lang.pickling import Definition
+from polykern.lang.tracer import is_recording, is_tracing
 from polykern.ops.elementwise.declaration import Declaration, Pattern
 from polykern.ops.elementwise.overlap import Overlap, find_overlap
 from polykern.runtime import frontend
@@ -45,18 +46,20 @@ class Elementwise(Definition):
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
         operator = self._plain.get(len(arguments))
         if operator is not None and out is None and not named:
+            has_array = False
             for argument in arguments:
                 kind = type(argument)
-                if kind in frontend.BY_TYPE or kind is float:
-                    continue
-                if kind is not int or argument >= _LEAST_UINT64_ONLY:
+                if kind in frontend.BY_TYPE:
+                    has_array = True
+                elif kind is not float and (kind is not int or argument >= _LEAST_UINT64_ONLY):
                     break
             else:
-                return operator(*arguments)
+                if has_array:
+                    return operator(*arguments)
         return self._call(arguments, named, out)
 
     def backward(self, dy: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
-        """The gradient of each positional argument, given `dy` for the result of the same call.
+        """The gradient of each argument, in the order given, from `dy` for the call's result.
 
         Each has its argument's shape and dtype, or is None if that is not an array of floats.
         For several results, `dy` is a tuple, in which None stands for zeros.
@@ -66,7 +69,8 @@ class Elementwise(Definition):
         frontend.find(self.__name__, operands)
         operator = self._declaration(pattern._replace(seeds=len(seeds))).operator
         gradients: tuple[Any, ...] = operator(*operands, *seeds, **_unsigned_option(operands))
-        return gradients
+        by_name = dict(zip(pattern.keywords, gradients[len(arguments) :], strict=True))
+        return *gradients[: len(arguments)], *map(by_name.get, named)
 
     def __repr__(self) -> str:
         return f"<polykern elementwise function {self.__name__}>"
@@ -79,15 +83,19 @@ class Elementwise(Definition):
 
     def _call(self, arguments: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
         kinds = {*map(type, arguments), *map(type, named.values())}
-        if Element in kinds:  # from another elementwise function
+        only_numbers = kinds <= {bool, int, float}
+        if Element in kinds or (
+            only_numbers and is_recording()
+        ):  # from another elementwise function
             if self._logical:
-                arguments = tuple(x != 0 for x in arguments)
-                named = {name: x != 0 for name, x in named.items()}
+                arguments = tuple(kl.where(x, True, False) for x in arguments)
+                named = {name: kl.where(x, True, False) for name, x in named.items()}
             return self._body(*arguments, **named)
         if self._logical and complex in kinds:
             arguments = tuple(bool(x) if type(x) is complex else x for x in arguments)
+            named = {name: bool(x) if type(x) is complex else x for name, x in named.items()}
         pattern, operands = self._split(arguments, named)
-        if kl.Value in kinds:
+        if kl.Value in kinds or (only_numbers and is_tracing()):
             return self._inside_kernel(pattern, operands)
         options = _unsigned_option(operands)
         if out is not None:
@@ -117,7 +125,8 @@ class Elementwise(Definition):
                 raise TypeError(
                     f"{self.__name__}: {name} must be an array, a number or hashable, got {value!r}"
                 )
-        return Pattern(len(arguments), tuple(live), settings), (*arguments, *live.values())
+        pattern = Pattern(len(arguments), tuple(live), settings, repr(settings))
+        return pattern, (*arguments, *live.values())
 
     def _inside_kernel(self, pattern: Pattern, operands: Sequence[Any]) -> Any:
         values: dict[int, kl.Value] = {}

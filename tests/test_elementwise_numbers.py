@@ -1,0 +1,63 @@
+"""Python numbers in an elementwise function keep the value that Python gives them."""
+
+import operator
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import polykern as pk
+from polykern import lang as kl
+
+BF16 = ml_dtypes.bfloat16
+
+
+def test_settings_that_are_equal_but_not_the_same_are_traced_apart():
+    scaled = pk.elementwise(lambda x, *, by: x * by[0])
+    x = np.ones(1, np.int8)
+    assert [scaled(x, by=(by,)).dtype for by in (1, 1.0)] == [np.int8, np.float32]
+    assert [np.signbit(scaled(x, by=(by,))[0]) for by in (0.0, -0.0)] == [False, True]
+
+
+def test_a_power_of_integers_is_pythons_beside_a_float(engine):
+    powers = pk.elementwise(lambda x, n=-1: (x * 2**n, x * (10**n - 1)))
+    x = np.ones(1)
+    np.testing.assert_allclose(engine(powers, x), [[0.5], [-0.9]], rtol=1e-15)
+    for n in (-1, 3, 70):
+        np.testing.assert_allclose(engine(powers, x, n), [[2.0**n], [10.0**n - 1]], rtol=1e-15)
+    assert engine(powers, np.ones(1, np.int64), 18)[1].tolist() == [10**18 - 1]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_divisor_exponent_or_shift_does_not_wrap(engine, dtype):
+    operators = (operator.floordiv, operator.mod, operator.pow, operator.lshift, operator.rshift)
+    x = np.array([1, 2, 3, 100, -56]).astype(dtype)
+    passed = pk.elementwise(lambda x, n: [each(x, n) for each in operators])
+    for n in (3, 200, 256):
+        written = pk.elementwise(lambda x, n=n: [each(x, n) for each in operators])
+        wanted = np.array([[each(int(v), n) % 256 for v in x] for each in operators]).astype(dtype)
+        np.testing.assert_array_equal(np.array(engine(passed, x, n)), wanted, strict=True)
+        np.testing.assert_array_equal(np.array(engine(written, x)), wanted, strict=True)
+
+
+def test_a_float_that_no_array_narrowed_keeps_float64s_digits(engine):
+    leaky = pk.elementwise(lambda x: (x * kl.where(x > 0, 1, 0.01), x + (x < 0) * 0.1))
+    x = np.array([-1.0])
+    assert [y[0] for y in engine(leaky, x)] == [-0.01, -1 + 0.1]
+    assert engine(leaky.backward, (-x, None), x)[0] == 0.01
+    assert engine(leaky, x.astype(np.float32))[0].dtype == np.float32
+
+
+def test_one_function_may_call_another_on_numbers():
+    exp = pk.elementwise(kl.exp)
+    exp(np.ones(1))
+    scaled = pk.elementwise(lambda x: x * exp(1.0) * BF16(2) * pk.logical_not(0))
+    np.testing.assert_allclose(scaled(np.ones(1)), 2 * np.e, rtol=1e-15)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+def test_bitcast_keeps_the_bits_of_a_nan(engine, dtype):
+    bits = np.array([0x7F81, 0x7C01, 0x3F80], np.uint16)
+    both = pk.elementwise(lambda x, bits: (x.bitcast(kl.u16), bits.bitcast(x.dtype)))
+    for result in engine(both, bits.view(dtype), bits):
+        assert result.tobytes() == bits.tobytes()
