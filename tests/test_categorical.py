@@ -402,3 +402,9 @@ def test_past_two_billion_categories():
     weights[[5, -1]] = 1
     assert set(pk.categorical(weights, 99, replacement=True).tolist()) == {5, len(weights) - 1}
     assert set(pk.categorical(weights, 2, top_k=2).tolist()) == {5, len(weights) - 1}
+
+
+@pytest.mark.parametrize("option", [{"temperature": 10**400}, {"seed": 2**70}])
+def test_huge_numbers_are_refused_by_name(option):
+    with pytest.raises(ValueError, match=f"categorical: {next(iter(option))} must be"):
+        pk.categorical([1.0, 2.0], **option)

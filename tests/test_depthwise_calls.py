@@ -184,7 +184,7 @@ DY = np.ones((2, 4, 6, 6), np.float32)
         ((X, W), {"stride": 0}, ValueError, "stride must be at least 1, got 0"),
         ((X, W), {"stride": 1.0}, TypeError, "stride must be an integer, got 1.0"),
         ((X, W), {"stride": (1.0, 1)}, TypeError, "stride must be an integer, got 1.0"),
-        ((X, W), {"stride": {1}}, TypeError, "stride"),
+        ((X, W), {"stride": {1}}, TypeError, "a sequence of them, got .1."),
         ((X, W), {"dilation": (1, 1, 1)}, ValueError, "dilation needs one value or 2"),
         ((X, W), {"dilation": 9}, ValueError, "spans 19 and the padded input 8"),
         ((X, W), {"padding": -1}, ValueError, "padding must be at least 0, got -1"),

@@ -301,17 +301,16 @@ def frozen_options(op: Operator, options: dict[str, Any]) -> dict[str, Any]:
             value = value.tolist()
         if isinstance(value, list) or type(value) is tuple:
             return tuple(map(freeze, value))
-        return value
-
-    frozen = {name: freeze(value) for name, value in options.items()}
-    for name, value in frozen.items():
         try:
             hash(value)
         except TypeError:
             raise TypeError(
-                f"{op.name}: {name} must be a number, a string or a sequence of them, got {value!r}"
+                f"{op.name}: an option must be a number, a string or a sequence of them, "
+                f"got {value!r}"
             ) from None
-    return frozen
+        return value
+
+    return {name: freeze(value) for name, value in options.items()}
 
 
 def forget_calls() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -179,7 +180,10 @@ def _option(caller: str, name: str, value: Any, front: Frontend, like: Any) -> A
     if type(value) is not kind:
         if isinstance(value, bool) or not isinstance(value, _ABSTRACT[kind]):
             raise TypeError(f"{caller}: {name} must be {described} or an array, got {value!r}")
-        value = kind(value)
+        try:
+            value = kind(value)
+        except OverflowError:
+            value = math.inf
     faults.require_option(caller, name, value)
     return min(value, _LARGEST) if whole else value
 
@@ -187,7 +191,7 @@ def _option(caller: str, name: str, value: Any, front: Frontend, like: Any) -> A
 def _seed(caller: str, seed: Any, front: Frontend, like: Any) -> Any:
     if seed is None:
         return front.random_seed(like)
-    if type(seed) is int:
+    if type(seed) is int and seed.bit_length() < 64:
         return seed
     if hasattr(seed, "shape") and not isinstance(seed, np.generic):
         beside(caller, "seed", seed, front, like)
