@@ -8,6 +8,7 @@ import pytest
 import torch
 from image_references import IMAGENET, METHODS, noise
 from PIL import Image
+from torch.autograd import forward_ad
 from torchvision import transforms
 
 import polykern as pk
@@ -137,6 +138,11 @@ def test_gradients_of_lists_and_of_gradients(device):
         assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
+def test_a_tangent_in_a_list_is_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        pk.preprocess([forward_ad.make_dual(torch.ones(6, 6, 3), torch.ones(6, 6, 3))], 2)
+
+
 def test_a_list_under_torch_compile():
     images = [torch.from_numpy(image) for image in _images()]
 
@@ -261,7 +267,12 @@ def test_scales_and_forms_of_statistics():
     for scale in 1, 0, -2.5, 0.3:
         np.testing.assert_array_equal(pk.to_tensor(image, scale=scale), planes * np.float32(scale))
     expected = pk.normalize(planes, (1.0, 2.0, 3.0), 2.0)
-    for mean in [1, 2, 3], np.arange(1, 4).reshape(3, 1, 1), torch.tensor([1.0, 2, 3]):
+    for mean in (
+        [1, 2, 3],
+        np.arange(1, 4).reshape(3, 1, 1),
+        torch.tensor([1.0, 2, 3]),
+        [*torch.arange(1, 4)],
+    ):
         np.testing.assert_array_equal(pk.normalize(planes, mean, np.float32(2)), expected)
 
 

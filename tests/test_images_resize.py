@@ -167,6 +167,8 @@ def test_floats_and_gradients_agree_with_pytorch(device, convention, options):
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=20)
 @given(resizes(20_000))
+@example(((2, 2460), (7, 333)))
+@example(((3143, 4), (700, 129)))
 def test_opencv_s_convention_agrees_with_cv2(hardware, method, shapes):
     shape, size = shapes
     image, options = noise(*shape, 3), {"method": method, "convention": "opencv"}

@@ -36,6 +36,8 @@ def test_a_pretrained_model_gives_the_same_labels_and_logits():
     "changes",
     [
         {},
+        {"crop_pct": 1.15},
+        {"crop_pct": 1.15, "crop_mode": "squash", "input_size": (3, 33, 40)},
         {"crop_mode": "squash", "interpolation": "box"},
         {"crop_mode": "border", "crop_pct": 1.0, "interpolation": "lanczos"},
         {"crop_mode": "border", "input_size": (3, 61, 40), "interpolation": "nearest"},
@@ -85,6 +87,16 @@ def test_torchvision_s_names_of_methods():
 
 
 def test_mistakes_are_refused():
+    image, covering = noise(20, 30, 3), Preprocess((8, 8), crop=8, fit="cover")
+    for images, message in (
+        ([image, image[:0]], "image 1"),
+        ([image, image[..., :1]], "image 1"),
+        ([], "empty"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            covering(images)
+    with pytest.raises(ValueError, match="differ in length"):
+        Preprocess(8, mean=(1, 2), std=(1, 2, 3))
     with pytest.raises(ValueError, match="std must be finite and not zero"):
         Preprocess(8, std=0)
     with pytest.raises(ValueError, match="needs a size of"):

@@ -12,8 +12,9 @@ import torch
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, bf16, f32
 from polykern.ops.images.api import PerChannel, Size, preprocess
+from polykern.ops.images.gathering import locate
 from polykern.ops.images.pictures import as_array
-from polykern.ops.images.placements import Request
+from polykern.ops.images.placements import Request, blank, place
 from polykern.ops.images.scaling import constants, per_channel
 
 __all__ = ["Preprocess"]
@@ -33,8 +34,11 @@ class Preprocess:
     The arguments are those of `polykern.preprocess`; `method` may also be an InterpolationMode.
     `fit` says what a `size` of (height, width) means. "stretch" resizes to exactly that. "cover"
     and "contain" keep the ratio, so that the image covers that size or fits inside it. They need a
-    `crop`, which "contain" fills out with the mean colour.
+    `crop`, which "contain" fills out with the mean colour. With `pad`, the others fill out a crop
+    that is larger than the image with black, as torchvision does, rather than refuse it.
     """
+
+    pad = False
 
     def __init__(
         self,
@@ -42,6 +46,7 @@ class Preprocess:
         *,
         crop: Size | None = None,
         fit: str = "stretch",
+        pad: bool = False,
         method: Any = "bilinear",
         convention: str = "pillow",
         mean: PerChannel = 0.0,
@@ -62,6 +67,9 @@ class Preprocess:
                 f"got size {size!r} and crop {crop!r}"
             )
         self.mean, self.std = _numbers("mean", mean), _numbers("std", std)
+        if len({len(self.mean), len(self.std)} - {1}) > 1:
+            raise ValueError(f"{caller}: mean {self.mean} and std {self.std} differ in length")
+        self.pad = bool(pad)
         self.dtype = options.dtype(caller, "dtype", dtype, FLOATS).name
         self.channels_last = bool(channels_last)
 
@@ -91,10 +99,16 @@ class Preprocess:
         mode = options.choice(
             "Preprocess.from_timm", "crop_mode", config.get("crop_mode") or "center", [*_TIMM_FITS]
         )
-        fit = _TIMM_FITS[mode]
+        fit, pad = _TIMM_FITS[mode], size[0] < crop[0] or size[1] < crop[1]
         if fit == "cover" and size[0] == size[1]:
             size, fit = size[0], "stretch"  # timm then uses Resize, which rounds the long side down
-        found = {"size": size, "crop": crop, "fit": fit, "method": config["interpolation"]}
+        found = {
+            "size": size,
+            "crop": crop,
+            "fit": fit,
+            "pad": pad,
+            "method": config["interpolation"],
+        }
         return cls(**{**found, "mean": config["mean"], "std": config["std"], **changes})
 
     def __call__(self, images: Any) -> torch.Tensor:
@@ -106,9 +120,21 @@ class Preprocess:
         return self._transform(arrays)
 
     def _transform(self, images: Any) -> torch.Tensor:
-        if self.fit == "stretch":
+        if self.crop is None or (self.fit == "stretch" and not self.pad):
             return self._preprocess(images, self.size, self.crop)
-        return torch.cat([self._fitted(image) for image in images])
+        # Check the images together, so that an error gives the right one's number.
+        table = locate(images)[1] if isinstance(images, list) else blank(1, *images.shape[1:3])
+        place(Request.of("Preprocess", (1, 1), None, self.method, self.convention), table)
+        if not isinstance(images, list):
+            return self._fitted(images, images.shape[1:], self.crop)
+        alike: dict[tuple[int, ...], list[int]] = {}
+        for number, image in enumerate(images):
+            alike.setdefault(tuple(image.shape), []).append(number)
+        results: dict[int, torch.Tensor] = {}
+        for shape, numbers in alike.items():
+            batch = self._fitted([images[number] for number in numbers], shape, self.crop)
+            results.update(zip(numbers, batch.split(1), strict=True))
+        return torch.cat([results[number] for number in range(len(images))])
 
     def _preprocess(self, images: Any, size: Any, crop: Any) -> torch.Tensor:
         result = preprocess(
@@ -128,19 +154,26 @@ class Preprocess:
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(result)
 
-    def _fitted(self, image: Any) -> torch.Tensor:
-        assert isinstance(self.size, tuple) and self.crop is not None
-        ratios = [side / wanted for side, wanted in zip(image.shape, self.size, strict=False)]
+    def _resized(self, sides: Sequence[int]) -> Sequence[int]:
+        if isinstance(self.size, int):
+            return [side * self.size // min(sides) for side in sides]
+        if self.fit == "stretch":
+            return self.size
+        ratios = [side / wanted for side, wanted in zip(sides, self.size, strict=True)]
         ratio = min(ratios) if self.fit == "cover" else max(ratios)
-        size = [max(round(side / ratio), 1) for side in image.shape[:2]]
-        if self.fit == "cover":
-            return self._preprocess([image], size, self.crop)
-        height, width = map(min, size, self.crop)
-        inner = self._preprocess([image], size, (height, width))
-        colour = np.clip(np.round(np.multiply(self.mean, 255)), 0, 255).astype(np.uint8)
-        pixel = torch.from_numpy(colour).to(inner.device).expand(1, 1, image.shape[2])
-        result = self._preprocess([pixel], self.crop, None)
-        top, left = (self.crop[0] - height) // 2, (self.crop[1] - width) // 2
+        return [max(round(side / ratio), 1) for side in sides]
+
+    def _fitted(self, images: Any, shape: Sequence[int], crop: tuple[int, int]) -> torch.Tensor:
+        """Images that all have one shape."""
+        size = self._resized(shape[:2])
+        height, width = map(min, size, crop)
+        if (height, width) == crop or not (self.pad or self.fit == "contain"):
+            return self._preprocess(images, size, crop)
+        inner = self._preprocess(images, size, (height, width))
+        colour = np.round(np.multiply(self.mean, 255 * (self.fit == "contain"))).clip(0, 255)
+        pixel = torch.from_numpy(colour.astype(np.uint8)).to(inner.device)
+        result = self._preprocess(pixel.expand(len(inner), 1, 1, shape[2]), crop, None)
+        top, left = (crop[0] - height) // 2, (crop[1] - width) // 2
         result[..., top : top + height, left : left + width] = inner
         return result
 

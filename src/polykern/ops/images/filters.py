@@ -140,9 +140,9 @@ def _overlaps(xp: Any, stretch: Stretch, output: Any) -> Window:
     right, first = left + step, xp.floor(left)
     cell = xp.minimum(step, stretch.size - left)
     rest = output + 1 - (first + 1) * (stretch.resized / stretch.size)
-    blend = _around(
-        xp, stretch, first + xp.where(rest > 0, rest - xp.floor(rest), 0.0), _triangle, 1
-    )
+    # OpenCV takes the fraction in float32, where a rest just short of one is whole.
+    fraction = xp.where((rest > 0) & (rest < 1 - 2.0**-25), rest, 0.0)
+    blend = _around(xp, stretch, first + fraction, _triangle, 1)
 
     def weight(pixel: Any) -> Any:
         overlap = xp.minimum(pixel + 1, right) - xp.maximum(pixel, left)

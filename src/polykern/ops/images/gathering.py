@@ -28,8 +28,8 @@ def preprocess_each(images: Any, boxes: Any, flip: Any, options: dict[str, Any])
     if torch is not None and torch.compiler.is_dynamo_compiling():  # which would trace the NumPy
         return torch.compiler.disable(preprocess_each)(images, boxes, flip, options)
     if isinstance(images, list | tuple):
-        arrays, table, listed = _locate(images)
-        tracks = listed.dtype.is_float and any(getattr(a, "requires_grad", False) for a in arrays)
+        arrays, table, listed = locate(images)
+        tracks = listed.dtype.is_float and _differentiated(arrays)
         placed = _complete(options["request"], table, boxes, flip, tracks)
         placements = _frontend_of(arrays[0]).from_host(table, arrays[0], wait=False)
         tracked = arrays if tracks else ()
@@ -46,11 +46,18 @@ def preprocess_each(images: Any, boxes: Any, flip: Any, options: dict[str, Any])
     return preprocess(images, front.from_host(table, images, wait=False), placed=placed, **options)
 
 
+def _differentiated(arrays: Sequence[Any]) -> bool:
+    """Whether autograd must see a list, to record its images or to refuse their tangents."""
+    forward_ad = sys.modules.get("torch.autograd.forward_ad")
+    dual = forward_ad is not None and forward_ad._current_level >= 0
+    return dual or any(getattr(array, "requires_grad", False) for array in arrays)
+
+
 def _frontend_of(image: Any) -> Frontend:
     return frontend.BY_TYPE.get(type(image)) or frontend.find("preprocess", [image])
 
 
-def _locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
+def locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
     """The arrays, which must outlive the launch, the start of their placements, and their kind."""
     if not images:
         raise ValueError("preprocess: a list of images must not be empty; a batch may be")

@@ -44,9 +44,11 @@ class Statistics(NamedTuple):
 
 
 def constants(caller: str, given: Any) -> Any:
-    """A mean or std that is an array, as nested lists, and any other as it is."""
+    """A mean or std with any arrays in it as numbers or lists."""
     if getattr(given, "requires_grad", False):
         raise TypeError(f"{caller}: mean and std get no gradients, so must not require them")
+    if isinstance(given, tuple | list) and not all(type(value) is float for value in given):
+        return tuple(constants(caller, value) for value in given)
     return given.tolist() if hasattr(given, "tolist") else given
 
 
