@@ -97,6 +97,7 @@ def test_a_faulty_kernel_is_caught(fault, error, message):
     [
         (lambda x: (x / 2)[:2], r"is float64\[2, 0\], and its reference float64\[3, 0\]"),
         (lambda x: (x / 2).astype(int), "is int64"),
+        (lambda x: (x / 2).astype(np.float32), "float32, which is narrower than every float"),
         (lambda x: (x / 2, x), "there are 2 results"),
         (lambda x: x / 2 * (1 + next(CALLS) % 2 * 2e-16), "a second call gave other bits"),
         (lambda x: np.divide(x.base, 2, out=x.base).copy(), "it changed an input"),

@@ -61,3 +61,10 @@ def test_bitcast_keeps_the_bits_of_a_nan(engine, dtype):
     both = pk.elementwise(lambda x, bits: (x.bitcast(kl.u16), bits.bitcast(x.dtype)))
     for result in engine(both, bits.view(dtype), bits):
         assert result.tobytes() == bits.tobytes()
+
+
+def test_a_numpy_scalar_counts_as_a_number_and_a_product_of_numbers_does_not_wrap():
+    scaled = pk.elementwise(lambda x, n: x * (n * n))
+    x = np.ones(1, np.uint8)
+    assert scaled(x, np.float64(0.5)).dtype == scaled(x, n=BF16(2)).dtype == np.float32
+    assert scaled(np.ones(1), 2**32)[0] == 2.0**64

@@ -111,6 +111,7 @@ def test_mistakes_in_a_definition_say_what_to_write(shift):
         (lambda x, y: y.store(0, kl.var(0.0) + 1), r"\.get\(\)"),
         (lambda x, y: y.store(0, x[1:].load(0)), "slice the view in the planner"),
         (lambda x, y: add_constant(x, y, amount=1), r"take @kl\.kernel off"),
+        (lambda x, y: y.store(len(x) - 1, 0), r"write array\.shape\[0\]"),
         (lambda x, y: x.load(0), "store results in an array"),
     ],
 )
@@ -119,6 +120,19 @@ def test_a_mistake_in_a_kernel_names_its_line_and_what_to_write(shift, body, adv
     shift.planner()(lambda call, target: pk.Plan([pk.Launch(kernel(call.x, call.outputs), 1)]))
     line = f"test_user_operators.py:{body.__code__.co_firstlineno}: "
     with pytest.raises((pk.KernelError, AttributeError), match=f"{line}.*{advice}"):
+        shift(X)
+
+
+@pytest.mark.parametrize(
+    ("launch", "advice"),
+    [
+        (pk.Launch(add_constant, 1), r"write Launch\(kernel\(arguments\), tasks\)"),
+        (pk.Launch(add_constant(), 4 / 2), "must be integers, got 2.0"),
+    ],
+)
+def test_a_mistake_in_a_launch_says_what_to_write(shift, launch, advice):
+    shift.planner()(lambda call, target: pk.Plan([launch]))
+    with pytest.raises(TypeError, match=advice):
         shift(X)
 
 

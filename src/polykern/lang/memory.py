@@ -57,6 +57,12 @@ class Array(Holder):
     def __setitem__(self, indices: object, value: object) -> None:
         raise kernel_error("write an element with array.store(i, j, value)")
 
+    def __len__(self) -> int:
+        raise kernel_error("len() cannot give a traced size; write array.shape[0]")
+
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Any:
         raise kernel_error("loop over an array with `for i in kl.loop(array.shape[0])`")
 

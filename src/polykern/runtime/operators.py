@@ -205,6 +205,7 @@ class Operator(Definition):
             name = getattr(planner.plan, "__name__", "planner")
             plan = planner.plan(call, target)
             if isinstance(plan, Plan):
+                _check_launches(name, plan)
                 return Choice(self.name, target, name, plan, tuple(declined), planner.general)
             if not isinstance(plan, Decline):
                 raise TypeError(f"planner {name} must return a Plan or a Decline, got {plan!r}")
@@ -224,6 +225,17 @@ class Operator(Definition):
             raise TypeError(f"{self.name}: {error}") from None
         bound.apply_defaults()
         return bound.args, {name: options[name] for name in bound.kwargs if name in options}
+
+
+def _check_launches(planner: str, plan: Plan) -> None:
+    for launch in plan.launches:
+        if not isinstance(launch.kernel, kernels.BoundKernel):
+            raise TypeError(f"planner {planner}: write Launch(kernel(arguments), tasks)")
+        if not all(hasattr(count, "__index__") for count in (launch.tasks, launch.threads)):
+            raise TypeError(
+                f"planner {planner}: tasks and threads must be integers, got {launch.tasks} and "
+                f"{launch.threads}; write // for /"
+            )
 
 
 @overload

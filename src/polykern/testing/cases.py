@@ -55,7 +55,8 @@ class Draw:
             return np.asarray(self.rng.random(shape) < 0.5)
         values: Any = self.rng.standard_normal(shape)
         if low is not None or high is not None:
-            values = self.rng.uniform(low or 0, (low + 1) if high is None else high, shape)
+            low = (0 if high > 0 else high - 1) if low is None else low
+            values = self.rng.uniform(low, low + 1 if high is None else high, shape)
         if wanted.kind == "complex":
             values = values + 1j * self.rng.standard_normal(shape)
         return np.asarray(values).astype(wanted.numpy)

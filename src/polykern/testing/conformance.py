@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +49,8 @@ def check(
     Args:
         function: An operator, or any function that calls operators.
         reference: Takes the same arguments, with float arrays as float64. Its results must have
-            the function's shapes and dtypes, except that float64 stands for any float.
+            the function's shapes and dtypes, except that float64 stands for any float that is
+                no narrower than every float input, or that an option names.
         sample: `sample(draw, size)` gives a `Case`, a tuple of arguments, or None to skip one.
         engines: Names of `Engine`s; by default all that this machine has. On a device that an
             operator has no kernel for, it must raise NoKernelError.
@@ -65,6 +67,8 @@ def check(
         raise ValueError(f"check: layouts are {', '.join(LAYOUTS)}, got {sorted(unknown)}")
     if dtypes is None:
         dtypes = getattr(function, "dtypes", FLOATS)
+    if isinstance(dtypes, str):
+        dtypes = [dtypes]
     if isinstance(engines, str | Engine):
         engines = [engines]
     chosen = [Engine(str(name)) for name in (available_engines() if engines is None else engines)]
@@ -155,6 +159,8 @@ def _naming(function: Callable[..., Any], case: Case, engine: Engine) -> Iterato
         raise AssertionError(f"{call}: {error}") from None
     except Exception as error:
         error.add_note(f"while checking {call}")
+        if isinstance(error, NoKernelError):
+            error.add_note("if it is meant to lack this device, name the others with engines=")
         raise
 
 
@@ -182,12 +188,36 @@ def _check_call(
         raise AssertionError(f"it lists no kernel for {engine.device}, yet it ran")
     result = run()
     assert_agrees(result, expected, tolerance)
+    _assert_wide_enough(function, case, result, expected)
     if _bits(inputs) != before:
         raise AssertionError("it changed an input")
     repeats = isinstance(engine.stand_in, Interpreter)  # which is slow, and reports races itself
     if not repeats and _bits(as_results(run())) != _bits(as_results(result)):
         raise AssertionError("a second call gave other bits")
     return True
+
+
+def _assert_wide_enough(
+    function: Callable[..., Any], case: Case, result: Any, expected: Any
+) -> None:
+    """The error allowed depends on the result's dtype, so a narrow one must have a reason."""
+    narrowest = min((array.itemsize for array in _arrays(case) if is_float(array)), default=0)
+    for array, wanted in zip(as_results(result), as_results(expected), strict=True):
+        if not is_float(array) or array.itemsize >= narrowest or array.dtype == wanted.dtype:
+            continue
+        defaults = [p.default for p in inspect.signature(function).parameters.values()]
+        if not any(_names(value, array) for value in (*case.options.values(), *defaults)):
+            raise AssertionError(
+                f"a result is {array.dtype}, which is narrower than every float input; if that is "
+                "meant, return that dtype from the reference"
+            )
+
+
+def _names(option: Any, array: NDArray) -> bool:
+    try:
+        return as_dtype(option) is as_dtype(array.dtype)
+    except (TypeError, ValueError):
+        return False
 
 
 def _bits(arrays: list[Any]) -> list[bytes]:

@@ -164,7 +164,7 @@ def _with_precise(result: Element, op: str, elements: Sequence[Element]) -> Elem
         )
     else:
         wanted = result.kind == (i64, Standing.NUMBER) and op in ("add", "sub", "mul", "neg", "pow")
-        wanted = wanted and (op == "pow" or any(each.precise for each in elements))
+        wanted = wanted and (op in ("pow", "mul") or any(each.precise for each in elements))
     if wanted:
         places = [held_as(each, f64) for each in elements]
         if op == "where":

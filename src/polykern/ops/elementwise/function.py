@@ -116,6 +116,10 @@ class Elementwise(Definition):
         self, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> tuple[Pattern, tuple[Any, ...]]:
         """The pattern of a call, and its run-time operands."""
+        given = (*arguments, *named.values())
+        if any(isinstance(x, np.generic) for x in given) and any(map(_is_array, given)):
+            arguments = tuple(map(_as_number, arguments))  # as beside a tensor
+            named = {name: _as_number(value) for name, value in named.items()}
         if not named:
             return Pattern(len(arguments)), arguments
         live = {name: value for name, value in named.items() if _is_run_time(value)}
@@ -158,9 +162,17 @@ class Elementwise(Definition):
         return find_overlap(name, front, everything, len(operands))
 
 
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, type | np.generic)
+
+
+def _as_number(value: Any) -> Any:
+    is_bfloat16 = type(value).__name__ == "bfloat16"
+    return float(value) if is_bfloat16 else frontend.plain_scalar(value)
+
+
 def _is_run_time(value: Any) -> bool:
-    is_array = hasattr(value, "__dlpack__") and not isinstance(value, type)
-    return is_array or isinstance(value, numbers.Real | np.generic | kl.Value)
+    return _is_array(value) or isinstance(value, numbers.Real | np.generic | kl.Value)
 
 
 def _unsigned_option(operands: Sequence[Any]) -> dict[str, Any]:
