@@ -25,7 +25,8 @@ from polykern.torch import accelerate
 
 MODELS = ("efficientnet_b0", "mobilenetv2_100", "convnext_tiny")
 
-_SECONDS = 1.0
+_SECONDS = 2.0
+_SLOW_SECONDS = 8.0  # a step can take a second, and one or two samples are mostly noise
 _HOST_CALLS = 200
 
 
@@ -70,7 +71,8 @@ def _measure(
             raise WrongResultError(f"{call.name} of {name} has errors {agreement.errors}")
     calls.clear()
     row: dict[str, float] = {}
-    measured = model_times(stock, accelerated, 0.01 if settings.quick else _SECONDS)
+    seconds = _SLOW_SECONDS if is_slow(settings.device, dtype) else _SECONDS
+    measured = model_times(stock, accelerated, 0.01 if settings.quick else seconds)
     for work, times in (("step", measured["training step"]), ("inference", measured["inference"])):
         row |= {f"{side} {work} ms": time for side, time in times.items()}
         row[f"{work} speed-up"] = times["PyTorch"] / times["polykern"]
