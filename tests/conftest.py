@@ -80,3 +80,12 @@ def assemble(tmp_path):
         return result.stderr
 
     return run
+
+
+@pytest.fixture
+def exact_float32():
+    import torch
+
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
