@@ -50,7 +50,8 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes  # takes up to a second, and only NumPy's bfloat16 arrays need it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        native: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return native
 
     def bit_pattern(self, number: float) -> int:
         """The bits of the value of this float type that is nearest to `number`."""
