@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 
 from polykern.backends.cpu import machines
 from polykern.backends.cuda import ptx
-from polykern.runtime import backend
-from polykern.testing import Engine
+from polykern.runtime import backend, threads
+from polykern.testing import Engine, engines
 
 settings.register_profile(
     "seeded",
@@ -34,6 +34,12 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not backend.device_count("cuda"):
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _default_thread_count():
+    yield
+    threads.set_num_threads(None)
 
 
 get_engine = Engine
@@ -63,6 +69,7 @@ def assemble(tmp_path):
     """Runs ptxas on a traced function, and returns its report of registers and spills."""
     import importlib.util
 
+    engines._stand_in.cache_clear()  # so that an interpreter lists only this test's functions
     places = [os.environ["PATH"]]
     triton = importlib.util.find_spec("triton")  # PyTorch's Linux wheels bring a ptxas with it
     if triton is not None:

@@ -340,7 +340,7 @@ def test_bad_arguments():
         (ValueError, "one value for each row", {"top_k": [1, 2]}),
         (TypeError, "top_k must be an integer", {"top_k": 0.5}),
         (TypeError, "seed must be an integer", {"seed": 0.5}),
-        (ValueError, "must fit 64 bits", {"seed": 2**64}),
+        (ValueError, "seed must be at most", {"seed": 2**64}),
         (ValueError, "one integer", {"seed": np.arange(3)}),
         (TypeError, "dtype of weights", {"weights": np.arange(3)}),
         (ValueError, "at least one category", {"weights": np.ones((2, 0))}),
@@ -367,7 +367,6 @@ def test_scratch_is_bounded(target, length, replacement):
 
 def test_gpu_kernels_assemble(assemble):
     engine = Engine("interpreter:sm_75")
-    engine.stand_in.functions.clear()
     engine(pk.categorical, np.ones(200, BF16), 2, logits=True, top_p=0.9)
     engine(pk.multinomial, 99, [0.5, 0.5])
     for function in engine.stand_in.functions:

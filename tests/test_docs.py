@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from conftest import GPU
 
-import polykern as pk
 from polykern import lang as kl
 from polykern.runtime.operators import REGISTRY
 
@@ -29,7 +28,6 @@ def _leave_no_trace(tmp_path, monkeypatch):
     for name, op in list(REGISTRY.items()):
         if name not in before and not op.__module__.startswith("polykern"):
             del REGISTRY[name]
-    pk.set_num_threads(None)
 
 
 def snippets(page):
