@@ -14,7 +14,7 @@ from polykern.backends.cpu import CpuBackend, machines
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.ir.nodes import walk
 from polykern.ir.verifier import verify
-from polykern.runtime import backend, cache, frontend, hooks
+from polykern.runtime import cache, frontend, hooks
 
 X, W = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4), np.full((2, 1, 1, 1), 2, np.float32)
 
@@ -41,10 +41,10 @@ def cache_dir(tmp_path, monkeypatch):
 
 def compiles_as_if_new():
     """How many kernels a back end with nothing loaded has to compile for one right call."""
-    before = backend.KERNEL_COUNTS["compiled"]
-    with hooks.use_backend(CpuBackend(machines.host_target())):
+    compiled, fresh = [], CpuBackend(machines.host_target())
+    with hooks.use_backend(fresh), hooks.observe_compiles(compiled.append):
         np.testing.assert_array_equal(pk.depthwise_conv(X, W, stride=9), 2 * X[..., :1, :1])
-    return backend.KERNEL_COUNTS["compiled"] - before
+    return len(compiled)
 
 
 def test_a_kernel_is_compiled_once_into_a_private_directory(cache_dir):

@@ -115,9 +115,9 @@ def as_dtype(spec: object) -> DType:
     raise TypeError(f"{spec!r} is not a dtype that polykern knows")
 
 
-def compute_dtype(dtype: DType) -> DType:
-    """The type that arithmetic on floats of `dtype` is done in."""
-    return f64 if dtype is f64 else f32
+def compute_dtype(dtype: DType, *others: DType) -> DType:
+    """The type that arithmetic on floats of these dtypes is done in."""
+    return f64 if f64 in (dtype, *others) else f32
 
 
 def unsigned(itemsize: int) -> DType:

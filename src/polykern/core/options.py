@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from polykern.core.dtypes import DType, as_dtype
 
+DATA_FORMATS = ("channels_first", "channels_last")
 LARGEST_OPTION = (1 << 31) - 1
 
 
@@ -42,6 +43,11 @@ def choice(operator: str, name: str, value: object, choices: Sequence[str]) -> s
         return value.lower()
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{operator}: {name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def is_last(operator: str, data_format: object) -> bool:
+    """Whether `data_format` puts the channels last."""
+    return choice(operator, "data_format", data_format, DATA_FORMATS) == "channels_last"
 
 
 def dtype(operator: str, name: str, value: object, allowed: Sequence[DType]) -> DType:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from polykern.core.dtypes import DType
 
+CACHE_LINE = 64
 WARP = 32
 MAX_THREADS = 1024
 

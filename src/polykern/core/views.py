@@ -133,6 +133,11 @@ class View:
         split = self.restride((*self.shape, parts), (*(s * parts for s in self.strides), 1))
         return replace(split, dtype=dtype)
 
+    def part(self, dtype: DType, index: int) -> View:
+        """One of the parts that `reinterpret` sees, with this view's axes."""
+        parts = self.reinterpret(dtype)
+        return parts.restride(parts.shape[:-1], parts.strides[:-1], index)
+
 
 @dataclass(frozen=True)
 class Scalar:

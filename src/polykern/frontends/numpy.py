@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from polykern.core.dtypes import DType, intern_dtype, plain_dtype
+from polykern.core.targets import CACHE_LINE
 from polykern.core.views import ALIGNMENT, View
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
-    PREPARED,
     Frontend,
     frozen_options,
     key_parts,
@@ -24,7 +24,6 @@ from polykern.runtime.operators import Operator
 
 NDArray = np.ndarray[Any, Any]
 
-_CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 18
 
 _OPAQUE: dict[DType, np.dtype[Any]] = {}
@@ -49,15 +48,9 @@ class NumpyFrontend(Frontend):
             address = array.ctypes.data
             parts.append((array.shape, array.strides, array.dtype, address % ALIGNMENT))
             values.append(address)
-        if hooks.active:
-            parts.append(hooks.host_backend())
-        key = tuple(parts)
-        try:
-            prepared = PREPARED.get(key)
-        except TypeError:
-            return self.call(op, arguments, frozen_options(op, options))
+        prepared = self.find_or_prepare(parts, op, arrays, options)
         if prepared is None:
-            prepared = self.prepare(key, op, arrays, options)
+            return self.call(op, arguments, frozen_options(op, options))
         for position in prepared.written:
             if not arguments[position].flags.writeable:
                 raise ValueError(f"{op.name}: {op.argument_name(position)} is read-only")
@@ -117,8 +110,8 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray:
     size = math.prod(shape) * dtype.itemsize
     if size < _WORTH_ALIGNING:
         return np.empty(shape, dtype)
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def _dtype(native: np.dtype[Any]) -> DType:

@@ -9,7 +9,6 @@ import struct
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,9 +45,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=COMPILING.release,
         after_in_child=COMPILING.release,
     )
-
-KERNEL_COUNTS: Counter[str] = Counter()
-"""How many kernels this process has "compiled", and how many it has "loaded" from the cache."""
 
 _opened: dict[tuple[str, int], Backend] = {}
 
@@ -173,7 +169,6 @@ class CompilingBackend(Backend):
 
     def _code(self, function: Function, key: str) -> bytes:
         code = cache.read(key)
-        KERNEL_COUNTS["compiled" if code is None else "loaded"] += 1
         if code is None:
             hooks.announce_compile(function.name)
             verify(function, self.target)

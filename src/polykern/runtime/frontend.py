@@ -73,7 +73,7 @@ class Frontend(ABC):
     """Runs operators on one library's arrays.
 
     `call` is the whole warm path, so each library writes its own: build a key from the metadata,
-    look it up in PREPARED, allocate, run. On a miss it calls `prepare`.
+    pass it to `find_or_prepare`, allocate, run.
     """
 
     name: str
@@ -123,6 +123,19 @@ class Frontend(ABC):
     def read_bytes(self, array: Any) -> bytes:
         """The contents of a small dense array, after waiting for them."""
         return self.to_host(array).tobytes()
+
+    def find_or_prepare(
+        self, parts: list[Any], op: Operator, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> Prepared | None:
+        """The call whose key has these parts, or None if the options must be frozen first."""
+        if hooks.active:
+            parts.append(hooks.host_backend())
+        key = tuple(parts)
+        try:
+            prepared: Prepared | None = PREPARED.get(key)
+        except TypeError:
+            return None
+        return prepared or self.prepare(key, op, arguments, options)
 
     def prepare(
         self, key: Hashable, op: Operator, arguments: Sequence[Any], options: dict[str, Any]
@@ -238,6 +251,8 @@ def outputs_of(call: Any) -> tuple[View | None, ...]:
 
 def find(operator: str, arguments: Sequence[Any]) -> Frontend:
     """The front end for a call's arguments."""
+    if arguments and type(arguments[0]) in BY_TYPE:
+        return BY_TYPE[type(arguments[0])]
     for library, class_name, module in LIBRARIES:
         array_class = getattr(sys.modules.get(library), class_name, None)
         for argument in arguments if array_class else ():

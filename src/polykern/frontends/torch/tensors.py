@@ -18,7 +18,6 @@ from polykern.core.views import ALIGNMENT, View
 from polykern.frontends.torch.launches import current_gpu, current_stream, launcher
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
-    PREPARED,
     Frontend,
     Prepared,
     frozen_options,
@@ -69,15 +68,9 @@ class TensorFrontend(Frontend):
                 scalar = tensors[position] = plain_scalar(tensor)
                 parts.append(type(scalar))
                 values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
-        if hooks.active:
-            parts.append(hooks.host_backend())
-        key = tuple(parts)
-        try:
-            prepared = PREPARED.get(key)
-        except TypeError:
-            return self.look_up(op, arguments, frozen_options(op, options))
+        prepared = self.find_or_prepare(parts, op, tensors, options)
         if prepared is None:
-            prepared = self.prepare(key, op, tensors, options)
+            return self.look_up(op, arguments, frozen_options(op, options))
         for position in prepared.written:
             _begin_write(op, position, arguments[position], tensors[position])
         if hooks.active:

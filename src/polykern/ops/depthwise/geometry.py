@@ -122,6 +122,11 @@ class Convolution:
         shape = batch, self.channels * self.multiplier, *out
         return self.features.restride(shape, (first, *rest))
 
+    def source_and_dest(self, transposed: bool) -> tuple[View, View]:
+        """What the forward pass reads and writes, or if `transposed` the input gradient."""
+        pair = self.image, self.merged_features
+        return pair[::-1] if transposed else pair
+
     @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)

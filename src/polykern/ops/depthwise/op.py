@@ -14,7 +14,6 @@ from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Axis, Convolution, arrange, spatial_axes
 from polykern.runtime.operators import Backward, operator
 
-DATA_FORMATS = ("channels_first", "channels_last")
 RANKS = (2,)
 
 Geometry = tuple[object, object, object, object]
@@ -124,7 +123,7 @@ def _shapes(
     data_format: object,
 ) -> tuple[tuple[Axis, ...], tuple[int, ...], bool]:
     """The spatial axes, the shape of y, and whether channels come last."""
-    last = options.choice(caller, "data_format", data_format, DATA_FORMATS) == "channels_last"
+    last = options.is_last(caller, data_format)
     if len(x) - 2 not in RANKS:
         wanted = "(N, H, W, C)" if last else "(N, C, H, W)"
         raise ValueError(f"{caller}: x must have shape {wanted}, got {x}")
@@ -138,7 +137,7 @@ def _shapes(
         wanted = f"({channels} * M, 1, KH, KW)"
     if not fits:
         raise ValueError(
-            f"{caller}: for x of shape {x} and data_format {DATA_FORMATS[last]!r}, "
+            f"{caller}: for x of shape {x} and data_format {options.DATA_FORMATS[last]!r}, "
             f"weight must have shape {wanted}, got {weight}"
         )
     kernel, features = (weight[:-2], channels * weight[-1]) if last else (weight[2:], weight[0])

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two
-from polykern.core.targets import Target
+from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.simd_filters import first_channel, pack
 from polykern.ops.depthwise.simd_tiles import (
-    CACHE_LINE,
     MOST_TILES_IN_A_SUM,
     add_to,
     correlate,
@@ -269,9 +268,7 @@ def _work(conv: Convolution, tile: Tile, rows: int, most_vectors: int) -> Work:
 
 
 def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | Decline:
-    source, dest = conv.image, conv.merged_features
-    if transposed:
-        source, dest = dest, source
+    source, dest = conv.source_and_dest(transposed)
     if (declined := refusal(conv)) is not None:
         return declined
     unit = Stencil.of(conv.axes[1], 1, transposed)

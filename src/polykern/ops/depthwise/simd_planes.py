@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, round_up
-from polykern.core.targets import Target
+from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.simd_filters import pack
 from polykern.ops.depthwise.simd_tiles import (
-    CACHE_LINE,
     MOST_TILES_IN_A_SUM,
     add_to,
     correlate,
@@ -313,9 +312,7 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     if isinstance(layout, Decline):
         return layout
     tile, work = layout
-    source, dest = conv.image, conv.merged_features
-    if transposed:
-        source, dest = dest, source
+    source, dest = conv.source_and_dest(transposed)
     planes, windows = conv.batch * dest.shape[1], work.bands * work.blocks
     per_task = ceil_div(planes, ceil_div(task_count(conv), windows))
     packed, packing = pack(conv, 1)

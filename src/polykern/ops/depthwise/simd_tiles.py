@@ -12,7 +12,6 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.stencils import Link
 from polykern.runtime.plans import Decline
 
-CACHE_LINE = 64
 MOST_TILES_IN_A_SUM = 2048
 """Longer runs of additions are cut into chunks, to keep rounding errors small."""
 

@@ -185,9 +185,7 @@ def _plan_filter(conv: Convolution, target: Target, role: str) -> Plan | Decline
     if isinstance(chosen, Decline):
         return chosen
     tile, threads = chosen
-    source, dest = conv.image, conv.merged_features
-    if tile.rows.transposed:
-        source, dest = dest, source
+    source, dest = conv.source_and_dest(tile.rows.transposed)
     source, dest = _arranged(source, tile.source), _arranged(dest, tile.dest)
     # Small filters wait for memory, and short bands keep a block's accesses close together.
     shortest_band = 14 // tile.rows.dest_step if conv.taps <= 9 or tile.rows.dest_step > 1 else 28

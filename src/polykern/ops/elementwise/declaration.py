@@ -113,10 +113,7 @@ class Declaration:
     def _split_complex(self, inputs: list[Any]) -> tuple[int, ...]:
         found = [at for at, x in enumerate(inputs) if self._on_truths and x and x.dtype in _PARTS]
         for at in found:
-            pairs = inputs[at].reinterpret(_PARTS[inputs[at].dtype])
-            inputs[at], imaginary = (
-                pairs.restride(pairs.shape[:-1], pairs.strides[:-1], i) for i in (0, 1)
-            )
+            inputs[at], imaginary = [inputs[at].part(_PARTS[inputs[at].dtype], i) for i in (0, 1)]
             inputs.append(imaginary)
         return tuple(found)
 

@@ -149,7 +149,7 @@ class Elementwise(Definition):
 
     def _check_outs(self, operands: Sequence[Any], outs: Sequence[Any]) -> Overlap:
         name, everything = self.__name__, (*operands, *outs)
-        front = frontend.BY_TYPE.get(type(everything[0])) or frontend.find(name, everything)
+        front = frontend.find(name, everything)
         if not outs or not all(map(front.owns, outs)):
             got = ", ".join(type(out).__name__ for out in outs) or "nothing"
             raise TypeError(f"{name}: out must be a {front.name} array for each result, got {got}")

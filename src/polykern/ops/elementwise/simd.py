@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, round_up
-from polykern.core.targets import Target
+from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise.access import at_outer, read, read_all, store_all
@@ -19,7 +19,6 @@ _LEAST_TASK_WORK, _MOST_TASK_WORK = 1 << 18, 1 << 21  # in bytes moved, or their
 _BYTES_PER_INSTRUCTION = 0.25
 _SUMMED_TILE = 128, 1024
 _TURNED_SIDE = 64
-_CACHE_LINE = 64
 _LONG_ROW = 2048
 _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill and slow the compiler
 
@@ -248,7 +247,7 @@ def elementwise_turned(
 
 def _prefetch_line(next_tile: kl.Array, line: kl.Value, turned: bool) -> None:
     """A tile's lines are too short for the hardware to follow."""
-    for along in range(0, _TURNED_SIDE, _CACHE_LINE // next_tile.dtype.itemsize):
+    for along in range(0, _TURNED_SIDE, CACHE_LINE // next_tile.dtype.itemsize):
         next_tile.prefetch(*((along, line) if turned else (line, along)))
 
 

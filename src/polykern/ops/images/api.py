@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from polykern.core.options import is_last
 from polykern.ops.images import op, pointwise
 from polykern.ops.images.gathering import preprocess_each
 from polykern.ops.images.pictures import as_array, is_pillow
@@ -81,7 +82,7 @@ def resize(
         data_format: "channels_last" or "channels_first".
     """
     pixels = as_array(image)
-    if pixels is not image and not op.is_last("resize", data_format):
+    if pixels is not image and not is_last("resize", data_format):
         pixels = pixels.transpose(2, 0, 1)
     return op.resize(
         pixels, size=size, method=method, convention=convention, data_format=data_format

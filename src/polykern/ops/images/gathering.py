@@ -54,7 +54,7 @@ def _differentiated(arrays: Sequence[Any]) -> bool:
 
 
 def _frontend_of(image: Any) -> Frontend:
-    return frontend.BY_TYPE.get(type(image)) or frontend.find("preprocess", [image])
+    return frontend.find("preprocess", [image])
 
 
 def locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:

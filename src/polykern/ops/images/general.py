@@ -95,7 +95,7 @@ def one_at_a_time(call: Resampling, target: Target) -> Plan:
     plans = [
         _plan(
             dataclasses.replace(
-                call, source=_part(source, bits, part), result=_part(call.result, bits, part)
+                call, source=source.part(bits, part), result=call.result.part(bits, part)
             ),
             target,
         )
@@ -103,11 +103,6 @@ def one_at_a_time(call: Resampling, target: Target) -> Plan:
     ]
     launches = [*plans[0].launches, *(plan.launches[-1] for plan in plans[1:])]
     return dataclasses.replace(plans[0], launches=launches)
-
-
-def _part(view: View, bits: kl.DType, part: int) -> View:
-    parts = view.reinterpret(bits)
-    return parts.restride(parts.shape[:-1], parts.strides[:-1], part)
 
 
 def _plan(call: Resampling, target: Target) -> Plan:

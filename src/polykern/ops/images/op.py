@@ -10,19 +10,14 @@ from __future__ import annotations
 from typing import Any
 
 from polykern.core import options
-from polykern.core.dtypes import FLOATS, f32, f64, u8
+from polykern.core.dtypes import FLOATS, compute_dtype, u8
 from polykern.core.views import View
 from polykern.ops.images.placements import Request, Survey, blank, most_readers, place
 from polykern.ops.images.resampling import Listed, Resampling
 from polykern.ops.images.scaling import Statistics
 from polykern.runtime.operators import Backward, Operator, operator
 
-DATA_FORMATS = ("channels_first", "channels_last")
 PIXELS = (u8, *FLOATS)
-
-
-def is_last(caller: str, data_format: object) -> bool:
-    return options.choice(caller, "data_format", data_format, DATA_FORMATS) == "channels_last"
 
 
 def check_image(caller: str, name: str, image: object, last: bool) -> View:
@@ -65,7 +60,7 @@ def resize(
 ) -> Resampling:
     request, last = (
         Request.of("resize", size, None, method, convention),
-        is_last("resize", data_format),
+        options.is_last("resize", data_format),
     )
     source = as_nhwc(check_image("resize", "image", image, last), last)
     if request.method != "nearest":
@@ -90,7 +85,7 @@ def resize_grad(
 ) -> Resampling:
     """dx has the memory order of dy, unless autograd gives the image's `order`."""
     caller = "resize_grad"
-    last = is_last(caller, data_format)
+    last = options.is_last(caller, data_format)
     source = as_nhwc(check_image(caller, "dy", dy, last), last)
     options.dtype(caller, "the dtype of dy", dy.dtype, FLOATS)
     shape, size = options.shape(caller, "input_shape", input_shape), source.shape[1:3]
@@ -148,7 +143,7 @@ def preprocess(
     dtype = options.dtype(caller, "dtype", dtype, FLOATS)
     if channels_last not in (False, True):
         raise TypeError(f"{caller}: channels_last must be True or False, got {channels_last!r}")
-    real = f64 if f64 in (source.dtype, dtype) else f32
+    real = compute_dtype(source.dtype, dtype)
     statistics = Statistics.of(caller, mean, std, channels, real)
     table: Any = placements
     if placed is None:
@@ -179,7 +174,7 @@ def _preprocess_grad(
         table, survey, readers = _shared(request, *result.shape[1:3])
     else:
         survey, readers = placed
-    real = f64 if f64 in (dy.dtype, dx.dtype) else f32
+    real = compute_dtype(dy.dtype, dx.dtype)
     statistics = Statistics.of("preprocess", 0.0, std, result.shape[3], real)
     source = as_nhwc(dy, False)
     return Resampling(dx, source, result, request, table, survey, statistics, readers, True, (dy,))

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from polykern.core import options
-from polykern.core.dtypes import FLOATS, KERNEL_DTYPES, DType, f32, f64, u8
+from polykern.core.dtypes import FLOATS, KERNEL_DTYPES, DType, compute_dtype, f32, u8
 from polykern.core.views import View
-from polykern.ops.images.op import PIXELS, as_nhwc, check_image, is_last
+from polykern.ops.images.op import PIXELS, as_nhwc, check_image
 from polykern.ops.images.scaling import Statistics
 from polykern.runtime.operators import Backward, Operator, operator
 
@@ -36,7 +36,7 @@ def _scaled(x: View, y: View, last: bool, scale: Any) -> Rescaling:
     """A scale such as 1 / 255 is inexact, so it is applied as the division that it stands for."""
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"to_tensor: scale must be a number, got {scale!r}")
-    real, factor = f64 if f64 in (x.dtype, y.dtype) else f32, float(scale)
+    real, factor = compute_dtype(x.dtype, y.dtype), float(scale)
     if not abs(factor) <= float(np.finfo(real.numpy).max):
         raise ValueError(f"to_tensor: scale must be finite in {real}, got {scale!r}")
     divisor = round(1 / factor) if 2.0**-24 <= abs(factor) <= 1 else math.inf
@@ -74,11 +74,11 @@ def _to_tensor_grad_gradient(backward: Backward, ddx: Any) -> Any:
 def _normalised(
     caller: str, name: str, x: View, allowed: tuple[DType, ...], mean: Any, std: Any, format: Any
 ) -> Rescaling:
-    last = is_last(caller, format)
+    last = options.is_last(caller, format)
     source = as_nhwc(check_image(caller, name, x, last), last)
     options.dtype(caller, f"the dtype of {name}", x.dtype, allowed)
     y = View.dense("y", f32 if x.dtype is u8 else x.dtype, x.shape, x.order)
-    statistics = Statistics.of(caller, mean, std, source.shape[3], f64 if x.dtype is f64 else f32)
+    statistics = Statistics.of(caller, mean, std, source.shape[3], compute_dtype(x.dtype))
     return Rescaling(y, source, as_nhwc(y, last), statistics, x)
 
 

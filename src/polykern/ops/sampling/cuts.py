@@ -85,7 +85,7 @@ class _Histogram:
     """A task's counts and masses. A GPU's threads share several copies, to collide less."""
 
     def __init__(self, weighted: bool) -> None:
-        self._shared, self._weighted = kl.thread_count() > 1, weighted
+        self._shared = kl.thread_count() > 1
         self._copies = 8 if kl.thread_count() > WARP else 1
         # Shared memory adds only 32 bits natively, so there a mass is two words.
         fields = 1 + weighted * (1 + self._shared)
