@@ -15,7 +15,7 @@ from polykern.torch import accelerate
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 
-_GPU_ROUNDS, _GPU_CALLS = 3, 4
+_GPU_CALLS = 4
 _ROOM_FOR_LARGE_BATCH = 40 << 30
 
 
@@ -89,13 +89,15 @@ def side_by_side(
     return Network(model, first, dtype), Network(accelerate(copy.deepcopy(model)), last, dtype)
 
 
-def wall_times(jobs: Mapping[str, Job], device: str, seconds: float) -> dict[str, float]:
+def wall_times(
+    jobs: Mapping[str, Job], device: str, seconds: float, gpu_rounds: int = 3
+) -> dict[str, float]:
     """Each job's best time in milliseconds, host work included. On a CPU it gets `seconds`."""
     if device == "cpu":
         return {name: time / 1e3 for name, time in race(jobs, seconds).items()}
     rounds = [
         {name: synchronised_time(job, _GPU_CALLS, repeats=1) for name, job in jobs.items()}
-        for _ in range(_GPU_ROUNDS)
+        for _ in range(gpu_rounds)
     ]
     return {name: min(times[name] for times in rounds) / 1e3 for name in jobs}
 

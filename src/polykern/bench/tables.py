@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+LAYOUT_NAMES = ("NCHW", "NHWC")
+"""At any rank: channels before the spatial axes in memory, or after them."""
+
 
 class WrongResultError(Exception):
     """A contender disagreed with the reference, so it was not timed."""
@@ -28,3 +31,5 @@ class Table:
     title: str
     rows: list[dict[str, str | float | None]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    chart: dict[str, str] = field(default_factory=dict)
+    """The columns to draw, each with its name in the legend. By default, every speed-up."""

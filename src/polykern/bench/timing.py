@@ -15,6 +15,7 @@ from polykern.core.integers import clamp
 Job = Callable[[], object]
 
 _LARGER_THAN_L2 = 300_000_000
+_ENOUGH_MICROSECONDS = 100_000
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -69,8 +70,10 @@ def graph_time(jobs: Sequence[Job], repeats: int = 7) -> float:
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(results))
-    return float(statistics.median(times[1:]))
+        times.append(start.elapsed_time(end) * 1e3)
+        if len(times) > 2 and sum(times) > _ENOUGH_MICROSECONDS:
+            break
+    return float(statistics.median(times[1:])) / len(results)
 
 
 def synchronised_time(job: Job, calls: int = 20, repeats: int = 3) -> float:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import difflib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from polykern.bench import run_suite, suite_names
 from polykern.bench.tables import Settings, Table, WrongResultError
-from polykern.cli import environment, output
+from polykern.cli import environment, output, results
 
 # Words of operators' names that are no part of their suite's name.
 _SUITE_OF_WORD = {
@@ -58,25 +59,51 @@ def bench(
         bool, typer.Option("--quick", help="Small sizes: shows that a suite runs, not its speed.")
     ] = False,
     as_json: environment.JsonOption = False,
+    chart: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also draw the speed-ups, as .svg, .png or .pdf."),
+    ] = None,
+    load: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Show what --json saved instead of measuring. May be repeated."
+        ),
+    ] = None,
 ) -> None:
     """Time operators beside their peers and the hardware's floor."""
     suites = list(dict.fromkeys(map(find_suite, operators or suite_names())))
     dtypes = tuple(environment.dtype_name(d) for given in dtype or () for d in given.split(","))
-    environment.require("bench", "torch")
-    kind = environment.use_device(device, threads)
-    document = {"hardware": environment.hardware(kind), "versions": environment.versions()}
-    if not as_json:
-        output.say(environment.hardware_line(kind))
-        output.say("Quick run: these figures are not for quoting.\n" if quick else "")
+    if chart is not None:
+        results.require_chart(chart)
+    if load:
+        if as_json or quick or device or threads:
+            output.fail(
+                "--load measures nothing, so takes no --json, --quick, --device or --threads"
+            )
+        runs = [results.Run.read(path).only(suites if operators else (), dtypes) for path in load]
+        for run in runs:
+            run.show()
+    else:
+        environment.require("bench", "torch")
+        settings = Settings(environment.use_device(device, threads), dtypes, quick)
+        runs = [_run(suites, settings, as_json)]
+    if chart is not None:
+        results.draw(runs, chart)
 
-    tables = []
+
+def _run(suites: list[str], settings: Settings, as_json: bool) -> results.Run:
+    hardware = environment.hardware(settings.device)
+    run = results.Run(hardware, environment.versions(), settings.device, settings.quick, [])
+    if not as_json:
+        run.show()
     for suite in suites:
-        for table in _measure(suite, Settings(kind, dtypes, quick)):
-            tables.append({"suite": suite, **dataclasses.asdict(table)})
+        for table in _measure(suite, settings):
+            run.tables.append((suite, table))
             if not as_json:
                 output.show_table(table)
     if as_json:
-        output.show_json({**document, "device": kind, "quick": quick, "tables": tables})
+        output.show_json(run.document())
+    return run
 
 
 def _measure(suite: str, settings: Settings) -> Iterator[Table]:

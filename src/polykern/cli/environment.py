@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import polykern
-from polykern.cli.output import fail
+from polykern.cli.output import counted, fail
 from polykern.core.dtypes import FLOATS
 from polykern.core.errors import DeviceError, NoKernelError
 from polykern.runtime import backend
@@ -29,7 +29,10 @@ ThreadsOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
 _SERIOUS_WAIT = 0.1
-_PACKAGES = ("numpy", "llvmlite", "cuda-bindings", "torch", "torchvision", "timm", "pillow")
+_PACKAGES = (
+    *("numpy", "llvmlite", "cuda-bindings", "torch", "torchvision", "timm", "pillow"),
+    *("jax", "flax", "onnxruntime", "pyopencl"),
+)
 _DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image"}
 _DTYPE_ALIASES = {
     **dict.fromkeys(("f16", "fp16", "half"), "float16"),
@@ -81,11 +84,10 @@ def hardware(device: str) -> dict[str, str | int]:
     return found
 
 
-def hardware_line(device: str) -> str:
-    found = hardware(device)
-    threads = f"{found['threads']} thread{'' if found['threads'] == 1 else 's'}"
-    where = found.get("gpu", f"{found['cpu']}, {threads}")
-    return f"{where}; PyTorch {versions().get('torch')}, polykern {polykern.__version__}"
+def hardware_line(found: dict[str, str | int], packages: dict[str, str]) -> str:
+    """The results of `hardware` and `versions`, in brief."""
+    where = found.get("gpu") or f"{found['cpu']}, {counted(int(found['threads']), 'thread')}"
+    return f"{where}; PyTorch {packages.get('torch')}, polykern {packages['polykern']}"
 
 
 class Contention:

@@ -29,7 +29,8 @@ def _introduction(found: Findings) -> Iterator[str]:
     yield f"Model     {request.model}, with {weights}"
     yield f"Photos    {', '.join(f'{photo.name} ({photo.stored_as})' for photo in subject.photos)}"
     yield f"Batch     {subject.batch_size} of {height}x{width}, {precision}, {request.layout}"
-    yield f"Hardware  {environment.hardware_line(request.device)}"
+    hardware = environment.hardware(request.device)
+    yield f"Hardware  {environment.hardware_line(hardware, environment.versions())}"
     yield from subject.notes
 
 

@@ -1,13 +1,39 @@
-"""Rarer depthwise layers: slices, odd channels, dilation, multipliers, large filters."""
+"""Rarer depthwise layers: other ranks, transposed, dilated, multiplied, sliced and odd ones."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from polykern.bench.depthwise_layers import LAYOUTS, Layer, compare_layers
-from polykern.bench.tables import Settings, Table
+from polykern.bench.depthwise.comparison import compare_layers
+from polykern.bench.depthwise.shapes import Layer
+from polykern.bench.tables import LAYOUT_NAMES, Settings, Table
 
-LAYERS = [
+_FORMS = {
+    "cuda": [
+        Layer(4096, 4096, 4, rank=1, causal=True, batch=8),
+        Layer(512, 1000, 31, rank=1, batch=32),
+        Layer(32, 128, 3, rank=3, batch=2),
+        Layer(64, 64, 5, rank=3, batch=2),
+        Layer(2048, 33, 3, dilation=12, batch=16),
+        Layer(64, 56, 7, 2, multiplier=2),
+        Layer(128, 56, 4, 2, transposed=True, batch=32),
+    ],
+    "cpu": [
+        Layer(2048, 2048, 4, rank=1, causal=True, batch=1),
+        Layer(512, 1000, 31, rank=1, batch=2),
+        Layer(32, 32, 3, rank=3, batch=2),
+        Layer(32, 32, 5, rank=3, batch=1),
+        Layer(256, 33, 3, dilation=12),
+        Layer(64, 56, 7, 2, multiplier=2),
+        Layer(64, 28, 4, 2, transposed=True),
+    ],
+}
+_QUICK_FORMS = [
+    Layer(8, 32, 4, rank=1, causal=True),
+    Layer(8, 6, 3, rank=3),
+    Layer(8, 6, 4, 2, transposed=True),
+]
+_ODD_LAYERS = [
     Layer(10, 56, (1, 9), sliced_from=40),
     Layer(20, 28, (9, 1), sliced_from=80),
     Layer(90, 14, 9, sliced_from=360),
@@ -16,14 +42,15 @@ LAYERS = [
     Layer(192, 14, 1),
     Layer(1152, 7, 5),
     Layer(96, 56, 3, dilation=4),
-    Layer(64, 56, 7, 2, multiplier=2),
-    Layer(128, 56, 13),
-    Layer(32, 56, 31),
 ]
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    layers = LAYERS[:1] if settings.quick else LAYERS
+    groups = {
+        "Other forms": _QUICK_FORMS if settings.quick else _FORMS[settings.device],
+        "Other depthwise layers": _ODD_LAYERS[:1] if settings.quick else _ODD_LAYERS,
+    }
     for dtype in settings.dtypes or ("bfloat16" if settings.device == "cuda" else "float32",):
-        for layout in LAYOUTS:
-            yield compare_layers("Other depthwise layers", layers, dtype, layout, settings)
+        for title, layers in groups.items():
+            for layout in LAYOUT_NAMES:
+                yield compare_layers(title, layers, dtype, layout, settings)

@@ -13,14 +13,16 @@ from torch import nn
 from polykern.bench import layers
 from polykern.bench.networks import (
     LAYOUTS,
+    Network,
     has_fast_bfloat16,
     is_slow,
     model_times,
     side_by_side,
     usual_batch,
+    wall_times,
 )
 from polykern.bench.tables import Settings, Table, WrongResultError
-from polykern.bench.timing import race
+from polykern.bench.timing import graph_time, race
 from polykern.torch import accelerate
 
 MODELS = ("efficientnet_b0", "mobilenetv2_100", "convnext_tiny")
@@ -28,6 +30,7 @@ MODELS = ("efficientnet_b0", "mobilenetv2_100", "convnext_tiny")
 _SECONDS = 2.0
 _SLOW_SECONDS = 8.0  # a step can take a second, and one or two samples are mostly noise
 _HOST_CALLS = 200
+_SINGLE_ROUNDS = 10
 
 
 def run(settings: Settings) -> Iterator[Table]:
@@ -47,7 +50,14 @@ def run(settings: Settings) -> Iterator[Table]:
                 settings.progress(f"{model}, {name}, {layout}")
                 row = _measure(model, (batch, 3, size, size), dtype, layout, settings)
                 table.rows.append({"model": model, "layout": layout, **row})
-        table.notes.append("A step is forward, cross-entropy, backward and SGD; wall time.")
+        table.notes.append(
+            "A step is forward, cross-entropy, backward and SGD. Batch-1 is inference on one image."
+        )
+        if device == "cuda":
+            table.notes.append(
+                "Replay is the step in a CUDA graph; the rest are eager wall times. Peak is the "
+                "memory that a step adds."
+            )
         if slow:
             table.notes.append(
                 f"PyTorch has no fast {name} on this CPU, so the dense layers, which both sides "
@@ -70,13 +80,33 @@ def _measure(
         if not (agreement := layers.check(call)).holds:
             raise WrongResultError(f"{call.name} of {name} has errors {agreement.errors}")
     calls.clear()
-    row: dict[str, float] = {}
     seconds = _SLOW_SECONDS if is_slow(settings.device, dtype) else _SECONDS
-    measured = model_times(stock, accelerated, 0.01 if settings.quick else seconds)
-    for work, times in (("step", measured["training step"]), ("inference", measured["inference"])):
+    seconds = 0.01 if settings.quick else seconds
+    whole = model_times(stock, accelerated, seconds)
+    measured = {"step": whole["training step"], "inference": whole["inference"]}
+    sides = {"PyTorch": stock, "polykern": accelerated}
+    singles = {side: Network(n.model, n.batch[:1], dtype).infer for side, n in sides.items()}
+    measured["batch-1"] = wall_times(singles, settings.device, seconds / 4, _SINGLE_ROUNDS)
+    row: dict[str, float] = {}
+    if batch.is_cuda:
+        row |= {f"{side} peak MB": _peak_bytes(n) / 1e6 for side, n in sides.items()}
+        measured["replay"] = {side: _replay_ms(n) for side, n in sides.items()}
+    for work, times in measured.items():
         row |= {f"{side} {work} ms": time for side, time in times.items()}
         row[f"{work} speed-up"] = times["PyTorch"] / times["polykern"]
     return row
+
+
+def _peak_bytes(network: Network) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    network.train()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _replay_ms(network: Network) -> float:
+    torch.cuda.empty_cache()  # a capture cannot reclaim the memory of earlier graphs itself
+    return graph_time([network.train]) / 1e3
 
 
 class _Blur(nn.Module):

@@ -1,0 +1,1 @@
+"""What the depthwise suites share: layers, contenders, and the table that compares them."""

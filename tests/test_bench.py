@@ -1,0 +1,121 @@
+"""The depthwise suites, and saved results: showing them again and drawing them."""
+
+import json
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+import torch
+from command_runner import run
+
+from polykern.bench.depthwise import comparison, passes
+from polykern.bench.depthwise.shapes import Layer
+from polykern.bench.tables import Settings, WrongResultError
+
+SAVED = {
+    "hardware": {"system": "Linux x86_64", "cpu": "A CPU", "threads": 1},
+    "versions": {"polykern": "0.1.0", "torch": "2.14.1"},
+    "device": "cpu",
+    "quick": False,
+    "tables": [
+        {
+            "suite": suite,
+            "title": f"{suite} in {dtype}",
+            "rows": [{"layer": "8,8,3,1", "us": 12.5, "speed-up": ratio}],
+            "notes": [],
+        }
+        for suite, dtype, ratio in [
+            ("depthwise", "float16", 2.5),
+            ("depthwise", "bfloat16", 3.75),
+            ("repeat", "bfloat16", 9.0),
+        ]
+    ],
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = tmp_path / "saved.json"
+    path.write_text(json.dumps(SAVED))
+    return path
+
+
+def texts(svg):
+    return [node.text for node in ElementTree.parse(svg).iter() if node.tag.endswith("text")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_results_are_shown_again(saved, encoding):
+    saved.write_text(json.dumps(SAVED, indent=2), encoding=encoding, newline="\r\n")
+    shown = run("bench", "--load", str(saved)).stdout
+    assert shown.startswith("A CPU, 1 thread; PyTorch 2.14.1, polykern 0.1.0\n")
+    assert all(ratio in shown for ratio in ("2.50x", "3.75x", "9.00x"))
+
+
+def test_a_chart_has_the_tables_that_were_asked_for(saved, tmp_path):
+    chart = tmp_path / "chart.svg"
+    run("bench", "depthwise", "--dtype", "fp16", "--load", str(saved), "--chart", str(chart))
+    assert [text for text in texts(chart) if text.endswith("x")] == ["2.5x"]
+    assert {"8,8,3,1", "depthwise in float16"} <= set(texts(chart))
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "message"),
+    [
+        ("", [], "is not what `polykern bench --json` writes"),
+        ("[]", [], "is not what"),
+        (json.dumps({**SAVED, "hardware": {}}), [], "is not what"),
+        (json.dumps(SAVED).replace("12.5", "[1]"), [], "is not what"),
+        (json.dumps(SAVED), ["--load", "absent.json"], "cannot read absent.json"),
+        (json.dumps(SAVED), ["--quick"], "--load measures nothing"),
+        (json.dumps(SAVED), ["--chart", "chart.gif"], "must end in .svg, .png, .pdf"),
+        (json.dumps(SAVED), ["--chart", "absent/chart.svg"], "there is no folder absent"),
+        (json.dumps(SAVED), ["images", "--chart", "chart.svg"], "no table has a speed-up"),
+    ],
+    ids=range(9),
+)
+def test_bad_requests_for_saved_results(saved, contents, options, message):
+    saved.write_text(contents)
+    result = run("bench", "--load", str(saved), *options)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_the_common_layers_are_timed_beside_onnx_runtime_and_drawn(tmp_path):
+    chart = tmp_path / "chart.svg"
+    options = ["--quick", "--json", "--device", "cpu", "--dtype", "float32", "--chart", str(chart)]
+    planar, _ = json.loads(run("bench", "depthwise", *options).stdout)["tables"]
+    row = planar["rows"][0]
+    stock, ours = (comparison.total(row, side) for side in ("PyTorch", "polykern"))
+    assert row["speed-up"] == stock / ours
+    assert row["ONNX Runtime forward us"] > 0
+    assert f"{row['speed-up']:.3g}x" in texts(chart)
+
+
+@pytest.mark.parametrize("suite", ["depthwise_forms", "depthwise_large", "depthwise_worst"])
+def test_the_other_depthwise_suites_run(suite, device):
+    result = run("bench", suite, "--quick", "--json", "--device", device)
+    tables = json.loads(result.stdout)["tables"]
+    assert min(row["speed-up"] for table in tables for row in table["rows"]) > 0
+
+
+def test_a_wrong_pass_is_never_timed(monkeypatch):
+    monkeypatch.setattr(passes.api, "depthwise_conv_grad_input", lambda dy, *_, **__: dy)
+    with pytest.raises(WrongResultError, match=r"dx of layer 16,14,3,1 in torch\.float32 by poly"):
+        comparison.measure(Layer(16, 14, 3), 1, "float32", "NCHW", Settings("cpu"))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 7, 5, 2, multiplier=2),
+        Layer(2, 9, 3, dilation=4),
+        Layer(2, 9, 4, rank=1, causal=True),
+        Layer(2, 4, 3, rank=3),
+        Layer(2, 5, 4, 2, transposed=True),
+    ],
+    ids=str,
+)
+def test_the_floor_counts_the_products_that_miss_the_padding(layer):
+    forward = passes.torch_passes(layer, torch.ones(layer.features, 1, *layer.taps))["forward"]
+    x = torch.ones(1, layer.channels, *[layer.size] * layer.rank)
+    y = forward(x, None)
+    assert (layer.products(), layer.elements()) == (y.sum(), x.numel() + y.numel())
