@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_EXTRAS := $(shell test "$$(uname -s)" = Linux && echo bench,cuda || echo bench)
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs package
 
 demo: $(VENV)/.demo
 	$(BIN)/polykern compare $(ARGS)
@@ -19,6 +19,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+# Without ARGS every test runs again, on the oldest dependencies.
+package: $(VENV)/.dev
+	$(BIN)/python tools/check_package.py $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("polykern needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -6,6 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from polykern.core import extras
+
+extras.require("torch", "torch", __name__)
+
 import numpy as np
 import torch
 

@@ -1,5 +1,9 @@
 """Run the depthwise convolutions of a PyTorch model on polykern."""
 
+from polykern.core import extras as _extras
+
+_extras.require("torch", "torch", __name__)
+
 from polykern.torch._classes import unpickle_module
 from polykern.torch._models import accelerate, restore
 from polykern.torch._reports import Entry, Report, report
