@@ -8,7 +8,7 @@ import platform
 
 import llvmlite.binding as llvm
 
-from polykern.backends.llvm.compiler import Machine
+from polykern.backends.llvm.compiler import Machine, host_architecture, triple
 from polykern.core.errors import DeviceError
 from polykern.core.targets import CPU_TARGETS, Target
 
@@ -25,22 +25,15 @@ _LEVELS: dict[str, tuple[str, str, str, set[str]]] = {
 }
 
 
-def _host_architecture() -> str:
-    name = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
-
-
 def machine(target: Target) -> Machine:
     architecture, cpu, features, _ = _LEVELS[target.name]
-    native = architecture == _host_architecture()
-    triple = llvm.get_process_triple() if native else f"{architecture}-unknown-linux-gnu"
-    return Machine(triple, cpu, features)
+    return Machine(triple(architecture), cpu, features)
 
 
 @functools.cache
 def host_levels() -> tuple[str, ...]:
     """The levels that this CPU runs, best last."""
-    architecture = _host_architecture()
+    architecture = host_architecture()
     reported = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
     present = {feature for feature, has in reported.items() if has}
     return tuple(

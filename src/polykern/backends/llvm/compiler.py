@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import platform
+import re
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -19,6 +21,21 @@ class Machine(NamedTuple):
     triple: str
     cpu: str
     features: str = ""
+
+
+def host_architecture() -> str:
+    name = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def triple(architecture: str) -> str:
+    """This system for its own architecture, and Linux for any other.
+
+    Builds of LLVM name different vendors, which would keep a cache made elsewhere from matching.
+    """
+    if architecture != host_architecture():
+        return f"{architecture}-unknown-linux-gnu"
+    return re.sub(r"-\w+-linux-", "-unknown-linux-", llvm.get_process_triple())
 
 
 @functools.cache

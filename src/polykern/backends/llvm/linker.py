@@ -9,7 +9,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from polykern.backends.llvm import compiler
+from polykern.runtime import cache
 from polykern.runtime.backend import COMPILING
+
+STUBS: list[Stub] = []
 
 _library_numbers = itertools.count()
 
@@ -29,3 +32,27 @@ def link(code: bytes, symbol: str) -> int:
         library = builder.link(_linker(), f"library{next(_library_numbers)}")
         library.detach()
         return int(library[symbol])
+
+
+class Stub:
+    """A function written in LLVM IR, which the disk cache keeps as it keeps kernels.
+
+    Make it when its module is imported, so that `polykern compile` finds it.
+    """
+
+    def __init__(self, symbol: str, source: str) -> None:
+        self._symbol, self._source = symbol, source
+        STUBS.append(self)
+
+    def code(self, architecture: str) -> bytes:
+        machine = compiler.Machine(compiler.triple(architecture), "")
+        key = cache.key(machine.triple, compiler.VERSION, self._source)
+        code = cache.read(key)
+        if code is None:
+            code = compiler.object_code(self._source, machine)
+            cache.write(key, code)
+        return code
+
+    @functools.cached_property
+    def address(self) -> int:
+        return link(self.code(compiler.host_architecture()), self._symbol)
