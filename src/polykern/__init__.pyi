@@ -7,6 +7,8 @@ from .ops.depthwise.api import (
     depthwise_conv_backward,
     depthwise_conv_grad_input,
     depthwise_conv_grad_weight,
+    depthwise_conv_transpose,
+    depthwise_conv_transpose_backward,
 )
 from .ops.elementwise.api import elementwise, logical_and, logical_not, logical_or, logical_xor
 from .ops.images.api import normalize, normalize_grad, preprocess, resize, resize_grad, to_tensor
@@ -38,6 +40,8 @@ __all__ = [
     "depthwise_conv_backward",
     "depthwise_conv_grad_input",
     "depthwise_conv_grad_weight",
+    "depthwise_conv_transpose",
+    "depthwise_conv_transpose_backward",
     "elementwise",
     "explain",
     "get_num_threads",

@@ -62,7 +62,8 @@ def host_backend() -> Backend | None:
 
 def announce_call(choice: Choice) -> None:
     for observer in tuple(_observers):
-        observer(choice)
+        for part in choice.parts:
+            observer(part)
 
 
 def announce_compile(kernel: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,8 @@ class Plan:
     """Dense views, allocated uninitialised for each call."""
     tables: Mapping[View, np.ndarray[Any, Any]] = field(default_factory=dict)
     """Dense views of constants, copied to the device once and kept with the plan."""
+    parts: Sequence[Choice] = ()
+    """The choices that it strings together, if any. Observers are told of them in its place."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -73,6 +75,14 @@ class Choice:
     declined: tuple[tuple[str, str], ...] = ()
     general: bool = False
     """Whether the planner is the operator's catch-all rather than a tuned one."""
+
+    @property
+    def parts(self) -> list[Choice]:
+        """Itself, or the choices that its plan is made of, of which the first has its refusals."""
+        if not self.plan.parts:
+            return [self]
+        first, *rest = (part for choice in self.plan.parts for part in choice.parts)
+        return [replace(first, declined=self.declined + first.declined), *rest]
 
     def __str__(self) -> str:
         lines = [f"{self.operator} on {self.target.device} ({self.target.name}): {self.planner}"]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from polykern.ops.depthwise.op import forward, grad_input, grad_weight
+from polykern.ops.depthwise import transposed
+from polykern.ops.depthwise.op import activated, backward, forward, grad_input, grad_weight
 from polykern.runtime.frontend import dispatch
 
 Array = TypeVar("Array")
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+Activation: TypeAlias = str | Callable[[Any], Any] | None
 
 
 def depthwise_conv(
@@ -22,17 +24,17 @@ def depthwise_conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     data_format: str = "channels_first",
-    activation: None = None,
+    activation: Activation = None,
 ) -> Array:
-    """Convolve each channel of a batch of images with its own M filters, which are not flipped.
+    """Convolve each channel with its own M filters, which are not flipped, along 1, 2 or 3 axes.
 
     Output channel c * M + m reads input channel c. The result has x's dtype (under autocast, the
     autocast dtype) and x's memory order.
 
     Args:
-        x: (N, C, H, W), or (N, H, W, C) for "channels_last". Any strides.
-        weight: (C * M, 1, KH, KW), or (KH, KW, C, M) for "channels_last". It has x's dtype, or is
-            float32 beside a 16-bit x, and is then rounded to x's dtype as it is loaded.
+        x: (N, C, *size), or (N, *size, C) for "channels_last". Any strides.
+        weight: (C * M, 1, *kernel), or (*kernel, C, M) for "channels_last". It has x's dtype, or
+            is float32 beside a 16-bit x, and is then rounded to x's dtype as it is loaded.
         bias: (C * M,), with the same choice of dtypes, or None.
         stride: One integer, or one for each axis.
         padding: Zeros around the image: one integer, one for each axis, a (before, after) pair
@@ -40,12 +42,13 @@ def depthwise_conv(
         dilation: One integer, or one for each axis.
         data_format: "channels_first" or "channels_last". It names the axes; the strides pick the
             kernel.
-        activation: Must be None.
+        activation: None, "relu", "relu6", "silu", "gelu", "hardswish", or a `pk.elementwise`
+            function of one argument. It is applied in the kernel, before the result is rounded.
     """
+    op, options = forward, {"geometry": (stride, padding, dilation, data_format)}
     if activation is not None:
-        _refuse_activation("depthwise_conv", activation)
-    geometry = stride, padding, dilation, data_format
-    y: Array = dispatch(forward, (x, weight, bias), {"geometry": geometry})
+        op, options = activated, options | {"activation": activation}  # type: ignore[dict-item]
+    y: Array = dispatch(op, (x, weight, bias), options)
     return y
 
 
@@ -78,7 +81,7 @@ def depthwise_conv_grad_weight(
 ) -> Array:
     """The gradient of `depthwise_conv` for a weight of `weight_shape`, in `dtype` or else x's."""
     geometry = stride, padding, dilation, data_format
-    dw: Array = grad_weight(x, dy, weight_shape=weight_shape, dtype=dtype, geometry=geometry)[0]
+    dw: Array = grad_weight(x, dy, weight_shape=weight_shape, dtype=dtype, geometry=geometry)
     return dw
 
 
@@ -92,22 +95,67 @@ def depthwise_conv_backward(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     data_format: str = "channels_first",
-    activation: None = None,
+    activation: Activation = None,
 ) -> tuple[Array, Array, Array | None]:
     """All the gradients of `depthwise_conv`: (dx, dw, db), where db is None if bias is.
 
     Each has the dtype and memory order of its own array.
     """
-    caller = "depthwise_conv_backward"
-    if activation is not None:
-        _refuse_activation(caller, activation)
-    geometry = stride, padding, dilation, data_format
-    # This call sees all four arrays, so every check comes before any launch.
-    dw, db = grad_weight(x, dy, weight, bias, caller=caller, geometry=geometry)
-    return grad_input(dy, weight, x, caller=caller, geometry=geometry), dw, db
-
-
-def _refuse_activation(caller: str, activation: object) -> None:
-    raise ValueError(
-        f"{caller}: activation must be None, got {activation!r}; apply it to the result"
+    options = {"geometry": (stride, padding, dilation, data_format), "activation": activation}
+    gradients: tuple[Array, Array, Array | None] = dispatch(
+        backward, (dy, x, weight, bias), options
     )
+    return gradients
+
+
+def depthwise_conv_transpose(
+    x: Array,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    data_format: str = "channels_first",
+) -> Array:
+    """Spread each pixel of each channel through its own M filters, as in learned upsampling.
+
+    Output channel c * M + m reads input channel c. Dtypes and memory order are as for
+    `depthwise_conv`.
+
+    Args:
+        x: (N, C, *size), or (N, *size, C) for "channels_last". Any strides.
+        weight: (C, M, *kernel), as in PyTorch with groups=C, or (*kernel, C, M) for
+            "channels_last".
+        bias: (C * M,), or None.
+        stride: How far apart neighbouring pixels of x land.
+        padding: What is cut from the result's edges, in the forms of `depthwise_conv`. "same" and
+            "causal" leave size * stride pixels; "causal" cuts only the end, so that no output
+            depends on a later input.
+        output_padding: Further pixels at the end of each axis, fewer than its stride or dilation.
+        dilation: One integer, or one for each axis.
+        data_format: "channels_first" or "channels_last".
+    """
+    geometry = stride, padding, dilation, data_format, output_padding
+    y: Array = dispatch(transposed.forward, (x, weight, bias), {"geometry": geometry})
+    return y
+
+
+def depthwise_conv_transpose_backward(
+    dy: Array,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    data_format: str = "channels_first",
+) -> tuple[Array, Array, Array | None]:
+    """The gradients of `depthwise_conv_transpose`: (dx, dw, db), where db is None if bias is."""
+    geometry = stride, padding, dilation, data_format, output_padding
+    gradients: tuple[Array, Array, Array | None]
+    gradients = transposed.backward(dy, x, weight, bias, geometry=geometry)
+    return gradients

@@ -10,6 +10,7 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
 from polykern.core.views import View
+from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
@@ -22,6 +23,12 @@ _ITEMS_WANTED = 1 << 18
 def rounded(parameter: kl.Value, like: kl.DType) -> kl.Value:
     """A weight or bias as the arithmetic sees it."""
     return parameter.to(like).to(kl.compute_dtype(like))
+
+
+def _start(bias: kl.In | None, channel: kl.Value, copy: kl.Index, like: kl.DType) -> kl.Value:
+    if bias is None:
+        return kl.zeros(kl.compute_dtype(like))
+    return rounded(bias.load(channel, copy), like)
 
 
 def _coordinates(item: kl.Value, array: kl.Array, order: Sequence[int]) -> list[kl.Value]:
@@ -54,31 +61,47 @@ def _taps(
 
 @kl.kernel
 def general_forward(
-    x: kl.In, weight: kl.In, bias: kl.In | None, y: kl.Out, axes: Sequence[Axis], *, order: Any
+    x: kl.In,
+    weight: kl.In,
+    bias: kl.In | None,
+    upstream: kl.In | None,
+    y: kl.Out,
+    axes: Sequence[Axis],
+    *,
+    order: Any,
+    like: kl.DType,
+    activation: Activation | None,
 ) -> None:
-    real = kl.compute_dtype(y.dtype)
+    real = kl.compute_dtype(like)
     for item in kl.each(math.prod(y.shape)):
         image, channel, copy, *pixel = _coordinates(item, y, order)
-        total = kl.var(
-            kl.zeros(real) if bias is None else rounded(bias.load(channel, copy), y.dtype)
-        )
+        total = kl.var(_start(bias, channel, copy, like))
         for tap, source in _taps(axes, pixel, backward=False):
-            factor = rounded(weight.load(channel, copy, *tap), y.dtype)
+            factor = rounded(weight.load(channel, copy, *tap), like)
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
-        y.store(image, channel, copy, *pixel, total.get().to(y.dtype))
+        place = image, channel, copy, *pixel
+        result = activate(activation, total.get(), upstream and upstream.load(*place))
+        y.store(*place, result.to(y.dtype))
 
 
 @kl.kernel
 def general_grad_input(
-    dy: kl.In, weight: kl.In, dx: kl.Out, axes: Sequence[Axis], *, order: Any
+    dy: kl.In,
+    weight: kl.In,
+    bias: kl.In | None,
+    dx: kl.Out,
+    axes: Sequence[Axis],
+    *,
+    order: Any,
+    like: kl.DType,
 ) -> None:
-    real = kl.compute_dtype(dy.dtype)
+    real = kl.compute_dtype(like)
     for item in kl.each(math.prod(dx.shape)):
         image, channel, *pixel = _coordinates(item, dx, order)
-        total = kl.var(kl.zeros(real))
+        total = kl.var(_start(bias, channel, 0, like))
         for tap, source in _taps(axes, pixel, backward=True):
             for copy in kl.loop(weight.shape[1]):
-                factor = rounded(weight.load(channel, copy, *tap), dy.dtype)
+                factor = rounded(weight.load(channel, copy, *tap), like)
                 total.set(
                     kl.fma(dy.load(image, channel, copy, *source).to(real), factor, total.get())
                 )
@@ -138,14 +161,26 @@ def _one_at_a_time(output: View, kernel: Any, target: Target) -> Plan:
 @forward.planner()
 def any_forward(conv: Convolution, target: Target) -> Plan:
     y = conv.features
-    kernel = general_forward(conv.image, conv.weight, conv.bias, y, conv.axes, order=y.order)
+    kernel = general_forward(
+        conv.image,
+        conv.weight,
+        conv.bias,
+        conv.upstream,
+        y,
+        conv.axes,
+        order=y.order,
+        like=conv.rounding,
+        activation=conv.activation,
+    )
     return _one_at_a_time(y, kernel, target)
 
 
 @grad_input.planner()
 def any_grad_input(conv: Convolution, target: Target) -> Plan:
     dx, over_dy = conv.image, [axis._replace(size=axis.out) for axis in conv.axes]
-    kernel = general_grad_input(conv.features, conv.weight, dx, over_dy, order=dx.order)
+    kernel = general_grad_input(
+        conv.features, conv.weight, conv.bias, dx, over_dy, order=dx.order, like=conv.rounding
+    )
     return _one_at_a_time(dx, kernel, target)
 
 

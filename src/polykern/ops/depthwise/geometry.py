@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
 from polykern.core.integers import ceil_div
 from polykern.core.views import View
+from polykern.ops.depthwise.activations import Activation
 
 PADDINGS = ("valid", "same", "causal")
 
@@ -45,27 +46,74 @@ def spatial_axes(
     padding: object,
     dilation: object,
 ) -> tuple[Axis, ...]:
-    rank = len(sizes)
-    strides, dilations = (
-        [options.integer(caller, name, n, 1) for n in options.per_axis(caller, name, given, rank)]
-        for name, given in (("stride", stride), ("dilation", dilation))
-    )
-    paddings = options.per_axis(caller, "padding", padding, rank)
     axes: list[Axis] = []
-    for size, taps, step, spacing, pad in zip(
-        sizes, kernel, strides, dilations, paddings, strict=True
-    ):
-        bare = Axis(size, taps, step, spacing, 0, 0, 0)
+    for bare, pad in _unpadded(caller, sizes, kernel, stride, padding, dilation):
         before, after = _padding(caller, pad, bare)
-        usual = _padding(caller, pad, bare._replace(size=step))[0]
+        usual = _padding(caller, pad, bare._replace(size=bare.stride))[0]
         axis = bare._replace(before=before, after=after, usual_before=usual)
         if axis.out < 0:
             raise ValueError(
                 f"{caller}: the filter must fit the padded input, but on spatial axis {len(axes)} "
-                f"it spans {axis.span} and the padded input {size + before + after}"
+                f"it spans {axis.span} and the padded input {axis.size + before + after}"
             )
         axes.append(axis)
     return tuple(axes)
+
+
+def transposed_axes(
+    caller: str,
+    sizes: tuple[int, ...],
+    kernel: tuple[int, ...],
+    stride: object,
+    padding: object,
+    dilation: object,
+    output_padding: object,
+) -> tuple[Axis, ...]:
+    """The axes of the convolution that goes from a transposed convolution's result to `sizes`."""
+    extras = _integers(caller, "output_padding", output_padding, len(sizes), 0)
+    axes: list[Axis] = []
+    for bare, pad in _unpadded(caller, sizes, kernel, stride, padding, dilation):
+        extra, step = extras[len(axes)], bare.stride
+        if extra >= max(step, bare.dilation):
+            raise ValueError(
+                f"{caller}: output_padding must be less than the stride or the dilation, got "
+                f"{extra} for stride {step} and dilation {bare.dilation}"
+            )
+        before, after = _padding(caller, pad, bare._replace(size=step))
+        if isinstance(pad, str) and pad.lower() != "valid":  # the result has size * stride pixels
+            before *= pad.lower() == "same"
+            after = bare.span - step - before
+        size = (bare.size - 1) * step + bare.span - before - after + extra
+        if size < 0:
+            raise ValueError(
+                f"{caller}: the padding must not exceed the result, but on spatial axis "
+                f"{len(axes)} it removes {before + after} of {size + before + after}"
+            )
+        # Any of `step` amounts gives the same `out`. Tuned kernels need one that is not negative.
+        after = min(max(after - extra, 0), after - extra + step - 1)
+        axes.append(bare._replace(size=size, before=before, after=after, usual_before=before))
+    return tuple(axes)
+
+
+def _integers(caller: str, name: str, given: object, rank: int, least: int) -> list[int]:
+    values = options.per_axis(caller, name, given, rank)
+    return [options.integer(caller, name, value, least) for value in values]
+
+
+def _unpadded(
+    caller: str,
+    sizes: tuple[int, ...],
+    kernel: tuple[int, ...],
+    stride: object,
+    padding: object,
+    dilation: object,
+) -> list[tuple[Axis, object]]:
+    """Each axis with no padding, and the padding that was given for it."""
+    strides = _integers(caller, "stride", stride, len(sizes), 1)
+    dilations = _integers(caller, "dilation", dilation, len(sizes), 1)
+    paddings = options.per_axis(caller, "padding", padding, len(sizes))
+    each = zip(sizes, kernel, strides, dilations, paddings, strict=True)
+    return [(Axis(size, taps, step, gap, 0, 0, 0), pad) for size, taps, step, gap, pad in each]
 
 
 def _padding(caller: str, padding: object, axis: Axis) -> tuple[int, int]:
@@ -96,12 +144,14 @@ class Convolution:
     weight: View
     """weight or dw, as (channels, multiplier, *taps)."""
     bias: View | None
-    """bias or db, as (channels, multiplier)."""
+    """bias or db, as (channels, multiplier). The input gradient may add one, at multiplier 1."""
     axes: tuple[Axis, ...]
-    like_image: tuple[tuple[int, ...], tuple[DType, tuple[int, ...]]]
-    """The shape, dtype and memory order of x, in the caller's axes, for autograd."""
-    like_parameters: tuple[tuple[int, ...], tuple[DType, DType | None]]
-    """Likewise the shape of the weight, its dtype and the bias's."""
+    rounding: DType
+    """What weights and biases are rounded to as they are loaded: mostly the features' dtype."""
+    activation: Activation | None = None
+    """For the forward pass, which gives its totals to `activate`."""
+    upstream: View | None = None
+    """dy, with the axes of `features` and any strides, if the activation is a gradient."""
 
     @property
     def batch(self) -> int:
@@ -118,9 +168,30 @@ class Convolution:
     @property
     def merged_features(self) -> View:
         """y or dy, as (batch, channels * multiplier, *out)."""
-        (batch, _, _, *out), (first, _, *rest) = self.features.shape, self.features.strides
-        shape = batch, self.channels * self.multiplier, *out
-        return self.features.restride(shape, (first, *rest))
+        return _merged(self.features)
+
+    @property
+    def merged_upstream(self) -> View | None:
+        return self.upstream and _merged(self.upstream)
+
+    def with_unit_axis(self, position: int) -> Convolution:
+        """The same call with a further spatial axis of one pixel, for kernels of a higher rank."""
+
+        def lifted(array: View) -> View:
+            at = array.ndim - len(self.axes) + position
+            shape, strides = list(array.shape), list(array.strides)
+            shape.insert(at, 1)
+            strides.insert(at, 0)
+            return array.restride(shape, strides)
+
+        return replace(
+            self,
+            image=lifted(self.image),
+            features=lifted(self.features),
+            weight=lifted(self.weight),
+            upstream=self.upstream and lifted(self.upstream),
+            axes=(*self.axes[:position], Axis(1, 1, 1, 1, 0, 0, 0), *self.axes[position:]),
+        )
 
     def source_and_dest(self, transposed: bool) -> tuple[View, View]:
         """What the forward pass reads and writes, or if `transposed` the input gradient."""
@@ -141,6 +212,22 @@ class Convolution:
         return self.image.size == 0 or self.features.size == 0
 
 
+def _merged(features: View) -> View:
+    (batch, channels, multiplier, *out), (first, _, *rest) = features.shape, features.strides
+    return features.restride((batch, channels * multiplier, *out), (first, *rest))
+
+
+def channels_first(array: View, channels_last: bool) -> View:
+    """x or y, as (batch, channels, *size)."""
+    return array.permute(0, array.ndim - 1, *range(1, array.ndim - 1)) if channels_last else array
+
+
+def filters_first(weight: View, channels_last: bool) -> View:
+    """A weight with its taps last."""
+    rank = weight.ndim - 2
+    return weight.permute(rank, rank + 1, *range(rank)) if channels_last else weight
+
+
 def arrange(
     outputs: View | tuple[View | None, ...],
     image: View,
@@ -150,17 +237,13 @@ def arrange(
     axes: tuple[Axis, ...],
     channels_last: bool,
 ) -> Convolution:
-    like_image = image.shape, (image.dtype, image.order)
-    like_parameters = weight.shape, (weight.dtype, bias.dtype if bias else None)
-    rank = len(axes)
-    if channels_last:
-        image, features = (v.permute(0, rank + 1, *range(1, rank + 1)) for v in (image, features))
-        weight = weight.permute(rank, rank + 1, *range(rank))
-    else:
+    image, features = (channels_first(array, channels_last) for array in (image, features))
+    weight = filters_first(weight, channels_last)
+    if not channels_last:
         channels = image.shape[1]
         split = weight.split(0, channels, weight.shape[0] // channels if channels else 1)
-        weight = split.permute(0, 1, *range(3, rank + 3))
+        weight = split.permute(0, 1, *range(3, split.ndim))
     channels, multiplier = weight.shape[:2]
     features = features.split(1, channels, multiplier)
     bias = bias and bias.split(0, channels, multiplier)
-    return Convolution(outputs, image, features, weight, bias, axes, like_image, like_parameters)
+    return Convolution(outputs, image, features, weight, bias, axes, features.dtype)

@@ -1,60 +1,74 @@
-"""What depthwise convolution means: the checks, the shapes and the gradient of each pass.
+"""What depthwise convolution means: the operators, and the gradient of each.
 
 Weights and biases are rounded to the dtype of y (or dy) as they are loaded. Products are summed in
-float32, or float64 for float64, and rounded once at the store.
+float32, or float64 for float64, passed through the activation, and rounded once at the store.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from polykern.core import options
-from polykern.core.dtypes import FLOATS, DType, f32, f64
+from polykern.core.dtypes import FLOATS, DType, compute_dtype
+from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.depthwise.geometry import Axis, Convolution, arrange, spatial_axes
-from polykern.runtime.operators import Backward, operator
-
-RANKS = (2,)
-
-Geometry = tuple[object, object, object, object]
-"""Stride, padding, dilation and data format, as given. One option is looked up faster."""
+from polykern.ops.depthwise.activations import Activation, read_activation
+from polykern.ops.depthwise.chains import chain
+from polykern.ops.depthwise.checks import Geometry, Layer, check_dtypes, check_layer, result_dtype
+from polykern.ops.depthwise.geometry import Convolution, arrange
+from polykern.ops.depthwise.second_order import Arrays, second_order
+from polykern.runtime.operators import Backward, Operator, operator
+from polykern.runtime.plans import Plan
 
 
 @operator(name="depthwise_conv", autocast="autocast")
 def forward(
     x: View, weight: View, bias: View | None = None, *, autocast: Any = None, geometry: Geometry
 ) -> Convolution:
+    """Its planners also serve `activated`, so they may be given an activation."""
     caller = "depthwise_conv"
-    _check_dtypes(
+    check_dtypes(
         caller, {"x": x}, {"weight": weight, "bias": bias}, ("bias",), autocast is not None
     )
-    axes, shape, last = _shapes(caller, x.shape, weight.shape, bias, *geometry)
-    dtype = x.dtype
-    if autocast is not None and dtype is not f64:
-        dtype = options.dtype(caller, "the autocast dtype", autocast, FLOATS)
-    y = View.dense("y", dtype, shape, x.order)
-    return arrange(y, x, y, weight, bias, axes, last)
+    layer = check_layer(caller, x.shape, weight.shape, bias, geometry)
+    y = View.dense("y", result_dtype(caller, x, autocast), layer.out_shape, x.order)
+    return arrange(y, x, y, weight, bias, layer.axes, layer.channels_last)
+
+
+@functools.partial(Operator, name="depthwise_conv_activated", autocast="autocast", listed=False)
+def activated(
+    x: View,
+    weight: View,
+    bias: View | None = None,
+    *,
+    autocast: Any = None,
+    geometry: Geometry,
+    activation: object,
+) -> Convolution:
+    """`forward` with an activation. It stands apart because only its gradient needs the bias."""
+    conv: Convolution = forward.declare(x, weight, bias, autocast=autocast, geometry=geometry)
+    return replace(conv, activation=read_activation(forward.name, activation, conv.real))
+
+
+@activated.planner()
+def forward_kernels(conv: Convolution, target: Target) -> Plan:
+    return chain([forward.choose(conv, target)])
 
 
 @operator(name="depthwise_conv_grad_input")
 def grad_input(
-    dy: View,
-    weight: View,
-    x: View | None = None,
-    *,
-    input_shape: Any = None,
-    like: tuple[DType, tuple[int, ...]] | None = None,
-    caller: str = "depthwise_conv_grad_input",
-    geometry: Geometry,
+    dy: View, weight: View, x: View | None = None, *, input_shape: Any = None, geometry: Geometry
 ) -> Convolution:
-    """dx has the dtype and memory order of `x`, or of `like` (from autograd), or else of dy."""
-    _check_dtypes(caller, {"dy": dy, "x": x}, {"weight": weight}, ("x",), like is not None)
+    """dx has the shape and memory order of `x`, or else `input_shape` and the order of dy."""
+    caller = "depthwise_conv_grad_input"
+    check_dtypes(caller, {"dy": dy, "x": x}, {"weight": weight}, ("x",), False)
     shape = x.shape if x else options.shape(caller, "input_shape", input_shape)
-    axes, out_shape, last = _shapes(caller, shape, weight.shape, None, *geometry)
-    _check_dy(caller, dy, out_shape)
-    dtype, order = like or (dy.dtype, (x or dy).order)
-    dx = View.dense("dx", dtype, shape, order)
-    return arrange(dx, dx, dy, weight, None, axes, last)
+    layer = check_layer(caller, shape, weight.shape, None, geometry)
+    layer.check_dy(caller, dy)
+    dx = View.dense("dx", dy.dtype, shape, (x or dy).order)
+    return arrange(dx, dx, dy, weight, None, layer.axes, layer.channels_last)
 
 
 @operator(name="depthwise_conv_grad_weight")
@@ -62,143 +76,166 @@ def grad_weight(
     x: View,
     dy: View,
     weight: View | None = None,
-    bias: View | None = None,
     *,
     weight_shape: Any = None,
     dtype: Any = None,
-    like: tuple[DType, DType | None] | None = None,
-    caller: str = "depthwise_conv_grad_weight",
     geometry: Geometry,
 ) -> Convolution:
-    """Gives (dw, db), with the dtypes of `weight` and `bias`, or of `like` (from autograd)."""
-    parameters = {"weight": weight, "bias": bias}
-    optional = ("bias",) if weight_shape is None else ("weight", "bias")
-    _check_dtypes(caller, {"x": x, "dy": dy}, parameters, optional, like is not None)
+    """dw is like `weight`, or else has `weight_shape`, and `dtype` or that of x."""
+    caller, optional = "depthwise_conv_grad_weight", ("weight",)
+    check_dtypes(caller, {"x": x, "dy": dy}, {"weight": weight}, optional, False)
     shape = weight.shape if weight else options.shape(caller, "weight_shape", weight_shape)
-    axes, out_shape, last = _shapes(caller, x.shape, shape, bias, *geometry)
-    _check_dy(caller, dy, out_shape)
+    layer = check_layer(caller, x.shape, shape, None, geometry)
+    layer.check_dy(caller, dy)
     chosen = (weight or x).dtype if dtype is None else options.dtype(caller, "dtype", dtype, FLOATS)
-    weight_dtype, bias_dtype = like or (chosen, bias.dtype if bias else None)
-    dw = View.dense("dw", weight_dtype, shape, weight.order if weight else None)
-    db = View.dense("db", bias_dtype, [out_shape[-1 if last else 1]]) if bias_dtype else None
-    return arrange((dw, db), x, dy, dw, db, axes, last)
+    dw = View.dense("dw", chosen, shape, weight.order if weight else None)
+    return arrange(dw, x, dy, dw, None, layer.axes, layer.channels_last)
 
 
-def _check_dtypes(
+@dataclass(frozen=True)
+class Gradients:
+    """A checked call of `backward`, as the passes that it stands for. One not needed is None."""
+
+    outputs: tuple[View | None, View | None, View | None]
+    arrays: Arrays
+    for_input: Convolution | None
+    for_weight: Convolution | None
+    activation: Activation | None = None
+    recomputation: Convolution | None = None
+    """With an activation: the forward pass that writes dz, which the other two read for dy."""
+
+
+def new_gradients(
     caller: str,
-    data: dict[str, View | None],
-    parameters: dict[str, View | None],
-    optional: tuple[str, ...],
-    mixed: bool,
-) -> None:
-    """With `mixed`, as under autocast, any floats narrower than float64 go together."""
-    first = next(iter(data))
-    for name, view in (data | parameters).items():
-        if view is None and name in optional:
-            continue
-        if not isinstance(view, View):
-            raise TypeError(
-                f"{caller}: {name} must be an array, got {'a number' if view else None}"
-            )
-        options.dtype(caller, f"the dtype of {name}", view.dtype, FLOATS)
-        leading = data[first].dtype  # type: ignore[union-attr]
-        may_widen = name in parameters and leading.is_half
-        if view.dtype is leading or (may_widen and view.dtype is f32):
-            continue
-        if not mixed or f64 in (view.dtype, leading):
-            raise TypeError(
-                f"{caller}: {name} must be {leading} like {first}"
-                f"{', or float32' if may_widen else ''}, got {view.dtype}"
-            )
-
-
-def _shapes(
-    caller: str,
-    x: tuple[int, ...],
-    weight: tuple[int, ...],
-    bias: View | None,
-    stride: object,
-    padding: object,
-    dilation: object,
-    data_format: object,
-) -> tuple[tuple[Axis, ...], tuple[int, ...], bool]:
-    """The spatial axes, the shape of y, and whether channels come last."""
-    last = options.is_last(caller, data_format)
-    if len(x) - 2 not in RANKS:
-        wanted = "(N, H, W, C)" if last else "(N, C, H, W)"
-        raise ValueError(f"{caller}: x must have shape {wanted}, got {x}")
-    channels, sizes = (x[-1], x[1:-1]) if last else (x[1], x[2:])
-    if last:
-        fits = len(weight) == len(x) and weight[-2] == channels and weight[-1] > 0
-        wanted = f"(KH, KW, {channels}, M)"
-    else:
-        fits = len(weight) == len(x) and weight[1] == 1
-        fits = fits and (weight[0] > 0 and weight[0] % channels == 0 if channels else not weight[0])
-        wanted = f"({channels} * M, 1, KH, KW)"
-    if not fits:
-        raise ValueError(
-            f"{caller}: for x of shape {x} and data_format {options.DATA_FORMATS[last]!r}, "
-            f"weight must have shape {wanted}, got {weight}"
-        )
-    kernel, features = (weight[:-2], channels * weight[-1]) if last else (weight[2:], weight[0])
-    if 0 in kernel:
-        raise ValueError(f"{caller}: the filter needs a tap on every axis, got size {kernel}")
-    if bias is not None and bias.shape != (features,):
-        raise ValueError(f"{caller}: bias must have shape ({features},), got {bias.shape}")
-    axes = spatial_axes(caller, sizes, kernel, stride, padding, dilation)
-    out = [axis.out for axis in axes]
-    return axes, (x[0], *out, features) if last else (x[0], features, *out), last
-
-
-def _check_dy(caller: str, dy: View, shape: tuple[int, ...]) -> None:
-    if dy.shape != shape:
-        raise ValueError(f"{caller}: dy must have the output's shape {shape}, got {dy.shape}")
-
-
-# Each pass is bilinear, so its gradients are the other two passes.
-
-
-def _features(backward: Backward, x: Any, weight: Any, bias: Any = None) -> Any:
-    dtype = backward.call.features.dtype
-    return forward(x, weight, bias, autocast=dtype, geometry=backward.options["geometry"])
-
-
-def _image(backward: Backward, dy: Any, weight: Any) -> Any:
-    shape, like = backward.call.like_image
-    return grad_input(
-        dy, weight, input_shape=shape, like=like, geometry=backward.options["geometry"]
+    arrays: Arrays,
+    geometry: Geometry,
+    needed: tuple[bool, bool] | None,
+    bias_dtype: DType | None,
+) -> tuple[Layer, tuple[View | None, View | None, View | None]]:
+    """Check a call of a `backward` operator, and give its (dx, dw, db)."""
+    dy, x, weight, bias = arrays
+    parameters = {"weight": weight, "bias": bias}
+    check_dtypes(caller, {"x": x, "dy": dy}, parameters, ("bias",), needed is not None)
+    layer = check_layer(caller, x.shape, weight.shape, bias, geometry)
+    layer.check_dy(caller, dy)
+    for_input, for_weight = needed or (True, True)
+    return layer, (
+        View.dense("dx", x.dtype, x.shape, x.order) if for_input else None,
+        View.dense("dw", weight.dtype, weight.shape, weight.order) if for_weight else None,
+        layer.new_bias(bias.dtype if bias else bias_dtype) if for_weight else None,
     )
 
 
-def _parameters(backward: Backward, x: Any, dy: Any) -> Any:
-    shape, like = backward.call.like_parameters
-    return grad_weight(x, dy, weight_shape=shape, like=like, geometry=backward.options["geometry"])
+@operator(name="depthwise_conv_backward")
+def backward(
+    dy: View,
+    x: View,
+    weight: View,
+    bias: View | None = None,
+    *,
+    geometry: Geometry,
+    activation: object = None,
+    needed: tuple[bool, bool] | None = None,
+    bias_dtype: DType | None = None,
+) -> Gradients:
+    """Gives (dx, dw, db), each like its own array.
+
+    Autograd says whether dx and whether (dw, db) are `needed`, may mix dtypes as autocast does,
+    and gives only the bias's dtype where the values do not matter.
+    """
+    caller, arrays = "depthwise_conv_backward", Arrays(dy, x, weight, bias)
+    layer, (dx, dw, db) = new_gradients(caller, arrays, geometry, needed, bias_dtype)
+    function = read_activation(caller, activation, compute_dtype(dy.dtype))
+
+    def a_pass(outputs: Any, image: View, features: View, filters: View, extra: Any) -> Convolution:
+        conv = arrange(outputs, image, features, filters, extra, layer.axes, layer.channels_last)
+        return replace(conv, rounding=dy.dtype)
+
+    dz, recomputation = dy, None
+    if function is not None:  # dz stays in the arithmetic's dtype, so that results round once
+        dz = View.dense("dz", compute_dtype(dy.dtype), dy.shape, x.order)
+        upstream = a_pass(dz, x, dy, weight, bias).features
+        recomputation = replace(
+            a_pass(dz, x, dz, weight, bias), activation=function.gradient, upstream=upstream
+        )
+    for_input = dx and a_pass(dx, dx, dz, weight, None)
+    for_weight = dw and a_pass((dw, db), x, dz, dw, db)
+    return Gradients((dx, dw, db), arrays, for_input, for_weight, function, recomputation)
+
+
+@backward.planner()
+def separate_passes(call: Gradients, target: Target) -> Plan:
+    if call.recomputation is not None:
+        rest = replace(call, activation=None, recomputation=None)
+        choices = [forward.choose(call.recomputation, target), backward.choose(rest, target)]
+        return chain(choices, [cast(View, call.recomputation.outputs)])
+    passes = (grad_weight, call.for_weight), (grad_input, call.for_input)
+    return chain([op.choose(conv, target) for op, conv in passes if conv is not None])
+
+
+def needed_gradients(context: Backward) -> tuple[bool, bool]:
+    """The option `needed`, in the gradient rule of an operator of (x, weight, bias)."""
+    return context.needed[0], any(context.needed[1:])
+
+
+def linear_gradients(gradients: Operator, context: Backward, dy: Any, bias: View | None) -> Any:
+    """The gradient rule of a layer with no activation, which saves only x and the weight."""
+    return gradients(
+        dy,
+        *context.arguments[:2],
+        geometry=context.options["geometry"],
+        needed=needed_gradients(context),
+        bias_dtype=bias and bias.dtype,
+    )
 
 
 @forward.gradient(saves=("x", "weight"))
-def _forward_gradient(backward: Backward, dy: Any) -> tuple[Any, ...]:
-    x, weight = backward.arguments[:2]
-    dx = _image(backward, dy, weight) if backward.needed[0] else None
-    return dx, *(_parameters(backward, x, dy) if any(backward.needed[1:]) else ())
+def _forward_gradient(context: Backward, dy: Any) -> Any:
+    return linear_gradients(backward, context, dy, context.call.bias)
+
+
+@activated.gradient()
+def _activated_gradient(context: Backward, dy: Any) -> Any:
+    chosen = {name: context.options[name] for name in ("geometry", "activation")}
+    return backward(dy, *context.arguments, needed=needed_gradients(context), **chosen)
+
+
+@backward.gradient(zeros_for_unused=False)
+def _backward_gradient(context: Backward, ddx: Any, ddw: Any, ddb: Any) -> tuple[Any, ...]:
+    geometry = context.options["geometry"]
+    passes = (functools.partial(op, geometry=geometry) for op in (forward, backward))
+    return second_order(context, (ddx, ddw, ddb), *passes, activation=context.call.activation)
+
+
+# Each single pass is bilinear, so its gradients are the other two passes.
+
+
+def _features(context: Backward, x: Any, weight: Any) -> Any:
+    dtype = context.call.features.dtype
+    return forward(x, weight, autocast=dtype, geometry=context.options["geometry"])
 
 
 @grad_input.gradient(saves=("dy", "weight"))
-def _grad_input_gradient(backward: Backward, ddx: Any) -> tuple[Any, ...]:
-    dy, weight = backward.arguments[:2]
+def _grad_input_gradient(context: Backward, ddx: Any) -> tuple[Any, ...]:
+    dy, weight = context.arguments[:2]
+    for_dy, for_weight, geometry = *context.needed[:2], context.options["geometry"]
     return (
-        _features(backward, ddx, weight) if backward.needed[0] else None,
-        _parameters(backward, ddx, dy)[0] if backward.needed[1] else None,
+        _features(context, ddx, weight) if for_dy else None,
+        backward(dy, ddx, weight, geometry=geometry, needed=(False, True))[1]
+        if for_weight
+        else None,
     )
 
 
 @grad_weight.gradient(saves=("x", "dy"))
-def _grad_weight_gradient(backward: Backward, ddw: Any, ddb: Any) -> tuple[Any, ...]:
-    x, dy = backward.arguments[:2]
+def _grad_weight_gradient(context: Backward, ddw: Any) -> tuple[Any, ...]:
+    x, dy = context.arguments[:2]
     if ddw.dtype != x.dtype and 8 in (ddw.dtype.itemsize, x.dtype.itemsize):
         raise NotImplementedError(
             f"depthwise_conv_grad_weight has no gradient when x is {x.dtype} and dw {ddw.dtype}"
         )
+    for_x, for_dy, geometry = *context.needed[:2], context.options["geometry"]
     return (
-        _image(backward, dy, ddw) if backward.needed[0] else None,
-        _features(backward, x, ddw, ddb) if backward.needed[1] else None,
+        backward(dy, x, ddw, geometry=geometry, needed=(True, False))[0] if for_x else None,
+        _features(context, x, ddw) if for_dy else None,
     )

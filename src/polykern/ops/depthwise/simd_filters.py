@@ -24,7 +24,7 @@ def pack(conv: Convolution, width: int) -> tuple[View, Launch]:
     by_copy = packed.split(2, width, conv.multiplier).permute(0, 3, 1, 2)
     per_task = ceil_div(_WEIGHTS_PER_TASK, conv.taps * lanes)
     kernel = pack_filters(
-        conv.weight, conv.bias, by_copy, per_task, width=width, like=conv.features.dtype
+        conv.weight, conv.bias, by_copy, per_task, width=width, like=conv.rounding
     )
     return packed.pin(strides=[0, 1]), Launch(kernel, ceil_div(vectors, per_task))
 

@@ -9,6 +9,7 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.lang.scheduling import settle
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.stencils import Link
 from polykern.runtime.plans import Decline
 
@@ -18,19 +19,13 @@ MOST_TILES_IN_A_SUM = 2048
 _PRODUCTS_PER_TASK = 1 << 18
 _MOST_TASKS = 64
 _MOST_TAPS = 64
-_MOST_STRIDE = 8
-_MOST_REACH = 1 << 16
 
 
 def refusal(conv: Convolution) -> Decline | None:
     """What no tuned CPU kernel takes, because it unrolls an axis of the filter."""
-    if conv.is_empty:
-        return Decline("an array is empty")
-    if any(axis.taps > _MOST_TAPS or axis.stride > _MOST_STRIDE for axis in conv.axes):
-        return Decline(f"takes up to {_MOST_TAPS} taps an axis and strides up to {_MOST_STRIDE}")
-    if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
-        return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
-    return None
+    if any(axis.taps > _MOST_TAPS for axis in conv.axes):
+        return Decline(f"takes up to {_MOST_TAPS} taps an axis")
+    return beyond_tuning(conv, ranks=(2,), activations=False)
 
 
 def task_count(conv: Convolution) -> int:

@@ -22,11 +22,17 @@ _DEPTH_WORTH_BRANCHING = 4
 
 @kl.kernel
 def slide_filter(
-    source: kl.In, weight: kl.In, bias: kl.In | None, dest: kl.Out, work: Work, *, tile: Tile
+    source: kl.In,
+    weight: kl.In,
+    bias: kl.In | None,
+    dest: kl.Out,
+    work: Work,
+    *,
+    tile: Tile,
+    like: kl.DType,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     rows, columns, transposed = tile.rows, tile.columns, tile.rows.transposed
-    like = (source if transposed else dest).dtype
     real = kl.compute_dtype(like)
     thread = Thread.locate(work, tile)
     band = Band(source, dest, thread.worker, thread, work, tile)

@@ -13,6 +13,7 @@ from polykern.core.integers import ceil_div, clamp, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.simt import slide_correlation, slide_filter
@@ -24,8 +25,6 @@ _THREADS = 128
 # Of a thread's 255; the rest hold addresses, of which the weight gradient has more.
 _MOST_REGISTERS = {False: 215, True: 200}
 _MOST_TAPS = 200
-_MOST_STRIDE = 8
-_MOST_REACH = 1 << 16
 _MOST_TERMS = 4096
 _LONGEST_BAND = 64
 
@@ -133,12 +132,10 @@ def _registers(conv: Convolution, tile: Tile, for_weights: bool) -> int:
 
 def _choose(conv: Convolution, role: str) -> tuple[Tile, int] | Decline:
     """A tile, and the threads of a block."""
-    if conv.is_empty:
-        return Decline("an array is empty")
-    if conv.taps > _MOST_TAPS or any(axis.stride > _MOST_STRIDE for axis in conv.axes):
-        return Decline(f"takes up to {_MOST_TAPS} taps and strides up to {_MOST_STRIDE}")
-    if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
-        return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
+    if declined := beyond_tuning(conv, ranks=(2,), activations=False):
+        return declined
+    if conv.taps > _MOST_TAPS:
+        return Decline(f"takes up to {_MOST_TAPS} taps")
     planar = not has_adjacent_channels(conv.image)
     for_weights = role == "grad_weight"
     for shape in (_planar_shapes if planar else _channel_shapes)(conv, for_weights):
@@ -191,7 +188,7 @@ def _plan_filter(conv: Convolution, target: Target, role: str) -> Plan | Decline
     shortest_band = 14 // tile.rows.dest_step if conv.taps <= 9 or tile.rows.dest_step > 1 else 28
     work = _work(conv, tile, shortest_band, target)
     blocks = ceil_div(work.items, threads // tile.groups) * work.channel_blocks
-    kernel = slide_filter(source, conv.weight, conv.bias, dest, work, tile=tile)
+    kernel = slide_filter(source, conv.weight, conv.bias, dest, work, tile=tile, like=conv.rounding)
     return Plan([Launch(kernel, blocks, threads)])
 
 

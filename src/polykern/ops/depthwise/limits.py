@@ -1,0 +1,28 @@
+"""What the tuned kernels of every device leave to the general ones."""
+
+from __future__ import annotations
+
+from polykern.ops.depthwise.geometry import Convolution
+from polykern.runtime.plans import Decline
+
+_MOST_STRIDE = 8
+_MOST_REACH = 1 << 16
+
+
+def beyond_tuning(
+    conv: Convolution, *, ranks: tuple[int, ...] = (1, 2, 3), activations: bool = True
+) -> Decline | None:
+    """Tuned kernels unroll a stride's phases, and compute positions in 32 bits."""
+    if conv.is_empty:
+        return Decline("an array is empty")
+    if len(conv.axes) not in ranks:
+        return Decline(f"takes {' or '.join(map(str, ranks))} spatial axes")
+    if conv.activation is not None and not activations:
+        return Decline("takes no activation")
+    if any(axis.stride > _MOST_STRIDE for axis in conv.axes):
+        return Decline(f"takes strides up to {_MOST_STRIDE}")
+    if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
+        return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
+    if any(axis.after < 0 for axis in conv.axes):
+        return Decline("takes an output padding of less than the stride plus the padding")
+    return None
