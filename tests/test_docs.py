@@ -1,6 +1,7 @@
 """The examples run, and so does every Python snippet of the README and the docs."""
 
 import ast
+import importlib
 import re
 import runpy
 import sys
@@ -17,6 +18,7 @@ from polykern.runtime.operators import REGISTRY
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+PUBLIC_MODULES = ("testing", "torch", "transforms")
 SNIPPET = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -70,3 +72,16 @@ def test_the_tutorial_shows_the_examples_code():
 def test_the_language_reference_covers_every_name():
     text = (ROOT / "docs" / "language.md").read_text()
     assert [name for name in kl.__all__ if not re.search(rf"\bkl\.{name}\b", text)] == []
+
+
+def test_the_api_reference_covers_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
+    modules = ["polykern", *(f"polykern.{name}" for name in PUBLIC_MODULES)]
+    public = {f"{m}.{name}" for m in modules for name in importlib.import_module(m).__all__}
+    assert listed == public - {"polykern.lang"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_generated_tables_are_up_to_date(page):
+    refreshed = runpy.run_path(str(ROOT / "tools" / "refresh_docs.py"))["refreshed"]
+    assert refreshed(page.read_text()) == page.read_text(), "run tools/refresh_docs.py"

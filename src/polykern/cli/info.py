@@ -46,7 +46,7 @@ def info(
     output.show_table(Table("Devices", devices))
     table = Table("Operators, and the dtypes that they have kernels for")
     for name, op in operators:
-        dtypes = _in_brief(op.dtypes)
+        dtypes = in_brief(op.dtypes)
         cells = {kind: dtypes if kind in op.devices else None for kind in backend.DEVICES}
         table.rows.append({"operator": name, **cells})
     for group, members in _GROUPS.items():
@@ -66,7 +66,7 @@ def _import(module: str) -> None:
         output.fail(f"cannot import {module!r}: {error}")
 
 
-def _in_brief(dtypes: Sequence[DType]) -> str:
+def in_brief(dtypes: Sequence[DType]) -> str:
     whole = {name: group for name, group in _GROUPS.items() if set(group) <= set(dtypes)}
     covered = {dtype for group in whole.values() for dtype in group}
     return ", ".join([*whole, *(dtype.name for dtype in dtypes if dtype not in covered)])
