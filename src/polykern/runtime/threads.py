@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import operator
 import os
 import sys
 
 MOST_THREADS = 1024
+NATIVE_LIMIT = array.array("q", [MOST_THREADS])
+"""The count that was set, for native code that borrows another library's threads."""
 
 _chosen: int | None = None
 _forked = False
@@ -21,7 +24,7 @@ def set_num_threads(count: int | None) -> None:
         count = operator.index(count)
         if not 1 <= count <= MOST_THREADS:
             raise ValueError(f"set_num_threads: count must be 1 to {MOST_THREADS}, got {count}")
-    _chosen = count
+    _chosen, NATIVE_LIMIT[0] = count, count or MOST_THREADS
 
 
 def get_num_threads() -> int:
