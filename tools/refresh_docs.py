@@ -1,7 +1,7 @@
 """Rewrites the generated tables of the docs, and the chart.
 
-A table stands between `<!-- generated: FUNCTION ARGUMENTS -->` and `<!-- end -->`, where the function
-is one of GENERATORS. Figures come from docs/results, which `polykern bench --json` wrote.
+A table stands between `<!-- generated: FUNCTION ARGUMENTS -->` and `<!-- end -->`, with a function
+from GENERATORS. Figures come from docs/results, which `polykern bench --json` wrote.
 """
 
 import re
