@@ -42,8 +42,8 @@ def test_info_follows_the_registry(monkeypatch):
     op = Operator(lambda x: None, name="half_on_cpu", dtypes=[pk.lang.f16])
     op.planner("cpu")(lambda call, target: None)
     rows = [line.split() for line in run("info").stdout.splitlines()]
-    assert ["half_on_cpu", "float16", "-"] in rows
-    assert ["depthwise_conv", "floats", "floats"] in rows
+    assert ["half_on_cpu", "float16", "-", "-"] in rows
+    assert ["depthwise_conv", "floats", "floats", "floats"] in rows
     document = json.loads(run("info", "--json").stdout)
     assert document["operators"].keys() == REGISTRY.keys()
     assert document["operators"]["half_on_cpu"] == {"cpu": ["float16"]}

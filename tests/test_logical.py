@@ -100,7 +100,7 @@ def test_works_inside_an_elementwise_function():
 
 
 def test_is_listed_and_pickles_by_its_public_name():
-    assert REGISTRY["logical_and"].devices == ("cpu", "cuda")
+    assert REGISTRY["logical_and"].devices == ("cpu", "cuda", "opencl")
     assert set(REGISTRY["logical_not"].dtypes) == set(DTYPES)
     assert pickle.loads(pickle.dumps(pk.logical_and)) is pk.logical_and
     assert pickle.dumps(pk.logical_and, 0).startswith(b"cpolykern\nlogical_and\n")

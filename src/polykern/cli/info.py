@@ -29,7 +29,7 @@ def info(
     """Show the devices, and which operator has kernels for which device and dtype."""
     for module in modules or ():
         _import(module)
-    devices = [row for kind in backend.DEVICES for row in _devices(kind)]
+    devices = [row for kind in backend.kinds() for row in _devices(kind)]
     register_all()
     operators = sorted(REGISTRY.items())
     versions = environment.versions()
@@ -47,7 +47,7 @@ def info(
     table = Table("Operators, and the dtypes that they have kernels for")
     for name, op in operators:
         dtypes = in_brief(op.dtypes)
-        cells = {kind: dtypes if kind in op.devices else None for kind in backend.DEVICES}
+        cells = {kind: dtypes if kind in op.devices else None for kind in backend.kinds()}
         table.rows.append({"operator": name, **cells})
     for group, members in _GROUPS.items():
         table.notes.append(f"{group}: {', '.join(dtype.name for dtype in members)}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from polykern.core.dtypes import DType
 
@@ -12,6 +13,7 @@ WARP = 32
 MAX_THREADS = 1024
 
 Model = Literal["simd", "simt"]
+MODELS: tuple[Model, ...] = get_args(Model)
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,16 @@ class Target:
     local_bytes: int
     """The most memory that one task may take with `kl.local`."""
     features: frozenset[str] = frozenset()
-    """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses."""
+    """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses.
+    On a GPU, "matrices" marks `kl.mma`, and "copies" and "prefetch" transfers in the background."""
     processors: int = 1
+    threads: int = MAX_THREADS
+    """The most threads of a block."""
+    refusal: Callable[[Any], str | None] | None = field(default=None, repr=False)
+    """A plug-in's reason why it cannot run a traced kernel. Plans with one count as declined."""
+
+    most_local_bytes: int = 0
+    """A GPU's task may take this much instead of `local_bytes`. A processor has little more."""
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register, or on a GPU the widest load."""
@@ -56,7 +66,16 @@ CPU_TARGETS = {
 }
 
 
+# Every other GPU since sm_80 has at least 99.
+_MOST_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+
+
 def cuda_target(capability: int, processors: int = 132) -> Target:
     """An NVIDIA GPU of compute capability `capability` / 10."""
-    features = frozenset({"float16", "bfloat16"} if capability >= 80 else {"float16"})
-    return Target(f"sm_{capability}", "cuda", "simt", 16, 255, 48 << 10, features, processors)
+    since_ampere = ["bfloat16", "matrices", "copies"] * (capability >= 80)
+    features = frozenset(["float16", "prefetch", *since_ampere])
+    most = _MOST_SHARED_KIB.get(capability, 99 if capability >= 80 else 48) << 10
+    name = f"sm_{capability}"
+    return Target(
+        name, "cuda", "simt", 16, 255, 48 << 10, features, processors, most_local_bytes=most
+    )

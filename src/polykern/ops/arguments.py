@@ -26,7 +26,7 @@ def beside(caller: str, name: str, array: Any, front: Frontend, like: Any) -> No
             f"{caller}: {name} must be a {front.name} array like the others, "
             f"got {type(array).__name__}"
         )
-    if array.device != like.device:
+    if getattr(array, "device", None) != getattr(like, "device", None):
         raise ValueError(
             f"{caller}: the arrays must be on one device, got {name} on {array.device} "
             f"and the others on {like.device}"

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import operator
 import os
 import struct
 import sys
 import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import f64
-from polykern.core.errors import KernelError
+from polykern.core.errors import DeviceError, KernelError
 from polykern.core.targets import Model, Target
 from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function
@@ -30,12 +33,16 @@ class DeviceKind(NamedTuple):
     model: Model
     module: str
     """Imported on first use. It has `device_count()` and `open_device(number)`."""
+    array: tuple[str, str] | None = None
+    """The module and name of the array class that `module` has a `FRONTEND` for."""
 
 
 DEVICES = {
     "cpu": DeviceKind("simd", "polykern.backends.cpu"),
     "cuda": DeviceKind("simt", "polykern.backends.cuda"),
 }
+
+PLUGIN_GROUP = "polykern.devices"
 
 # LLVM holds a lock of its own while it compiles, which a forked child would inherit for ever.
 COMPILING = threading.RLock()
@@ -177,14 +184,50 @@ class CompilingBackend(Backend):
         return code
 
 
+@functools.cache
+def plugins() -> dict[str, DeviceKind]:
+    """The kinds of device that packages add. Reading their entry points takes milliseconds."""
+    from importlib.metadata import entry_points
+
+    found: dict[str, DeviceKind] = {}
+    for point in entry_points(group=PLUGIN_GROUP):
+        if point.name in DEVICES or point.name in found:
+            continue
+        try:
+            found[point.name] = DeviceKind(*point.load())
+        except Exception as error:  # another package's fault must not stop the other devices
+            message = f"polykern cannot load the device plug-in {point.value}: {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return dict(sorted(found.items()))
+
+
+def kinds() -> dict[str, DeviceKind]:
+    return DEVICES | plugins()
+
+
+def kind_named(name: str) -> DeviceKind | None:
+    """Looks among the plug-ins only for a name that is not built in."""
+    return DEVICES.get(name) or plugins().get(name)
+
+
+def module_of(kind: str) -> ModuleType:
+    try:
+        return importlib.import_module((DEVICES.get(kind) or plugins()[kind]).module)
+    except ImportError as error:
+        if kind in DEVICES:
+            raise
+        raise DeviceError(f"{kind} devices need {error.name or error}: install it") from error
+
+
 def device_count(kind: str) -> int:
-    return int(importlib.import_module(DEVICES[kind].module).device_count())
+    try:
+        return int(module_of(kind).device_count())
+    except DeviceError:
+        return 0
 
 
 def get(kind: str, number: int = 0) -> Backend:
     with COMPILING:
         if (kind, number) not in _opened:
-            _opened[kind, number] = importlib.import_module(DEVICES[kind].module).open_device(
-                number
-            )
+            _opened[kind, number] = module_of(kind).open_device(number)
         return _opened[kind, number]

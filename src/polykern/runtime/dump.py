@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 
-FORMS = ("ir", "llvm", "asm", "ptx")
+FORMS = ("ir", "llvm", "asm", "ptx", "source")
 
 
 def print_requested(kernel: str, forms: Mapping[str, Callable[[], str]]) -> None:

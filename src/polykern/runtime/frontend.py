@@ -6,7 +6,7 @@ import importlib
 import numbers
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -120,6 +120,21 @@ class Frontend(ABC):
         They are a Python int, or one int64 on the device of `like`.
         """
 
+    def is_abstract(self, array: Any) -> bool:
+        """Whether it is being traced, by a library whose programs can call back into Python."""
+        return False
+
+    def call_abstract(
+        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """Add a call on such arrays to the program. `op` may be a `Procedure`."""
+        raise NotImplementedError
+
+    def declare(self, op: Operator, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Check a call and find its outputs, with no device and no plan."""
+        described = [self._describe(op, op.argument_name(at), a) for at, a in enumerate(arguments)]
+        return op.declare(*described, **options)
+
     def read_bytes(self, array: Any) -> bytes:
         """The contents of a small dense array, after waiting for them."""
         return self.to_host(array).tobytes()
@@ -186,7 +201,7 @@ class Frontend(ABC):
             [self.address(table) for table in tables],
             places[call.outputs.buffer] if isinstance(call.outputs, View) else results,
             written,
-            [places[name] for name in arrays if op.saves is None or name in op.saves],
+            op.saved_among(places[name] for name in arrays),
         )
         self.finish(prepared)
         _remember(key, prepared)
@@ -212,7 +227,7 @@ class Frontend(ABC):
         except TypeError as error:
             raise TypeError(f"{op.name}: {name} {error}") from None
 
-    def _backend(self, op: Operator, arrays: dict[str, Any]) -> backend.Backend:
+    def common_device(self, op: Operator, arrays: dict[str, Any]) -> tuple[str, int]:
         devices = {name: self.device(array) for name, array in arrays.items()}
         if len(set(devices.values())) > 1:
             places = ", ".join(
@@ -220,11 +235,14 @@ class Frontend(ABC):
                 for name, (kind, number) in devices.items()
             )
             raise ValueError(f"{op.name}: the arrays must be on one device, got {places}")
-        kind, number = next(iter(devices.values()))
+        return next(iter(devices.values()))
+
+    def _backend(self, op: Operator, arrays: dict[str, Any]) -> backend.Backend:
+        kind, number = self.common_device(op, arrays)
         stand_in = hooks.host_backend()
         if kind == "cpu" and stand_in is not None:
             return stand_in
-        if kind not in op.devices:
+        if not op.serves(kind):
             raise op.no_kernel(kind)
         return backend.get(kind, number)
 
@@ -249,11 +267,21 @@ def outputs_of(call: Any) -> tuple[View | None, ...]:
     return (outputs,) if isinstance(outputs, View) else tuple(outputs)
 
 
+def written_by(op: Operator, call: Any, arguments: int) -> dict[int, int]:
+    """For each output that is one of so many arguments, that argument's position."""
+    names = [op.argument_name(position) for position in range(arguments)]
+    return {
+        number: names.index(view.buffer)
+        for number, view in enumerate(outputs_of(call))
+        if view is not None and not _is_allocated(view, names)
+    }
+
+
 def find(operator: str, arguments: Sequence[Any]) -> Frontend:
     """The front end for a call's arguments."""
     if arguments and type(arguments[0]) in BY_TYPE:
         return BY_TYPE[type(arguments[0])]
-    for library, class_name, module in LIBRARIES:
+    for library, class_name, module in _libraries():
         array_class = getattr(sys.modules.get(library), class_name, None)
         for argument in arguments if array_class else ():
             if isinstance(argument, array_class):  # type: ignore[arg-type]
@@ -263,6 +291,13 @@ def find(operator: str, arguments: Sequence[Any]) -> Frontend:
                 return front
     kinds = ", ".join(type(argument).__name__ for argument in arguments) or "no arguments"
     raise TypeError(f"{operator}: needs a NumPy array or a PyTorch tensor, got {kinds}")
+
+
+def _libraries() -> Iterator[tuple[str, str, str]]:
+    """Plug-ins are looked up only if need be, but NumPy's scalars go with their arrays too."""
+    yield from (line for line in LIBRARIES if line[1] != "generic")
+    yield from ((*kind.array, kind.module) for kind in backend.plugins().values() if kind.array)
+    yield from (line for line in LIBRARIES if line[1] == "generic")
 
 
 def dispatch(op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from polykern.core.dtypes import FLOATS, as_dtype
 from polykern.core.errors import NoKernelError
-from polykern.core.targets import Target
+from polykern.core.targets import MODELS, Target
 from polykern.core.views import Scalar, View
 from polykern.lang import kernels
 from polykern.lang.pickling import Definition
 from polykern.runtime import backend, frontend
 from polykern.runtime.plans import Choice, Decline, Plan
+
+if TYPE_CHECKING:
+    from polykern.runtime.batching import Batched
 
 Planner = Callable[[Any, Target], Plan | Decline]
 GradientRule = Callable[..., Any]
@@ -23,6 +26,8 @@ _PlannerT = TypeVar("_PlannerT", bound=Planner)
 _RuleT = TypeVar("_RuleT", bound=GradientRule)
 
 REGISTRY: dict[str, Operator] = {}
+BUILT_IN: dict[str, Operator] = {}
+"""polykern's own operators, listed or not, under the names that exported programs know."""
 
 kernels.ON_REDEFINITION.append(frontend.forget_calls)
 
@@ -81,6 +86,7 @@ class Operator(Definition):
         self.dtypes = tuple(map(as_dtype, dtypes))
         self.autocast = autocast
         self.gradient_rule: GradientRule | None = None
+        self.batching_rule: Callable[[Batched], Any] | None = None
         self.saves: frozenset[str] | None = None
         self.zeros_for_unused = True
         self._declare = declare
@@ -93,6 +99,9 @@ class Operator(Definition):
         self._names = frozenset(self._positional)
         if listed:
             REGISTRY[self.name] = self
+        self.stored_name = self.name
+        if self.__module__.startswith("polykern.ops.") and "<locals>" not in self.__qualname__:
+            BUILT_IN[self.name] = self
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not self._names.isdisjoint(options):
@@ -111,12 +120,14 @@ class Operator(Definition):
             },
             "planners": [tuple(planner) for planner in self._planners],
             "gradient": (self.gradient_rule, self.saves, self.zeros_for_unused),
+            "batching": self.batching_rule,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Operator.__init__(self, state["declare"], **state["options"])
         self._planners = [_Registered(*planner) for planner in state["planners"]]
         self.gradient_rule, self.saves, self.zeros_for_unused = state["gradient"]
+        self.batching_rule = state.get("batching")
 
     def __repr__(self) -> str:
         return f"<polykern operator {self.name}>"
@@ -129,9 +140,9 @@ class Operator(Definition):
         """
         if not all(isinstance(kind, str) for kind in kinds):
             raise TypeError(f'write @{self.name}.planner("cpu") or @{self.name}.planner()')
-        known = [*backend.DEVICES, *dict.fromkeys(kind.model for kind in backend.DEVICES.values())]
-        if not set(kinds) <= set(known):
-            raise ValueError(f"{self.name}: a planner is for {', '.join(known)}, got {kinds}")
+        if not all(kind in MODELS or backend.kind_named(kind) for kind in kinds):
+            known = ", ".join([*backend.DEVICES, *MODELS, *backend.plugins()])
+            raise ValueError(f"{self.name}: a planner is for {known}, got {kinds}")
 
         def register(plan: _PlannerT) -> _PlannerT:
             new = _Registered(plan, kinds, general or not kinds)
@@ -167,6 +178,35 @@ class Operator(Definition):
 
         return register
 
+    def batching(self, rule: _RuleT) -> _RuleT:
+        """Register `rule(batched)`, which serves all the examples of a vmap in one call.
+
+        It returns what `batched.fold` does. Without a rule, or if it returns None, the operator
+        is called once for each example.
+        """
+        self.batching_rule = rule
+        return rule
+
+    def saved_among(self, arrays: Iterable[int]) -> list[int]:
+        """Of the arguments at these positions, those that the gradient rule reads."""
+        return [at for at in arrays if self.saves is None or self.argument_name(at) in self.saves]
+
+    def gradients(self, backward: Backward, of_outputs: Sequence[Any]) -> list[Any]:
+        """Run the gradient rule. Gives a gradient or None for each argument."""
+        if self.gradient_rule is None:
+            raise NotImplementedError(f"{self.name} has no gradient")
+        results, needed = self.gradient_rule(backward, *of_outputs), backward.needed
+        if not isinstance(results, tuple | list):
+            results = (results,)
+        # A rule may cover optional arguments that were left out, and omit trailing ones.
+        if len(results) > len(needed) and len(results) > len(self._positional):
+            raise ValueError(
+                f"{self.name}: the gradient rule must return at most one gradient for each of the "
+                f"{max(len(needed), len(self._positional))} arguments, got {len(results)}"
+            )
+        found = [result if need else None for result, need in zip(results, needed, strict=False)]
+        return found + [None] * (len(needed) - len(found))
+
     def declare(self, *arguments: View | Scalar | None, **options: Any) -> Any:
         """Run the declaration."""
         try:
@@ -185,8 +225,11 @@ class Operator(Definition):
     @property
     def devices(self) -> tuple[str, ...]:
         """The kinds of device that have a kernel, whether or not one is present."""
-        known = backend.DEVICES.items()
-        return tuple(name for name, kind in known if self._planners_for(name, kind.model))
+        return tuple(filter(self.serves, backend.kinds()))
+
+    def serves(self, device: str) -> bool:
+        kind = backend.kind_named(device)
+        return kind is not None and bool(self._planners_for(device, kind.model))
 
     def no_kernel(self, device: str) -> NoKernelError:
         have = ", ".join(self.devices) or "no device"
@@ -206,6 +249,8 @@ class Operator(Definition):
             plan = planner.plan(call, target)
             if isinstance(plan, Plan):
                 _check_launches(name, plan)
+                plan = plan.unless_refused(target)
+            if isinstance(plan, Plan):
                 return Choice(self.name, target, name, plan, tuple(declined), planner.general)
             if not isinstance(plan, Decline):
                 raise TypeError(f"planner {name} must return a Plan or a Decline, got {plan!r}")

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from polykern.core.errors import KernelError
 from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.core.views import View
+from polykern.ir.verifier import verify
 from polykern.lang.kernels import BoundKernel, Traced
 from polykern.lang.parallel import ITEMS_PER_CPU_TASK
 
@@ -33,11 +35,25 @@ class Launch:
     def over(cls, items: int, kernel: BoundKernel, target: Target) -> Launch:
         """The launch for a kernel that loops with `kl.each(items)`."""
         if target.model == "simt":
-            return cls(kernel, ceil_div(items, _THREADS_FOR_EACH), _THREADS_FOR_EACH)
+            threads = min(_THREADS_FOR_EACH, target.threads)
+            return cls(kernel, ceil_div(items, threads), threads)
         return cls(kernel, ceil_div(items, ITEMS_PER_CPU_TASK))
 
     def trace(self, target: Target) -> Traced:
         return self.kernel.trace(target, self.threads, self.tasks)
+
+    def refusal(self, target: Target) -> str | None:
+        """Why a plug-in's device cannot run this, if it cannot."""
+        if target.refusal is None or self.tasks <= 0:
+            return None
+        if self.threads > target.threads:
+            return f"it needs {self.threads} threads, and the device allows {target.threads}"
+        function = self.trace(target).function
+        try:
+            verify(function, target)
+        except KernelError as error:
+            return str(error)
+        return target.refusal(function)
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,12 @@ class Plan:
     @property
     def scratch_bytes(self) -> int:
         return sum(view.nbytes for view in self.scratch)
+
+    def unless_refused(self, target: Target) -> Plan | Decline:
+        for launch in self.launches:
+            if reason := launch.refusal(target):
+                return Decline(f"kernel {launch.kernel.kernel.name}: {reason}")
+        return self
 
 
 @dataclass(frozen=True)

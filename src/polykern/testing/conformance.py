@@ -60,7 +60,8 @@ def check(
         tolerance: For floats, the error allowed before the last rounding, as a fraction of the
             largest value (4e-6, or 1e-13 in float64). For integers, the difference allowed (0).
         nonfinite: Also put a NaN, and then an infinity, in each float array.
-        gradients: Also check the gradient of each positional float array. This needs PyTorch.
+        gradients: Also check the gradient of each positional float array. This needs PyTorch,
+            so it leaves out plug-in devices.
     """
     __tracebackhide__ = True
     if unknown := set(layouts) - set(LAYOUTS):
@@ -86,7 +87,7 @@ def check(
             for case in typical[:1] if _has_kernel(function, engine) else ():
                 with _naming(function, case, engine):
                     _compile_without_device(engine, function, case)
-                    if gradients:
+                    if gradients and not engine.plugin:
                         check_gradients(engine, function, reference, case)
     if not any(counts.values()):
         raise AssertionError("nothing was checked: there is no case, or no engine with a kernel")

@@ -27,13 +27,15 @@ class Engine:
 
     The names are "cpu"; "cpu:LEVEL" for one instruction set, such as "cpu:sse2"; "torch" for CPU
     tensors; "gpu"; and "interpreter:TARGET", where the target is a CPU level or a GPU such as
-    "sm_90". The interpreter needs no such device, and checks bounds, alignment and races.
+    "sm_90". The interpreter needs no such device, and checks bounds, alignment and races. A plug-in
+    device goes by its kind, as "opencl" or "opencl:1".
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.stand_in = None if name in ("cpu", *_TORCH_DEVICES) else _stand_in(name)
-        self.device = self.stand_in.target.device if self.stand_in else "cpu"
+        self.plugin = _plugin(name)
+        self.stand_in = None if self.plugin or name in ("cpu", *_TORCH_DEVICES) else _stand_in(name)
+        self.device = self.stand_in.target.device if self.stand_in else self.plugin or "cpu"
         self.device = _TORCH_DEVICES.get(name, self.device)
 
     def __repr__(self) -> str:
@@ -52,9 +54,17 @@ class Engine:
         """A NumPy array as the engine takes it, with the same strides where that is possible."""
         if not isinstance(array, np.ndarray):
             return array
+        if self.plugin:
+            number = int(self.name.partition(":")[2] or 0)
+            return backend.module_of(self.plugin).FRONTEND.place(array, number)
         if self.name in _TORCH_DEVICES:
             return to_torch(array, self.device)
         return array.copy(order="K") if self.device == "cuda" and _off_grid(array) else array
+
+
+def _plugin(name: str) -> str | None:
+    kind = re.sub(r":\d+$", "", name)
+    return kind if kind in backend.plugins() else None
 
 
 @functools.cache
@@ -92,7 +102,8 @@ def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
         return {name: map_arrays(convert, item) for name, item in value.items()}
     if type(value) in (tuple, list):
         return type(value)(map_arrays(convert, item) for item in value)
-    return convert(value) if isinstance(value, np.ndarray) or hasattr(value, "is_cuda") else value
+    is_array = hasattr(value, "is_cuda") or hasattr(value, "strides")
+    return convert(value) if is_array and not isinstance(value, type | np.generic) else value
 
 
 def _off_grid(array: NDArray) -> bool:

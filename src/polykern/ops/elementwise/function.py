@@ -163,7 +163,8 @@ class Elementwise(Definition):
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") and not isinstance(value, type | np.generic)
+    has_memory = hasattr(value, "__dlpack__") or hasattr(value, "strides")
+    return has_memory and not isinstance(value, type | np.generic)
 
 
 def _as_number(value: Any) -> Any:

@@ -69,7 +69,7 @@ def find_overlap(caller: str, front: Frontend, arguments: Sequence[Any], inputs:
 
 def _footprint(array: Any) -> _Footprint:
     if hasattr(array, "strides"):
-        return _measured(array.shape, array.strides, array.itemsize, 1)
+        return _measured(array.shape, array.strides, array.dtype.itemsize, 1)
     return _measured(array.shape, array.stride(), array.itemsize, array.itemsize)
 
 

@@ -65,7 +65,7 @@ def locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
         images = [as_array(image) for image in images]
     front = _frontend_of(images[0])
     try:
-        kinds = {(type(image), image.ndim, image.dtype, image.device) for image in images}
+        kinds = {(type(x), x.ndim, x.dtype, getattr(x, "device", None)) for x in images}
     except AttributeError:
         kinds = set()
     if len(kinds) != 1 or images[0].ndim != 3:
@@ -99,7 +99,7 @@ def _check_alike(front: Frontend, images: Sequence[Any]) -> None:
                 f"preprocess: image {number} must have shape (H, W, C), got {tuple(image.shape)}"
             )
         for error, name in ((TypeError, "dtype"), (ValueError, "device")):
-            if getattr(image, name) != getattr(first, name):
+            if getattr(image, name, None) != getattr(first, name, None):
                 raise error(
                     f"preprocess: the images must have one {name}, but image 0 has "
                     f"{getattr(first, name)} and image {number} has {getattr(image, name)}"
@@ -136,7 +136,9 @@ def _per_image(
     name: str, given: Any, count: int, shape: tuple[int, ...], kinds: str, what: str
 ) -> NDArray:
     rule = f"preprocess: {name} must be {what}, for all {count} images or for each"
-    if hasattr(given, "device") and not isinstance(given, np.ndarray | np.generic):
+    if (hasattr(given, "device") or hasattr(given, "strides")) and not isinstance(
+        given, np.ndarray | np.generic | memoryview
+    ):
         given = _frontend_of(given).to_host(given)
     try:
         values = np.asarray(given)
