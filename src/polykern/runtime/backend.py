@@ -166,13 +166,22 @@ class CompilingBackend(Backend):
         """What `load` gave for this function, compiling it if no cache has it."""
         if function not in self._loaded:
             with COMPILING:
-                key = cache.key(self.target.name, self.compiler, format_function(function))
+                key = self._key(function)
                 if key not in self._by_key:
                     code = self._code(function, key)
                     self.dump(function)
                     self._by_key[key] = self.load(function, code)
                 self._loaded[function] = self._by_key[key]
         return self._loaded[function]
+
+    def store(self, function: Function) -> str:
+        """Have the disk cache hold a kernel, without loading it. Returns its key."""
+        key = self._key(function)
+        self._code(function, key)
+        return key
+
+    def _key(self, function: Function) -> str:
+        return cache.key(self.target.name, self.compiler, format_function(function))
 
     def _code(self, function: Function, key: str) -> bytes:
         code = cache.read(key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from polykern.backends.cuda import driver, ptx
+from polykern.backends.cuda import driver, launches, ptx
 from polykern.backends.cuda.emitter import entry_name
 from polykern.backends.llvm import compiler
 from polykern.core.errors import DeviceError, NoKernelError
@@ -42,6 +42,10 @@ class CudaBackend(CompilingBackend):
 
     def load(self, function: Function, code: bytes) -> Any:
         return self._device.load(code, entry_name(function))
+
+    def native_launch(self, step: Step) -> tuple[Any, bytes]:
+        """For callers that launch with no Python: a C function, and the first of its two blocks."""
+        return launches.native(self._device.fixed(self.entry(step.function), step), step)
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         launchers = [self._device.launcher(self.entry(step.function), step) for step in steps]

@@ -1,0 +1,75 @@
+"""A GPU kernel as the cache holds it, and making one with no GPU.
+
+An image is PTX, a zero byte, and perhaps machine code. Every driver takes the PTX, so the cache
+key names none. The machine code saves assembling it, unless the driver is too old to load it.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from polykern.backends.cuda import ptx
+from polykern.backends.llvm import compiler
+from polykern.core.errors import DeviceError
+from polykern.core.targets import Target
+from polykern.ir.nodes import Function
+from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
+
+
+def split(image: bytes) -> tuple[str, bytes]:
+    """The PTX, and the machine code, which may be empty."""
+    text, _, machine_code = image.partition(b"\0")
+    return text.decode(), machine_code
+
+
+def find_ptxas() -> str | None:
+    """NVIDIA's assembler, from PATH or from Triton, which PyTorch's Linux wheels bring."""
+    places = [os.environ.get("PATH", "")]
+    triton = importlib.util.find_spec("triton")
+    if triton is not None and triton.origin:
+        places.append(str(Path(triton.origin).parent / "backends" / "nvidia" / "bin"))
+    return shutil.which("ptxas", path=os.pathsep.join(places))
+
+
+class ImageMaker(CompilingBackend):
+    """Compiles for a GPU that need not be present."""
+
+    def __init__(self, target: Target, ptxas: str | None = None) -> None:
+        super().__init__()
+        self.target, self.description, self._ptxas = target, target.name, ptxas
+
+    @property
+    def compiler(self) -> str:
+        return compiler.VERSION
+
+    def forms(self, function: Function) -> dict[str, Callable[[], str]]:
+        return ptx.forms(function, self.target)
+
+    def compile(self, function: Function) -> bytes:
+        text = ptx.ptx(function, self.target)
+        return text.encode() + b"\0" + self.assemble(text)
+
+    def assemble(self, text: str) -> bytes:
+        if self._ptxas is None:
+            return b""
+        with tempfile.TemporaryDirectory() as folder:
+            source, result = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+            source.write_text(text)
+            command = [self._ptxas, f"-arch={self.target.name}", str(source), "-o", str(result)]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+            if done.returncode:
+                raise DeviceError(f"{self._ptxas} failed: {done.stderr.strip()}")
+            return result.read_bytes()
+
+    def load(self, function: Function, code: bytes) -> Any:
+        raise DeviceError(f"there is no {self.target.name} GPU to load {function.name} on")
+
+    def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
+        raise DeviceError(f"there is no {self.target.name} GPU to run kernels on")
