@@ -40,15 +40,17 @@ def assert_close(actual, expected, dtype):
 
 
 def laid_out(values, layout):
-    """The same (N, C, H, W) values with other strides."""
+    """The same (N, C, *size) values with other strides."""
+    spatial = range(2, values.ndim)
     if layout == "reversed":
-        return np.ascontiguousarray(values[:, ::-1, :, ::-1])[:, ::-1, :, ::-1]
+        return np.ascontiguousarray(values[:, ::-1, ..., ::-1])[:, ::-1, ..., ::-1]
     if layout == "unaligned":
         return np.append(values.ravel()[:1], values)[1:].reshape(values.shape)
     if layout.endswith("slice"):
-        wider = np.pad(values, [(0, 0), (3, 2), (0, 0), (0, 0)], constant_values=np.nan)
+        wider = np.pad(values, [(0, 0), (3, 2), *[(0, 0)] * len(spatial)], constant_values=np.nan)
         return laid_out(wider, layout.replace(" slice", "s"))[:, 3:-2]
-    order = {"planes": (0, 1, 2, 3), "channels": (0, 2, 3, 1), "transposed": (0, 1, 3, 2)}[layout]
+    order = {"planes": (1, *spatial), "channels": (*spatial, 1), "transposed": (1, *spatial[::-1])}
+    order = 0, *order[layout]
     return np.ascontiguousarray(values.transpose(order)).transpose(np.argsort(order))
 
 
@@ -66,14 +68,14 @@ def make_layer(shape, kernel, dtype=f32, layouts=("planes", "planes"), multiplie
 def check_layer(
     engine, shape, kernel, dtype=f32, layouts=("planes",) * 2, multiplier=1, **geometry
 ):
-    """Checks every pass, and returns the planners' choices."""
+    """Checks every pass, at any rank and with any activation, and returns the planners' choices."""
     dy, x, weight, bias = make_layer(shape, kernel, dtype, layouts, multiplier, **geometry)
     choices = []
     with hooks.observe_calls(choices.append):
         y = engine(pk.depthwise_conv, x, weight, bias, **geometry)
         gradients = engine(pk.depthwise_conv_backward, dy, x, weight, bias, **geometry)
     assert_close(y, reference.convolve(x, weight, bias, **geometry), dtype)
-    for pair in zip(gradients, reference.gradients(dy, x, weight, **geometry), strict=True):
+    for pair in zip(gradients, reference.gradients(dy, x, weight, bias, **geometry), strict=True):
         assert_close(*pair, dtype)
     return choices
 

@@ -7,6 +7,8 @@ from .ops.depthwise.api import (
     depthwise_conv_backward,
     depthwise_conv_grad_input,
     depthwise_conv_grad_weight,
+    depthwise_conv_step,
+    depthwise_conv_step_backward,
     depthwise_conv_transpose,
     depthwise_conv_transpose_backward,
 )
@@ -40,6 +42,8 @@ __all__ = [
     "depthwise_conv_backward",
     "depthwise_conv_grad_input",
     "depthwise_conv_grad_weight",
+    "depthwise_conv_step",
+    "depthwise_conv_step_backward",
     "depthwise_conv_transpose",
     "depthwise_conv_transpose_backward",
     "elementwise",

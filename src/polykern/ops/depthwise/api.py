@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from polykern.ops.depthwise import transposed
+from polykern.ops.depthwise import step, transposed
 from polykern.ops.depthwise.op import activated, backward, forward, grad_input, grad_weight
 from polykern.runtime.frontend import dispatch
 
@@ -159,3 +159,51 @@ def depthwise_conv_transpose_backward(
     gradients: tuple[Array, Array, Array | None]
     gradients = transposed.backward(dy, x, weight, bias, geometry=geometry)
     return gradients
+
+
+def depthwise_conv_step(
+    x: Array,
+    state: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: Activation = None,
+    inplace: bool = False,
+) -> tuple[Array, Array]:
+    """One decoding step of a causal 1-D convolution: (y, the next state).
+
+    Starting from a state of zeros, successive steps give the columns of
+    `depthwise_conv(..., padding="causal")`.
+
+    Args:
+        x: (N, C), the newest input. Any strides.
+        state: (N, C, k - 1), the inputs before it, oldest first. Any strides. It has x's dtype,
+            or is float32 beside a 16-bit x.
+        weight: (C * M, 1, k). y is (N, C * M).
+        bias: (C * M,), or None.
+        activation: As for `depthwise_conv`.
+        inplace: Write the next state into `state`, and return that.
+    """
+    results: tuple[Array, Array]
+    if inplace is False:
+        results = dispatch(step.step, (x, state, weight, bias), {"activation": activation})
+    else:
+        results = step.in_place((x, state, weight, bias), activation, inplace)
+    return results
+
+
+def depthwise_conv_step_backward(
+    dy: Array,
+    dstate: Any,
+    x: Any,
+    state: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: Activation = None,
+) -> tuple[Array, Array, Array, Array | None]:
+    """The gradients of `depthwise_conv_step` for x, state, weight and bias, each like its array.
+
+    `dy` and `dstate` are those of its two results. `dstate` may be None, for zeros.
+    """
+    return step.checked_gradients(dy, dstate, (x, state, weight, bias), activation)

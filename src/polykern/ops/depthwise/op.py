@@ -25,15 +25,22 @@ from polykern.runtime.plans import Plan
 
 @operator(name="depthwise_conv", autocast="autocast")
 def forward(
-    x: View, weight: View, bias: View | None = None, *, autocast: Any = None, geometry: Geometry
+    x: View,
+    weight: View,
+    bias: View | None = None,
+    *,
+    autocast: Any = None,
+    geometry: Geometry,
+    contiguous: bool = False,
 ) -> Convolution:
-    """Its planners also serve `activated`, so they may be given an activation."""
+    """y has x's memory order, unless `contiguous`. The planners serve `activated` too."""
     caller = "depthwise_conv"
     check_dtypes(
         caller, {"x": x}, {"weight": weight, "bias": bias}, ("bias",), autocast is not None
     )
     layer = check_layer(caller, x.shape, weight.shape, bias, geometry)
-    y = View.dense("y", result_dtype(caller, x, autocast), layer.out_shape, x.order)
+    order = None if contiguous else x.order
+    y = View.dense("y", result_dtype(caller, x, autocast), layer.out_shape, order)
     return arrange(y, x, y, weight, bias, layer.axes, layer.channels_last)
 
 

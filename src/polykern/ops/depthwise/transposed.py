@@ -142,7 +142,7 @@ class _Steps:
         """It repeats along axes where `source` has size 1, and sums where `dest` has."""
         shape = tuple(m if n == 1 else n for n, m in zip(source.shape, dest.shape, strict=True))
         call = Application(dest, Formula.identity(source.dtype), (source,), shape, dest.order)
-        self._choices.append(evaluate.choose(call, self._target))
+        self._choices.append(replace(evaluate.choose(call, self._target), planner="copy_or_sum"))
 
     def scratch(self, name: str, dtype: DType, shape: Any, order: Any = None) -> View:
         self._scratch.append(View.dense(name, dtype, shape, order))

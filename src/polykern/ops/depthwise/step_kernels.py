@@ -1,0 +1,228 @@
+"""The kernels of one decoding step. Each reads a channel's history before it writes any of it.
+
+The tuned ones run vectors across channels. They see every array with its channels last.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two
+from polykern.core.targets import Target
+from polykern.core.views import View
+from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.step import Step, step
+from polykern.runtime.plans import Decline, Launch, Plan
+
+_MOST_WEIGHTS = 64
+_MOST_LANES = 256
+_CPU_BLOCK = 256
+_PRODUCTS_PER_CPU_TASK = 1 << 16
+_THREADS = 128
+_THREADS_PER_PROCESSOR = 512
+
+
+class Series(NamedTuple):
+    """How to reach the few values that each channel has in a state or a weight."""
+
+    length: int
+    packed: bool
+    """Whether they lie together, channel after channel. The array is then (rows, channels * length)
+    and moves in whole vectors; otherwise it is (rows, length, channels)."""
+
+    @classmethod
+    def of(cls, array: View, lanes: int) -> tuple[Series, View]:
+        """For an array of (rows, channels, length)."""
+        (rows, channels, length), (row, channel, _) = array.shape, array.strides
+        if channel == length and array.is_dense(2):
+            flat = array.restride((rows, channels * length), (row, 1))
+            return cls(length, True), flat.aligned(lanes * length)
+        return cls(length, False), array.permute(0, 2, 1).aligned(lanes)
+
+    def load(self, array: kl.In, row: kl.Index, channel: kl.Value, lanes: int) -> list[kl.Value]:
+        if not self.packed:
+            return [array.load(row, at, channel, lanes=lanes) for at in range(self.length)]
+        values = array.load(row, channel * self.length, lanes=lanes * self.length)
+        return [values[at :: self.length] for at in range(self.length)]
+
+    def store(
+        self, array: kl.Out, row: kl.Value, channel: kl.Value, values: Sequence[kl.Value]
+    ) -> None:
+        if self.packed:
+            array.store(row, channel * self.length, kl.interleave(values))
+        else:
+            for at, value in enumerate(values):
+                array.store(row, at, channel, value)
+
+
+class Tile(NamedTuple):
+    lanes: int
+    multiplier: int
+    state: Series
+    new_state: Series
+    weight: Series
+    activation: Activation | None
+
+
+class Arrays(NamedTuple):
+    x: Any
+    state: Any
+    weight: Any
+    bias: Any
+    """(multiplier, channels), or None."""
+    y: Any
+    """(batch, multiplier, channels)."""
+    new_state: Any
+    """None in place."""
+
+
+def _load_filter(arrays: Arrays, copy: int, channel: kl.Value, lanes: int, tile: Tile) -> Any:
+    """The bias, and then the taps."""
+    like, bias = arrays.y.dtype, arrays.bias
+    start = kl.zeros(like, lanes) if bias is None else bias.load(copy, channel, lanes=lanes)
+    return [
+        rounded(v, like) for v in (start, *tile.weight.load(arrays.weight, copy, channel, lanes))
+    ]
+
+
+def _advance(
+    arrays: Arrays,
+    row: kl.Value,
+    channel: kl.Value,
+    lanes: int,
+    filter_of: Callable[[int], Sequence[kl.Value]],
+    tile: Tile,
+) -> None:
+    x, state, _, _, y, new_state = arrays
+    window = [*tile.state.load(state, row, channel, lanes), x.load(row, channel, lanes=lanes)]
+    for copy in range(tile.multiplier):
+        total, *taps = filter_of(copy)
+        for value, tap in zip(window, taps, strict=True):
+            total = kl.fma(value.to(total.dtype), tap, total)
+        y.store(row, copy, channel, activate(tile.activation, total).to(y.dtype))
+    kept = [value.to(state.dtype) for value in window[1:]]
+    tile.new_state.store(new_state or state, row, channel, kept)
+
+
+@kl.kernel
+def step_threads(arrays: Arrays, *, tile: Tile) -> None:
+    """A thread takes one vector of channels in one row."""
+    batch, channels = arrays.x.shape
+    row, vector = kl.divmod(
+        kl.task_id() * kl.thread_count() + kl.thread_id(), channels // tile.lanes
+    )
+    channel, lanes = vector * tile.lanes, tile.lanes
+    with kl.when(row < batch):
+        filters = [_load_filter(arrays, m, channel, lanes, tile) for m in range(tile.multiplier)]
+        _advance(arrays, row, channel, lanes, filters.__getitem__, tile)
+
+
+@kl.kernel
+def step_blocks(arrays: Arrays, rows_per_task: kl.Value, *, tile: Tile) -> None:
+    """A task widens the filters of a block of channels once, and takes some rows through them."""
+    (batch, channels), values = arrays.x.shape, tile.weight.length + 1
+    band, block = kl.divmod(kl.task_id(), ceil_div(channels, _CPU_BLOCK))
+    first = block * _CPU_BLOCK
+    count = kl.minimum(channels - first, _CPU_BLOCK)
+    whole = count - count % tile.lanes
+    staged = kl.local(kl.compute_dtype(arrays.y.dtype), tile.multiplier, values, _CPU_BLOCK)
+
+    def across_block(visit: Callable[[kl.Value, int], None]) -> None:
+        for at in kl.loop(0, whole, tile.lanes):
+            visit(at, tile.lanes)
+        for at in kl.loop(whole, count):
+            visit(at, 1)
+
+    def stage(at: kl.Value, lanes: int) -> None:
+        for copy in range(tile.multiplier):
+            for place, value in enumerate(_load_filter(arrays, copy, first + at, lanes, tile)):
+                staged.store(copy, place, at, value)
+
+    def advance(row: kl.Value, at: kl.Value, lanes: int) -> None:
+        def filter_of(copy: int) -> list[kl.Value]:
+            return [staged.load(copy, place, at, lanes=lanes) for place in range(values)]
+
+        _advance(arrays, row, first + at, lanes, filter_of, tile)
+
+    across_block(stage)
+    for row in kl.loop(band * rows_per_task, kl.minimum((band + 1) * rows_per_task, batch)):
+        across_block(functools.partial(advance, row))
+
+
+@kl.kernel
+def general_step(arrays: Arrays, *, activation: Activation | None) -> None:
+    """Its state is (batch, channels, taps - 1), and its weight (multiplier, channels, taps)."""
+    x, state, weight, bias, y, new_state = arrays
+    real, (multiplier, _, taps), dest = kl.compute_dtype(y.dtype), weight.shape, new_state or state
+    for item in kl.each(math.prod(x.shape)):
+        row, channel = kl.unravel(item, *x.shape)
+        newest = x.load(row, channel)
+        for copy in kl.loop(multiplier):
+            total = kl.var(rounded(bias.load(copy, channel), y.dtype) if bias else kl.zeros(real))
+            for tap in kl.loop(taps):
+                older = state.load(row, channel, tap, mask=tap < taps - 1).to(real)
+                value = kl.where(tap < taps - 1, older, newest.to(real))
+                factor = rounded(weight.load(copy, channel, tap), y.dtype)
+                total.set(kl.fma(value, factor, total.get()))
+            y.store(row, copy, channel, activate(activation, total.get()).to(y.dtype))
+        for place in kl.loop(taps - 2):
+            dest.store(row, channel, place, state.load(row, channel, place + 1))
+        dest.store(row, channel, taps - 2, newest.to(dest.dtype), mask=taps > 1)
+
+
+def _by_copy(call: Step) -> Arrays:
+    (y, new_state), split = call.outputs, (call.x.shape[1], call.multiplier)
+    weight = call.weight.split(0, *split).permute(1, 0, 3)
+    bias = call.bias and call.bias.split(0, *split).permute(1, 0)
+    y = y.split(1, *split).permute(0, 2, 1)
+    return Arrays(call.x, call.state, weight, bias, y, new_state if new_state.is_new else None)
+
+
+def _vectorised(call: Step, lanes: int) -> tuple[Arrays, Tile] | Decline:
+    if call.taps == 1 or call.taps * call.multiplier > _MOST_WEIGHTS:
+        return Decline(f"takes two taps or more, and up to {_MOST_WEIGHTS} weights a channel")
+    x, state, weight, bias, y, new_state = _by_copy(call)
+    (old, state), (new, dest), (taps, weight) = (
+        Series.of(array, lanes) for array in (state, new_state or state, weight)
+    )
+    x, y, bias = (array and array.aligned(lanes) for array in (x, y, bias))
+    arrays = Arrays(x, state, weight, bias, y, new_state and dest)
+    return arrays, Tile(lanes, call.multiplier, old, new, taps, call.activation)
+
+
+@step.planner("simd")
+def channel_vector_step(call: Step, target: Target) -> Plan | Decline:
+    lanes = target.lanes(kl.compute_dtype(call.x.dtype))
+    chosen = _vectorised(call, min(lanes, floor_power_of_two(max(_MOST_LANES // call.taps, 1))))
+    if isinstance(chosen, Decline):
+        return chosen
+    (arrays, tile), (batch, channels) = chosen, call.x.shape
+    blocks = ceil_div(channels, _CPU_BLOCK)
+    tasks = call.outputs[0].size * call.taps // _PRODUCTS_PER_CPU_TASK
+    rows_per_task = ceil_div(batch, clamp(tasks // blocks, 1, batch))
+    kernel = step_blocks(arrays, rows_per_task, tile=tile)
+    return Plan([Launch(kernel, ceil_div(batch, rows_per_task) * blocks)])
+
+
+@step.planner("simt")
+def thread_step(call: Step, target: Target) -> Plan | Decline:
+    """Threads take several channels only once there are enough to fill the GPU."""
+    spare = call.x.size // (target.processors * _THREADS_PER_PROCESSOR)
+    widest = min(target.lanes(call.x.dtype), _MOST_WEIGHTS // (call.taps * call.multiplier))
+    lanes = math.gcd(floor_power_of_two(clamp(spare, 1, max(widest, 1))), call.x.shape[1])
+    chosen = _vectorised(call, lanes)
+    if isinstance(chosen, Decline):
+        return chosen
+    kernel = step_threads(chosen[0], tile=chosen[1])
+    return Plan([Launch(kernel, ceil_div(call.x.size // lanes, _THREADS), _THREADS)])
+
+
+@step.planner()
+def any_step(call: Step, target: Target) -> Plan:
+    kernel = general_step(_by_copy(call), activation=call.activation)
+    return Plan([Launch.over(call.x.size, kernel, target)])
