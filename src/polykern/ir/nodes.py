@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from polykern.core.dtypes import DType
 from polykern.core.targets import Model
 
 Holder = Literal["value", "variable", "global", "local"]
+
+LOCAL_ALIGNMENT = 64
 
 
 class Type(NamedTuple):
@@ -78,6 +81,16 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<function {self.name}>"
+
+    @cached_property
+    def local_bytes(self) -> int:
+        return sum(local_bytes(node) for node in walk(self.body) if node.op == "local")
+
+
+def local_bytes(node: Node) -> int:
+    """The size of a "local" node's array, with the padding after it."""
+    size: int = node.attr[1] * node.type.dtype.itemsize
+    return size + -size % (LOCAL_ALIGNMENT if size > LOCAL_ALIGNMENT else 16)
 
 
 def walk(region: list[Node]) -> Iterator[Node]:

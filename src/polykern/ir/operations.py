@@ -38,6 +38,8 @@ class Operation:
     regions: int = 0
     model: str | None = None
     """The one execution model that has this operation, if both do not."""
+    feature: str | None = None
+    """What a GPU must list in `Target.features` to have this operation."""
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -185,6 +187,35 @@ def _exchange(types: Types, attr: None) -> Type:
     return value
 
 
+def _load_matrices(types: Types, attr: tuple[int, bool]) -> Type:
+    dtype = _pointee(types[0])
+    _require(types[0].holder == "local" and dtype.itemsize == 2, "needs a 16-bit local array")
+    _require(attr[0] in (1, 2, 4), "loads 1, 2 or 4 blocks")
+    return Type(dtype, 2 * attr[0])
+
+
+def _mma(types: Types, attr: None) -> Type:
+    left = _values(types)
+    _require(left.dtype.is_half and left.lanes in (4, 8), "needs 4 or 8 16-bit floats on the left")
+    rest = [Type(left.dtype, left.lanes // 2), Type(f32, 4)]
+    _require(list(types[1:]) == rest, f"needs {rest[0]} on the right, and {rest[1]} to add")
+    return rest[1]
+
+
+def _copy(types: Types, lanes: int) -> Type:
+    dtype = _pointee(types[0])
+    ends = [Type(dtype, 1, "local"), Type(dtype, 1, "global")]
+    _require(list(types[:2]) == ends, "goes to a local array from an argument of its dtype")
+    _require(list(types[2:]) in ([], [_BOOL]), "needs one bool as its mask")
+    _require(lanes * dtype.itemsize in (4, 8, 16), "moves 4, 8 or 16 bytes")
+    return NOTHING
+
+
+def _wait(types: Types, pending: int) -> Type:
+    _require(isinstance(pending, int) and pending >= 0, "needs a compile-time count of groups")
+    return NOTHING
+
+
 def _statement(types: Types, attr: None) -> Type:
     return NOTHING
 
@@ -216,7 +247,7 @@ OPERATIONS: dict[str, Operation] = {
     # Lanes that a mask or count leaves out are not touched, and load as zero.
     "load": Operation(lambda types, access: _accessed(types[0], types[1:], access), pure=False),
     "store": Operation(_store, pure=False),
-    "prefetch": Operation(_prefetch, pure=False, model="simd"),
+    "prefetch": Operation(_prefetch, pure=False, feature="prefetch"),
     # keeps the computation of its operand ahead of later instructions
     "settle": Operation(_settle, pure=False, model="simd"),
     "atomic": Operation(_atomic, pure=False),
@@ -233,6 +264,14 @@ OPERATIONS: dict[str, Operation] = {
     "thread_id": Operation(_declared, model="simt"),
     "barrier": Operation(_statement, pure=False, model="simt"),
     "exchange": Operation(_exchange, pure=False, model="simt"),
+    # attr (8x8 blocks, whether each is transposed)
+    "load_matrices": Operation(_load_matrices, pure=False, model="simt", feature="matrices"),
+    "mma": Operation(_mma, pure=False, model="simt", feature="matrices"),
+    # operands: where to, where from, and perhaps a mask that writes zeros if false; attr: lanes
+    "copy": Operation(_copy, pure=False, model="simt", feature="copies"),
+    "commit_copies": Operation(_statement, pure=False, model="simt", feature="copies"),
+    # attr: how many of the latest groups may stay in flight
+    "wait_for_copies": Operation(_wait, pure=False, model="simt", feature="copies"),
 }
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from polykern.core.dtypes import bf16, f16, f32
 from polykern.core.errors import KernelError
 from polykern.core.targets import MAX_THREADS, Target
-from polykern.ir.nodes import Function, Node, walk
+from polykern.ir.nodes import Function, Node
 from polykern.ir.operations import OPERATIONS, result_type
-
-LOCAL_ALIGNMENT = 64
 
 
 def verify(function: Function, target: Target) -> None:
@@ -20,17 +18,12 @@ def verify(function: Function, target: Target) -> None:
             f"but {target.name} runs {target.model} kernels of 1 to {most_threads}"
         )
     _verify_region(function.body, set(function.params), "", target)
-    local = sum(_local_bytes(node) for node in walk(function.body) if node.op == "local")
-    if local > target.local_bytes:
+    most_bytes = max(target.local_bytes, target.most_local_bytes)
+    if function.local_bytes > most_bytes:
         raise KernelError(
-            f"{function.name} takes {local} bytes of local memory, "
-            f"but {target.name} allows {target.local_bytes}"
+            f"{function.name} takes {function.local_bytes} bytes of local memory, "
+            f"but {target.name} allows {most_bytes}"
         )
-
-
-def _local_bytes(node: Node) -> int:
-    size: int = node.attr[1] * node.type.dtype.itemsize
-    return size + -size % (LOCAL_ALIGNMENT if size > LOCAL_ALIGNMENT else 16)
 
 
 def _verify_region(region: list[Node], outer: set[Node], parent: str, target: Target) -> None:
@@ -53,6 +46,9 @@ def _verify_node(node: Node, visible: set[Node], parent: str, target: Target) ->
         raise KernelError(f"{node.op} does not yield {node.type}")
     if len(node.regions) != OPERATIONS[node.op].regions:
         raise KernelError(f"{node.op} has {len(node.regions)} regions")
+    feature = OPERATIONS[node.op].feature
+    if feature and target.model == "simt" and feature not in target.features:
+        raise KernelError(f"{node.op} needs the feature {feature!r}, which {target.name} lacks")
     if node.op == "leave_unless" and parent != "repeat":
         raise KernelError("leave_unless must lie directly inside repeat")
     if node.op in ("load", "store") and target.model == "simt":

@@ -36,8 +36,10 @@ from polykern.lang.arithmetic import (
     within,
 )
 from polykern.lang.control import Span, Variable, loop, loop_while, otherwise, spans, var, when
+from polykern.lang.copies import commit_copies, copy_async, wait_for_copies
 from polykern.lang.exponentials import erf, exp, exp2, expm1, log, log1p, log2, sigmoid, tanh
 from polykern.lang.kernels import kernel
+from polykern.lang.matrices import load_matrices, mma
 from polykern.lang.memory import Array, In, Out, array_at, local
 from polykern.lang.parallel import (
     barrier,
@@ -75,9 +77,11 @@ __all__ = [
     "boolean",
     "ceil",
     "clamp",
+    "commit_copies",
     "compute_dtype",
     "concat",
     "constant",
+    "copy_async",
     "copysign",
     "cos",
     "divmod",
@@ -102,6 +106,7 @@ __all__ = [
     "isinf",
     "isnan",
     "kernel",
+    "load_matrices",
     "local",
     "log",
     "log1p",
@@ -110,6 +115,7 @@ __all__ = [
     "loop_while",
     "maximum",
     "minimum",
+    "mma",
     "otherwise",
     "philox",
     "pow",
@@ -138,6 +144,7 @@ __all__ = [
     "unravel",
     "var",
     "vector",
+    "wait_for_copies",
     "warp_reduce",
     "when",
     "where",

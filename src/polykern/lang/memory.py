@@ -74,6 +74,20 @@ class Array(Holder):
         shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))
         return Array(self._pointer, shape, strides, self._vector * (axes[-1] == self.ndim - 1) or 1)
 
+    def restride(self, shape: Sequence[Index], strides: Sequence[Index], aligned: int = 1) -> Array:
+        """Other axes from the same origin. `aligned` makes the same promise as `View.aligned`."""
+        return Array(self._pointer, tuple(shape), tuple(strides), aligned)
+
+    def pointer(self, *indices: Index) -> Node:
+        """An element's address, for the language's own instructions."""
+        self._check_rank(indices)
+        return self._address(indices)
+
+    def access_lanes(self, lanes: int) -> int:
+        """How many lanes of a vector one of a GPU's accesses takes."""
+        stride = self.strides[-1] if self.strides else 0
+        return math.gcd(lanes, self._vector) if isinstance(stride, int) and stride == 1 else 1
+
     def load(
         self,
         *indices: Position,
@@ -109,17 +123,18 @@ class Array(Holder):
             lane += access.lanes
 
     def prefetch(self, *indices: Index) -> None:
-        """Ask a CPU to start fetching this element's cache line. Any index is safe."""
-        if current().target.model == "simd":
+        """Start fetching this element's cache line, where the target can. Any index is safe."""
+        target = current().target
+        in_argument = self._pointer.type.holder == "global"
+        if target.model == "simd" or (in_argument and "prefetch" in target.features):
             current().emit("prefetch", self._address(indices))
 
     def atomic(self, kind: str, *indices_and_value: Any) -> Value:
         """Combine an integer into an element by "add", "min" or "max", and return the old one."""
-        self._check_rank(indices_and_value[:-1])
         tracer = current()
         value = as_value(indices_and_value[-1], self.dtype)
         tracer.function.written.add(self._pointer.root)
-        at = self._address(indices_and_value[:-1])
+        at = self.pointer(*indices_and_value[:-1])
         return Value(tracer.emit("atomic", at, value.node, attr=kind))
 
     def _check_rank(self, indices: Sequence[Position]) -> None:
@@ -173,7 +188,7 @@ class Array(Holder):
             return [(origin._pointer, [count], Access(span.lanes, 1, False, True))], span
         width = 1
         if whole and span.length is None:
-            width = math.gcd(span.lanes, self._vector) if on_gpu else span.lanes
+            width = self.access_lanes(span.lanes) if on_gpu else span.lanes
         pieces = []
         for lane in range(0, span.lanes, width):
             guard = lane_of(mask, lane) & (span.length is None or lane < span.length)

@@ -10,9 +10,8 @@ from __future__ import annotations
 from polykern.backends.llvm.emitter import Emitter, Operand, overload, stored_type, vector_of
 from polykern.core.dtypes import DType, f32, f64
 from polykern.core.integers import floor_power_of_two
-from polykern.ir.nodes import Node
+from polykern.ir.nodes import LOCAL_ALIGNMENT, Node
 from polykern.ir.operations import MAX_LANES
-from polykern.ir.verifier import LOCAL_ALIGNMENT
 
 ENTRY = "polykern_kernel"
 HEADER_SLOTS = 3

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from polykern.backends.cuda import launches
+from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.core.errors import DeviceError
 from polykern.runtime.backend import Runner, Step
 
@@ -39,12 +40,6 @@ def checked(name: str, *arguments: Any) -> Any:
     if status:
         raise DeviceError(f"{name} failed: {status.name}")
     return results[0] if len(results) == 1 else results
-
-
-def copy_to_host(destination: int, source: int, size: int, stream: int) -> bool:
-    """Copy after a stream's work, and wait. It fails on a thread that has no context yet."""
-    (status,) = api().cuMemcpyDtoHAsync(destination, source, size, stream)
-    return not status and not api().cuStreamSynchronize(stream)[0]
 
 
 class Device:
@@ -98,8 +93,14 @@ class Device:
             reason = api().CUresult(status).name
             raise DeviceError(f"launching {step.function.name} failed: {reason}")
 
-        fixed = launches.Fixed(*_launch_functions(), int(self._context), int(kernel))
-        return launches.launcher(fixed, step, fail)
+        return launches.launcher(self.fixed(kernel, step), step, fail)
+
+    def fixed(self, kernel: Any, step: Step) -> launches.Fixed:
+        if size := dynamic_bytes(step.function):
+            limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            with self.current():
+                checked("cuFuncSetAttribute", kernel, limit, size)
+        return launches.Fixed(*_launch_functions(), int(self._context), int(kernel))
 
 
 @functools.cache

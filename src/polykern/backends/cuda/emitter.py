@@ -6,10 +6,12 @@ import re
 from collections.abc import Sequence
 
 from polykern.backends.llvm.emitter import Emitter, Operand, stored_type, vector_of
-from polykern.core.dtypes import f32
-from polykern.ir.nodes import Function, Node, Type
+from polykern.core.dtypes import bf16, f32
+from polykern.core.targets import Target
+from polykern.ir.nodes import Function, Node, Type, local_bytes
 
 _REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr addrspace(1)": "l"}
+_MOST_STATIC_BYTES = 48 << 10
 
 _MODULE = """\
 {declarations}
@@ -34,7 +36,19 @@ def entry_name(function: Function) -> str:
     return "polykern_" + re.sub(r"[^A-Za-z0-9]", "_", function.name)[:64]
 
 
+def dynamic_bytes(function: Function) -> int:
+    """The shared memory that a launch must ask for, because it is more than code may declare."""
+    size = function.local_bytes
+    return size if size > _MOST_STATIC_BYTES else 0
+
+
 class CudaEmitter(Emitter):
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function, target)
+        self._is_dynamic = bool(dynamic_bytes(function))
+        self._bytes_placed = 0
+        self._registers: dict[Node, list[Operand]] = {}
+
     def module(self) -> str:
         slots = [Operand("i64", f"%param{i}") for i in range(len(self.function.params))]
         self.emit_params(slots)
@@ -62,11 +76,12 @@ class CudaEmitter(Emitter):
         *,
         ordered: bool = False,
         tied: bool = False,
+        warp: bool = False,
     ) -> list[Operand]:
         """Inline PTX, whose $n count the results and then the operands.
 
         `ordered` keeps its place among memory accesses. With `tied`, the last operand is the
-        first result's value on entry.
+        first result's value on entry. With `warp`, all of a warp's threads run it together.
         """
         constraints = [f"={_REGISTERS[result]}" for result in results]
         constraints += [_REGISTERS[operand.type] for operand in operands]
@@ -76,7 +91,7 @@ class CudaEmitter(Emitter):
         call = (
             f'call {returned} asm {"sideeffect" if ordered else ""} "{text}", '
             f'"{",".join(constraints + ["~{memory}"] * ordered)}"({", ".join(map(str, operands))})'
-            f"{'' if ordered else ' nounwind willreturn memory(none)'}"
+            f"{'' if ordered else ' nounwind willreturn memory(none)'}{' convergent' * warp}"
         )
         if not results:
             self.do(call)
@@ -105,7 +120,73 @@ class CudaEmitter(Emitter):
         moved = self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", whole_warp, word, lane, last_lane)
         return self.cast("bitcast", moved, value.type)
 
+    def _split(self, node: Node, register: str) -> list[Operand]:
+        """A vector's 32-bit parts. Those of the matrix instructions' results are already known."""
+        if node in self._registers:
+            return self._registers[node]
+        count = node.type.lanes * node.type.dtype.itemsize // 4
+        whole = self.cast("bitcast", self.values[node], vector_of(register, count))
+        return self.scatter(register, whole, count)
+
+    def _joined(self, node: Node, registers: list[Operand]) -> Operand:
+        self._registers[node] = registers
+        whole = self.gather(registers[0].type, registers)
+        return self.cast("bitcast", whole, self.type_of(node.type))
+
+    def _address(self, pointer: Node) -> tuple[Operand, int]:
+        """A register for inline PTX, and an offset in bytes for the instruction to hold."""
+        if pointer.type.holder == "global":
+            return self.values[pointer], 0
+        offset = 0
+        while pointer.op == "offset" and pointer.args[1].op == "const":
+            offset += pointer.args[1].attr[1] * pointer.type.dtype.itemsize
+            pointer = pointer.args[0]
+        return self.cast("ptrtoint", self.values[pointer], "i32"), offset
+
+    def emit_load_matrices(self, node: Node, pointer: Operand) -> Operand:
+        (count, transposed), (base, offset) = node.attr, self._address(node.args[0])
+        name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+        text = f"{name} {_list(0, count)}, [${count}+{offset}];"
+        return self._joined(node, self.ptx(text, ["i32"] * count, [base], ordered=True, warp=True))
+
+    def emit_mma(self, node: Node, *operands: Operand) -> Operand:
+        left, right, addend = map(self._split, node.args, ("i32", "i32", "float"))
+        half = "bf16" if node.args[0].type.dtype is bf16 else "f16"
+        name = f"mma.sync.aligned.m16n8k{4 * len(left)}.row.col.f32.{half}.{half}.f32"
+        sizes = [4, len(left), len(right), 4]
+        text = f"{name} {', '.join(_list(sum(sizes[:i]), n) for i, n in enumerate(sizes))};"
+        return self._joined(node, self.ptx(text, ["float"] * 4, left + right + addend, warp=True))
+
+    def emit_copy(
+        self, node: Node, dest: Operand, source: Operand, guard: Operand | None = None
+    ) -> None:
+        size, (base, offset) = (
+            node.attr * node.args[0].type.dtype.itemsize,
+            self._address(node.args[0]),
+        )
+        # Only whole 16 bytes may go round the first-level cache.
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0+{offset}], [$1], {size}"
+        if guard is None:
+            self.ptx(f"{text};", [], [base, source], ordered=True)
+        else:
+            read = self.assign("i32", f"select {guard}, i32 {size}, i32 0")
+            self.ptx(f"{text}, $2;", [], [base, source, read], ordered=True)
+
+    def emit_commit_copies(self, node: Node) -> None:
+        self.ptx("cp.async.commit_group;", [], [], ordered=True)
+
+    def emit_wait_for_copies(self, node: Node) -> None:
+        self.ptx(f"cp.async.wait_group {node.attr};", [], [], ordered=True)
+
+    def emit_prefetch(self, node: Node, pointer: Operand) -> None:
+        self.ptx("prefetch.global.L2 [$0];", [], [pointer], ordered=True)
+
     def emit_local(self, node: Node) -> Operand:
+        if self._is_dynamic:
+            self.declarations["@dynamic = external addrspace(3) global [0 x i8], align 16"] = None
+            start, self._bytes_placed = self._bytes_placed, self._bytes_placed + local_bytes(node)
+            pointer = self.pointer_type("local")
+            return self.assign(pointer, f"getelementptr i8, {pointer} @dynamic, i32 {start}")
         name, held = self.fresh("@shared"), f"[{node.attr[1]} x {stored_type(node.type.dtype)}]"
         self.declarations[f"{name} = internal addrspace(3) global {held} undef, align 16"] = None
         return Operand(self.pointer_type("local"), name)
@@ -150,17 +231,13 @@ class CudaEmitter(Emitter):
         load = f"load {vector_of(word, words)}, {pointer}, align {size}"
         if guard is None:
             loaded = self.assign(vector_of(word, words), load + ", !invariant.load !1" * read_only)
-        elif node.args[0].type.holder == "local":
-            slot = self.emit_variable(node, Operand(vector_of(word, words), "zeroinitializer"))
-            with self.only_if(guard):
-                self.emit_set(node, slot, self.assign(vector_of(word, words), load))
-            loaded = self.assign(vector_of(word, words), f"load {vector_of(word, words)}, {slot}")
         else:
             register = "i16" if word == "i8" else word
             clear = "".join(f"mov.b{register[1:]} ${i}, 0; " for i in range(words))
-            access = f"ld.global{'.nc' * read_only}{_shape(word, words)} {_braces(0, words)}"
-            text = f"{clear}@${words + 1} {access}, [${words}];"
-            parts = self.ptx(text, [register] * words, [pointer, guard], ordered=not read_only)
+            access = f"ld.{_space(node)}{'.nc' * read_only}{_shape(word, words)}"
+            base, offset = self._address(node.args[0])
+            text = f"{clear}@${words + 1} {access} {_braces(0, words)}, [${words}+{offset}];"
+            parts = self.ptx(text, [register] * words, [base, guard], ordered=not read_only)
             loaded = self.gather(word, [self.cast("trunc", part, word) for part in parts])
         return self.cast("bitcast", loaded, held)
 
@@ -170,14 +247,12 @@ class CudaEmitter(Emitter):
         store = f"store {value}, {pointer}, align {node.attr.alignment}"
         if guard is None:
             self.do(store)
-        elif node.args[0].type.holder == "local":
-            with self.only_if(guard):
-                self.do(store)
         else:
             register = "i16" if word == "i8" else word
             parts = [self.cast("zext", part, register) for part in self.scatter(word, value, words)]
-            text = f"@$1 st.global{_shape(word, words)} [$0], {_braces(2, words)};"
-            self.ptx(text, [], [pointer, guard, *parts], ordered=True)
+            base, offset = self._address(node.args[0])
+            text = f"@$1 st.{_space(node)}{_shape(word, words)} [$0+{offset}], {_braces(2, words)};"
+            self.ptx(text, [], [base, guard, *parts], ordered=True)
 
     def widen_bfloat16(self, half: Operand, lanes: int) -> Operand:
         """A pair fills a register, and each half is one shift or one mask away from a float."""
@@ -214,6 +289,13 @@ def _shape(word: str, words: int) -> str:
     return f"{f'.v{words}' if words > 1 else ''}.u{word[1:]}"
 
 
+def _space(access: Node) -> str:
+    return "shared" if access.args[0].type.holder == "local" else "global"
+
+
+def _list(first: int, count: int) -> str:
+    return f"{{{', '.join(f'${first + i}' for i in range(count))}}}"
+
+
 def _braces(first: int, count: int) -> str:
-    names = ", ".join(f"${first + i}" for i in range(count))
-    return names if count == 1 else f"{{{names}}}"
+    return f"${first}" if count == 1 else _list(first, count)

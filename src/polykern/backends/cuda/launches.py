@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.backends.llvm import compiler, linker
 from polykern.runtime.backend import Runner, Step
 
@@ -32,7 +33,8 @@ class Fixed(NamedTuple):
     kernel: int
 
 
-_SLOTS = [*dict.fromkeys(Fixed._fields, "ptr").items(), ("blocks", "i32"), ("threads", "i32")]
+_SIZES = ("blocks", "threads", "shared")
+_SLOTS = [*dict.fromkeys(Fixed._fields, "ptr").items(), *dict.fromkeys(_SIZES, "i32").items()]
 _LOADS = "\n".join(
     f"  %{name}.slot = getelementptr i64, ptr %fixed, i64 {place}\n"
     f"  %{name} = load {held}, ptr %{name}.slot"
@@ -63,7 +65,7 @@ push:
   br label %launch
 launch:
   %status = call i32 %launch_kernel(ptr %kernel, i32 %blocks, i32 1, i32 1, i32 %threads, i32 1,
-                                    i32 1, i32 0, ptr %stream, ptr null, ptr %extra)
+                                    i32 1, i32 %shared, ptr %stream, ptr null, ptr %extra)
   br i1 %foreign, label %pop, label %done
 pop:
   call i32 %pop_context(ptr %held)
@@ -81,13 +83,18 @@ def _native_launch() -> Callable[[bytes, bytes], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int)(linker.link(code, "polykern_launch"))
 
 
-def launcher(fixed: Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
-    """`fail` is given the driver's status, unless that is success."""
+def native(fixed: Fixed, step: Step) -> tuple[Callable[[bytes, bytes], int], bytes]:
+    """The native function that launches a step, and its first block."""
     function = step.function
     if step.tasks > _MOST_BLOCKS:
         raise ValueError(f"{function.name} needs {step.tasks} blocks; a GPU takes {_MOST_BLOCKS}")
-    header = struct.pack("9Q", *fixed, step.tasks, function.threads, 8 * len(function.params))
-    (pack, pick, numbers), launch = step.packing("Q"), _native_launch()
+    sizes = step.tasks, function.threads, dynamic_bytes(function), 8 * len(function.params)
+    return _native_launch(), struct.pack("10Q", *fixed, *sizes)
+
+
+def launcher(fixed: Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
+    """`fail` is given the driver's status, unless that is success."""
+    (pack, pick, numbers), (launch, header) = step.packing("Q"), native(fixed, step)
 
     def run(values: list[Any], stream: int) -> None:
         if status := launch(header, pack(stream, *pick(values)) + numbers):

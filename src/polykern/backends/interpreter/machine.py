@@ -7,16 +7,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polykern.backends.interpreter import matrices
 from polykern.backends.interpreter.arithmetic import PURE, Rows
 from polykern.backends.interpreter.memory import AddressedSpace, LocalSpace, Space, Touch
+from polykern.core.dtypes import DType
 from polykern.core.errors import KernelError
 from polykern.core.targets import WARP
-from polykern.ir.nodes import Function, Node
+from polykern.ir.nodes import Access, Function, Node
 
 
 class Pointer(NamedTuple):
     space: Space
     offsets: Rows
+
+
+class _Copy(NamedTuple):
+    """Elements on their way to local memory, and the group of copies that each belongs to."""
+
+    space: Space
+    touch: Touch
+    values: Rows
+    groups: Rows
+
+    def part(self, chosen: Rows) -> _Copy:
+        touch = Touch(*(column[chosen] for column in self.touch))
+        return _Copy(self.space, touch, self.values[chosen], self.groups[chosen])
 
 
 class _LocatedError(KernelError):
@@ -33,6 +48,8 @@ class Machine:
         self._phases = np.zeros(len(self._rows), np.int64)
         self._values: dict[Node, Any] = dict(zip(function.params, params, strict=True))
         self._active = np.ones(len(self._rows), bool)
+        self._copies: list[_Copy] = []
+        self._committed = np.zeros(len(self._rows), np.int64)
 
     def run(self) -> None:
         try:
@@ -62,6 +79,9 @@ class Machine:
     def _column(self, value: Rows) -> Rows:
         """A scalar, with an entry for every thread."""
         return np.broadcast_to(value[:, 0], self._rows.shape)
+
+    def _for_every_thread(self, value: Rows) -> Rows:
+        return np.broadcast_to(value, (len(self._rows), value.shape[1]))
 
     def run_task_id(self, node: Node) -> Rows:
         tasks = (self._first_thread + self._rows) // self._threads
@@ -109,10 +129,32 @@ class Machine:
         self._require_together(self._threads, "only some of a task's threads reach this barrier")
         self._phases = self._phases + self._active
 
-    def run_exchange(self, node: Node, value: Rows, lane: Rows) -> Rows:
+    def _require_warps(self, node: Node) -> None:
         if self._threads % WARP:
-            raise KernelError(f"an exchange needs whole warps, not {self._threads} threads")
-        self._require_together(WARP, "only some of a warp's threads reach this exchange")
+            raise KernelError(f"this {node.op} needs whole warps, not {self._threads} threads")
+        self._require_together(WARP, f"only some of a warp's threads reach this {node.op}")
+
+    def run_mma(self, node: Node, *operands: Rows) -> Rows:
+        self._require_warps(node)
+        return matrices.multiply(*map(self._for_every_thread, operands))
+
+    def run_load_matrices(self, node: Node, pointer: Pointer) -> Rows:
+        self._require_warps(node)
+        (threads,) = self._active.nonzero()
+        givers, columns = matrices.block_elements(*node.attr)
+        starts = self._column(pointer.offsets)[threads].reshape(-1, WARP)[:, givers]
+        if (starts % 8).any():
+            raise KernelError(
+                f"a matrix's row is misaligned, at offset {starts[starts % 8 > 0][0]}"
+            )
+        rows = threads.repeat(node.type.lanes)
+        touch = self._touch(pointer, rows, 0)._replace(offsets=(starts + columns).ravel())
+        loaded = np.zeros((len(self._rows), node.type.lanes), node.type.dtype.numpy)
+        loaded[threads] = pointer.space.read(touch).reshape(len(threads), -1)
+        return loaded
+
+    def run_exchange(self, node: Node, value: Rows, lane: Rows) -> Rows:
+        self._require_warps(node)
         sources = self._rows // WARP * WARP + self._column(lane) % WARP
         return np.asarray(self._column(value)[sources, None])
 
@@ -137,9 +179,8 @@ class Machine:
         offsets = self._column(pointer.offsets)[rows] + lanes
         return Touch(offsets, self._first_thread + rows, rows, self._phases[rows])
 
-    def _access(self, node: Node, pointer: Pointer, guard: Rows | None) -> tuple[Touch, Rows]:
+    def _access(self, access: Access, pointer: Pointer, guard: Rows | None) -> tuple[Touch, Rows]:
         """The elements that a load or store touches, and the lane of each."""
-        access = node.attr
         touched = self._active[:, None] & np.ones(access.lanes, bool)
         if guard is not None:
             touched &= np.arange(access.lanes) < guard if access.counted else guard
@@ -155,17 +196,43 @@ class Machine:
         return touch, lanes
 
     def run_load(self, node: Node, pointer: Pointer, guard: Rows | None = None) -> Rows:
-        touch, lanes = self._access(node, pointer, guard)
-        loaded = np.zeros((len(self._rows), node.type.lanes), node.type.dtype.numpy)
+        return self._load(node.attr, node.type.dtype, pointer, guard)
+
+    def _load(self, access: Access, dtype: DType, pointer: Pointer, guard: Rows | None) -> Rows:
+        touch, lanes = self._access(access, pointer, guard)
+        loaded = np.zeros((len(self._rows), access.lanes), dtype.numpy)
         loaded[touch.rows, lanes] = pointer.space.read(touch)
         return loaded
 
     def run_store(
         self, node: Node, pointer: Pointer, value: Rows, guard: Rows | None = None
     ) -> None:
-        touch, lanes = self._access(node, pointer, guard)
-        every = np.broadcast_to(value, (len(self._rows), node.attr.lanes))
-        pointer.space.write(touch, every[touch.rows, lanes])
+        touch, lanes = self._access(node.attr, pointer, guard)
+        pointer.space.write(touch, self._for_every_thread(value)[touch.rows, lanes])
+
+    def run_copy(
+        self, node: Node, dest: Pointer, source: Pointer, guard: Rows | None = None
+    ) -> None:
+        dtype = node.args[0].type.dtype
+        access = Access(node.attr, node.attr * dtype.itemsize, guard is not None, False)
+        touch, lanes = self._access(access, dest, None)
+        values = self._load(access, dtype, source, guard)[touch.rows, lanes]
+        dest.space.reserve(touch)
+        self._copies.append(_Copy(dest.space, touch, values, self._committed[touch.rows]))
+
+    def run_commit_copies(self, node: Node) -> None:
+        self._committed += self._active
+
+    def run_wait_for_copies(self, node: Node) -> None:
+        copies, self._copies = self._copies, []
+        for copy in copies:
+            rows = copy.touch.rows
+            due = self._active[rows] & (copy.groups < self._committed[rows] - node.attr)
+            if due.any():
+                space, touch, values, _ = copy.part(due)
+                space.write(touch._replace(phases=self._phases[touch.rows]), values)
+            if not due.all():
+                self._copies.append(copy.part(~due))
 
     def run_atomic(self, node: Node, pointer: Pointer, value: Rows) -> Rows:
         (rows,) = self._active.nonzero()

@@ -95,6 +95,10 @@ class Space(ABC):
     def write(self, touch: Touch, values: Rows) -> None:
         raise KernelError("write to a read-only array")
 
+    def reserve(self, touch: Touch) -> None:
+        """Begin a write that lands later. Until then the elements may not be read."""
+        raise KernelError("write to a read-only array")
+
     def atomic(self, kind: str, touch: Touch, values: Rows) -> Rows:
         raise KernelError("atomic on a read-only array")
 
@@ -176,7 +180,10 @@ class LocalSpace(_Elements):
     def __init__(self, dtype: DType, size: int, tasks: int, threads: int) -> None:
         self.name, self.bounds, self._threads = "a local array", (0, size), threads
         self.data = np.zeros(tasks * size, dtype.numpy)
-        self.ledger = Ledger(self.name, tasks * size, False, threads)
+        self.ledger: Ledger = Ledger(self.name, tasks * size, False, threads)
+
+    def reserve(self, touch: Touch) -> None:
+        self.ledger.initialised[self._checked(touch, "write")] = False
 
     def _places(self, touch: Touch) -> Rows:
         return np.asarray(touch.rows // self._threads * self.bounds[1] + touch.offsets)
