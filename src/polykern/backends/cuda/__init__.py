@@ -2,46 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
-from polykern.backends.cuda import driver, launches, ptx
+from polykern.backends.cuda import driver, images, launches, ptx
 from polykern.backends.cuda.emitter import entry_name
-from polykern.backends.llvm import compiler
 from polykern.core.errors import DeviceError, NoKernelError
 from polykern.core.targets import cuda_target
 from polykern.ir.nodes import Function
-from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
+from polykern.runtime.backend import Memory, Runner, Step
 
 
-class CudaBackend(CompilingBackend):
+class CudaBackend(images.ImageMaker):
     def __init__(self, number: int) -> None:
-        super().__init__()
         self._device = device = driver.Device(number)
         if device.capability < ptx.OLDEST_CAPABILITY:
             raise NoKernelError(
                 f"{device.name} is sm_{device.capability}; polykern has kernels for cpu, "
                 f"and for cuda from sm_{ptx.OLDEST_CAPABILITY}"
             )
-        self.target = cuda_target(device.capability, device.processors)
+        super().__init__(cuda_target(device.capability, device.processors))
         self.description = f"{device.name}, {self.target.name}"
 
     @property
     def memory_bytes(self) -> int:
         return self._device.memory_bytes
 
-    @property
-    def compiler(self) -> str:
-        return f"{compiler.VERSION}, driver {self._device.driver_version}"
-
-    def forms(self, function: Function) -> dict[str, Callable[[], str]]:
-        return ptx.forms(function, self.target)
-
-    def compile(self, function: Function) -> bytes:
-        return self._device.assemble(ptx.ptx(function, self.target))
+    def assemble(self, text: str) -> bytes:
+        return self._device.assemble(text)
 
     def load(self, function: Function, code: bytes) -> Any:
-        return self._device.load(code, entry_name(function))
+        text, machine_code = images.split(code)
+        if machine_code:
+            with contextlib.suppress(DeviceError):  # from an assembler newer than the driver
+                return self._device.load(machine_code, entry_name(function))
+        return self._device.load(self.assemble(text), entry_name(function))
 
     def native_launch(self, step: Step) -> tuple[Any, bytes]:
         """For callers that launch with no Python: a C function, and the first of its two blocks."""
