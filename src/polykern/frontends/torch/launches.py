@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from polykern.runtime.frontend import Prepared
+from polykern.frontends.torch import mailboxes
+from polykern.runtime.frontend import Prepared, outputs_of
+from polykern.runtime.reports import ReportingCall
 
 Launcher = Callable[[Sequence[Any], list[Any]], Any]
 """Takes the arguments and the address or number of each, and gives the results."""
@@ -33,14 +35,21 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 def launcher(prepared: Prepared) -> Launcher:
     allocate = _allocator(prepared.device)
-    makers = [functools.partial(allocate, *recipe) for recipe in prepared.allocations]
+    makers: list[Any] = [functools.partial(allocate, *recipe) for recipe in prepared.allocations]
     gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
+    call, select = prepared.call, prepared.select
+    report = call.report if isinstance(call, ReportingCall) else None
+    if gpu is not None and report is not None and mailboxes.fits(report):
+        outputs = [view for view in outputs_of(call) if view is not None]
+        makers[outputs.index(report)] = mailboxes.Form(report, gpu).post
 
     def launch(arguments: Sequence[Any], values: list[Any]) -> Any:
-        allocated = [make() for make in makers]
-        values += [tensor.data_ptr() for tensor in allocated]
+        arrays = [*arguments]
+        for make in makers:
+            arrays.append(array := make())
+            values.append(array.data_ptr())
         run(values + tables, 0 if gpu is None else current_stream(gpu))
-        return prepared.select([*arguments, *allocated])
+        return select(arrays)
 
     if len(makers) != 1 or tables or prepared.written or not isinstance(prepared.results, int):
         return launch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 import threading
@@ -12,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from polykern.backends.cuda import driver
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
 from polykern.core.views import ALIGNMENT, View
-from polykern.frontends.torch.launches import current_gpu, current_stream, launcher
+from polykern.frontends.torch.launches import launcher
+from polykern.frontends.torch.mailboxes import Mailbox
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     Frontend,
@@ -30,10 +29,8 @@ from polykern.runtime.operators import Operator
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
 _NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
 
-_PINNED_BYTES = 4096
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
-_thread = threading.local()
 _stepping = threading.Lock()
 _Tensor = torch.Tensor
 _any_function_mode = torch._C._is_torch_function_mode_enabled
@@ -142,18 +139,8 @@ class TensorFrontend(Frontend):
             return array.detach().resolve_neg().view(torch.int16).numpy(force=True).view(bf16.numpy)
         return array.numpy(force=True)
 
-    def read_bytes(self, array: torch.Tensor) -> bytes:
-        if array.is_cuda and array.nbytes <= _PINNED_BYTES and array.is_contiguous():
-            if not hasattr(_thread, "pinned"):
-                _thread.pinned = torch.empty(
-                    _PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
-                )
-            gpu, pinned = array.get_device(), _thread.pinned.data_ptr()
-            if gpu == current_gpu() and driver.copy_to_host(
-                pinned, array.data_ptr(), array.nbytes, current_stream(gpu)
-            ):
-                return ctypes.string_at(pinned, array.nbytes)
-        return super().read_bytes(array)
+    def read_bytes(self, array: torch.Tensor | Mailbox) -> bytes:
+        return array.read() if type(array) is Mailbox else super().read_bytes(array)
 
     def random_seed(self, like: torch.Tensor) -> torch.Tensor | int:
         if like.is_cuda and not torch.cuda.is_current_stream_capturing():

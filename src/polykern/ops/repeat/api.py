@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +16,13 @@ from polykern.ops.arguments import array_frontend, beside
 from polykern.ops.repeat.counts import ENDLESS
 from polykern.ops.repeat.op import add_counts, forward, gradient, to_index
 from polykern.runtime.frontend import Frontend
+from polykern.runtime.operators import Operator
 
 __all__ = ["repeat_interleave", "repeat_interleave_grad", "repeats_to_index"]
 
 Array = TypeVar("Array")
+
+_WHOLE = (int, np.integer)
 
 
 def repeat_interleave(
@@ -47,12 +51,12 @@ def repeat_interleave(
     axis, length = _axis(caller, x, axis)
     if output_size is not None:
         output_size = _size(caller, "output_size", output_size)
-    if isinstance(repeats, int | np.integer):
-        repeats, summary, size = None, None, _size(caller, "repeats", repeats) * length
-        _require_total(caller, size, output_size)
+    if isinstance(repeats, _WHOLE):
+        counts = _Counts(_size(caller, "repeats", repeats) * length)
+        _require_total(caller, counts.total, output_size)
     else:
-        repeats, summary, size = _counts(caller, front, x, repeats, length, output_size, check)
-    y: Array = forward(x, repeats, summary, axis=axis, size=size)
+        counts = _counts(caller, front, x, repeats, length, output_size, check)
+    y: Array = counts.run(caller, front, forward, x, {"axis": axis, "size": counts.total})
     return y
 
 
@@ -79,10 +83,10 @@ def repeat_interleave_grad(
                 f"{caller}: one count for all slices must be positive and divide dy's length "
                 f"{size}, got {each}"
             )
-        repeats, summary, length = None, None, size // each if each else 1
+        counts, length = _Counts(size), size // each if each else 1
     else:
-        repeats, summary, _ = _counts(caller, front, dy, repeats, length, size, check)
-    dx: Array = gradient(dy, repeats, summary, axis=axis, length=length)
+        counts = _counts(caller, front, dy, repeats, length, size, check)
+    dx: Array = counts.run(caller, front, gradient, dy, {"axis": axis, "length": length})
     return dx
 
 
@@ -99,14 +103,36 @@ def repeats_to_index(repeats: Any, *, output_size: int | None = None, check: boo
     if output_size is not None:
         output_size = _size(caller, "output_size", output_size)
     length = _number_of_counts(caller, repeats)
-    summary, size = _total(caller, front, repeats, length, output_size, check)
-    if size > i32.limits[1] and check and front.view("repeats", repeats).dtype is i32:
+    counts = _total(caller, front, repeats, length, output_size, check)
+    counts.confirm(caller, front)
+    if counts.total > i32.limits[1] and check and front.view("repeats", repeats).dtype is i32:
         _explain_total(caller, front.to_host(repeats), i32.limits[1], "an int32 index")
-    return to_index(repeats, summary, size=size)
+    return to_index(repeats, counts.summary, size=counts.total)
 
 
 class _Listed(np.ndarray[Any, Any]):
     """Counts that were given as Python numbers, and so may be copied to any device."""
+
+
+@dataclass(slots=True)
+class _Counts:
+    total: int
+    repeats: Any = None
+    """None if one count serves all."""
+    summary: Any = None
+    unread: Any = None
+    """The device's report of the total, if the one here is still only what the caller said."""
+
+    def confirm(self, caller: str, front: Frontend) -> None:
+        if self.unread is not None:
+            _read_total(caller, front, self.repeats, self.unread, self.total)
+
+    def run(self, caller: str, front: Frontend, op: Operator, x: Any, how: dict[str, Any]) -> Any:
+        """The kernels are safe with any counts, so the device need not idle during the check."""
+        try:
+            return front.call(op, (x, self.repeats, self.summary), how)
+        finally:
+            self.confirm(caller, front)
 
 
 def _size(caller: str, name: str, value: Any) -> int:
@@ -165,8 +191,7 @@ def _counts(
     length: int,
     size: int | None,
     check: bool,
-) -> tuple[Any, Any, int]:
-    """The counts, their summary and their total. The counts are None if one serves all."""
+) -> _Counts:
     if not front.owns(repeats):
         repeats = _listed(caller, repeats)
     given, listed = _number_of_counts(caller, repeats), type(repeats) is _Listed
@@ -180,21 +205,22 @@ def _counts(
     if given == 1 and (check or listed):
         total = _one_count(caller, front, like, repeats) * length
         _require_total(caller, total, size)
-        return None, None, total
+        return _Counts(total)
     if listed:
         host = np.asarray(repeats)
-        total = _total(caller, array_frontend(caller, "repeats", host), host, given, size, True)[1]
-        return front.from_host(host.astype(np.int64, copy=False), like, wait=False), None, total
-    summary, total = _total(caller, front, repeats, given, size, check)
+        counts = _total(caller, array_frontend(caller, "repeats", host), host, given, size, True)
+        placed = front.from_host(host.astype(np.int64, copy=False), like, wait=False)
+        return _Counts(counts.total, placed)
+    counts = _total(caller, front, repeats, given, size, check)
     if given != 1:
-        return repeats, summary, total
-    if total % length if length else total:
+        return counts
+    if counts.total % length if length else counts.total:
         raise ValueError(
             f"{caller}: with one count, output_size must be a multiple of the {length} slices, "
-            f"got {total}"
+            f"got {counts.total}"
         )
     _require_integers(caller, front, repeats)
-    return None, None, total
+    return _Counts(counts.total)
 
 
 def _require_integers(caller: str, front: Frontend, repeats: Any) -> None:
@@ -211,24 +237,29 @@ def _one_count(caller: str, front: Frontend, like: Any, repeats: Any) -> int:
 
 def _total(
     caller: str, front: Frontend, repeats: Any, given: int, size: int | None, check: bool
-) -> tuple[Any, int]:
-    """The counts' summary, if checking made one, and their total."""
+) -> _Counts:
     if given == 0:
         _require_total(caller, 0, size)
-        return None, 0
+        return _Counts(0, repeats)
     if not check:
         if size is None:
             raise ValueError(f"{caller}: check=False with an array of repeats needs output_size")
-        return None, size
-    status, summary = add_counts(repeats, caller=caller)
-    total = int.from_bytes(front.read_bytes(status), sys.byteorder)
+        return _Counts(size, repeats)
+    report, summary = front.call(add_counts, (repeats,), {"caller": caller})
+    if size is None or front.owns(report):  # an array could be read only after all later work
+        return _Counts(_read_total(caller, front, repeats, report, size), repeats, summary)
+    return _Counts(size, repeats, summary, report)
+
+
+def _read_total(caller: str, front: Frontend, repeats: Any, report: Any, size: int | None) -> int:
+    total = int.from_bytes(front.read_bytes(report), sys.byteorder)
     if total == ENDLESS:
         _explain_total(caller, front.to_host(repeats), ENDLESS - 1, "any array")
     if size is not None and total > size:
         limit = f"{_wanted(caller)} {size} (they total {total})"
         _explain_total(caller, front.to_host(repeats), size, limit)
     _require_total(caller, total, size)
-    return summary, total
+    return total
 
 
 def _wanted(caller: str) -> str:

@@ -15,6 +15,7 @@ from polykern.ops.repeat.counts import ENDLESS, Counts, summarise, summarised, s
 from polykern.ops.repeat.layout import Layout, arrange
 from polykern.runtime.operators import Backward, Call, Operator, operator
 from polykern.runtime.plans import Launch, Plan
+from polykern.runtime.reports import ReportingCall
 
 # Each operator takes an array of `repeats`, with its `summary` if `add_counts` has made one, or
 # else None, when the lengths alone say what the one count is.
@@ -71,7 +72,8 @@ def _declare_total(repeats: View, *, caller: str) -> Call:
     """Gives the total, which stops at ENDLESS, and the summary."""
     flat = _flat_counts(caller, repeats)
     total, summary = View.dense("total", i64, [1]), summary_view(flat.size)
-    return Call((total, summary), counts=summarised(flat, summary, 0))
+    counts = summarised(flat, summary, 0)
+    return ReportingCall((total, summary), counts=counts, report=total, keeps_dtypes=True)
 
 
 add_counts = Operator(

@@ -11,7 +11,7 @@ import numpy as np
 
 from polykern.core import options
 from polykern.ops.arguments import array_frontend, beside
-from polykern.ops.sampling import faults
+from polykern.ops.sampling import faults, shortlist
 from polykern.ops.sampling.categorical import draw
 from polykern.ops.sampling.multinomial import count
 from polykern.ops.sampling.pvals import judge
@@ -64,6 +64,8 @@ def multinomial(
     pvals = _detached(_floats(caller, "pvals", pvals, n, seed))
     front = array_frontend(caller, "pvals", pvals)
     n = _option(caller, "n", n, front, pvals)
+    if type(n) is int and n > front.largest_integer:
+        raise ValueError(f"{caller}: without x64, n must fit JAX's int32 counts, got {n}")
     seed = _seed(caller, seed, front, pvals)
     counts, bad_rows, bad_n = count(pvals, n, seed, size=size, check=bool(check))
     if bad_rows is not None:
@@ -136,6 +138,7 @@ def categorical(
         replacement=bool(replacement),
         logits=bool(logits),
         check=bool(check),
+        few_kept=type(top_k) is int and top_k <= shortlist.MOST,
     )
     if bad_rows is not None:
         row = faults.first_fault(front, bad_rows, rows.shape[:-1])

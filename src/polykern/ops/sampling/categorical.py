@@ -21,6 +21,7 @@ from polykern.ops.sampling.rows import TILE, LogitRows, Rows
 from polykern.ops.sampling.tiles import Level, weigh
 from polykern.runtime.operators import Call, operator
 from polykern.runtime.plans import Decline, Plan
+from polykern.runtime.reports import ReportingCall
 
 _FEW_DRAWS = 32
 """The task that finishes a row's sums takes up to this many draws itself, which saves a launch."""
@@ -41,8 +42,12 @@ def draw(
     replacement: bool,
     logits: bool,
     check: bool,
+    few_kept: bool = False,
 ) -> Call:
-    """Gives the indices and, with `check`, whether each row is bad."""
+    """Gives the indices and, with `check`, whether each row is bad.
+
+    `few_kept` promises that top_k is a number from 1 to `shortlist.MOST`.
+    """
     caller = "categorical"
     options.dtype(caller, "the dtype of weights", weights.dtype, FLOATS)
     if weights.ndim == 0 or weights.shape[-1] == 0:
@@ -69,7 +74,10 @@ def draw(
     indices, count = View.dense("indices", i64, [*batch, samples]), math.prod(batch)
     faults = View.dense("faults", u8, [count]) if check and samples else None
     results = draws.Results(indices.restride([count, samples], [samples, 1]), faults)
-    return Call((indices, faults), rows=rows, results=results, race=samples > 1 and not replacement)
+    race = samples > 1 and not replacement
+    return ReportingCall(
+        (indices, faults), rows=rows, results=results, race=race, few_kept=few_kept, report=faults
+    )
 
 
 @draw.planner("simd", "simt")
@@ -119,7 +127,7 @@ def by_tiles(call: Call, target: Target) -> Plan:
     launches, cuts = [weigh(rows, levels[0], None, target)], None
     if rows.top_k is not None or rows.top_p is not None:
         cuts = take(i64, count, 3)
-        launches += apply_filters(rows, levels, cuts, take, target)
+        launches += apply_filters(rows, levels, cuts, call.few_kept, take, target)
     few = samples <= _FEW_DRAWS and not call.race
     launches += draws.total_levels(rows, levels, cuts, results if few else None, target)
     if call.race:

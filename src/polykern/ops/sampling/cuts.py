@@ -26,7 +26,6 @@ from polykern.runtime.plans import Launch
 BINS = 256
 
 _DIGIT_BITS = 8
-_ANY_INDEX = 1 << 62
 _THREADS = 256
 _SHORT_ROW = 1024
 _ITEMS_PER_PART = 2048
@@ -38,6 +37,10 @@ _MOST_SHARED_CPU_ROWS = 8
 #   count                    how many items to keep, or `fraction`, how much of the mass
 #   tile_keys(start, lanes)  the best key in each tile
 #   items(start, lanes)      the keys of some items, and a function that gives their masses
+
+
+def mass_to_keep(total: kl.Value, fraction: kl.Value) -> kl.Value:
+    return (total.to(f64) * (fraction * TOP_P_SLACK)).to(i64, saturate=False) + 1
 
 
 def item_lanes() -> int:
@@ -131,7 +134,7 @@ class _Search:
         self.row, self.number, self.cuts, self.goal = ranking.row(number), number, cuts, goal
         self.size = ranking.tiles if goal == "tiles" else ranking.length
         self.key_steps: int = ranking.key_bits // _DIGIT_BITS
-        self.floor = Cut(kl.constant(1, u64), kl.constant(_ANY_INDEX, i64))
+        self.floor = Cut.of_all()
         if goal in ("count", "further mass"):
             self.floor = Cut.load(cuts, number)
         self.weighted = goal.endswith("mass")
@@ -190,10 +193,7 @@ class _Search:
         ends = kl.local(i64, BINS)
         total = prefix.scan_into(ends, BINS, lambda place: read(BINS - 1 - place)[1])
         prefix.synchronise()
-        if self.weighted:
-            goal = (total.to(f64) * (self.row.fraction * TOP_P_SLACK)).to(i64, saturate=False) + 1
-        else:
-            goal = self.row.count
+        goal = mass_to_keep(total, self.row.fraction) if self.weighted else self.row.count
         owed = kl.where(step == 0, goal, self.owed.get())
         place = prefix.first_above(ends.load, 0, BINS - 1, owed - 1)
         count, measure = read(BINS - 1 - place)
@@ -205,13 +205,9 @@ class _Search:
         self.done.set(((owed >= total) | (left == measure) | (count == 1)).to(i64))
 
     def finish(self, steps: kl.Value) -> None:
-        key, index = self.cut(steps)
+        cut = self.cut(steps)
         prefix.synchronise()
-        with kl.when(prefix.thread() == 0):
-            if self.goal == "tiles":
-                index = kl.minimum(index, _ANY_INDEX // TILE) * TILE + TILE - 1
-            for field, value in enumerate((key.bitcast(i64), index, 0)):
-                self.cuts.store(self.number, field, value)
+        (cut.over_items() if self.goal == "tiles" else cut).store(self.cuts, self.number)
 
 
 @kl.kernel

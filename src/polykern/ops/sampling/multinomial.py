@@ -30,6 +30,7 @@ from polykern.ops.sampling.pvals import (
 from polykern.ops.sampling.rows import seed_value
 from polykern.runtime.operators import Call, operator
 from polykern.runtime.plans import Plan
+from polykern.runtime.reports import ReportingCall
 
 _METHODS = binomial.by_inversion, binomial.by_rejection
 
@@ -53,7 +54,8 @@ def count(pvals: View, n: Any, seed: Any, *, size: Any, check: bool) -> Call:
     counts = View.dense("counts", i64, [*batch, pvals.shape[-1]])
     bad_n = View.dense("bad_n", u8, [math.prod(batch)]) if check and isinstance(n, View) else None
     n = per_row(caller, "n", n, batch, INTEGERS)
-    return Call((counts, faults, bad_n), tree=tree, n=n, seed=seed_operand(caller, seed))
+    seed = seed_operand(caller, seed)
+    return ReportingCall((counts, faults, bad_n), tree=tree, n=n, seed=seed, report=faults)
 
 
 def _compatible(left: tuple[int, ...], right: tuple[int, ...]) -> bool:

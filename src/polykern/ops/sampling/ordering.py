@@ -50,7 +50,7 @@ def sort_blocks(race: Any, cuts: kl.In, results: Results, merging: kl.Value, *, 
         kl.minimum(samples - part * block, block),
     )
     good, entries = cuts.load(number, 2) == samples.to(i64), kl.local(i64, block, 2, aligned=2)
-    results.report(number, good, (part == 0) & (prefix.thread() == 0))
+    results.report(number, good, (part == 0) & (prefix.thread() == 0) & ~merging)
     with kl.when(good):
         for place in kl.loop(prefix.thread(), size, kl.thread_count()):
             index = indices.load(place)

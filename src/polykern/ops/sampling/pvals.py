@@ -21,6 +21,7 @@ from polykern.ops import prefix
 from polykern.ops.sampling import exact
 from polykern.runtime.operators import Call, operator
 from polykern.runtime.plans import Launch, Plan
+from polykern.runtime.reports import ReportingCall
 
 TOLERANCES = {f64: 1e-12, f32: 1e-6, f16: 2e-3, bf16: 1.6e-2}
 NODES_PER_TASK = 512
@@ -142,7 +143,7 @@ def judge(pvals: View) -> Call:
     """Gives whether each row is bad."""
     tree, faults = declare_tree("check_pvals", pvals, True)
     assert faults is not None
-    return Call(faults, tree=tree)
+    return ReportingCall(faults, tree=tree, report=faults)
 
 
 @judge.planner("simd", "simt")

@@ -18,10 +18,10 @@ from polykern.core.dtypes import f64, i64, u16, u32, u64
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.sampling import cuts as selection
-from polykern.ops.sampling import exact
+from polykern.ops.sampling import exact, gaps, shortlist
 from polykern.ops.sampling.draws import Results, each_item, launch_items
 from polykern.ops.sampling.ordering import put_in_order
-from polykern.ops.sampling.rows import TILE, Cut, Row, Rows, greater, load_runs
+from polykern.ops.sampling.rows import TILE, Cut, Row, Rows, greater, lesser, load_runs
 from polykern.ops.sampling.tiles import Level
 from polykern.runtime.plans import Launch
 
@@ -97,10 +97,19 @@ def _last_time(cut: Cut) -> kl.Value:
     return kl.where(time == time, time, math.inf)
 
 
-def _log_time(row: Row, uniform: kl.Value, values: kl.Value, peak: kl.Value) -> kl.Value:
+class Scale(NamedTuple):
+    """What the rates of each row's items are relative to."""
+
+    whole: Level
+    shelves: Any
+    """Those of `gaps.find_shelves`, or None where weights cannot lie that far apart."""
+
+
+def _log_time(row: Row, uniform: kl.Value, values: kl.Value, scale: Scale) -> kl.Value:
     wait = -exact.log2(uniform)
     if row.rows.logits or row.temperature is not None or values.dtype is f64:
-        log_rate = greater(row.log_masses(values.to(f64), peak.to(f64)), -_LATEST)
+        peak = scale.whole.peaks.load(row.number, 0).to(f64)
+        log_rate = greater(gaps.log_rates(row, values.to(f64), peak, scale.shelves), -_LATEST)
         time = exact.log2(wait) - log_rate
     else:  # float64 has room for this quotient, which saves two logarithms
         time = exact.log2(wait / kl.where(values > 0, values, 1.0).to(f64))
@@ -108,35 +117,35 @@ def _log_time(row: Row, uniform: kl.Value, values: kl.Value, peak: kl.Value) -> 
 
 
 @kl.kernel
-def race_tiles(rows: Rows, tiles: Level, whole: Level, tile_keys: kl.Out) -> None:
+def race_tiles(rows: Rows, tiles: Level, scale: Scale, tile_keys: kl.Out) -> None:
     for item in each_item(math.prod(tile_keys.shape)):
         number, tile = kl.divmod(item, tile_keys.shape[1])
         peak, total = tiles.peaks.load(number, tile), tiles.sums.load(number, tile)
         row = Row(rows, number)
         uniform = row.uniforms(tile.to(i64) + _FIRST_TILE_COUNTER)[0]
-        time = _log_time(row, uniform, peak, whole.peaks.load(number, 0))
-        runs = (total > 0) & (whole.sums.load(number, 0) > 0)
+        time = _log_time(row, uniform, peak, scale)
+        runs = (total > 0) & (scale.whole.sums.load(number, 0) > 0)
         tile_keys.store(number, tile, kl.where(runs, _key(time - exact.log2(total.to(f64))), 0))
 
 
 @kl.kernel
 def race_items(
-    rows: Rows, whole: Level, filters: kl.In | None, race: ByArrival, cuts: kl.In, parts: kl.Value
+    rows: Rows, scale: Scale, filters: kl.In | None, race: ByArrival, cuts: kl.In, parts: kl.Value
 ) -> None:
     number, part = kl.divmod(kl.task_id(), parts)
-    row, cut, peak = Row(rows, number, filters), Cut.load(cuts, number), whole.peaks.load(number, 0)
+    row, cut = Row(rows, number, filters), Cut.load(cuts, number)
     lanes, on_gpu = selection.item_lanes(), kl.thread_count() > 1
     stored = None if on_gpu else kl.local(f64, TILE)
     for tile in selection.live_tiles(race.row(number), cut, race.length, part, parts):
         least = kl.var(kl.constant(math.inf, f64, lanes))
         for start in selection.runs_of(tile, race.length):
             uniforms = row.uniforms((start >> 1).to(i64) + kl.iota(i64, lanes // 2))
-            times = _log_time(row, kl.interleave(uniforms), row.values([start], lanes), peak)
-            least.set(_lesser(least.get(), times))
+            times = _log_time(row, kl.interleave(uniforms), row.values([start], lanes), scale)
+            least.set(lesser(least.get(), times))
             if stored is not None:
                 stored.store(start % TILE, times)
-        soonest = kl.reduce(least.get(), _lesser)
-        soonest = kl.warp_reduce(soonest, _lesser) if on_gpu else soonest
+        soonest = kl.reduce(least.get(), lesser)
+        soonest = kl.warp_reduce(soonest, lesser) if on_gpu else soonest
         tile_key = race.tile_keys.load(number, tile)
         for start in selection.runs_of(tile, race.length):
             times = times if stored is None else stored.load(start % TILE, lanes=lanes)
@@ -146,10 +155,6 @@ def race_items(
             for span in kl.spans(kl.minimum(start + lanes, race.length), lanes, start):
                 race.high.store(number, span, (keys >> 16).to(u32))
                 race.low.store(number, span, keys.to(u16))
-
-
-def _lesser(left: kl.Value, right: kl.Value) -> kl.Value:
-    return kl.where(left < right, left, right)
 
 
 def _shifted_keys(times: kl.Value, soonest: kl.Value, tile_key: kl.Value, cut: Cut) -> kl.Value:
@@ -182,6 +187,29 @@ def gather_winners(race: ByArrival, cuts: kl.Out, indices: kl.Out, parts: kl.Val
                 slot.add(wins[lane].to(i64))
 
 
+@kl.kernel
+def shortlist_tiles(race: ByArrival, cuts: kl.Out, results: Results) -> None:
+    """A row with enough tiles is known to be good, so a check need not wait for the rest."""
+    number = kl.task_id()
+    best, leads = shortlist.Shortlist(race, number), kl.thread_id() == 0
+    best.choose_tiles().store(cuts, number)
+    enough = best.size.to(race.samples.dtype) == race.samples
+    cuts.store(number, 2, enough.to(i64), mask=leads)
+    results.report(number, enough, leads & enough)
+
+
+@kl.kernel
+def shortlist_winners(race: ByArrival, cuts: kl.In, results: Results) -> None:
+    number, rank = kl.task_id(), kl.thread_id()
+    best = shortlist.Shortlist(race, number)
+    best.choose_items(Cut.load(cuts, number))
+    good, index = best.size.to(rank.dtype) == race.samples, kl.var(kl.zeros(i64))
+    with kl.when(good & (rank < race.samples)):
+        index.set(best[rank].last)
+    results.indices.store(number, rank, index.get(), mask=rank < race.samples)
+    results.report(number, good, (rank == 0) & (cuts.load(number, 2) == 0))
+
+
 def draw_by_race(
     rows: Rows,
     levels: Sequence[Level],
@@ -199,13 +227,25 @@ def draw_by_race(
         samples,
     )
     cuts, parts = take(i64, count, 3), selection.parts_of_row(count, rows.length, target)
-    shape = count * parts, selection.row_threads(rows.length, target)
-    gather = gather_winners(race, cuts, results.indices, parts)
+    threads, launches, scale = selection.row_threads(rows.length, target), [], Scale(whole, None)
+    if rows.logits or rows.temperature is not None:
+        scale = Scale(whole, take(f64, count, gaps.GAPS, 2))
+        kernel = gaps.find_shelves(rows, tiles, whole, filters, samples, scale.shelves)
+        launches.append(Launch(kernel, count, threads))
+    kernel = race_tiles(rows, tiles, scale, race.tile_keys)
+    launches.append(launch_items(tiles.peaks.size, kernel, target))
+    items = Launch(race_items(rows, scale, filters, race, cuts, parts), count * parts, threads)
+    if samples <= shortlist.MOST and shortlist.serves(per_row, target):
+        first, last = (
+            Launch(step(race, cuts, results), count, shortlist.THREADS)
+            for step in (shortlist_tiles, shortlist_winners)
+        )
+        return [*launches, first, items, last]
     return [
-        launch_items(tiles.peaks.size, race_tiles(rows, tiles, whole, race.tile_keys), target),
+        *launches,
         *selection.select(race, cuts, "tiles", take, target),
-        Launch(race_items(rows, whole, filters, race, cuts, parts), *shape),
+        items,
         *selection.select(race, cuts, "count", take, target),
-        Launch(gather, *shape),
+        Launch(gather_winners(race, cuts, results.indices, parts), count * parts, threads),
         *put_in_order(race, cuts, results, target),
     ]

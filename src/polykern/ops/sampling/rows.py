@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import bf16, f64, i64, u32, u64
+from polykern.ops import prefix
 from polykern.ops.sampling import exact
 
 TILE = 128
 """A row is summarised in tiles of this many weights. Like all that shapes a sum, it is the same
 on every device."""
+
+_ANY_INDEX = 1 << 62
 
 TOP_P_SLACK = 1 - 2.0**-23
 """So that three of ten equal weights reach a top_p of 0.3, however that was rounded."""
@@ -30,8 +33,22 @@ class Cut(NamedTuple):
     """The highest index that is kept among those with exactly that key."""
 
     @classmethod
+    def of_all(cls) -> Cut:
+        return cls(kl.constant(1, u64), kl.constant(_ANY_INDEX, i64))
+
+    @classmethod
     def load(cls, cuts: kl.In, row: kl.Value) -> Cut:
         return cls(cuts.load(row, 0).bitcast(u64), cuts.load(row, 1))
+
+    def store(self, cuts: kl.Out, row: kl.Value) -> None:
+        """By a task's first thread. A third field starts at zero, for counting what is kept."""
+        with kl.when(prefix.thread() == 0):
+            for field, value in enumerate((self.key.bitcast(i64), self.last, 0)):
+                cuts.store(row, field, value)
+
+    def over_items(self) -> Cut:
+        """A cut among tiles, as one among their items."""
+        return Cut(self.key, kl.minimum(self.last, _ANY_INDEX // TILE) * TILE + TILE - 1)
 
     def keeps(self, keys: kl.Value, first: kl.Value) -> kl.Value:
         """Whether items that are numbered from `first` come at or before this place."""
@@ -177,3 +194,7 @@ class Row:
 def greater(left: kl.Value, right: kl.Value | float) -> kl.Value:
     """The maximum in one instruction, where NaN is found by other means."""
     return kl.where(left > right, left, right)
+
+
+def lesser(left: kl.Value, right: kl.Value) -> kl.Value:
+    return kl.where(left < right, left, right)

@@ -1,0 +1,65 @@
+"""Host memory that a kernel writes its report into, so that a check waits for nothing else."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+
+import torch
+
+from polykern.core.views import View
+
+_BYTES = 4096
+_UNWRITTEN = 0xFF
+_MOST_SECONDS_POLLING = 1e-3
+"""Polling holds Python's lock and cannot notice a failed device, so a plain wait takes over."""
+
+_thread = threading.local()
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._pinned = torch.empty(_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.data_ptr = self._pinned.data_ptr
+        self._memory = memoryview((ctypes.c_char * _BYTES).from_address(self.data_ptr())).cast("B")
+        self._awaited: Form | None = None
+
+    def expect(self, form: Form) -> None:
+        if self._awaited is not None:  # after an interrupted call, a kernel may have yet to write
+            torch.cuda.synchronize(self._awaited.gpu)
+        self._memory[form.whole] = form.blank
+        self._awaited = form
+
+    def read(self) -> bytes:
+        form, end = self._awaited, time.perf_counter() + _MOST_SECONDS_POLLING
+        assert form is not None
+        signs = self._memory[form.signs]
+        while _UNWRITTEN in signs.tobytes():
+            if time.perf_counter() > end:
+                torch.cuda.current_stream(form.gpu).synchronize()
+                break
+        self._awaited = None
+        return self._memory[form.whole].tobytes()
+
+
+class Form:
+    """Where a report lies in a mailbox."""
+
+    def __init__(self, report: View, gpu: int) -> None:
+        self.gpu, self.blank = gpu, bytes([_UNWRITTEN]) * report.nbytes
+        self.whole = slice(report.nbytes)
+        self.signs = slice(report.dtype.itemsize - 1, report.nbytes, report.dtype.itemsize)
+
+    def post(self) -> Mailbox:
+        """This thread's mailbox, ready for a launch."""
+        try:
+            mailbox: Mailbox = _thread.mailbox
+        except AttributeError:
+            mailbox = _thread.mailbox = Mailbox()
+        mailbox.expect(self)
+        return mailbox
+
+
+def fits(report: View) -> bool:
+    return 0 < report.nbytes <= _BYTES
