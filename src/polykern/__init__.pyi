@@ -16,6 +16,7 @@ from .ops.elementwise.api import elementwise, logical_and, logical_not, logical_
 from .ops.images.api import normalize, normalize_grad, preprocess, resize, resize_grad, to_tensor
 from .ops.repeat.api import repeat_interleave, repeat_interleave_grad, repeats_to_index
 from .ops.sampling.api import categorical, check_pvals, multinomial
+from .runtime.autotune import set_autotune
 from .runtime.explanation import explain
 from .runtime.operators import Backward, Call, Operator, operator
 from .runtime.plans import Decline, Launch, Plan
@@ -64,6 +65,7 @@ __all__ = [
     "repeats_to_index",
     "resize",
     "resize_grad",
+    "set_autotune",
     "set_num_threads",
     "to_tensor",
 ]

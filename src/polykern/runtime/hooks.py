@@ -11,6 +11,10 @@ from polykern.runtime.plans import Choice
 
 if TYPE_CHECKING:
     from polykern.runtime.backend import Backend
+    from polykern.runtime.frontend import Frontend
+
+    Site = tuple[Frontend, Backend, Any]
+    """A call's front end and back end, and one of its arrays."""
 
 active: list[Any] = []
 """Not empty while any thread observes calls or stands a back end in."""
@@ -18,6 +22,7 @@ active: list[Any] = []
 _observers: list[Callable[[Choice], None]] = []
 _compile_listeners: list[Callable[[str], None]] = []
 _host_backend: ContextVar[Backend | None] = ContextVar("host_backend", default=None)
+PREPARING: ContextVar[Site | None] = ContextVar("preparing", default=None)
 
 
 @contextmanager
@@ -54,6 +59,16 @@ def use_backend(backend: Backend) -> Iterator[None]:
             yield
     finally:
         _host_backend.reset(token)
+
+
+@contextmanager
+def preparing(site: Site) -> Iterator[None]:
+    """Say where the call that this thread is planning will run, for autotuning."""
+    token = PREPARING.set(site)
+    try:
+        yield
+    finally:
+        PREPARING.reset(token)
 
 
 def host_backend() -> Backend | None:

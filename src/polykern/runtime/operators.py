@@ -14,7 +14,7 @@ from polykern.core.targets import MODELS, Target
 from polykern.core.views import Scalar, View
 from polykern.lang import kernels
 from polykern.lang.pickling import Definition
-from polykern.runtime import backend, frontend
+from polykern.runtime import autotune, backend, frontend
 from polykern.runtime.plans import Choice, Decline, Plan
 
 if TYPE_CHECKING:
@@ -251,6 +251,7 @@ class Operator(Definition):
                 _check_launches(name, plan)
                 plan = plan.unless_refused(target)
             if isinstance(plan, Plan):
+                plan = autotune.fastest(plan)
                 return Choice(self.name, target, name, plan, tuple(declined), planner.general)
             if not isinstance(plan, Decline):
                 raise TypeError(f"planner {name} must return a Plan or a Decline, got {plan!r}")

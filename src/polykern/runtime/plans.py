@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,6 +67,8 @@ class Plan:
     """Dense views of constants, copied to the device once and kept with the plan."""
     parts: Sequence[Choice] = ()
     """The choices that it strings together, if any. Observers are told of them in its place."""
+    alternatives: Callable[[], Iterable[Plan]] | None = None
+    """Gives other plans for autotuning to try. All must be safe on arrays and scalars of zeros."""
 
     @property
     def scratch_bytes(self) -> int:
