@@ -12,6 +12,7 @@ from polykern.runtime.frontend import dispatch
 Array = TypeVar("Array")
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+Gradients: TypeAlias = tuple[Array, Array, Array | None]
 Activation: TypeAlias = str | Callable[[Any], Any] | None
 
 
@@ -45,10 +46,10 @@ def depthwise_conv(
         activation: None, "relu", "relu6", "silu", "gelu", "hardswish", or a `pk.elementwise`
             function of one argument. It is applied in the kernel, before the result is rounded.
     """
-    op, options = forward, {"geometry": (stride, padding, dilation, data_format)}
+    options: dict[str, Any] = {"geometry": (stride, padding, dilation, data_format)}
     if activation is not None:
-        op, options = activated, options | {"activation": activation}  # type: ignore[dict-item]
-    y: Array = dispatch(op, (x, weight, bias), options)
+        options["activation"] = activation
+    y: Array = dispatch(forward if activation is None else activated, (x, weight, bias), options)
     return y
 
 
@@ -96,15 +97,13 @@ def depthwise_conv_backward(
     dilation: PerAxis = 1,
     data_format: str = "channels_first",
     activation: Activation = None,
-) -> tuple[Array, Array, Array | None]:
+) -> Gradients[Array]:
     """All the gradients of `depthwise_conv`: (dx, dw, db), where db is None if bias is.
 
     Each has the dtype and memory order of its own array.
     """
     options = {"geometry": (stride, padding, dilation, data_format), "activation": activation}
-    gradients: tuple[Array, Array, Array | None] = dispatch(
-        backward, (dy, x, weight, bias), options
-    )
+    gradients: Gradients[Array] = dispatch(backward, (dy, x, weight, bias), options)
     return gradients
 
 
@@ -153,11 +152,10 @@ def depthwise_conv_transpose_backward(
     output_padding: PerAxis = 0,
     dilation: PerAxis = 1,
     data_format: str = "channels_first",
-) -> tuple[Array, Array, Array | None]:
+) -> Gradients[Array]:
     """The gradients of `depthwise_conv_transpose`: (dx, dw, db), where db is None if bias is."""
     geometry = stride, padding, dilation, data_format, output_padding
-    gradients: tuple[Array, Array, Array | None]
-    gradients = transposed.backward(dy, x, weight, bias, geometry=geometry)
+    gradients: Gradients[Array] = transposed.backward(dy, x, weight, bias, geometry=geometry)
     return gradients
 
 
@@ -184,12 +182,11 @@ def depthwise_conv_step(
         activation: As for `depthwise_conv`.
         inplace: Write the next state into `state`, and return that.
     """
-    results: tuple[Array, Array]
     if inplace is False:
-        results = dispatch(step.step, (x, state, weight, bias), {"activation": activation})
+        y, state = dispatch(step.step, (x, state, weight, bias), {"activation": activation})
     else:
-        results = step.in_place((x, state, weight, bias), activation, inplace)
-    return results
+        y, state = step.in_place((x, state, weight, bias), activation, inplace)
+    return y, state
 
 
 def depthwise_conv_step_backward(
@@ -206,4 +203,5 @@ def depthwise_conv_step_backward(
 
     `dy` and `dstate` are those of its two results. `dstate` may be None, for zeros.
     """
-    return step.checked_gradients(dy, dstate, (x, state, weight, bias), activation)
+    dx, dstate, dw, db = step.checked_gradients(dy, dstate, (x, state, weight, bias), activation)
+    return dx, dstate, dw, db

@@ -13,7 +13,8 @@ from polykern.runtime.plans import Choice, Launch, Plan
 def chain(choices: Sequence[Choice], scratch: Sequence[View] = ()) -> Plan:
     """Run the choices in turn. `scratch` carries results from one to the next."""
     launches: list[Launch] = []
-    buffers, tables = list(scratch), {}
+    buffers = list(scratch)
+    tables: dict[View, Any] = {}
     for number, choice in enumerate(choices):
         plan = choice.plan
         names = {view.buffer: f"{view.buffer} {number}" for view in (*plan.scratch, *plan.tables)}

@@ -24,12 +24,9 @@ class Layer(NamedTuple):
     """Of y, in the caller's axes."""
     channels_last: bool
 
-    @property
-    def channel_axis(self) -> int:
-        return len(self.out_shape) - 1 if self.channels_last else 1
-
     def new_bias(self, dtype: DType | None) -> View | None:
-        return dtype and View.dense("db", dtype, [self.out_shape[self.channel_axis]])
+        features = self.out_shape[-1 if self.channels_last else 1]
+        return View.dense("db", dtype, [features]) if dtype else None
 
     def check_dy(self, caller: str, dy: View) -> None:
         if dy.shape != self.out_shape:

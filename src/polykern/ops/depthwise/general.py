@@ -80,7 +80,7 @@ def general_forward(
             factor = rounded(weight.load(channel, copy, *tap), like)
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
         place = image, channel, copy, *pixel
-        result = activate(activation, total.get(), upstream and upstream.load(*place))
+        result = activate(activation, total.get(), upstream.load(*place) if upstream else None)
         y.store(*place, result.to(y.dtype))
 
 

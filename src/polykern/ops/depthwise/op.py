@@ -165,8 +165,8 @@ def backward(
         recomputation = replace(
             a_pass(dz, x, dz, weight, bias), activation=function.gradient, upstream=upstream
         )
-    for_input = dx and a_pass(dx, dx, dz, weight, None)
-    for_weight = dw and a_pass((dw, db), x, dz, dw, db)
+    for_input = a_pass(dx, dx, dz, weight, None) if dx else None
+    for_weight = a_pass((dw, db), x, dz, dw, db) if dw else None
     return Gradients((dx, dw, db), arrays, for_input, for_weight, function, recomputation)
 
 
@@ -208,10 +208,8 @@ def _activated_gradient(context: Backward, dy: Any) -> Any:
 
 
 @backward.gradient(zeros_for_unused=False)
-def _backward_gradient(context: Backward, ddx: Any, ddw: Any, ddb: Any) -> tuple[Any, ...]:
-    geometry = context.options["geometry"]
-    passes = (functools.partial(op, geometry=geometry) for op in (forward, backward))
-    return second_order(context, (ddx, ddw, ddb), *passes, activation=context.call.activation)
+def _backward_gradient(context: Backward, *seeds: Any) -> tuple[Any, ...]:
+    return second_order(context, seeds, forward, backward, context.call.activation)
 
 
 # Each single pass is bilinear, so its gradients are the other two passes.

@@ -76,7 +76,7 @@ def gradients(
     return dx, dw, dy.sum(all_but_channels)
 
 
-def transpose(x: NDArray, weight: NDArray, bias: NDArray | None = None, **geometry: Any) -> NDArray:
+def transpose(x: NDArray, weight: NDArray, bias: NDArray | None = None, **geometry: Any) -> Any:
     axes, whole, kept = _uncut(x, weight, **geometry)
     repeated, filters = _one_filter_each(x, weight)
     for tap, window in _windows(axes):

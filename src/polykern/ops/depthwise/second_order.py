@@ -7,7 +7,6 @@ them is pushed forward to dz, and from there back to dy and, through f'', to z.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.graph import Builder, Formula, Step
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.elementwise.op import evaluate
-from polykern.runtime.operators import Backward
+from polykern.runtime.operators import Backward, Operator
 
 
 class Arrays(NamedTuple):
@@ -30,30 +29,28 @@ class Arrays(NamedTuple):
 
 
 def second_order(
-    backward: Backward,
-    seeds: tuple[Any, Any, Any],
-    convolve: Callable[..., Any],
-    gradients: Callable[..., Any],
+    context: Backward,
+    seeds: tuple[Any, ...],
+    forward: Operator,
+    backward: Operator,
     activation: Activation | None = None,
 ) -> tuple[Any, ...]:
-    """The gradients of (dy, x, weight, bias), from `seeds` for (dx, dw, db), which may be None.
-
-    `convolve(x, weight, bias, autocast=dtype)` gives z, and `gradients(dz, x, weight, needed=...,
-    bias_dtype=...)` gives (dx, dw, db). Neither applies the activation.
-    """
-    views: Arrays = backward.call.arrays
-    dy, x, weight, bias = (*backward.arguments, None)[:4]
-    wants_dy, wants_x, wants_weight, wants_bias = (*backward.needed, False)[:4]
+    """The gradients of (dy, x, weight, bias), from `seeds` for (dx, dw, db), which may be None."""
+    convolve = functools.partial(forward, geometry=context.options["geometry"])
+    gradients = functools.partial(backward, geometry=context.options["geometry"])
+    views: Arrays = context.call.arrays
+    dy, x, weight, bias = (*context.arguments, None)[:4]
+    wants_dy, wants_x, wants_weight, wants_bias = (*context.needed, False)[:4]
     ddx, ddw, ddb = seeds
     if ddw is None and ddb is not None:
-        ddw = _apply(_sum(0, views.weight.dtype), views.weight, weight)
+        ddw = _apply(sum_formula(0, views.weight.dtype), views.weight, weight)
     if ddx is None and ddw is None:
         return ()
 
     dtype = views.dy.dtype
     if activation is not None and dtype.is_half:  # z must not be rounded across a corner of f
-        weight = total(views.weight, weight, dtype=dtype)
-        bias = None if views.bias is None else total(views.bias, bias, dtype=dtype)
+        weight = _total(views.weight, weight, dtype=dtype)
+        bias = None if views.bias is None else _total(views.bias, bias, dtype=dtype)
         dtype = compute_dtype(dtype)
     like_z = View.dense("z", dtype, views.dy.shape, views.dy.order)
     pushed = []
@@ -63,13 +60,13 @@ def second_order(
 
     dz, for_dy, through_z = dy, pushed, (None, None, None)
     if activation is not None:
-        z, ddz = convolve(x, weight, bias, autocast=dtype), total(like_z, *pushed)
+        z, ddz = convolve(x, weight, bias, autocast=dtype), _total(like_z, *pushed)
         slope = activation.gradient.formula
         dz = _apply(slope, like_z, z, dy)
         for_dy = [_apply(slope, like_z, z, ddz)]
         for_z = _apply(differentiate(slope, (2,), (0,)), like_z, z, dy, ddz)
         needed, bias_dtype = (wants_x, wants_weight or wants_bias), views.bias and views.bias.dtype
-        through_z = gradients(for_z, x, backward.arguments[2], needed=needed, bias_dtype=bias_dtype)
+        through_z = gradients(for_z, x, context.arguments[2], needed=needed, bias_dtype=bias_dtype)
 
     needed = wants_x and ddw is not None, wants_weight and ddx is not None
     direct: Any = (None, None)
@@ -77,19 +74,19 @@ def second_order(
         stand_ins = x if ddx is None else ddx, weight if ddw is None else ddw
         direct = gradients(dz, *stand_ins, needed=needed, bias_dtype=None)
     return (
-        total(views.dy, *for_dy) if wants_dy else None,
-        total(views.x, direct[0], through_z[0]),
-        total(views.weight, direct[1], through_z[1]),
+        _total(views.dy, *for_dy) if wants_dy else None,
+        _total(views.x, direct[0], through_z[0]),
+        _total(views.weight, direct[1], through_z[1]),
         through_z[2],
     )
 
 
-def total(like: View, *terms: Any, dtype: DType | None = None) -> Any:
+def _total(like: View, *terms: Any, dtype: DType | None = None) -> Any:
     """The sum of the terms that are not None, in `dtype` or else that of `like`."""
     given, dtype = [term for term in terms if term is not None], dtype or like.dtype
     if not given or (len(given) == 1 and as_dtype(given[0].dtype) is dtype):
         return given[0] if given else None
-    return _apply(_sum(len(given), dtype), replace(like, dtype=dtype), *given)
+    return _apply(sum_formula(len(given), dtype), replace(like, dtype=dtype), *given)
 
 
 def _apply(formula: Formula, like: View, *arrays: Any) -> Any:
@@ -99,7 +96,7 @@ def _apply(formula: Formula, like: View, *arrays: Any) -> Any:
     ]
 
 
-def _sum(terms: int, dtype: DType) -> Formula:
+def sum_formula(terms: int, dtype: DType) -> Formula:
     builder, real = Builder(), compute_dtype(dtype)
     places = [builder.add(Step("input", real, (), at)) for at in range(terms)]
     places = places or [builder.constant(0.0, real)]

@@ -6,7 +6,6 @@ its M filters, which leaves a layer of C * M channels with one filter each.
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +17,12 @@ from polykern.ops.depthwise import op
 from polykern.ops.depthwise.chains import chain
 from polykern.ops.depthwise.checks import Geometry, Layer, check_dtypes, check_layer, result_dtype
 from polykern.ops.depthwise.geometry import arrange, channels_first, filters_first
-from polykern.ops.depthwise.second_order import Arrays, second_order
+from polykern.ops.depthwise.second_order import Arrays, second_order, sum_formula
 from polykern.ops.elementwise.op import Application, evaluate
 from polykern.runtime.operators import Backward, Operator, operator
 from polykern.runtime.plans import Choice, Plan
+
+_MOST_SEPARATE_TERMS = 8
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,8 @@ def _forward_gradient(context: Backward, dy: Any) -> Any:
 
 
 @backward.gradient(saves=("dy", "x", "weight"), zeros_for_unused=False)
-def _backward_gradient(context: Backward, ddx: Any, ddw: Any, ddb: Any) -> tuple[Any, ...]:
-    geometry = context.options["geometry"]
-    passes = (functools.partial(each, geometry=geometry) for each in (forward, backward))
-    return second_order(context, (ddx, ddw, ddb), *passes)
+def _backward_gradient(context: Backward, *seeds: Any) -> tuple[Any, ...]:
+    return second_order(context, seeds, forward, backward)
 
 
 @forward.planner()
@@ -102,7 +101,7 @@ def forward_and_weight_kernels(call: Transposition, target: Target) -> Plan:
         terms = dx if steps.multiplier == 1 else steps.widened("terms", compute_dtype(dx.dtype))
         steps.run(op.forward, terms, terms, steps.stacked_weight())
         if terms is not dx:
-            steps.copy(steps.by_filter(terms), steps.by_filter(dx))
+            steps.add_filters(terms, dx)
     return steps.plan()
 
 
@@ -120,7 +119,7 @@ class _Steps:
 
     def __init__(self, name: str, call: Transposition, target: Target) -> None:
         last = call.layer.channels_last
-        self.y, self._x = (channels_first(array, last) for array in call.arrays[:2])  # type: ignore[arg-type]
+        self.y, self._x = (channels_first(array, last) for array in call.arrays[:2])
         self._weight = filters_first(call.arrays.weight, last)
         self.multiplier = self._weight.shape[1]
         self._name, self._axes, self._target = name, call.layer.axes, target
@@ -141,7 +140,18 @@ class _Steps:
     def copy(self, source: View, dest: View) -> None:
         """It repeats along axes where `source` has size 1, and sums where `dest` has."""
         shape = tuple(m if n == 1 else n for n, m in zip(source.shape, dest.shape, strict=True))
-        call = Application(dest, Formula.identity(source.dtype), (source,), shape, dest.order)
+        self._apply(Application(dest, Formula.identity(source.dtype), (source,), shape, dest.order))
+
+    def add_filters(self, terms: View, dest: View) -> None:
+        """A few terms add faster as separate inputs than as a reduction along a short axis."""
+        terms, dest = self.by_filter(terms), self.by_filter(dest)
+        if self.multiplier > _MOST_SEPARATE_TERMS:
+            return self.copy(terms, dest)
+        inputs = tuple(terms.slice(2, copy, copy + 1) for copy in range(self.multiplier))
+        formula = sum_formula(self.multiplier, dest.dtype)
+        return self._apply(Application(dest, formula, inputs, dest.shape, dest.order))
+
+    def _apply(self, call: Application) -> None:
         self._choices.append(replace(evaluate.choose(call, self._target), planner="copy_or_sum"))
 
     def scratch(self, name: str, dtype: DType, shape: Any, order: Any = None) -> View:
