@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerated_models import Functional, PadsItself, image, mixed, taken
+from accelerated_models import Functional, PadsItself, image, mixed, other_forms, taken
 from torch import nn
 
 import polykern.torch
@@ -107,6 +107,15 @@ def test_the_stored_pickle_of_format_1():
     assert taken(model, x) == 3
     torch.testing.assert_close(model(x), y)
     assert list(map(type, restore(model))) == [nn.Conv2d, Functional, PadsItself, nn.Conv2d]
+
+
+def test_the_stored_pickle_of_other_ranks_and_transposed_layers():
+    """Never write this file again either."""
+    path = TESTS / "data" / "models" / "format-1-other-forms.pt"
+    model, x, y = torch.load(path, weights_only=False)
+    assert taken(model, x) == taken(saved_and_loaded(model), x) == 5
+    torch.testing.assert_close(model(x), y)
+    assert list(map(type, restore(model))) == list(map(type, other_forms()))
 
 
 def test_a_method_that_has_since_gone_is_ignored():

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from accelerate_checks import SAME, helper, is_watched, reasons
 from accelerated_models import (
     CHANNELS,
+    Causal,
     Filtered,
     Functional,
     depthwise,
@@ -204,10 +205,6 @@ def test_a_missing_driver_warns_and_is_left(monkeypatch):
 
 
 def test_the_report():
-    class Causal(Filtered):
-        def forward(self, x):
-            return F.conv1d(x, self.weight[:, 0, :1], groups=CHANNELS)
-
     others = [
         kind(CHANNELS, CHANNELS, 3, groups=CHANNELS)
         for kind in (nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d)
@@ -216,17 +213,24 @@ def test_the_report():
     assert reasons(model)[:3] == ["accelerate has not been called on it"] * 3
 
     before = report(accelerate(model))
-    assert [entry.name for entry in before.taken] == ["net.0", "net.2"]
-    assert [entry.name for entry in before.watched] == ["net.1"]
+    assert [entry.name for entry in before.taken] == [
+        "net.0",
+        "net.2",
+        *(f"others.{n}" for n in range(3)),
+    ]
+    assert [entry.name for entry in before.watched] == ["net.1", "others.3"]
     model["net"](image())
     assert str(report(model)).splitlines() == [
-        "Taken by polykern: 3",
+        "Taken by polykern: 6",
         "  net.0 (Conv2d, 1 call)",
         "  net.1 (Functional, 1 call)",
         "  net.2 (PadsItself, 1 call)",
-        "Left to PyTorch: 5",
+        "  others.0 (Conv1d)",
+        "  others.1 (Conv3d)",
+        "  others.2 (ConvTranspose2d)",
+        "Watched, to be taken if their calls are depthwise: 1",
+        "  others.3 (Causal)",
+        "Left to PyTorch: 1",
         "  not depthwise: it is dense (net.3)",
-        "  polykern takes only 2-D convolutions that are not transposed "
-        "(others.0, others.1, others.2, others.3)",
         "Calls traced by torch.compile, torch.export or torch.jit are left to PyTorch.",
     ]

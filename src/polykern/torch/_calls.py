@@ -1,4 +1,4 @@
-"""Sending one call of conv2d to polykern, or saying why it stays with PyTorch."""
+"""Sending one call of a convolution to polykern, or saying why it stays with PyTorch."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from types import BuiltinFunctionType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,9 +18,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from polykern.core.errors import DeviceError, NoKernelError
-from polykern.ops.depthwise.api import depthwise_conv
+from polykern.ops.depthwise import op, transposed
+from polykern.runtime.frontend import dispatch
 
-CONV2D = torch._C._VariableFunctions.conv2d
+# Each of PyTorch's functions, with its number of spatial axes and whether it is transposed.
+_FORMS = {
+    getattr(torch._C._VariableFunctions, f"conv{word}{rank}d"): (rank, bool(word))
+    for word in ("", "_transpose")
+    for rank in (1, 2, 3)
+}
+CONVOLUTIONS = tuple(_FORMS)
+_PARAMETERS = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
+_TRANSPOSED_PARAMETERS = *_PARAMETERS[:5], "output_padding", "groups", "dilation"
 
 # By id, because a module may define its own equality.
 _OUTCOMES: dict[int, Counter[str | None]] = {}
@@ -30,10 +39,23 @@ NOT_DEPTHWISE = "not depthwise"
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _GRAPH_MODES = ("torch.fx.", "torch._subclasses.", "torch._export.", "torch.export.")
 
 _C = torch._C
 _is_compiling = torch.compiler.is_compiling
+
+
+class Settings(NamedTuple):
+    """A convolution's arguments besides its tensors."""
+
+    rank: int
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+    output_padding: Any = None
+    """None unless it is transposed."""
 
 
 def not_depthwise(channels: int, features: int, groups: int) -> str | None:
@@ -58,21 +80,18 @@ def convolve(
     x: Any,
     weight: Any,
     bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
+    settings: Settings,
     reason: str | None = None,
 ) -> torch.Tensor | None:
-    """polykern's result for conv2d's arguments, or None if the caller must ask PyTorch.
+    """polykern's result for a convolution's arguments, or None if the caller must ask PyTorch.
 
     A faulty call is left too, so that it raises what it would have raised.
     """
     y = None
-    reason = _transformed() or _declined(x, weight, bias, stride, padding, groups) or reason
+    reason = _transformed() or _declined(x, weight, bias, settings) or reason
     if reason is None:
         try:
-            y = _run(x, weight, bias, stride, padding, dilation)
+            y = _run(x, weight, bias, settings)
         except (TypeError, ValueError) as error:
             reason = f"polykern refused it ({error})"
         except (NoKernelError, DeviceError) as error:
@@ -109,18 +128,19 @@ def _transformed() -> str | None:
     return None
 
 
-def _declined(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, groups: Any) -> str | None:
+def _declined(x: Any, weight: Any, bias: Any, settings: Settings) -> str | None:
+    rank, stride, padding, _, groups, output_padding = settings
     if reason := unsupported(x):
         return TRACED if isinstance(x, torch.fx.Proxy) else reason
     if type(weight) not in _PLAIN or (bias is not None and type(bias) not in _PLAIN):
         return unsupported(weight) or unsupported(bias)
-    if x.is_nested or x.dim() not in (3, 4) or weight.dim() != 4:
+    if x.is_nested or x.dim() - rank not in (1, 2) or weight.dim() != rank + 2:
         return "its input or weight has the wrong rank"
-    channels = x.shape[-3]
-    if (groups != channels or groups == 1) and (
-        reason := not_depthwise(channels, weight.shape[0], groups)
-    ):
-        return reason
+    channels = x.shape[-rank - 1]
+    if groups != channels or groups == 1:
+        features = weight.shape[0] if output_padding is None else weight.shape[1] * groups
+        if reason := not_depthwise(channels, features, groups):
+            return reason
     # polykern would accept the rest, but PyTorch does not.
     dtype = x.dtype
     mixed = weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)
@@ -128,20 +148,28 @@ def _declined(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, groups:
         return "its dtypes differ outside autocast"
     if not isinstance(padding, str) or padding == "valid":
         return None
-    same = padding == "same" and stride in (1, (1, 1))
+    same = padding == "same" and stride in (1, (1,) * rank)
     return None if same else f"PyTorch has no padding {padding!r} at this stride"
 
 
-def _run(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any) -> Any:
-    unbatched = x.dim() == 3
+def _run(x: Any, weight: Any, bias: Any, settings: Settings) -> Any:
+    rank, stride, padding, dilation, _, output_padding = settings
+    unbatched = x.dim() == rank + 1
     if unbatched:
         x = x.unsqueeze(0)
-    y = depthwise_conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation)
-    if not y.numel() and 0 in (*x.shape[1:], *y.shape[1:]):
+    geometry = stride, padding, dilation, "channels_first"
+    if output_padding is not None:
+        y = transposed.forward(x, weight, bias, geometry=(*geometry, output_padding))
+    elif x.stride(0) < x.stride(1):  # as Mamba's has, where keeping the order would cost a copy
+        y = op.forward(x, weight, bias, geometry=geometry, contiguous=True)
+    else:
+        y = dispatch(op.forward, (x, weight, bias), {"geometry": geometry})
+    if not (y.numel() and x.numel()) and 0 in (*x.shape[1:], *y.shape[1:]):
         raise ValueError("an image is empty, or smaller than the filter")
     # polykern keeps any order of axes. PyTorch gives one of two, and callers' views rely on it.
     if not y.is_contiguous() and not (
-        y.is_contiguous(memory_format=torch.channels_last)
+        rank > 1
+        and y.is_contiguous(memory_format=_CHANNELS_LAST[y.dim()])
         and (_counts_as_channels_last(x) or _counts_as_channels_last(weight))
     ):
         y = y.contiguous()
@@ -150,9 +178,13 @@ def _run(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: An
 
 def _counts_as_channels_last(tensor: torch.Tensor) -> bool:
     """PyTorch's test for a convolution. Unlike `is_contiguous`, it heeds axes of size one."""
-    (_, channels, height, width), (image, channel, row, pixel) = tensor.shape, tensor.stride()
-    nested = 0 < channel * channels <= pixel and pixel * width <= row and row * height <= image
-    return nested and row * height != channel
+    shape, strides = tensor.shape, tensor.stride()
+    reach = strides[1] * shape[1]
+    for axis in range(len(shape) - 1, 1, -1):
+        if not 0 < reach <= strides[axis]:
+            return False
+        reach = strides[axis] * shape[axis]
+    return reach <= strides[0] and reach != strides[1]
 
 
 class _Watch(TorchFunctionMode):
@@ -162,33 +194,37 @@ class _Watch(TorchFunctionMode):
         self.module = module
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is CONV2D and not _is_compiling():
-            y = self._convolve(*args, **(kwargs or {}))
+        if type(func) is BuiltinFunctionType and func in _FORMS and not _is_compiling():
+            reason = _checkpointed(sys._getframe())
+            y = convolve(self.module, *_bound(*_FORMS[func], args, kwargs or {}), reason)
             if y is not None:
                 return y
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _convolve(
-        self,
-        input: Any = None,
-        weight: Any = None,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: Any = 1,
-        **aliases: Any,
-    ) -> torch.Tensor | None:
-        input = next(iter(aliases.values()), input)  # PyTorch also takes NumPy's names for it
-        stride, padding, dilation = map(_per_axis, (stride, padding, dilation))
-        reason = _checkpointed(sys._getframe())
-        return convolve(self.module, input, weight, bias, stride, padding, dilation, groups, reason)
+
+def _bound(
+    rank: int, is_transposed: bool, arguments: Any, named: dict[str, Any]
+) -> tuple[Any, Any, Any, Settings]:
+    """The input, weight, bias and settings of a call that PyTorch's parser has accepted."""
+    names = _TRANSPOSED_PARAMETERS if is_transposed else _PARAMETERS
+    given = dict(zip(names, arguments, strict=False))
+    for name, value in named.items():  # PyTorch also takes NumPy's names for the input
+        given[name if name in names else "input"] = value
+    settings = Settings(
+        rank,
+        _per_axis(given.get("stride", 1), rank),
+        _per_axis(given.get("padding", 0), rank),
+        _per_axis(given.get("dilation", 1), rank),
+        given.get("groups", 1),
+        _per_axis(given.get("output_padding", 0), rank) if is_transposed else None,
+    )
+    return given["input"], given["weight"], given.get("bias"), settings
 
 
-def _per_axis(value: Any) -> Any:
-    """PyTorch lets a sequence of one stand for both axes, and a tensor for an integer."""
+def _per_axis(value: Any, rank: int) -> Any:
+    """PyTorch lets a sequence of one stand for every axis, and a tensor for an integer."""
     if isinstance(value, list | tuple):
-        return tuple(map(_per_axis, value)) * (2 if len(value) == 1 else 1)
+        return tuple([_per_axis(n, rank) for n in value]) * (rank if len(value) == 1 else 1)
     return operator.index(value) if type(value) is torch.Tensor else value
 
 

@@ -20,6 +20,17 @@ from polykern.torch import _calls
 
 PICKLE_FORMAT = 1
 
+# The method of each stock layer that calls the convolution.
+_CONVOLVING: dict[Any, str] = {
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), "_conv_forward"),
+    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), "forward"),
+}
+_DIRECT: dict[Any, int] = {
+    nn.Conv1d._conv_forward: 1,
+    nn.Conv2d._conv_forward: 2,
+    nn.Conv3d._conv_forward: 3,
+}
+
 
 class Accelerated:
     """The first base of each class made here. The second is the module's own."""
@@ -81,9 +92,12 @@ def overridden(module: nn.Module) -> tuple[str, ...]:
     return module._polykern_methods if isinstance(module, Accelerated) else ()
 
 
-def has_stock_conv_forward(cls: type) -> bool:
-    method = getattr(cls, "_conv_forward", None)
-    return issubclass(cls, nn.Conv2d) and method is nn.Conv2d._conv_forward
+def stock_convolving_method(cls: type) -> str | None:
+    """The name of the method in which a layer convolves, if that is still PyTorch's own."""
+    for layer, name in _CONVOLVING.items():
+        if issubclass(cls, layer) and getattr(cls, name) is getattr(layer, name):
+            return name
+    return None
 
 
 def _stock(cls: type) -> type:
@@ -107,36 +121,38 @@ def _subclass(base: type, methods: tuple[str, ...]) -> type:
     for name in methods:
         # A pickle may name a method that its class has since lost.
         if inspect.isfunction(original := inspect.getattr_static(base, name, None)):
-            direct = name == "_conv_forward" and has_stock_conv_forward(base)
-            members[name] = _replacement(original, direct=direct)
+            is_stock = name == stock_convolving_method(base)
+            members[name] = _replacement(original, _DIRECT.get(original, 0) if is_stock else 0)
     if (initialised := getattr(base, "cls_to_become", None)) is not None:  # a lazy module
         members["cls_to_become"] = _subclass(initialised, methods)
     return type(base)(base.__name__, (Accelerated, base), members)
 
 
-def _replacement(original: FunctionType, *, direct: bool) -> FunctionType:
+def _replacement(original: FunctionType, rank: int) -> FunctionType:
+    """`rank` is the number of spatial axes of a stock `_conv_forward`, and otherwise 0."""
     # The replacement runs with the original's globals, so it can use only these local names.
     is_compiling, function_modes = torch.compiler.is_compiling, torch._C._len_torch_function_stack
-    convolve, run_watched = _calls.convolve, _calls.run_watched
+    convolve, run_watched, settings_of = _calls.convolve, _calls.run_watched, _calls.Settings
 
     def watched(self: nn.Module, /, *arguments: Any, **options: Any) -> Any:
         if is_compiling():
             return original(self, *arguments, **options)
         return run_watched(self, original, arguments, options)
 
-    def conv_forward(self: nn.Conv2d, input: Any, weight: Any, bias: Any) -> Any:
-        """What Conv2d's own does is known, so its usual case needs no watching."""
+    def conv_forward(
+        self: nn.Conv1d | nn.Conv2d | nn.Conv3d, input: Any, weight: Any, bias: Any
+    ) -> Any:
+        """What PyTorch's own does is known, so its usual case needs no watching."""
         if is_compiling():
             return original(self, input, weight, bias)
         if self.padding_mode != "zeros" or function_modes():
             return run_watched(self, original, (input, weight, bias), {})
-        y = convolve(
-            self, input, weight, bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        settings = settings_of(rank, self.stride, self.padding, self.dilation, self.groups)
+        y = convolve(self, input, weight, bias, settings)
         return original(self, input, weight, bias) if y is None else y
 
     # TorchScript compiles the original's source, but finds its names in the replacement's globals.
-    chosen: Any = conv_forward if direct else watched
+    chosen: Any = conv_forward if rank else watched
     method = FunctionType(chosen.__code__, original.__globals__, closure=chosen.__closure__)
     functools.update_wrapper(method, original)
     return method

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
 from polykern.torch import _calls, _classes, _reach
 
@@ -14,16 +15,16 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model, *, watch: Iterable[nn.Module] = ()) -> Model:
-    """Run the model's 2-D depthwise convolutions on polykern. Works in place and returns `model`.
+    """Run the model's depthwise convolutions on polykern. Works in place and returns `model`.
 
-    It takes `nn.Conv2d` layers, their subclasses, and the calls that any module's own code makes
-    to `torch.nn.functional.conv2d`. Parameters, buffers, hooks and the state_dict stay as they
-    are. A call that polykern cannot take goes to PyTorch, and `report(model)` says why. Call it
-    again after adding layers.
+    It takes `nn.Conv1d` to `nn.Conv3d`, `nn.ConvTranspose1d` to `nn.ConvTranspose3d`, their
+    subclasses, and the calls that any module's own code makes to their functional forms.
+    Parameters, buffers, hooks and the state_dict stay as they are. A call that polykern cannot
+    take goes to PyTorch, and `report(model)` says why. Call it again after adding layers.
 
     Args:
         model: Any module, on any device.
-        watch: Modules whose `forward` calls conv2d in a way that reading their code cannot show,
+        watch: Modules whose `forward` convolves in a way that reading their code cannot show,
             such as through a function that is passed to the model as an argument.
     """
     modules = modules_of("accelerate", model).values()
@@ -33,11 +34,12 @@ def accelerate(model: Model, *, watch: Iterable[nn.Module] = ()) -> Model:
     for module in modules:
         if frozen_because(module) is None:
             _classes.remove_overrides(module)
-            methods = _reach.methods_reaching(module, _calls.CONV2D, in_doubt=True)
+            methods = _reach.methods_reaching(module, *_calls.CONVOLUTIONS, in_doubt=True)
+            stock = _classes.stock_convolving_method(type(module))
+            if stock and not_depthwise(module):
+                methods.discard(stock)
             if id(module) in watched:
                 methods.add("forward")
-            if _classes.has_stock_conv_forward(type(module)) and not _may_be_depthwise(module):
-                methods.discard("_conv_forward")
             _classes.override(module, methods)
     return model
 
@@ -67,8 +69,8 @@ def frozen_because(module: nn.Module) -> str | None:
     return None
 
 
-def _may_be_depthwise(layer: nn.Module) -> bool:
-    assert isinstance(layer, nn.Conv2d)
+def not_depthwise(layer: nn.Module) -> str | None:
+    assert isinstance(layer, _ConvNd)
     # A lazy layer has no input channels until its first call.
     channels = layer.in_channels or layer.groups
-    return _calls.not_depthwise(channels, layer.out_channels, layer.groups) is None
+    return _calls.not_depthwise(channels, layer.out_channels, layer.groups)

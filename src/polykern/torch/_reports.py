@@ -10,20 +10,14 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from polykern.torch import _calls, _classes, _reach
-from polykern.torch._models import frozen_because, modules_of
+from polykern.torch._models import frozen_because, modules_of, not_depthwise
 
-_ONLY_2D = "polykern takes only 2-D convolutions that are not transposed"
-_OTHER_FUNCTIONS = {
-    _ONLY_2D: [
-        getattr(torch, f"conv{form}d")
-        for form in ("1", "3", "_transpose1", "_transpose2", "_transpose3")
-    ],
-    "it calls an operator that lies beneath conv2d": [
-        torch.convolution,
-        torch.ops.aten.convolution,
-        torch.ops.aten.conv2d,
-    ],
-}
+_BENEATH = "it calls an operator that lies beneath conv2d and its kin"
+_OPERATORS_BENEATH = [
+    torch.convolution,
+    torch.ops.aten.convolution,
+    *(getattr(torch.ops.aten, function.__name__) for function in _calls.CONVOLUTIONS),
+]
 _COMPILED = "it is compiled by torch.compile"
 _NOT_ACCELERATED = "accelerate has not been called on it"
 _MOST_NAMES = 3
@@ -50,7 +44,7 @@ class Report:
     taken: tuple[Entry, ...]
     left: tuple[Entry, ...]
     watched: tuple[Entry, ...]
-    """Modules whose code can call conv2d but has not yet, so its groups are unknown."""
+    """Modules whose code can convolve but has not yet, so its groups are unknown."""
 
     def __repr__(self) -> str:
         lines = [f"Taken by polykern: {len(self.taken)}", *map(_line, self.taken)]
@@ -95,9 +89,8 @@ def report(model: nn.Module) -> Report:
         if not isinstance(module, _ConvNd):
             if not outcomes and _classes.overridden(module):
                 watched.append(Entry(name, kind))
-            for why, functions in _OTHER_FUNCTIONS.items():
-                if _reach.methods_reaching(module, *functions, in_doubt=False):
-                    outcomes.append((why, 0))
+            if _reach.methods_reaching(module, *_OPERATORS_BENEATH, in_doubt=False):
+                outcomes.append((_BENEATH, 0))
         for reason, calls in outcomes:
             (taken if reason is None else left).append(Entry(name, kind, reason, calls))
     return Report(tuple(taken), tuple(left), tuple(watched))
@@ -117,7 +110,7 @@ def _expected(module: nn.Module) -> Iterator[str | None]:
         yield _layer_outcome(module)
     elif _classes.overridden(module):
         return
-    elif _reach.methods_reaching(module, _calls.CONV2D, in_doubt=False):
+    elif _reach.methods_reaching(module, *_calls.CONVOLUTIONS, in_doubt=False):
         yield frozen_because(module) or _NOT_ACCELERATED
 
 
@@ -127,11 +120,8 @@ def _scripted_convolution(module: torch.jit.ScriptModule) -> bool:
 
 
 def _layer_outcome(layer: _ConvNd) -> str | None:
-    channels = layer.in_channels or layer.groups
-    if reason := _calls.not_depthwise(channels, layer.out_channels, layer.groups):
+    if reason := not_depthwise(layer):
         return reason
-    if not isinstance(layer, nn.Conv2d):
-        return _ONLY_2D
     if not _classes.overridden(layer):
         return frozen_because(layer) or _NOT_ACCELERATED
     # Not `layer.weight`, which may run a parametrization that has state.
