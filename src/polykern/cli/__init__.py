@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import polykern
-from polykern.cli import bench, cache, compare, info
+from polykern.cli import bench, cache, compare, compile, info
 
 __all__ = ["main"]
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare.compare, info.info, bench.bench, cache.cache):
+for command in (compare.compare, info.info, bench.bench, compile.compile, cache.cache):
     app.command()(command)
 
 

@@ -14,6 +14,13 @@ DEFAULT_MODEL = "efficientnet_b0"
 _LAYOUTS = {"nchw": "NCHW", "nhwc": "NHWC", "channels_first": "NCHW", "channels_last": "NHWC"}
 
 
+def layout_name(given: str) -> str:
+    order = _LAYOUTS.get(given.lower().replace("-", "_"))
+    if order is None:
+        output.fail(f"--layout must be nchw or nhwc, got {given!r}")
+    return order
+
+
 def compare(
     model: Annotated[str, typer.Argument(help="The name of a timm model.")] = DEFAULT_MODEL,
     images: Annotated[
@@ -58,9 +65,7 @@ def compare(
 
     Exits with 1 if a depthwise layer's output or gradients disagree with a float64 reference.
     """
-    order = _LAYOUTS.get(layout.lower().replace("-", "_"))
-    if order is None:
-        output.fail(f"--layout must be nchw or nhwc, got {layout!r}")
+    order = layout_name(layout)
     precision = None if dtype is None else environment.dtype_name(dtype)
     environment.require("compare", "torch", "torchvision", "timm", "PIL")
 

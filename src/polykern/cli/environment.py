@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import os
 import platform
+import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -46,6 +49,15 @@ def require(command: str, *modules: str) -> None:
     missing = [_DISTRIBUTIONS.get(m, m) for m in modules if importlib.util.find_spec(m) is None]
     if missing:
         fail(f"{command} needs {', '.join(missing)}: pip install 'polykern[bench]'")
+
+
+def import_module(name: str) -> ModuleType:
+    """From the current directory too, as `python -m` would."""
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name.removesuffix(".py"))
+    except (ImportError, ValueError, TypeError) as error:
+        fail(f"cannot import {name!r}: {error}")
 
 
 def versions() -> dict[str, str]:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -28,7 +25,7 @@ def info(
 ) -> None:
     """Show the devices, and which operator has kernels for which device and dtype."""
     for module in modules or ():
-        _import(module)
+        environment.import_module(module)
     devices = [row for kind in backend.kinds() for row in _devices(kind)]
     register_all()
     operators = sorted(REGISTRY.items())
@@ -55,15 +52,6 @@ def info(
 
 
 _GROUPS = {"floats": FLOATS, "integers": INTEGERS, "complex": (c64, c128)}
-
-
-def _import(module: str) -> None:
-    """From the current directory too, as `python -m` would."""
-    sys.path.insert(0, os.getcwd())
-    try:
-        importlib.import_module(module.removesuffix(".py"))
-    except (ImportError, ValueError, TypeError) as error:
-        output.fail(f"cannot import {module!r}: {error}")
 
 
 def in_brief(dtypes: Sequence[DType]) -> str:

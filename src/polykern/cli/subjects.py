@@ -50,7 +50,7 @@ def prepare(request: Request, step: Callable[[str], None]) -> Subject:
         request = replace(
             request, model=DEFAULT_MODEL, images=(Path(request.model), *request.images)
         )
-    request = replace(request, model=_known_name(request.model))
+    request = replace(request, model=known_name(request.model))
     notes = []
     fast = has_fast_bfloat16(request.device)
     without = "float16" if request.device == "cuda" else "float32"
@@ -70,7 +70,7 @@ def prepare(request: Request, step: Callable[[str], None]) -> Subject:
             "--batch-size takes more."
         )
     step(f"{'fetching' if request.pretrained else 'building'} {request.model}")
-    model = _build(request)
+    model = build(request.model, request.image_size, pretrained=request.pretrained)
     config = resolve_model_data_config(model)
     if request.image_size:
         config["input_size"] = (config["input_size"][0], request.image_size, request.image_size)
@@ -86,7 +86,7 @@ def _is_image(first_argument: str) -> bool:
     return os.path.exists(first_argument) or photos.is_image_name(Path(first_argument))
 
 
-def _known_name(given: str) -> str:
+def known_name(given: str) -> str:
     if given.startswith(_HUB_PREFIXES):
         return given
     name = given.strip().removeprefix("timm/")
@@ -103,14 +103,14 @@ def _known_name(given: str) -> str:
     return architecture + dot + tag
 
 
-def _build(request: Request) -> nn.Module:
+def build(name: str, image_size: int | None, *, pretrained: bool) -> nn.Module:
     torch.manual_seed(0)
     try:
-        config = timm.get_pretrained_cfg(request.model)
-        fixed = request.image_size and config and config.fixed_input_size
-        sized: dict[str, Any] = {"img_size": request.image_size} if fixed else {}
-        return timm.create_model(request.model, pretrained=request.pretrained, **sized)
+        config = timm.get_pretrained_cfg(name)
+        fixed = image_size and config and config.fixed_input_size
+        sized: dict[str, Any] = {"img_size": image_size} if fixed else {}
+        return timm.create_model(name, pretrained=pretrained, **sized)
     except Exception as error:  # timm, the hub's client and the network each have their own
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        advice = " Without --pretrained it needs no download." if request.pretrained else ""
-        output.fail(f"timm could not load {request.model}: {cause.rstrip('.')}.{advice}")
+        advice = " Without --pretrained it needs no download." if pretrained else ""
+        output.fail(f"timm could not load {name}: {cause.rstrip('.')}.{advice}")

@@ -20,6 +20,7 @@ active: list[Any] = []
 """Not empty while any thread observes calls or stands a back end in."""
 
 _observers: list[Callable[[Choice], None]] = []
+_plan_listeners: list[Callable[[Any, Any], None]] = []
 _compile_listeners: list[Callable[[str], None]] = []
 _host_backend: ContextVar[Backend | None] = ContextVar("host_backend", default=None)
 PREPARING: ContextVar[Site | None] = ContextVar("preparing", default=None)
@@ -40,6 +41,13 @@ def _listed(item: Any, *lists: list[Any]) -> Iterator[None]:
 def observe_calls(observer: Callable[[Choice], None]) -> Iterator[None]:
     """Tell `observer` of every operator call, on any thread: autograd has threads of its own."""
     with _listed(observer, _observers, active):
+        yield
+
+
+@contextmanager
+def observe_planning(listener: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Tell `listener` each operator and declared call just before it is first planned."""
+    with _listed(listener, _plan_listeners):
         yield
 
 
@@ -79,6 +87,11 @@ def announce_call(choice: Choice) -> None:
     for observer in tuple(_observers):
         for part in choice.parts:
             observer(part)
+
+
+def announce_planning(op: Any, call: Any) -> None:
+    for listener in tuple(_plan_listeners):
+        listener(op, call)
 
 
 def announce_compile(kernel: str) -> None:

@@ -3,5 +3,6 @@
 from polykern.testing.cases import EDGE_SIZES, LAYOUTS, Case, Draw
 from polykern.testing.conformance import check
 from polykern.testing.engines import Engine
+from polykern.testing.samples import example
 
-__all__ = ["EDGE_SIZES", "LAYOUTS", "Case", "Draw", "Engine", "check"]
+__all__ = ["EDGE_SIZES", "LAYOUTS", "Case", "Draw", "Engine", "check", "example"]

@@ -60,8 +60,8 @@ def check(
         tolerance: For floats, the error allowed before the last rounding, as a fraction of the
             largest value (4e-6, or 1e-13 in float64). For integers, the difference allowed (0).
         nonfinite: Also put a NaN, and then an infinity, in each float array.
-        gradients: Also check the gradient of each positional float array. This needs PyTorch,
-            so it leaves out plug-in devices.
+        gradients: Also check the gradient of each positional float array. This needs PyTorch, or
+            on its engines JAX, so it leaves out CuPy and plug-in devices.
     """
     __tracebackhide__ = True
     if unknown := set(layouts) - set(LAYOUTS):
@@ -87,14 +87,14 @@ def check(
             for case in typical[:1] if _has_kernel(function, engine) else ():
                 with _naming(function, case, engine):
                     _compile_without_device(engine, function, case)
-                    if gradients and not engine.plugin:
+                    if gradients and not engine.plugin and engine.name != "cupy":
                         check_gradients(engine, function, reference, case)
     if not any(counts.values()):
         raise AssertionError("nothing was checked: there is no case, or no engine with a kernel")
     return dict(counts)
 
 
-def _drawn(sample: Sample, dtype: DType, size: int) -> Case | None:
+def drawn(sample: Sample, dtype: DType, size: int) -> Case | None:
     case = sample(Draw(dtype, size), size)
     if case is None or isinstance(case, Case):
         return case
@@ -105,7 +105,7 @@ def _typical_cases(sample: Sample, dtype: DType, sizes: Sequence[int]) -> list[C
     cases: list[Case] = []
     for wanted in _TYPICAL_SIZES:
         nearest = sorted(filter(None, sizes), key=lambda size: abs(size - wanted))
-        cases += itertools.islice(filter(None, (_drawn(sample, dtype, n) for n in nearest)), 1)
+        cases += itertools.islice(filter(None, (drawn(sample, dtype, n) for n in nearest)), 1)
     return cases
 
 
@@ -117,7 +117,7 @@ def _all_cases(
     typical: list[Case],
     nonfinite: bool,
 ) -> Iterator[Case]:
-    for case in filter(None, (_drawn(sample, dtype, size) for size in sizes)):
+    for case in filter(None, (drawn(sample, dtype, size) for size in sizes)):
         yield _changed(case, arranged, None)
     for turn, layout in enumerate(layouts if typical else ()):
         yield _changed(typical[0], arranged, layout)

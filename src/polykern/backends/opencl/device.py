@@ -66,6 +66,8 @@ class OpenCLBackend(CompilingBackend):
     def __init__(self, device: cl.Device, limits: Limits) -> None:
         super().__init__()
         self._device = device
+        # Asking PoCL for a binary triples the time of a compile. It has a cache of its own.
+        self._keeps_source = device.platform.name == "Portable Computing Language"
         local_bytes = min(limits.local_bytes - working_bytes(_USUAL_THREADS), _MOST_LOCAL_BYTES)
         self.target = Target(
             device.name.strip(),
@@ -101,12 +103,16 @@ class OpenCLBackend(CompilingBackend):
         return {"source": LockstepEmitter(function).source}
 
     def compile(self, function: Function) -> bytes:
-        program = cl.Program(own_context(self._device), LockstepEmitter(function).source())
-        return bytes(self._build(function, program).get_info(cl.program_info.BINARIES)[0])
+        source = LockstepEmitter(function).source()
+        if self._keeps_source:
+            return source.encode()
+        program = self._build(function, cl.Program(own_context(self._device), source))
+        return bytes(program.get_info(cl.program_info.BINARIES)[0])
 
     def load(self, function: Function, code: bytes) -> launches.Kernel:
         def build(context: cl.Context) -> cl.Kernel:
-            program = cl.Program(context, [self._device], [code])
+            given = [code.decode()] if self._keeps_source else [[self._device], [code]]
+            program = cl.Program(context, *given)
             return cl.Kernel(self._build(function, program), entry_name(function))
 
         return launches.Kernel(function, build)

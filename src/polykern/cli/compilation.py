@@ -1,0 +1,142 @@
+"""Filling a cache directory for `polykern compile`, and saying what is in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from polykern.backends import ahead
+from polykern.backends.cuda.images import find_ptxas
+from polykern.bench.tables import Table
+from polykern.cli import output
+from polykern.core.errors import DeviceError, KernelError, NoKernelError
+from polykern.core.targets import Target
+from polykern.runtime import backend, cache
+from polykern.runtime.operators import REGISTRY, Operator
+from polykern.testing import samples
+from polykern.testing.catalogue import CATALOGUE
+
+if TYPE_CHECKING:
+    from polykern.cli.dry_runs import Subject
+
+_VARIABLE = "POLYKERN_CACHE_DIR"
+
+
+@dataclasses.dataclass
+class Report:
+    target: str
+    kernels: int = 0
+    compiled: int = 0
+    """The others were in the cache already."""
+    operators: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How many kernels each has. Some are shared."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def targets(names: list[str]) -> list[Target]:
+    try:
+        if not names:
+            return [backend.get("cuda" if backend.device_count("cuda") else "cpu").target]
+        each = (name for given in names for name in given.split(","))
+        return list(dict.fromkeys(target for name in each for target in ahead.targets_named(name)))
+    except (ValueError, DeviceError, NoKernelError) as error:
+        output.fail(str(error))
+
+
+@contextmanager
+def filling(folder: Path | None) -> Iterator[Path]:
+    """Make the folder the cache. Anyone may read a new one, as a container's user must."""
+    before, chosen = os.environ.get(_VARIABLE), (folder or cache.directory()).expanduser()
+    try:
+        chosen.mkdir(mode=0o755, parents=True, exist_ok=True)
+    except OSError as error:
+        output.fail(f"cannot make the directory {chosen}: {error.strerror}")
+    os.environ[_VARIABLE] = str(chosen)
+    try:
+        yield chosen
+    finally:
+        os.environ.pop(_VARIABLE)
+        os.environ.update({} if before is None else {_VARIABLE: before})
+
+
+def run(
+    target: Target, subject: Subject | None, dtype: str | None, progress: output.Progress
+) -> Report:
+    report, ptxas, before = Report(target.name), find_ptxas(), progress.kernels
+    compiler, keys = ahead.compiler_for(target, ptxas), dict[str, set[str]]()
+    stored: dict[object, str] = {}
+    progress.step(target.name)
+    try:
+        for op, call, any_size in _calls(target, subject, dtype):
+            for function in ahead.kernels_for(op, call, target, any_size=any_size):
+                if function not in stored:
+                    stored[function] = compiler.store(function)
+                    _require_stored(stored[function])
+                keys.setdefault(op.name, set()).add(stored[function])
+    except (DeviceError, KernelError, NoKernelError) as error:
+        output.fail(f"compiling for {target.name} failed: {error}")
+    ahead.store_stubs()
+    report.kernels, report.compiled = len(set(stored.values())), progress.kernels - before
+    report.operators = {name: len(found) for name, found in sorted(keys.items())}
+
+    if subject is None:
+        report.notes += _left_out(target, set(keys), dtype)
+    elif not keys:
+        report.notes.append("The model calls no polykern operator, so it needs no kernel.")
+    if target.name in ("sse2", "avx2"):
+        report.notes.append(f"A CPU with later instructions needs POLYKERN_CPU={target.name}.")
+    if target.device == "cuda" and ptxas is None:
+        report.notes.append(
+            "There is no ptxas here, so the driver will assemble the PTX on loading."
+        )
+    return report
+
+
+def _calls(
+    target: Target, subject: Subject | None, dtype: str | None
+) -> Iterator[tuple[Operator, Any, bool]]:
+    """Operators and declared calls, each with whether it is one that a deployment will make."""
+    if subject is not None:
+        yield from ((op, call, True) for op, call in subject.calls(target.device))
+    for example in [*(CATALOGUE if subject is None else ()), *samples.EXAMPLES]:
+        if target.device not in getattr(example.function, "devices", [target.device]):
+            continue
+        dtypes = [each for each in example.dtypes if dtype in (None, each.name)]
+        for case in (case for each in dtypes for case in example.cases(each)):
+            for op, call in samples.rehearse(example.function, case, target):
+                yield op, call, example in samples.EXAMPLES
+
+
+def _require_stored(key: str) -> None:
+    """The cache itself takes a failure to write in silence."""
+    if cache.read(key) is None:
+        output.fail(
+            f"cannot keep kernels in {cache.directory()}; it must have room, be writable, and "
+            "not be writable by other users"
+        )
+
+
+def _left_out(target: Target, reached: set[str], dtype: str | None) -> Iterator[str]:
+    for name, op in sorted(REGISTRY.items()):
+        if name not in reached and dtype is None and op.serves(target.device):
+            yield f"{name} was left out: give it a case with @polykern.testing.example."
+    if importlib.util.find_spec("torch") is None:
+        yield "Without PyTorch, kernels that only autograd reaches were left out."
+
+
+def show(folder: Path, reports: list[Report], *, as_json: bool) -> None:
+    if as_json:
+        each = [dataclasses.asdict(report) for report in reports]
+        output.show_json({"directory": str(folder), "targets": each})
+        return
+    for report in reports:
+        title = f"{report.target}: {output.counted(report.kernels, 'kernel')}"
+        table = Table(f"{title}, {report.compiled} of them new", notes=report.notes)
+        table.rows += [{"operator": name, "kernels": n} for name, n in report.operators.items()]
+        output.show_table(table)
+    output.say(f"To use them, set {_VARIABLE} to {folder}, or to a copy of it.")

@@ -1,0 +1,159 @@
+"""Finding the operator calls of a PyTorch model by running it on tensors that have no data.
+
+PyTorch's fake tensors follow a device's own rules for autocast and memory order, with no such
+device present, and a batch of any size takes no memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from polykern.cli import environment, output
+from polykern.frontends.torch import library
+from polykern.runtime.operators import Operator
+from polykern.torch import accelerate
+
+Shape = tuple[int, ...]
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Settings(NamedTuple):
+    dtype: str
+    autocast: bool
+    input_dtype: str | None
+    layout: str
+    training: bool
+
+
+class Subject:
+    def __init__(self, name: str, shapes: Sequence[Shape], settings: Settings) -> None:
+        self._name, self._settings = name, settings
+        self._dtype = getattr(torch, settings.dtype)
+        self._autocast = settings.autocast and self._dtype.itemsize == 2
+        self._stored = torch.float32 if self._autocast else self._dtype
+        model, self._shapes = _build(name, shapes)
+        self._model = accelerate(model.to(self._stored))
+
+    def calls(self, device: str) -> list[tuple[Operator, Any]]:
+        """Each distinct call of an operator, as declared. Training includes evaluation."""
+        recorder = _Recorder()
+        for shape in self._shapes:
+            for training in {False, self._settings.training}:
+                try:
+                    with FakeTensorMode(allow_non_fake_inputs=True), recorder:
+                        self._run(shape, device, training)
+                except Exception as error:  # the model's own code may raise anything
+                    cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+                    output.fail(f"{self._name} fails on an input of shape {shape}: {cause}")
+        return list(recorder.calls.values())
+
+    def _run(self, shape: Shape, device: str, training: bool) -> None:
+        model, named = self._model.train(training), self._settings.input_dtype
+        state = {
+            name: self._fake(tensor.shape, tensor.dtype, device, tensor.requires_grad)
+            for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
+        x = self._fake(shape, getattr(torch, named) if named else self._stored, device, False)
+        with torch.set_grad_enabled(training), _autocast(device, self._dtype, self._autocast):
+            results = torch.func.functional_call(model, state, (x,))
+        with torch.no_grad():
+            _backward([r for r in tree_leaves(results) if getattr(r, "grad_fn", None)])
+
+    def _fake(self, shape: Any, dtype: torch.dtype, device: str, learns: bool) -> torch.Tensor:
+        order = _CHANNELS_LAST.get(len(shape)) if self._settings.layout == "NHWC" else None
+        tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=order)
+        return tensor.requires_grad_(learns)
+
+
+def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shape]]:
+    module, colon, attribute = name.rpartition(":")
+    if not colon or module in ("hf-hub", "hf_hub", "local-dir"):
+        environment.require("compile, with a timm model,", "timm", "PIL")
+        from polykern.cli import subjects
+
+        side = shapes[0][-1] if shapes else None
+        model = subjects.build(subjects.known_name(name), side, pretrained=False)
+        return model, shapes or [(1, *subjects.resolve_model_data_config(model)["input_size"])]
+    if not shapes:
+        output.fail(f"{name} needs --input-shape")
+    imported = environment.import_module(module)
+    try:
+        found: Any = functools.reduce(getattr, attribute.split("."), imported)
+        found = found if isinstance(found, nn.Module) else found()
+    except Exception as error:  # the user's own code
+        output.fail(f"cannot make a model of {name}: {error}")
+    if not isinstance(found, nn.Module):
+        output.fail(f"{name} must give a torch.nn.Module, got {type(found).__name__}")
+    return found, shapes
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[str, tuple[Operator, Any]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "polykern":
+            request = library._request(*args)[0]
+            self.calls[repr((id(request.op), request.call))] = request.op, request.call
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _autocast(device: str, dtype: torch.dtype, enabled: bool) -> Iterator[None]:
+    """`torch.autocast` turns itself off when there is no GPU."""
+    before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    torch.set_autocast_enabled(device, enabled)
+    torch.set_autocast_dtype(device, dtype if enabled else before[1])
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, before[0])
+        torch.set_autocast_dtype(device, before[1])
+        torch.clear_autocast_cache()
+
+
+def _backward(results: list[torch.Tensor]) -> None:
+    """PyTorch's engine needs a real GPU even for fake tensors, so this walks the graph itself."""
+    waiting: dict[Any, list[Any]] = {}
+
+    def send(node: Any, slot: int, gradient: torch.Tensor | None) -> None:
+        if gradient is None or not node.next_functions:  # a leaf passes nothing on
+            return
+        slots = waiting.setdefault(node, [None] * len(node._input_metadata))
+        wanted = node._input_metadata[slot]
+        gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
+        slots[slot] = gradient if slots[slot] is None else slots[slot] + gradient
+
+    for result in results:
+        send(result.grad_fn, result.output_nr, torch.empty_like(result))
+    while waiting:
+        node = max(waiting, key=lambda node: node._sequence_nr())
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        for edge, gradient in zip(edges, _needed_gradients(node, waiting.pop(node)), strict=True):
+            send(*edge, gradient)
+
+
+def _needed_gradients(node: Any, given: list[Any]) -> list[Any]:
+    if isinstance(node, BackwardCFunction):
+        like = next(gradient for gradient in given if gradient is not None)
+        given = [
+            like.new_zeros(wanted.shape, dtype=wanted.dtype) if gradient is None else gradient
+            for gradient, wanted in zip(given, node._input_metadata, strict=True)
+        ]
+        results, needed = node.apply(*given), node.needs_input_grad
+    else:
+        results, needed = node(*given), [edge[0] is not None for edge in node.next_functions]
+    results = results if isinstance(results, tuple) else (results,)
+    return [result for result, need in zip(results, needed, strict=False) if need]
