@@ -63,7 +63,8 @@ FORMS = {
         functools.partial(F.conv3d, stride=(1, 2, 2), padding=1, groups=C),
         [(2, C, 3, 4, 5), (C, 1, 3, 3, 3), (C,)],
     ),
-    **{name: activated(name, getattr(F, name)) for name in ("relu6", "silu", "gelu", "hardswish")},
+    **{name: activated(name, getattr(F, name)) for name in ("relu6", "silu", "gelu")},
+    "hardswish": activated("hardswish", lambda z: z * F.relu6(z + 3) / 6),  # CUDA's has a float 1/6
     "elementwise": activated(mish, F.mish),
     "transposed 1-D": transposed(1, 3, stride=2, dilation=3, output_padding=2),
     "transposed 2-D": transposed(2, 1, stride=2, padding=1, output_padding=(0, 1)),
@@ -160,3 +161,15 @@ def test_a_step_in_place_can_be_replayed_from_a_graph():
         expected = stock_step(x.normal_(), state, weight, bias)
         graph.replay()
         torch.testing.assert_close((y, state), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("taps", [4, 9])
+def test_a_state_of_more_than_two_billion_elements(taps):
+    rows, half = 2**31 // (4096 * (taps - 1)) + 2, {"dtype": torch.bfloat16, "device": "cuda"}
+    state = torch.ones(rows, 4096, taps - 1, **half)
+    x, weight = torch.full((1, 4096), 2, **half).expand(rows, -1), torch.ones(4096, 1, taps, **half)
+    state[-1] = 3
+    y, _ = pk.depthwise_conv_step(x, state, weight, inplace=True)
+    assert [y[:-1].amin(), y[:-1].amax(), y[-1].amin()] == [taps + 1, taps + 1, 3 * taps - 1]
+    assert state[-2:, -1, -2:].tolist() == [[1, 2], [3, 2]]

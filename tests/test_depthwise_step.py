@@ -61,6 +61,14 @@ def test_threads_take_several_channels_of_a_large_step(engine, layout):
     assert_agrees(results, reference.step(x, state, weight, activation="silu"), None)
 
 
+@pytest.mark.parametrize("function", [pk.depthwise_conv_step, step_in_place])
+@pytest.mark.parametrize(("channels", "taps", "dtype"), [(136, 31, bf16), (131, 9, f32)], ids=str)
+def test_long_filters(engine, channels, taps, dtype, function):
+    arguments = arrays(3, channels, taps, dtype)
+    expected = reference.step(*arguments)
+    assert_agrees(engine(function, *arguments), expected, None)
+
+
 def test_the_step_conforms(engine):
     def sample(draw, size):
         return testing.Case(draw(2, size), draw(2, size, 2), draw(size, 1, 3), draw(size))

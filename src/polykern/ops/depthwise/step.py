@@ -114,10 +114,13 @@ def checked_gradients(dy: Any, dstate: Any, arguments: tuple[Any, ...], activati
     for name, array in zip(names, (dy, dstate, *arguments), strict=True):
         if array is not None:
             beside(caller, name, array, front, dy)
-        views[name] = None if array is None else front.view(name, array)
+            try:
+                views[name] = front.view(name, array)
+            except TypeError as error:
+                raise TypeError(f"{caller}: {name} {error}") from None
     call = step.declare(*map(views.get, names[2:]), activation=activation, caller=caller)
     for name, result in zip(names, call.outputs, strict=False):
-        given = views[name] or result
+        given = views.get(name, result)
         if (given.dtype, given.shape) != (result.dtype, result.shape):
             raise (TypeError if given.shape == result.shape else ValueError)(
                 f"{caller}: {name} must be {result.dtype} of shape {result.shape}, like its "

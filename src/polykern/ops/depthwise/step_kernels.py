@@ -25,6 +25,8 @@ _CPU_BLOCK = 256
 _PRODUCTS_PER_CPU_TASK = 1 << 16
 _THREADS = 128
 _THREADS_PER_PROCESSOR = 512
+_MOST_CHANNELS_IN_A_THREAD = 4
+_FEWEST_STAGED_TAPS = 9
 
 
 class Series(NamedTuple):
@@ -51,7 +53,7 @@ class Series(NamedTuple):
         return [values[at :: self.length] for at in range(self.length)]
 
     def store(
-        self, array: kl.Out, row: kl.Value, channel: kl.Value, values: Sequence[kl.Value]
+        self, array: kl.Out, row: kl.Index, channel: kl.Value, values: Sequence[kl.Value]
     ) -> None:
         if self.packed:
             array.store(row, channel * self.length, kl.interleave(values))
@@ -92,7 +94,7 @@ def _load_filter(arrays: Arrays, copy: int, channel: kl.Value, lanes: int, tile:
 
 def _advance(
     arrays: Arrays,
-    row: kl.Value,
+    row: kl.Index,
     channel: kl.Value,
     lanes: int,
     filter_of: Callable[[int], Sequence[kl.Value]],
@@ -120,6 +122,38 @@ def step_threads(arrays: Arrays, *, tile: Tile) -> None:
     with kl.when(row < batch):
         filters = [_load_filter(arrays, m, channel, lanes, tile) for m in range(tile.multiplier)]
         _advance(arrays, row, channel, lanes, filters.__getitem__, tile)
+
+
+@kl.kernel
+def step_staged(arrays: Arrays, *, tile: Tile, width: int) -> None:
+    """Long packed histories lie too far apart for neighbouring threads to share their accesses.
+
+    So a block moves its channels through shared memory, in vectors of `width`.
+    """
+    x, state, weight, bias, y, new_state = arrays
+    row, block = kl.divmod(kl.task_id(), ceil_div(x.shape[1], _THREADS))
+    first, channel = block * _THREADS, kl.thread_id()
+    count = kl.minimum(x.shape[1] - first, _THREADS)
+
+    def move(source: kl.In, dest: kl.Out, length: int) -> None:
+        places = [channel * width + at for at in range(0, _THREADS * length, _THREADS * width)]
+        values = [source.load(0, at, lanes=width, mask=at < count * length) for at in places]
+        for at, value in zip(places, values, strict=True):
+            dest.store(0, at, value, mask=at < count * length)
+
+    length = tile.state.length
+    history = kl.local(state.dtype, 1, _THREADS * length, aligned=width)
+    taps = kl.local(weight.dtype, 1, _THREADS * (length + 1), aligned=width)
+    move(state.at(row, first * length), history, length)
+    move(weight.at(0, first * (length + 1)), taps, length + 1)
+    kl.barrier()
+    with kl.when(channel < count):
+        own = Arrays(
+            x.at(row, first), history, taps, bias and bias.at(0, first), y.at(row, 0, first), None
+        )
+        _advance(own, 0, channel, 1, lambda copy: _load_filter(own, copy, channel, 1, tile), tile)
+    kl.barrier()
+    move(history, (new_state or state).at(row, first * length), length)
 
 
 @kl.kernel
@@ -210,10 +244,35 @@ def channel_vector_step(call: Step, target: Target) -> Plan | Decline:
 
 
 @step.planner("simt")
+def staged_step(call: Step, target: Target) -> Plan | Decline:
+    chosen = _vectorised(call, 1)
+    if isinstance(chosen, Decline):
+        return chosen
+    (arrays, tile), (batch, channels) = chosen, call.x.shape
+    packed = tile.state.packed and tile.new_state.packed and tile.weight.packed
+    if call.taps < _FEWEST_STAGED_TAPS or call.multiplier > 1 or not packed:
+        return Decline(
+            f"is for contiguous states and filters of {_FEWEST_STAGED_TAPS} taps or more"
+        )
+    if (
+        _THREADS * call.taps * (call.state.dtype.itemsize + call.weight.dtype.itemsize)
+        > target.local_bytes
+    ):
+        return Decline("a block's states and filters overflow its shared memory")
+    width = math.gcd(target.lanes(call.state.dtype), channels)
+    state, weight, new_state = (
+        array and array.aligned(width) for array in (arrays.state, arrays.weight, arrays.new_state)
+    )
+    arrays = arrays._replace(state=state, weight=weight, new_state=new_state)
+    kernel = step_staged(arrays, tile=tile, width=width)
+    return Plan([Launch(kernel, batch * ceil_div(channels, _THREADS), _THREADS)])
+
+
+@step.planner("simt")
 def thread_step(call: Step, target: Target) -> Plan | Decline:
     """Threads take several channels only once there are enough to fill the GPU."""
     spare = call.x.size // (target.processors * _THREADS_PER_PROCESSOR)
-    widest = min(target.lanes(call.x.dtype), _MOST_WEIGHTS // (call.taps * call.multiplier))
+    widest = min(_MOST_CHANNELS_IN_A_THREAD, _MOST_WEIGHTS // (call.taps * call.multiplier))
     lanes = math.gcd(floor_power_of_two(clamp(spare, 1, max(widest, 1))), call.x.shape[1])
     chosen = _vectorised(call, lanes)
     if isinstance(chosen, Decline):
