@@ -130,6 +130,14 @@ def test_the_public_gradient_functions_have_gradients():
         assert gradgradcheck(padded, arrays, fast_mode=True)
 
 
+def test_only_dy_needs_a_gradient():
+    dy, *arrays = leaves([(2, C, 4, 5), *FORMS["silu"][2]], "cpu")
+    constants, options = [array.detach() for array in arrays], {"padding": 1, "activation": "silu"}
+    assert gradcheck(
+        lambda dy: pk.depthwise_conv_backward(dy, *constants, **options), dy, fast_mode=True
+    )
+
+
 @pytest.mark.parametrize(("form", "count"), [("silu", 3), ("3-D", 2), ("transposed 1-D", 2)])
 def test_only_the_arguments_are_saved(form, count):
     ours, _, shapes = FORMS[form]

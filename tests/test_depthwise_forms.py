@@ -47,8 +47,8 @@ def fits(layer):
     return layer["padding"] in ("same", "causal") or (spans <= layer["shape"][2:]).all()
 
 
-def all_tuned(choices):
-    return [choice.planner for choice in choices if choice.general] == []
+def general_planners(choices):
+    return [choice.planner for choice in choices if choice.general]
 
 
 # One and three axes.
@@ -70,9 +70,10 @@ MODEL_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("layout", ["plane slice", "channel slice"])
 @pytest.mark.parametrize("name", MODEL_LAYERS)
 def test_real_layers_of_other_ranks(engine, name, layout):
+    """A slice of channels has strides that no vector divides."""
     shape, kernel, options = MODEL_LAYERS[name]
     check_layer(engine, shape, kernel, bf16, (layout,) * 2, **options)
 
@@ -99,6 +100,18 @@ def test_an_infinity_stays_in_its_window_at_any_rank(engine, size, layout):
         expected = expected, *reference.gradients(dy, x, weight, padding=1)
     for actual, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("size", [(3,), (3, 3, 3)])
+@pytest.mark.parametrize("layout", ORDERS)
+def test_16_bit_gradients_are_summed_in_float32_at_any_rank(engine, layout, size):
+    """A running float16 sum of ones stops at 2048."""
+    x, weight = laid_out(np.ones((2100, 2, *size), "f2"), layout), np.ones((2, 1, *size), "f2")
+    one, bias = np.ones((2100, 2, *[1] * len(size)), "f2"), np.ones(2, "f2")
+    _, dw, db = engine(pk.depthwise_conv_backward, one, x, weight, bias)
+    assert {*dw.ravel().tolist(), *db.tolist()} == {2100}
+    _, dw, db = engine(pk.depthwise_conv_transpose_backward, x[:1024], one[:1024], weight, bias)
+    assert ({*dw.ravel().tolist()}, {*db.tolist()}) == ({1024}, {1024 * weight[0].size})
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0), (2, 3, 4, 0, 4)])
@@ -243,7 +256,8 @@ def test_any_transposed_layer_matches_the_reference(engine, layer, extra):
 @pytest.mark.parametrize("multiplier", [1, 2])
 def test_transposed_layers_run_on_tuned_kernels(engine, multiplier, layout):
     options = {"multiplier": multiplier, "stride": 2, "padding": 1}
-    assert all_tuned(check_transposed(engine, (2, 8, 6, 8), (4, 4), bf16, (layout,) * 2, **options))
+    choices = check_transposed(engine, (2, 8, 6, 8), (4, 4), bf16, (layout,) * 2, **options)
+    assert general_planners(choices) == []
 
 
 def test_transposed_output_padding_past_the_stride(engine):

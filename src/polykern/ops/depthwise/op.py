@@ -224,12 +224,10 @@ def _features(context: Backward, x: Any, weight: Any) -> Any:
 def _grad_input_gradient(context: Backward, ddx: Any) -> tuple[Any, ...]:
     dy, weight = context.arguments[:2]
     for_dy, for_weight, geometry = *context.needed[:2], context.options["geometry"]
-    return (
-        _features(context, ddx, weight) if for_dy else None,
-        backward(dy, ddx, weight, geometry=geometry, needed=(False, True))[1]
-        if for_weight
-        else None,
-    )
+    ddy = _features(context, ddx, weight) if for_dy else None
+    if not for_weight:
+        return (ddy,)
+    return ddy, backward(dy, ddx, weight, geometry=geometry, needed=(False, True))[1]
 
 
 @grad_weight.gradient(saves=("x", "dy"))

@@ -62,11 +62,12 @@ def second_order(
     if activation is not None:
         z, ddz = convolve(x, weight, bias, autocast=dtype), _total(like_z, *pushed)
         slope = activation.gradient.formula
-        dz = _apply(slope, like_z, z, dy)
-        for_dy = [_apply(slope, like_z, z, ddz)]
-        for_z = _apply(differentiate(slope, (2,), (0,)), like_z, z, dy, ddz)
-        needed, bias_dtype = (wants_x, wants_weight or wants_bias), views.bias and views.bias.dtype
-        through_z = gradients(for_z, x, context.arguments[2], needed=needed, bias_dtype=bias_dtype)
+        for_dy = [_apply(slope, like_z, z, ddz)] if wants_dy else []
+        if any(needed := (wants_x, wants_weight or wants_bias)):
+            dz = _apply(slope, like_z, z, dy)
+            for_z = _apply(differentiate(slope, (2,), (0,)), like_z, z, dy, ddz)
+            given = for_z, x, context.arguments[2]  # the weight in its own dtype, which dw takes
+            through_z = gradients(*given, needed=needed, bias_dtype=views.bias and views.bias.dtype)
 
     needed = wants_x and ddw is not None, wants_weight and ddx is not None
     direct: Any = (None, None)
@@ -90,16 +91,15 @@ def _total(like: View, *terms: Any, dtype: DType | None = None) -> Any:
 
 
 def _apply(formula: Formula, like: View, *arrays: Any) -> Any:
-    results = ((like.dtype, like.shape),)
-    return evaluate(*arrays, formula=formula, results=results, shape=like.shape, order=like.order)[
-        0
-    ]
+    layout = {"results": ((like.dtype, like.shape),), "shape": like.shape, "order": like.order}
+    return evaluate(*arrays, formula=formula, **layout)[0]
 
 
 def sum_formula(terms: int, dtype: DType) -> Formula:
+    """The sum of the first inputs, in the arithmetic of `dtype`."""
     builder, real = Builder(), compute_dtype(dtype)
-    places = [builder.add(Step("input", real, (), at)) for at in range(terms)]
-    places = places or [builder.constant(0.0, real)]
-    return builder.formula(
-        [functools.reduce(lambda *two: builder.add(Step("add", real, two)), places)]
-    )
+    inputs = [builder.add(Step("input", real, (), at)) for at in range(terms)]
+    total, *rest = inputs or [builder.constant(0.0, real)]
+    for term in rest:
+        total = builder.add(Step("add", real, (total, term)))
+    return builder.formula([total])
