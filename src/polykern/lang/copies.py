@@ -6,11 +6,16 @@ from polykern.lang.memory import Array
 from polykern.lang.tracer import current
 from polykern.lang.values import Condition, as_value
 
-_FEWEST_BYTES, _MOST_BYTES = 4, 16
+_FEWEST_BYTES = 4
 
 
 def _has_copies() -> bool:
     return "copies" in current().target.features
+
+
+def copies_in_background(nbytes: int) -> bool:
+    """Whether the target has an instruction for aligned pieces of this size."""
+    return _has_copies() and nbytes >= _FEWEST_BYTES
 
 
 def copy_async(dest: Array, source: Array, lanes: int, mask: Condition = True) -> None:
@@ -19,9 +24,8 @@ def copy_async(dest: Array, source: Array, lanes: int, mask: Condition = True) -
     Zeros are written where `mask` is false. Without the instruction, or for pieces of under four
     aligned bytes, this is a load and a store.
     """
-    size = dest.dtype.itemsize
-    width = min(dest.access_lanes(lanes), source.access_lanes(lanes), _MOST_BYTES // size)
-    if not _has_copies() or width * size < _FEWEST_BYTES:
+    width = min(dest.access_lanes(lanes), source.access_lanes(lanes))
+    if not copies_in_background(width * dest.dtype.itemsize):
         dest.store(*[0] * dest.ndim, source.load(*[0] * source.ndim, lanes=lanes, mask=mask))
         return
     guard = [] if mask is True else [as_value(mask).node]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from polykern.core.dtypes import DType, i32, i64
-from polykern.core.views import View
+from polykern.core.views import ALIGNMENT, View
 from polykern.ir.nodes import Access, Node, Type
 from polykern.lang import arithmetic, vectors
 from polykern.lang.control import Span
@@ -76,7 +76,8 @@ class Array(Holder):
 
     def restride(self, shape: Sequence[Index], strides: Sequence[Index], aligned: int = 1) -> Array:
         """Other axes from the same origin. `aligned` makes the same promise as `View.aligned`."""
-        return Array(self._pointer, tuple(shape), tuple(strides), aligned)
+        vector = math.gcd(aligned, ALIGNMENT // self.dtype.itemsize)
+        return Array(self._pointer, tuple(shape), tuple(strides), vector)
 
     def pointer(self, *indices: Index) -> Node:
         """An element's address, for the language's own instructions."""
