@@ -13,10 +13,8 @@ def array_frontend(caller: str, name: str, array: Any) -> Frontend:
     try:
         return frontend.find(caller, [array])
     except TypeError:
-        raise TypeError(
-            f"{caller}: {name} must be a NumPy array or a PyTorch tensor, "
-            f"got {type(array).__name__}"
-        ) from None
+        kind = type(array).__name__
+        raise TypeError(f"{caller}: {name} must be {frontend.AN_ARRAY}, got {kind}") from None
 
 
 def beside(caller: str, name: str, array: Any, front: Frontend, like: Any) -> None:
@@ -26,7 +24,7 @@ def beside(caller: str, name: str, array: Any, front: Frontend, like: Any) -> No
             f"{caller}: {name} must be a {front.name} array like the others, "
             f"got {type(array).__name__}"
         )
-    if getattr(array, "device", None) != getattr(like, "device", None):
+    if front.has_addresses and getattr(array, "device", None) != getattr(like, "device", None):
         raise ValueError(
             f"{caller}: the arrays must be on one device, got {name} on {array.device} "
             f"and the others on {like.device}"

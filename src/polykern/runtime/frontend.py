@@ -14,9 +14,10 @@ import numpy as np
 
 from polykern.core.dtypes import boolean, f64, i64
 from polykern.core.errors import KernelError, TooLargeError
+from polykern.core.targets import Target
 from polykern.core.views import Scalar, View
-from polykern.runtime import backend, hooks
-from polykern.runtime.plans import Choice
+from polykern.runtime import backend, dynamo, hooks
+from polykern.runtime.plans import Choice, Plan
 
 if TYPE_CHECKING:
     from polykern.runtime.operators import Operator
@@ -24,9 +25,12 @@ if TYPE_CHECKING:
 # Library, its array class, and the module that holds its front end as FRONTEND.
 LIBRARIES = [
     ("torch", "Tensor", "polykern.frontends.torch"),
+    ("jax", "Array", "polykern.frontends.jax"),
+    ("cupy", "ndarray", "polykern.frontends.cupy"),
     ("numpy", "ndarray", "polykern.frontends.numpy"),
     ("numpy", "generic", "polykern.frontends.numpy"),
 ]
+AN_ARRAY = "a NumPy array or a PyTorch tensor, or an array of JAX or CuPy"
 BY_TYPE: dict[type, Frontend] = {}
 
 PREPARED: dict[Hashable, Any] = {}
@@ -77,6 +81,13 @@ class Frontend(ABC):
     """
 
     name: str
+    has_addresses = True
+    """False if the library decides where arrays lie, and which to differentiate, after the call."""
+
+    @property
+    def largest_integer(self) -> int:
+        """That a result can hold."""
+        return i64.limits[1]
 
     @abstractmethod
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any: ...
@@ -120,6 +131,10 @@ class Frontend(ABC):
         They are a Python int, or one int64 on the device of `like`.
         """
 
+    def trial_stream(self, like: Any) -> int | None:
+        """Where autotuning may run kernels and wait for them. None during a graph's capture."""
+        return 0 if self.device(like)[0] == "cpu" else None
+
     def is_abstract(self, array: Any) -> bool:
         """Whether it is being traced, by a library whose programs can call back into Python."""
         return False
@@ -132,8 +147,10 @@ class Frontend(ABC):
 
     def declare(self, op: Operator, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         """Check a call and find its outputs, with no device and no plan."""
-        described = [self._describe(op, op.argument_name(at), a) for at, a in enumerate(arguments)]
-        return op.declare(*described, **options)
+        return op.declare(*self.describe(op, arguments), **options)
+
+    def describe(self, op: Operator, arguments: Sequence[Any]) -> list[View | Scalar | None]:
+        return [self._describe(op, op.argument_name(at), a) for at, a in enumerate(arguments)]
 
     def read_bytes(self, array: Any) -> bytes:
         """The contents of a small dense array, after waiting for them."""
@@ -158,31 +175,24 @@ class Frontend(ABC):
         """Check a call, plan it, compile it, and remember the result under `key`."""
         names = [op.argument_name(position) for position in range(len(arguments))]
         arrays = {name: a for name, a in zip(names, arguments, strict=True) if self.owns(a)}
-        described = [self._describe(op, *pair) for pair in zip(names, arguments, strict=True)]
+        described = self.describe(op, arguments)
         engine = self._backend(op, arrays)
         call = op.declare(*described, **options)
         outputs = outputs_of(call)
         fresh = [view for view in outputs if view is not None and _is_allocated(view, names)]
         for view in fresh:
-            _require_room(op, view, engine)
+            require_room(op, view, engine)
+        with hooks.preparing((self, engine, next(iter(arrays.values())))):
+            hooks.announce_planning(op, call)
         choice = op.choose(call, engine.target)
         plan = choice.plan
 
         allocated = [*fresh, *plan.scratch]
         buffers = [*described, *allocated, *plan.tables]
-        places = {name: place for place, name in enumerate(names)}
-        for place, view in enumerate([*allocated, *plan.tables], len(names)):
-            if places.setdefault(view.buffer, place) != place:
-                raise KernelError(f"{op.name} has two buffers named {view.buffer!r}; rename one")
+        places = _places(op, len(names), fresh)
         results = tuple(None if view is None else places[view.buffer] for view in outputs)
         written = [place for place in results if place is not None and place < len(names)]
-        writable = {*written, *range(len(names), len(names) + len(allocated))}
-
-        steps = [
-            backend.Step.of(launch, engine.target, buffers, places, writable)
-            for launch in plan.launches
-            if launch.tasks > 0
-        ]
+        steps = steps_of(op, described, fresh, plan, engine.target, written)
         like = next(iter(arrays.values()))
         tables = [
             self.from_host(np.array(data, view.dtype.numpy, order="C").reshape(view.shape), like)
@@ -204,7 +214,7 @@ class Frontend(ABC):
             op.saved_among(places[name] for name in arrays),
         )
         self.finish(prepared)
-        _remember(key, prepared)
+        remember(key, prepared, sum(view.nbytes for view in plan.tables))
         return prepared
 
     def finish(self, prepared: Prepared) -> None:  # noqa: B027 - optional
@@ -247,12 +257,39 @@ class Frontend(ABC):
         return backend.get(kind, number)
 
 
+def steps_of(
+    op: Operator,
+    described: Sequence[View | Scalar | None],
+    fresh: Sequence[View],
+    plan: Plan,
+    target: Target,
+    written: Sequence[int] = (),
+) -> list[backend.Step]:
+    """A plan's launches. Their places count the arguments, `fresh`, the scratch and the tables."""
+    others, first = [*fresh, *plan.scratch, *plan.tables], len(described)
+    places = _places(op, first, others)
+    writable = {*written, *range(first, first + len(fresh) + len(plan.scratch))}
+    return [
+        backend.Step.of(launch, target, [*described, *others], places, writable)
+        for launch in plan.launches
+        if launch.tasks > 0
+    ]
+
+
+def _places(op: Operator, arguments: int, others: Sequence[View]) -> dict[str, int]:
+    places = {op.argument_name(place): place for place in range(arguments)}
+    for place, view in enumerate(others, arguments):
+        if places.setdefault(view.buffer, place) != place:
+            raise KernelError(f"{op.name} has two buffers named {view.buffer!r}; rename one")
+    return places
+
+
 def _is_allocated(output: View, arguments: list[str]) -> bool:
     """A new array that takes an argument's name counts, so that the clash is found."""
     return output.is_new or output.buffer not in arguments
 
 
-def _require_room(op: Operator, output: View, engine: backend.Backend) -> None:
+def require_room(op: Operator, output: View, engine: backend.Backend) -> None:
     if output.nbytes > engine.memory_bytes:
         raise TooLargeError(
             f"{op.name}: the result is too large to allocate: {output.dtype} of shape "
@@ -290,7 +327,7 @@ def find(operator: str, arguments: Sequence[Any]) -> Frontend:
                     BY_TYPE[type(argument)] = front
                 return front
     kinds = ", ".join(type(argument).__name__ for argument in arguments) or "no arguments"
-    raise TypeError(f"{operator}: needs a NumPy array or a PyTorch tensor, got {kinds}")
+    raise TypeError(f"{operator}: needs {AN_ARRAY}, got {kinds}")
 
 
 def _libraries() -> Iterator[tuple[str, str, str]]:
@@ -302,6 +339,8 @@ def _libraries() -> Iterator[tuple[str, str, str]]:
 
 def dispatch(op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`op(*arguments, **options)`, less the half microsecond of packing them again."""
+    if dynamo.is_reading():
+        return dynamo.call_unread(op, "__call__", arguments, options)
     front = BY_TYPE.get(type(arguments[0])) or find(op.name, arguments)
     return front.call(op, arguments, options)
 
@@ -369,10 +408,10 @@ def forget_calls() -> None:
     _table_bytes = 0
 
 
-def _remember(key: Hashable, prepared: Prepared) -> None:
+def remember(key: Hashable, prepared: Any, table_bytes: int = 0) -> None:
     """Starting afresh when full keeps bookkeeping off the warm path; kernels stay loaded."""
     global _table_bytes
     if len(PREPARED) >= _MOST_PREPARED or _table_bytes > _MOST_TABLE_BYTES:
         forget_calls()
-    _table_bytes += sum(view.nbytes for view in prepared.choice.plan.tables)
+    _table_bytes += table_bytes
     PREPARED[key] = prepared

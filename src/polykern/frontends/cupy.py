@@ -1,0 +1,86 @@
+"""Operators on CuPy arrays: on their device, with its current stream and CuPy's allocator."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from polykern.core.views import ALIGNMENT
+from polykern.frontends.strided import StridedFrontend
+from polykern.runtime.frontend import Prepared
+from polykern.runtime.operators import Operator
+
+_KIND = "rocm" if cupy.cuda.runtime.is_hip else "cuda"
+
+
+class CupyFrontend(StridedFrontend):
+    name = "CuPy"
+    array_types = (cupy.ndarray,)
+
+    def addressable(self, op: Operator, position: int, array: Any) -> Any:
+        """A GPU faults on a misaligned element, as a packed record's field is. Those are copied."""
+        size = array.itemsize or 1
+        off_grid = math.gcd(*array.strides) % size or array.data.ptr % math.gcd(size, ALIGNMENT)
+        if not array.dtype.isnative:
+            name = op.argument_name(position)
+            raise TypeError(f"{op.name}: {name} must be in native byte order, got {array.dtype}")
+        if not off_grid:
+            return array
+        with array.device:
+            aligned = cupy.empty(array.shape, array.dtype)
+        self.copy_back(aligned, array)
+        return aligned
+
+    def launch(self, prepared: Prepared, values: list[Any]) -> list[Any]:
+        if cupy.cuda.runtime.getDevice() != prepared.gpu:
+            with cupy.cuda.Device(prepared.gpu):
+                return self.launch(prepared, values)
+        arrays = []
+        for shape, dtype, axes in prepared.allocations:
+            allocated = cupy.ndarray(shape, dtype)
+            values.append(allocated.data.ptr)
+            arrays.append(allocated if axes is None else allocated.transpose(axes))
+        stream = cupy.cuda.get_current_stream(prepared.gpu)
+        prepared.run(values + prepared.table_addresses, stream.ptr)
+        return arrays
+
+    def copy_back(self, original: Any, written: Any) -> None:
+        with original.device:
+            _as_bytes(original)[...] = _as_bytes(written)
+
+    def owns(self, argument: object) -> bool:
+        return isinstance(argument, cupy.ndarray)
+
+    def device(self, array: Any) -> tuple[str, int]:
+        return _KIND, array.data.device_id
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def from_host(self, array: np.ndarray[Any, Any], like: Any, *, wait: bool = True) -> Any:
+        with like.device:
+            return cupy.asarray(array, order="C", blocking=wait)
+
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        with array.device:
+            return np.asarray(array.get(order="A"))
+
+    def trial_stream(self, like: Any) -> int | None:
+        stream = cupy.cuda.get_current_stream(like.data.device_id)
+        return None if stream.is_capturing() else int(stream.ptr)
+
+    def random_seed(self, like: Any) -> Any:
+        """A float's bits, because drawing an integer would wait for the GPU."""
+        with like.device:
+            return cupy.random.random(1).view(np.int64)
+
+
+def _as_bytes(array: Any) -> Any:
+    shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+    return cupy.ndarray(shape, np.uint8, array.data, strides)
+
+
+FRONTEND = CupyFrontend()
