@@ -13,5 +13,9 @@ class DeviceError(RuntimeError):
     """A device's driver is missing, or refused a request."""
 
 
+class TracedError(ValueError):
+    """A call needs what a traced program does not have yet: its data, or a fresh seed."""
+
+
 class TooLargeError(ValueError, MemoryError):
     """A result would not fit the device's memory, even if that were empty."""

@@ -1,4 +1,4 @@
-"""Checking an operator's gradients, through PyTorch's autograd."""
+"""Checking an operator's gradients, through PyTorch's autograd or JAX's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from polykern.core.dtypes import bf16
+from polykern.core.dtypes import as_dtype, bf16
 from polykern.testing.cases import Case
 from polykern.testing.comparison import as_results, assert_agrees, is_float, widened
 from polykern.testing.engines import Engine, NDArray, map_arrays, to_numpy, to_torch
@@ -68,6 +68,8 @@ def _gradients(
     places: list[int],
     weights: list[NDArray],
 ) -> list[NDArray]:
+    if engine.uses_jax:
+        return _jax_gradients(engine, function, case, places, weights)
     import torch
 
     device = "cuda" if engine.name == "gpu" else "cpu"
@@ -81,3 +83,25 @@ def _gradients(
         seeds = [to_torch(weight, device).to(y.dtype) for y, weight in live]
         found = torch.autograd.grad([y for y, _ in live], inputs, seeds, materialize_grads=True)
     return [to_numpy(gradient) for gradient in found]
+
+
+def _jax_gradients(
+    engine: Engine,
+    function: Callable[..., Any],
+    case: Case,
+    places: list[int],
+    weights: list[NDArray],
+) -> list[NDArray]:
+    import jax
+
+    arguments, options = map_arrays(engine.place, (case.arguments, case.options))
+
+    def weighted_sum(*given: Any) -> Any:
+        pairs = zip(as_results(function(*given, **options)), weights, strict=True)
+        live = [(y, weight) for y, weight in pairs if y is not None and as_dtype(y.dtype).is_float]
+        if not live:
+            raise AssertionError("no result has a gradient")
+        return sum((y.astype(np.float64) * weight).sum() for y, weight in live)
+
+    with engine.running():
+        return [to_numpy(gradient) for gradient in jax.grad(weighted_sum, places)(*arguments)]

@@ -1,0 +1,148 @@
+"""Operators on JAX arrays, as primitives that XLA runs through its foreign function interface."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import concrete_or_error, get_opaque_trace_state
+from jax.interpreters import batching
+
+from polykern.core.errors import TracedError
+from polykern.core.views import View
+from polykern.frontends.jax import lowering, primitives
+from polykern.frontends.jax.sites import Site
+from polykern.frontends.strided import dtype_of
+from polykern.runtime import frontend, hooks
+from polykern.runtime.batching import apply_rule
+from polykern.runtime.frontend import PREPARED, Frontend
+from polykern.runtime.operators import Operator
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+class JaxFrontend(Frontend):
+    name = "JAX"
+    has_addresses = False
+
+    def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        parts = [*frontend.key_parts(op, options), self, jax.enable_x64.value]
+        given, arrays, numbers = list(arguments), [], []
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, jax.Array):
+                if (
+                    not isinstance(argument.dtype, np.dtype)
+                    and op.argument_name(position) == "seed"
+                ):
+                    argument = given[position] = _seed_of_key(op, argument)
+                parts += argument.shape, argument.dtype
+                arrays.append(argument)
+                continue
+            number = given[position] = frontend.plain_scalar(argument)
+            parts.append(type(number))
+            if number is not None:
+                numbers.append(frontend.slot_value(op, number) if type(number) is int else number)
+        try:
+            site = PREPARED.get(key := tuple(parts))
+        except TypeError:
+            return self.call(op, arguments, frontend.frozen_options(op, options))
+        if site is None:
+            site = Site(op, self.describe(op, given), options)
+            frontend.remember(key, site)
+        if hooks.active:
+            hooks.announce_call(op.choose(site.call, lowering.likely_target(op, arrays)))
+        run = primitives.run if get_opaque_trace_state() == _EAGER else primitives.bind
+        return site.outputs(run(*arrays, site=site, numbers=site.numbers.pack(*numbers)))
+
+    def owns(self, argument: object) -> bool:
+        return isinstance(argument, jax.Array)
+
+    def view(self, name: str, array: Any) -> View:
+        """XLA gives a custom call its operands dense and in row-major order."""
+        native = array.dtype
+        if not isinstance(native, np.dtype) or jax.dtypes.itemsize_bits(native) % 8:
+            raise TypeError(f"must hold plain data in whole bytes, got dtype {native}")
+        if not all(isinstance(size, int) for size in array.shape):
+            raise TypeError(f"must have a known shape, got {array.shape}")
+        dense = View.dense(name, dtype_of(native), array.shape)
+        return dense.restride(dense.shape, dense.strides)
+
+    def device(self, array: Any) -> tuple[str, int]:
+        """JAX places a computation itself, and refuses arrays that are on different devices."""
+        return "jax", 0
+
+    def address(self, array: Any) -> int:
+        raise NotImplementedError("XLA decides where an array lies")
+
+    def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        return list(arrays), [fact for array in arrays for fact in (0, *array.shape, 0, 0, 0)]
+
+    def recipe(self, view: View) -> Any:
+        raise NotImplementedError("XLA allocates the results")
+
+    @property
+    def largest_integer(self) -> int:
+        return int(np.iinfo(jax.dtypes.canonicalize_dtype(np.int64)).max)
+
+    def from_host(self, array: np.ndarray[Any, Any], like: Any, *, wait: bool = True) -> Any:
+        """Kernels get 64-bit tables and lists whole, even without x64."""
+        with jax.enable_x64(True):
+            return jnp.array(array)
+
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        try:
+            return np.asarray(concrete_or_error(None, array))
+        except jax.errors.ConcretizationTypeError:
+            raise TracedError(
+                "the values of a traced array cannot be read, as under jax.jit or vmap; a call "
+                "that checks its data needs check=False there, and what decides a shape or a box "
+                "must be Python numbers"
+            ) from None
+
+    def random_seed(self, like: Any) -> int:
+        if get_opaque_trace_state() != _EAGER:
+            raise TracedError(
+                "under jax.jit or another transformation, a call needs a seed, or it would draw "
+                "the same every time; pass seed=jax.random.key(...)"
+            )
+        return int.from_bytes(os.urandom(8), "little")
+
+
+def _seed_of_key(op: Operator, key: jax.Array) -> jax.Array:
+    """`jax.random.key(n)` is the seed n, unless its generator has keys of another size."""
+    if key.shape:
+        raise ValueError(f"{op.name}: seed must be one key, got shape {key.shape}; use jax.vmap")
+    words = jax.random.key_data(key)
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)
+
+
+def _map_operator(arrays: Any, axes: Any, *, site: Site, numbers: bytes) -> tuple[Any, list[int]]:
+    """One call for all the examples if the operator's batching rule has one, and else a loop."""
+    arrays = primitives.whole_and_alike([*map(jnp.asarray, arrays)])
+    arguments = site.arguments(zip(site.arrays, arrays, strict=True), numbers)
+    axis_of = dict(zip(site.arrays, axes, strict=True))
+    mapped = [axis_of.get(at) for at in range(len(arguments))]
+    outputs = apply_rule(site.op, jnp, FRONTEND, arguments, mapped, site.options, site.call)
+    if outputs is not None:
+        return jax.tree.leaves(outputs), [0] * len(site.results)
+
+    def one_example(own: dict[int, Any]) -> Any:
+        operands = [own.get(at, array) for at, array in enumerate(arrays)]
+        return primitives.bind(*operands, site=site, numbers=numbers)
+
+    examples = {
+        at: jnp.moveaxis(array, axis, 0)
+        for at, (array, axis) in enumerate(zip(arrays, axes, strict=True))
+        if axis is not None
+    }
+    return jax.lax.map(one_example, examples), [0] * len(site.results)
+
+
+batching.primitive_batchers[primitives.operator_p] = _map_operator
+
+FRONTEND = JaxFrontend()
