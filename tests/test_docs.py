@@ -17,8 +17,8 @@ from polykern.runtime.operators import REGISTRY
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
-PUBLIC_MODULES = ("testing", "torch", "transforms")
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - set(ROOT.glob("examples/dask_*.py")))
+PUBLIC_MODULES = ("flax", "testing", "torch", "transforms")
 SNIPPET = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
