@@ -24,14 +24,14 @@ _FACTS = 7  # of each located image: its address, shape and strides
 
 def preprocess_each(images: Any, boxes: Any, flip: Any, options: dict[str, Any]) -> Any:
     """preprocess, with a placement for each image."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():  # which would trace the NumPy
-        return torch.compiler.disable(preprocess_each)(images, boxes, flip, options)
     if isinstance(images, list | tuple):
         arrays, table, listed = locate(images)
-        tracks = listed.dtype.is_float and _differentiated(arrays)
+        front = _frontend_of(arrays[0])
+        tracks = listed.dtype.is_float and (not front.has_addresses or _differentiated(arrays))
         placed = _complete(options["request"], table, boxes, flip, tracks)
-        placements = _frontend_of(arrays[0]).from_host(table, arrays[0], wait=False)
+        if not front.has_addresses:
+            return _one_at_a_time(front, arrays, table, {"placed": placed, **options})
+        placements = front.from_host(table, arrays[0], wait=False)
         tracked = arrays if tracks else ()
         return preprocess(None, placements, *tracked, placed=placed, listed=listed, **options)
 
@@ -40,14 +40,31 @@ def preprocess_each(images: Any, boxes: Any, flip: Any, options: dict[str, Any])
     front, shape = _frontend_of(images), images.shape
     if len(shape) not in (3, 4) or 0 in shape[:-3]:  # the operator deals with these
         return preprocess(images, **options)
+    tracks = not front.has_addresses or getattr(images, "requires_grad", False)
+    placements, placed = place_batch(options["request"], shape, images, boxes, flip, tracks)
+    return preprocess(images, placements, placed=placed, **options)
+
+
+def place_batch(
+    request: Request, shape: Sequence[int], like: Any, boxes: Any, flip: Any, differentiable: bool
+) -> tuple[Any, tuple[Survey, int]]:
+    """The placements of a batch or one image, on the device of `like`, and what placed them."""
     table = blank(shape[0] if len(shape) == 4 else 1, *shape[-3:-1])
-    tracks = getattr(images, "requires_grad", False)
-    placed = _complete(options["request"], table, boxes, flip, tracks)
-    return preprocess(images, front.from_host(table, images, wait=False), placed=placed, **options)
+    placed = _complete(request, table, boxes, flip, differentiable)
+    return _frontend_of(like).from_host(table, like, wait=False), placed
+
+
+def _one_at_a_time(front: Frontend, images: list[Any], table: NDArray, options: Any) -> Any:
+    """For a library whose arrays have no addresses to list in the placements."""
+    results = [
+        preprocess(image, front.from_host(table[number : number + 1], image), **options)
+        for number, image in enumerate(images)
+    ]
+    return results[0].__array_namespace__().stack(results)
 
 
 def _differentiated(arrays: Sequence[Any]) -> bool:
-    """Whether autograd must see a list, to record its images or to refuse their tangents."""
+    """Whether autograd must see a list, to record its images or their tangents."""
     forward_ad = sys.modules.get("torch.autograd.forward_ad")
     dual = forward_ad is not None and forward_ad._current_level >= 0
     return dual or any(getattr(array, "requires_grad", False) for array in arrays)
@@ -65,7 +82,8 @@ def locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
         images = [as_array(image) for image in images]
     front = _frontend_of(images[0])
     try:
-        kinds = {(type(x), x.ndim, x.dtype, getattr(x, "device", None)) for x in images}
+        device = getattr(images[0], "device", None)  # CuPy's cannot be hashed
+        kinds = {(type(x), x.ndim, x.dtype, getattr(x, "device", None) == device) for x in images}
     except AttributeError:
         kinds = set()
     if len(kinds) != 1 or images[0].ndim != 3:
@@ -99,7 +117,8 @@ def _check_alike(front: Frontend, images: Sequence[Any]) -> None:
                 f"preprocess: image {number} must have shape (H, W, C), got {tuple(image.shape)}"
             )
         for error, name in ((TypeError, "dtype"), (ValueError, "device")):
-            if getattr(image, name, None) != getattr(first, name, None):
+            checked = name == "dtype" or front.has_addresses
+            if checked and getattr(image, name, None) != getattr(first, name, None):
                 raise error(
                     f"preprocess: the images must have one {name}, but image 0 has "
                     f"{getattr(first, name)} and image {number} has {getattr(image, name)}"
@@ -136,9 +155,8 @@ def _per_image(
     name: str, given: Any, count: int, shape: tuple[int, ...], kinds: str, what: str
 ) -> NDArray:
     rule = f"preprocess: {name} must be {what}, for all {count} images or for each"
-    if (hasattr(given, "device") or hasattr(given, "strides")) and not isinstance(
-        given, np.ndarray | np.generic | memoryview
-    ):
+    is_array = any(hasattr(given, mark) for mark in ("__dlpack__", "device", "strides"))
+    if is_array and not isinstance(given, np.ndarray | np.generic | memoryview):
         given = _frontend_of(given).to_host(given)
     try:
         values = np.asarray(given)
