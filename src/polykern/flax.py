@@ -100,7 +100,7 @@ class Conv(flax.linen.Conv):
             return x, jax.lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
         if not any(gaps) and min(map(min, padding)) >= 0:
             return x, padding
-        changes = [(*pair, gap) for pair, gap in zip(padding, gaps, strict=True)]
+        changes = [(before, after, gap) for (before, after), gap in zip(padding, gaps, strict=True)]
         return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *changes, (0, 0, 0)]), 0
 
 

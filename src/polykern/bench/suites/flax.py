@@ -96,7 +96,7 @@ def checked_jobs(layer: Layer, batch: int, dtype: str, copies: int, queued: int)
     first = {"params": {"kernel": kernel, "bias": bias}}, x, dy
     inputs = [jax.tree.map(jax.numpy.copy, first) for _ in range(copies)]
     exact = jax.jit(functools.partial(step, built(flax.linen.Conv, wide, precision="highest")))
-    expected, jobs = jax.tree.leaves(exact(*first)), {}
+    expected, jobs = jax.tree.leaves(exact(*first)), Jobs()
     for who, conv in (("Flax", flax.linen.Conv), ("polykern", polykern.flax.Conv)):
         apply = built(conv, dtype)
         forward = repeated(lambda parameters, x, dy, apply=apply: apply(parameters, x))

@@ -59,7 +59,7 @@ def lower(kind: str, context: Any, *operands: Any, site: Site, numbers: bytes | 
         frontend.require_room(site.op, view, max(devices.values(), key=lambda e: e.memory_bytes))
     plans = {target: site.op.choose(site.call, target).plan for target in _targets(devices)}
     constants = {_NUMBERS: words(numbers)} if numbers else {}
-    scratch = {}
+    scratch: dict[str, int] = {}
     for target, plan in plans.items():
         scratch |= {_private(target, view): view.nbytes for view in plan.scratch}
         for view, data in plan.tables.items():
@@ -77,7 +77,7 @@ def lower(kind: str, context: Any, *operands: Any, site: Site, numbers: bytes | 
     outputs = [jax.core.ShapedArray(view.shape, native_dtype(view.dtype)) for view in site.results]
     extra_in = [jax.core.ShapedArray(array.shape, array.dtype) for array in constants.values()]
     extra_out = [jax.core.ShapedArray((size,), np.uint8) for size in scratch.values()]
-    layouts = [view.order[::-1] for view in site.results] + [None] * len(scratch)
+    layouts = [view.order[::-1] for view in site.results] + [(0,)] * len(scratch)
     results = jax.ffi.ffi_lowering(programs.TARGET, result_layouts=layouts)(
         context.replace(avals_in=[*context.avals_in, *extra_in], avals_out=[*outputs, *extra_out]),
         *operands,
@@ -134,5 +134,6 @@ def _native(engine: Any, bound: Bound, names: list[str]) -> programs.NativeLaunc
         for name, addend in parameters
     ]
     if engine.target.device == "cuda":
-        return programs.NativeLaunch(*engine.native_launch(step), pairs)
+        function, fixed = engine.native_launch(step)
+        return programs.NativeLaunch(function, fixed, pairs)
     return programs.NativeLaunch(engine.entry(step.function), step.tasks, pairs)

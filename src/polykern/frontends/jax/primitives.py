@@ -48,7 +48,6 @@ def whole_and_alike(arrays: Sequence[Any]) -> list[Any]:
     return changed
 
 
-@operator_p.def_abstract_eval
 def _result_types(*operands: Any, site: Site, **_: Any) -> list[Any]:
     like = max(operands, key=lambda operand: not operand.sharding.mesh.empty)
     whole = NamedSharding(like.sharding.mesh, PartitionSpec())
@@ -62,12 +61,10 @@ def _has_tangent(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-@tangent_p.def_abstract_eval
 def _tangent_types(*operands: Any, site: Site, **_: Any) -> list[Any]:
     return [each for each in _result_types(*operands, site=site) if _has_tangent(each.dtype)]
 
 
-@operator_p.def_impl
 def run(*operands: Any, site: Site, numbers: bytes | None) -> Any:
     """An eager call. Its numbers become one more array, so that new ones compile nothing."""
     with jax.disable_jit(False):
@@ -89,6 +86,8 @@ def _refuse_platform(context: Any, *operands: Any, site: Site, **_: Any) -> Any:
     raise site.op.no_kernel(", ".join(context.platforms or context.module_context.platforms))
 
 
+operator_p.def_abstract_eval(_result_types)
+operator_p.def_impl(run)
 mlir.register_lowering(operator_p, _refuse_platform)
 for _kind in ("cpu", "cuda"):
     mlir.register_lowering(operator_p, functools.partial(lowering.lower, _kind), platform=_kind)
@@ -198,5 +197,6 @@ ad.primitive_transposes[operator_p] = _transpose
 ad.primitive_jvps[tangent_p] = _differentiate_tangent
 ad.primitive_transposes[tangent_p] = _transpose_tangent
 batching.primitive_batchers[tangent_p] = _map_tangent
+tangent_p.def_abstract_eval(_tangent_types)
 tangent_p.def_impl(_push_forward)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push_forward, multiple_results=True))
