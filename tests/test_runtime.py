@@ -1,94 +1,18 @@
-"""The kernel cache, threads, the verifier, and what importing polykern loads."""
-
-import os
-import subprocess
-import sys
-import textwrap
+"""Prepared calls, the thread count, the verifier, and what importing polykern loads."""
 
 import numpy as np
 import pytest
+from processes import in_new_process
 
 import polykern as pk
 from polykern import lang as kl
-from polykern.backends.cpu import CpuBackend, machines
+from polykern.backends.cpu import machines
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.ir.nodes import walk
 from polykern.ir.verifier import verify
-from polykern.runtime import cache, frontend, hooks
+from polykern.runtime import frontend
 
 X, W = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4), np.full((2, 1, 1, 1), 2, np.float32)
-
-
-def in_new_process(script, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(
-        command,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-@pytest.fixture
-def cache_dir(tmp_path, monkeypatch):
-    monkeypatch.setenv("POLYKERN_CACHE_DIR", str(tmp_path / "kernels"))
-    return tmp_path / "kernels"
-
-
-def compiles_as_if_new():
-    """How many kernels a back end with nothing loaded has to compile for one right call."""
-    compiled, fresh = [], CpuBackend(machines.host_target())
-    with hooks.use_backend(fresh), hooks.observe_compiles(compiled.append):
-        np.testing.assert_array_equal(pk.depthwise_conv(X, W, stride=9), 2 * X[..., :1, :1])
-    return len(compiled)
-
-
-def test_a_kernel_is_compiled_once_into_a_private_directory(cache_dir):
-    assert [compiles_as_if_new(), compiles_as_if_new()] == [1, 0]
-    assert cache_dir.stat().st_mode & 0o777 == 0o700
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda data: b"",
-        lambda data: data[: len(data) // 2],
-        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
-        lambda data: cache._wrap("0" * 64, b"another kernel's code"),
-    ],
-)
-def test_a_damaged_or_foreign_entry_is_rebuilt(cache_dir, damage):
-    compiles_as_if_new()
-    (entry,) = cache.entries()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert [compiles_as_if_new(), compiles_as_if_new()] == [1, 0]
-
-
-def test_an_unusable_cache_only_costs_a_compile(cache_dir):
-    cache_dir.write_text("a file in the directory's place")
-    assert [compiles_as_if_new(), compiles_as_if_new()] == [1, 1]
-
-
-def test_a_cache_that_others_can_write_is_not_trusted(cache_dir):
-    compiles_as_if_new()
-    cache_dir.chmod(0o777)
-    with pytest.warns(RuntimeWarning, match="other users can write"):
-        assert compiles_as_if_new() == 1
-
-
-def test_trimming_keeps_the_newest_and_spares_other_files(cache_dir):
-    for age in range(3):
-        cache.write(f"{age + 1:064x}", bytes(1000))
-        os.utime(cache_dir / f"{age + 1:064x}.kernel", (1000 - age, 1000 - age))
-    (cache_dir / "notes.txt").write_text("not ours")
-    assert cache.trim(2500) == 1
-    assert cache.read(f"{3:064x}") is None
-    assert cache.clear() == 2
-    assert [path.name for path in cache_dir.iterdir()] == ["notes.txt"]
 
 
 def test_prepared_calls_are_bounded(monkeypatch):
@@ -114,37 +38,6 @@ def test_import_loads_no_framework_and_no_compiler():
     assert not heavy & {name.partition(".")[0] for name in loaded}
 
 
-@pytest.mark.parametrize("prelude", ["", "import torch"])
-def test_threads_then_a_fork(prelude):
-    in_new_process(f"""
-        {prelude}
-        import os, sys, threading, numpy as np, polykern as pk
-        x, w = np.ones((8, 8, 128, 128), "f4"), np.ones((8, 1, 3, 3), "f4")
-        pk.set_num_threads(3)
-        assert all((pk.depthwise_conv(x, w) == 9).all() for _ in range(50))
-        assert threading.active_count() == (1 if "torch" in sys.modules else 3)
-        child = os.fork()
-        if child == 0:
-            right = (pk.depthwise_conv(x, w[:, :, :2]) == 6).all()
-            os._exit(not (right and pk.get_num_threads() == 1))
-        assert os.waitpid(child, 0)[1] == 0
-    """)
-
-
-def test_a_fork_before_the_first_call_does_not_join_a_dead_team():
-    in_new_process("""
-        import os, signal, numpy as np, torch, polykern as pk
-        torch.set_num_threads(2)
-        torch.randn(1000, 1000).exp()
-        child = os.fork()
-        if child == 0:
-            signal.alarm(60)
-            y = pk.depthwise_conv(np.ones((8, 8, 128, 128), "f4"), np.ones((8, 1, 3, 3), "f4"))
-            os._exit(not (y == 9).all())
-        assert os.waitpid(child, 0)[1] == 0
-    """)
-
-
 def test_the_thread_count_follows_pytorch_unless_set():
     import torch
 
@@ -152,13 +45,6 @@ def test_the_thread_count_follows_pytorch_unless_set():
     for bad, error in ((0, ValueError), (2.0, TypeError), (True, TypeError)):
         with pytest.raises(error, match="set_num_threads"):
             pk.set_num_threads(bad)
-
-
-def test_the_dump_switch_prints_each_form(monkeypatch, capsys):
-    monkeypatch.setenv("POLYKERN_DUMP", "IR, llvm,asm")
-    compiles_as_if_new()
-    printed = capsys.readouterr().err
-    assert all(text in printed for text in ("simd kernel", "define i32", "polykern_kernel:"))
 
 
 def test_an_unknown_cpu_level_is_refused(monkeypatch):

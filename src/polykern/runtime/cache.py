@@ -18,7 +18,8 @@ MAGIC = b"polykern kernel\n"
 MOST_BYTES = 512 << 20
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]+\.part)?")
-_ENTRIES_PER_TRIM = 64
+# Listing a full cache is slow, so a trim comes once in this share of its size, and leaves room.
+_TRIMS_PER_FILL, _KEPT_SHARE = 256, 7 / 8
 
 
 def directory() -> Path:
@@ -36,7 +37,13 @@ def read(entry: str) -> bytes | None:
     """The code stored under a key, or None if it is missing, damaged or foreign."""
     try:
         folder = directory()
-        data = (folder / f"{entry}.kernel").read_bytes() if _trusted(folder) else b""
+        if not _trusted(folder):
+            return None
+        with open(folder / f"{entry}.kernel", "rb", opener=_open_at_once) as file:
+            # A file may date from before its directory was made private.
+            status = os.fstat(file.fileno())
+            sound = stat.S_ISREG(status.st_mode) and status.st_size <= MOST_BYTES
+            data = file.read() if sound and _is_private(status) else b""
     except OSError:
         return None
     code = data[len(MAGIC) + hashlib.sha256().digest_size :]
@@ -54,9 +61,12 @@ def write(entry: str, code: bytes) -> None:
         with open(partial, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
             file.write(_wrap(entry, code))
         partial.replace(folder / f"{entry}.kernel")
-        if int(entry, 16) % _ENTRIES_PER_TRIM == 0:
-            trim(MOST_BYTES)
+        # The key is a fair die that needs no count shared between processes.
+        if int(entry, 16) % (MOST_BYTES // _TRIMS_PER_FILL) < len(MAGIC + code):
+            trim(int(MOST_BYTES * _KEPT_SHARE))
     except OSError:
+        pass
+    finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
@@ -66,9 +76,9 @@ def entries() -> dict[Path, os.stat_result]:
     found = {}
     with contextlib.suppress(OSError):
         for path in directory().iterdir():
-            if _OWN_FILE.fullmatch(path.name):
-                with contextlib.suppress(OSError):
-                    found[path] = path.stat()
+            with contextlib.suppress(OSError):
+                if _OWN_FILE.fullmatch(path.name) and not path.is_dir():
+                    found[path] = path.lstat()
     return found
 
 
@@ -91,12 +101,20 @@ def _wrap(entry: str, code: bytes) -> bytes:
     return MAGIC + hashlib.sha256(entry.encode() + code).digest() + code
 
 
-def _trusted(folder: Path) -> bool:
+def _open_at_once(path: str, flags: int) -> int:
+    """Opening a pipe would otherwise wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def _is_private(status: os.stat_result) -> bool:
     """Entries are machine code, so only this user, or root, may be able to write them."""
     if not hasattr(os, "geteuid"):
         return True
-    status = folder.stat()
-    if status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _trusted(folder: Path) -> bool:
+    if _is_private(folder.stat()):
         return True
     warnings.warn(
         f"polykern is not using the kernel cache {folder}, because other users can write to it; "
