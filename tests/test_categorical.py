@@ -356,7 +356,7 @@ def test_scratch_is_bounded(target, length, replacement):
     for rows in 1, 4096, (1 << 30) // length:
         weights = pk.View.dense("weights", pk.lang.f64, [rows, length])
         seed, top_k = (pk.Scalar(name, pk.lang.i64) for name in ("seed", "top_k"))
-        options = {"replacement": replacement, "logits": False, "check": True}
+        options = {"replacement": replacement, "logits": True, "check": True}
         call = categorical.draw.declare(
             weights, seed, None, top_k, top_k, samples=length, **options
         )

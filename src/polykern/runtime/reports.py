@@ -5,6 +5,9 @@ from __future__ import annotations
 from polykern.core.views import View
 from polykern.runtime.operators import Call
 
+QUICK_BYTES = 4096
+"""A longer report is always an ordinary array."""
+
 
 class ReportingCall(Call):
     """One output, `report`, is only for `Frontend.read_bytes`.

@@ -48,7 +48,6 @@ class Device:
     def __init__(self, number: int) -> None:
         self._handle = checked("cuDeviceGet", number)
         self.name: str = checked("cuDeviceGetName", 128, self._handle).split(b"\0")[0].decode()
-        self.driver_version: int = checked("cuDriverGetVersion")
         major, minor = (
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )

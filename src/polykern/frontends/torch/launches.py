@@ -10,7 +10,7 @@ import torch
 
 from polykern.frontends.torch import mailboxes
 from polykern.runtime.frontend import Prepared, outputs_of
-from polykern.runtime.reports import ReportingCall
+from polykern.runtime.reports import QUICK_BYTES, ReportingCall
 
 Launcher = Callable[[Sequence[Any], list[Any]], Any]
 """Takes the arguments and the address or number of each, and gives the results."""
@@ -39,7 +39,7 @@ def launcher(prepared: Prepared) -> Launcher:
     gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
     call, select = prepared.call, prepared.select
     report = call.report if isinstance(call, ReportingCall) else None
-    if gpu is not None and report is not None and mailboxes.fits(report):
+    if gpu is not None and report is not None and 0 < report.nbytes <= QUICK_BYTES:
         outputs = [view for view in outputs_of(call) if view is not None]
         makers[outputs.index(report)] = mailboxes.Form(report, gpu).post
 

@@ -9,8 +9,8 @@ import time
 import torch
 
 from polykern.core.views import View
+from polykern.runtime.reports import QUICK_BYTES
 
-_BYTES = 4096
 _UNWRITTEN = 0xFF
 _MOST_SECONDS_POLLING = 1e-3
 """Polling holds Python's lock and cannot notice a failed device, so a plain wait takes over."""
@@ -20,9 +20,11 @@ _thread = threading.local()
 
 class Mailbox:
     def __init__(self) -> None:
-        self._pinned = torch.empty(_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._pinned = torch.empty(QUICK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.data_ptr = self._pinned.data_ptr
-        self._memory = memoryview((ctypes.c_char * _BYTES).from_address(self.data_ptr())).cast("B")
+        self._memory = memoryview((ctypes.c_char * QUICK_BYTES).from_address(self.data_ptr())).cast(
+            "B"
+        )
         self._awaited: Form | None = None
 
     def expect(self, form: Form) -> None:
@@ -59,7 +61,3 @@ class Form:
             mailbox = _thread.mailbox = Mailbox()
         mailbox.expect(self)
         return mailbox
-
-
-def fits(report: View) -> bool:
-    return 0 < report.nbytes <= _BYTES

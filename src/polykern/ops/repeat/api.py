@@ -13,6 +13,7 @@ import numpy as np
 from polykern.core import options
 from polykern.core.dtypes import INTEGERS, i32, i64
 from polykern.ops.arguments import array_frontend, beside
+from polykern.ops.repeat import traced
 from polykern.ops.repeat.counts import ENDLESS
 from polykern.ops.repeat.op import add_counts, forward, gradient, to_index
 from polykern.runtime.frontend import Frontend
@@ -25,6 +26,7 @@ Array = TypeVar("Array")
 _WHOLE = (int, np.integer)
 
 
+@traced.repeating.implemented_by
 def repeat_interleave(
     x: Array,
     repeats: Any,
@@ -60,6 +62,7 @@ def repeat_interleave(
     return y
 
 
+@traced.summing.implemented_by
 def repeat_interleave_grad(
     dy: Array, repeats: Any, axis: int | None = None, *, check: bool = True
 ) -> Array:
@@ -90,6 +93,7 @@ def repeat_interleave_grad(
     return dx
 
 
+@traced.indexing.implemented_by
 def repeats_to_index(repeats: Any, *, output_size: int | None = None, check: bool = True) -> Any:
     """The slice that each position of a repeated axis copies: [2, 0, 1] gives [0, 0, 2].
 

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
+from polykern.core.dtypes import i64
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two
 from polykern.core.targets import WARP, Target
 from polykern.ops import prefix
@@ -22,13 +23,14 @@ from polykern.ops.repeat.counts import THREADS, TILE, Counts, longest_count, pie
 from polykern.ops.repeat.layout import Share, Task, load, slab, this_task
 from polykern.ops.repeat.op import gradient, with_counts
 from polykern.ops.repeat.simt import block_elements, power_of_two_span
-from polykern.ops.repeat.subtotals import Subtotals, plan_subtotals, slice_sum
+from polykern.ops.repeat.subtotals import Subtotals, plan_subtotals
+from polykern.ops.scratch import Scratch
 from polykern.runtime.operators import Call
 from polykern.runtime.plans import Launch, Plan
 
 _TERMS_PER_THREAD = 32
 """A slice goes to a larger team once each thread would have more terms than this."""
-_CHUNKS_PER_PROCESSOR = 12
+_CHUNKS_PER_PROCESSOR = 8
 _BATCHES_PER_BLOCK = 64
 
 
@@ -109,39 +111,90 @@ class Team(NamedTuple):
 
 
 @kl.kernel
-def sum_chunks(
-    dy: kl.In, subtotals: Subtotals, counts: Counts, share: Share, *, depth: int, team: Team
-) -> None:
-    task = this_task(share, subtotals.sums, 1)
-    low = task.stretch * subtotals.chunk
-    tile = prefix.first_above(lambda tile: counts.base(tile + 1), 0, counts.tiles - 1, low)
-    with kl.when(counts.base(tile + 1) - counts.base(tile) >= subtotals.chunk):
-        _, start, end = slice_at(counts.thread_bounds(tile), low)
-        with kl.when(end - start >= subtotals.chunk):
-            part = subtotals.part(task.stretch, start, end)
-            for outer in task.each_outer():
-                for column, real in team.columns(task):
-                    total = team.combine(team.add(column, slab(dy, outer, depth), *part))
-                    leads = (team.row == 0) & real
-                    subtotals.sums.store(outer, task.stretch, *column, total, mask=leads)
-
-
-@kl.kernel
 def sum_slices(
     dy: kl.In,
     dx: kl.Out,
     subtotals: Subtotals | None,
+    owners: kl.Out | None,
     counts: Counts,
     share: Share,
     *,
     depth: int,
     teams: tuple[Team, ...],
 ) -> None:
-    task, run = this_task(share, dx, depth), TILE // THREADS
+    """The stretches are the pieces and then the chunks, which so hide the pieces' long waits."""
+    task = this_task(share, dx, depth)
+    if subtotals is None or owners is None:
+        _sum_stretch(dy, dx, None, counts, task, share.span, depth, teams)
+        return
+    number = task.stretch - (share.stretches - owners.shape[0])
+    with kl.when(number < 0):
+        _sum_stretch(dy, dx, subtotals.chunk, counts, task, share.span, depth, teams)
+    with kl.otherwise():
+        _sum_chunk(dy, subtotals, owners, counts, task._replace(stretch=number), depth, teams[-1])
+
+
+def _sum_chunk(
+    dy: kl.In,
+    subtotals: Subtotals,
+    owners: kl.Out,
+    counts: Counts,
+    task: Task,
+    depth: int,
+    team: Team,
+) -> None:
+    """A huge slice's first chunk is given its number and how many parts it has. Others get 0s."""
+    chunk, low = subtotals.chunk, task.stretch * subtotals.chunk
+    owner = kl.var(kl.zeros(low.dtype, 2))
+    tile = prefix.first_above(lambda tile: counts.base(tile + 1), 0, counts.tiles - 1, low)
+    with kl.when(counts.base(tile + 1) - counts.base(tile) >= chunk):
+        source, start, end = slice_at(counts.thread_bounds(tile), low)
+        with kl.when(end - start >= chunk):
+            part = subtotals.part(task.stretch, start, end)
+            for outer in task.each_outer():
+                for column, real in team.columns(task):
+                    total = team.combine(team.add(column, slab(dy, outer, depth), *part))
+                    leads = (team.row == 0) & real
+                    subtotals.sums.store(outer, task.stretch, *column, total, mask=leads)
+            parts = kl.where(part[0] == start, kl.divmod(end - low + chunk - 1, chunk)[0], 0)
+            owner.set(kl.vector([tile * TILE + source, parts]))
+    leads = (kl.thread_id() == 0) & (task.first_outer == 0) & (task.first_column == 0)
+    owners.store(task.stretch, 0, owner.get().to(owners.dtype), mask=leads)
+
+
+@kl.kernel
+def sum_parts(
+    sums: kl.In, owners: kl.In, dx: kl.Out, share: Share, *, depth: int, team: Team
+) -> None:
+    task = this_task(share, dx, depth)
+    source, parts = (owners.load(task.stretch, field).to(task.stretch.dtype) for field in range(2))
+    with kl.when(parts > 0):
+        for outer in task.each_outer():
+            for column, real in team.columns(task):
+                total = team.combine(
+                    team.add(column, sums[outer], task.stretch, task.stretch + parts)
+                )
+                leads = (team.row == 0) & real
+                slab(dx, outer, depth).store(source, *column, total.to(dx.dtype), mask=leads)
+
+
+def _sum_stretch(
+    dy: kl.In,
+    dx: kl.Out,
+    huge: kl.Value | None,
+    counts: Counts,
+    task: Task,
+    span: kl.Value,
+    depth: int,
+    teams: tuple[Team, ...],
+) -> None:
+    """Slices of `huge` copies or more are left to the chunks."""
+    run = TILE // THREADS
     if dy.ndim == dx.ndim == depth + 1:
-        found = staging.short_tile_or_piece(counts, task.stretch, share.span, merged=True)
+        staging.ration_registers(dy.dtype)
+        found = staging.short_tile_or_piece(counts, task.stretch, span, merged=True)
     else:
-        found = _piece(counts, task.stretch, share.span)
+        found = _piece(counts, task.stretch, span)
     for tile, low, high, short in found:
         if short:
             for outer in task.each_outer():
@@ -149,7 +202,7 @@ def sum_slices(
                 sums = staging.add_up(slab(dy, outer, depth), scan, low, high).to(dx.dtype)
                 slab(dx, outer, depth).store(tile * TILE + kl.thread_id() * run, sums)
         else:
-            _sum_piece(dy, dx, subtotals, counts, task, (tile, low, high), depth, teams)
+            _sum_piece(dy, dx, huge, counts, task, (tile, low, high), depth, teams)
 
 
 def _piece(
@@ -163,7 +216,7 @@ def _piece(
 def _sum_piece(
     dy: kl.In,
     dx: kl.Out,
-    subtotals: Subtotals | None,
+    huge: kl.Value | None,
     counts: Counts,
     task: Task,
     piece: tuple[kl.Value, kl.Value, kl.Value],
@@ -186,15 +239,7 @@ def _sum_piece(
 
     def finish(team: Team, outer: Any, source: kl.Value, start: Any, end: Any) -> None:
         for column, real in team.columns(task):
-            total = slice_sum(
-                functools.partial(team.add, column),
-                team.lanes,
-                slab(dy, outer, depth),
-                subtotals if team.threads == THREADS else None,
-                outer,
-                start,
-                end,
-            )
+            total = team.add(column, slab(dy, outer, depth), start, end)
             leads = (team.rows == 1 or team.row == 0) & real
             total = team.combine(total).to(dx.dtype)
             slab(dx, outer, depth).store(tile * TILE + source, *column, total, mask=leads)
@@ -210,13 +255,14 @@ def _sum_piece(
 
     for smaller, team in itertools.pairwise(teams):
         with kl.when((longest > smaller.longest) & (owned > 0)):
-            for found in _long_slices(starts, first.get(), last.get(), smaller.longest, team):
+            most = team.longest if team.threads < THREADS else None if huge is None else huge - 1
+            for found in _long_slices(starts, first.get(), last.get(), smaller.longest, most, team):
                 for outer in task.each_outer():
                     finish(team, outer, *found)
 
 
 def _long_slices(
-    starts: kl.In, first: kl.Value, last: kl.Value, above: int, team: Team
+    starts: kl.In, first: kl.Value, last: kl.Value, above: int, most: kl.Index | None, team: Team
 ) -> Iterator[tuple[kl.Value, kl.Value, kl.Value]]:
     """A team's share of the slices that suit it. Probes `above` positions apart miss none."""
     teams, origin = THREADS // team.threads, starts.load(first)
@@ -227,7 +273,7 @@ def _long_slices(
     for _ in kl.loop_while(lambda: probe.get() < stop):
         source = prefix.first_above(starts.at(1).load, first, last - 1, probe.get())
         start, end = starts.load(source), starts.load(source + 1)
-        suits = (end - start > above) & (teams == 1 or end - start <= team.longest)
+        suits = (end - start > above) & (most is None or end - start <= most)
         with kl.when(suits & kl.within(start - low, reach)):
             yield source, start, end
         probe.set(kl.maximum(probe.get() + above, end))
@@ -254,14 +300,17 @@ def by_teams(call: Call, target: Target) -> Plan:
     share = Share(outers, span, width, layout.outers, stretches, layout.columns)
 
     blocks = ceil_div(_CHUNKS_PER_PROCESSOR * target.processors, math.prod(share.groups))
-    # Only the largest team looks for subtotals.
+    # Only the largest team leaves slices to the chunks.
     chunk = max(ceil_div(counts.size, blocks), span // 8, teams[-2].longest + 1)
     subtotals = plan_subtotals(layout, counts, chunk)
-    kernel = sum_slices(dy, dx, subtotals, counts, share, depth=depth, teams=teams)
-    last = Launch(kernel, share.tasks, THREADS)
     if subtotals is None:
-        return with_counts(call, target, last)
-    chunks = share._replace(stretches=subtotals.sums.shape[1])
-    kernel = sum_chunks(dy, subtotals, counts, chunks, depth=depth, team=teams[-1])
-    first = Launch(kernel, chunks.tasks, THREADS)
-    return with_counts(call, target, first, last, scratch=[subtotals.sums])
+        kernel = sum_slices(dy, dx, None, None, counts, share, depth=depth, teams=teams)
+        return with_counts(call, target, Launch(kernel, share.tasks, THREADS))
+    scratch, number = Scratch(), subtotals.sums.shape[1]
+    sums = scratch.take(subtotals.sums.dtype, *subtotals.sums.shape)
+    subtotals, owners = subtotals._replace(sums=sums), scratch.take(i64, number, 2)
+    both, chunks = (share._replace(stretches=n) for n in (stretches + number, number))
+    first = sum_slices(dy, dx, subtotals, owners, counts, both, depth=depth, teams=teams)
+    last = sum_parts(sums, owners, dx, chunks, depth=depth, team=teams[-1])
+    launches = Launch(first, both.tasks, THREADS), Launch(last, chunks.tasks, THREADS)
+    return with_counts(call, target, *launches, scratch=[scratch.whole()])

@@ -75,6 +75,13 @@ def repeat_scalars(x: kl.In | None, y: kl.Out, counts: Counts, share: Share, *, 
             return slab(x, outer, depth).load(tile * TILE + kl.thread_id() * run, lanes=run)
         return values(outer, tile, kl.iota(tile.dtype, run) + kl.thread_id() * run)
 
+    staging.ration_registers(y.dtype)
+    if x is not None and x.ndim == 1:  # the compiler puts the load itself after the scan
+        with kl.when(task.stretch < counts.tiles - 1):
+            first = task.stretch * TILE + kl.thread_id() * (TILE // THREADS)
+            x.prefetch(first)
+            if counts.each is None:
+                counts.small.prefetch(first)
     for tile, low, high, short in staging.short_tile_or_piece(counts, task.stretch, share.span):
         if short:
             for outer in task.each_outer():

@@ -6,18 +6,25 @@ that the whole block moves to or from the array in full vectors.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 from polykern import lang as kl
-from polykern.ops.repeat.counts import THREADS, Counts
+from polykern.lang.scheduling import keep_resident
+from polykern.ops.repeat.counts import SHORT, THREADS, Counts
 
 _MOST_ELEMENTS, _MOST_BYTES = 8192, 32 << 10
-_UNROLLED = 4
 
 
 def _window(dtype: kl.DType) -> kl.Array:
     size = min(_MOST_ELEMENTS, _MOST_BYTES // dtype.itemsize)
     return kl.local(dtype, size, aligned=kl.target().lanes(dtype))
+
+
+def ration_registers(dtype: kl.DType) -> None:
+    """A block waits for memory three times in turn, so as many should run as have windows."""
+    if dtype.itemsize <= 4 and kl.thread_id().dtype is kl.i32:
+        keep_resident(6 if dtype.itemsize <= 2 else 5)
 
 
 def short_tile_or_piece(
@@ -37,17 +44,31 @@ def short_tile_or_piece(
             yield tile, low, high, False
 
 
-def _each_copy(
+def _each_run(
     window: kl.Array, bounds: list[kl.Value], origin: kl.Value
-) -> Iterator[tuple[int, kl.Array]]:
-    """The copies that lie in the window: which of the thread's slices, and where."""
+) -> Iterator[tuple[int, kl.Array, int]]:
+    """The copies that lie in the window: which of the thread's slices, where, and how many.
+
+    Accesses collide in the banks, so 16-bit copies go in aligned pairs where they can.
+    """
     places = kl.minimum(kl.maximum(kl.vector(bounds) - origin, 0), window.shape[0])
-    counts = places[1:] - places[:-1]
-    for first in kl.loop(0, kl.reduce(counts, kl.maximum), _UNROLLED):
-        for copy in range(_UNROLLED):
+    starts, ends, lanes = places[:-1], places[1:], 1 + (window.dtype.itemsize == 2)
+    if lanes == 2:
+        for number in range(starts.lanes):
+            start, end = starts[number], ends[number]
+            with kl.when((start & 1 != 0) & (start < end)):
+                yield number, window.at(start), 1
+            with kl.when((end & 1 != 0) & (start < end)):
+                yield number, window.at(end - 1), 1
+        starts, ends = starts + 1 & -2, ends & -2
+    counts = ends - starts
+    longest = kl.reduce(counts, kl.maximum)
+    with contextlib.ExitStack() as nested:
+        for copy in range(0, SHORT, lanes):
+            nested.enter_context(kl.when(longest > copy))
             for number in range(counts.lanes):
-                with kl.when(counts[number] - first > copy):
-                    yield number, window.at(places[number] + first).at(copy)
+                with kl.when(counts[number] > copy):
+                    yield number, window.at(starts[number]).at(copy), lanes
 
 
 def store_within(
@@ -67,20 +88,21 @@ def spread(
     """Fill [low, high) with copies of each thread's values."""
     window, lanes = _window(row.dtype), kl.target().lanes(row.dtype)
     for origin in kl.loop(low & -lanes, high, window.shape[0]):
-        for number, copy in _each_copy(window, bounds, origin):
-            copy.store(0, values[number])
+        for number, run, copies in _each_run(window, bounds, origin):
+            run.store(0, kl.splat(values[number], copies))
         kl.barrier()
         part = row.at(origin)
         first, size = kl.maximum(low - origin, 0), kl.minimum(high - origin, window.shape[0])
         inside = first + lanes - 1 & -lanes, size & -lanes
-        for place in kl.loop(inside[0] + kl.thread_id() * lanes, inside[1], THREADS * lanes):
-            part.store(place, window.load(place, lanes=lanes))
+        mine = kl.thread_id() * lanes
+        for step in range(0, window.shape[0], THREADS * lanes):
+            with kl.when((mine < inside[1] - step) & (step > 0 or mine >= inside[0])):
+                part.at(mine).store(step, window.at(mine).load(step, lanes=lanes))
         # Two short ends are left, on either side of the whole vectors.
-        place = kl.thread_id() + kl.where(kl.thread_id() < lanes, first, inside[1] - lanes)
-        is_head = (kl.thread_id() < lanes) & (place < inside[0])
-        is_tail = (kl.thread_id() >= lanes) & (place >= inside[0])
-        with kl.when((is_head | is_tail) & (place < size)):
-            part.store(place, window.load(place))
+        with kl.when(kl.thread_id() < 2 * lanes):
+            place = kl.thread_id() + kl.where(kl.thread_id() < lanes, first, inside[1] - lanes)
+            with kl.when(((kl.thread_id() < lanes) == (place < inside[0])) & (place < size)):
+                part.store(place, window.load(place))
         kl.barrier()
 
 
@@ -113,7 +135,7 @@ def add_up(
         with kl.when(origin > first):
             _fetch(row, window, origin, high)
         kl.barrier()
-        for number, copy in _each_copy(window, limits, origin):
-            totals[number].add(copy.load(0).to(real))
+        for number, run, copies in _each_run(window, limits, origin):
+            totals[number].add(kl.sum(run.load(0, lanes=copies).to(real)))
         kl.barrier()
     return kl.vector([total.get() for total in totals])

@@ -1,7 +1,7 @@
 """How the gradient shares out a huge count.
 
 The positions are cut into chunks. A first launch sums the slices that are at least a chunk long, in
-one part for each chunk that begins within them. The task that owns such a slice adds up its parts.
+one part for each chunk that begins within them. A second adds up the parts of each such slice.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import numpy as np
 
 from polykern.core import options
 from polykern.ops.arguments import array_frontend, beside
-from polykern.ops.sampling import faults, shortlist
+from polykern.ops.sampling import faults, shortlist, traced
 from polykern.ops.sampling.categorical import draw
 from polykern.ops.sampling.multinomial import count
 from polykern.ops.sampling.pvals import judge
@@ -22,9 +22,11 @@ __all__ = ["categorical", "check_pvals", "multinomial"]
 Array = TypeVar("Array")
 
 _LARGEST = (1 << 63) - 1
+_LISTS = (list, tuple)
 _ABSTRACT: dict[type, Any] = {int: numbers.Integral, float: numbers.Real}
 
 
+@traced.checking.implemented_by
 def check_pvals(pvals: Any) -> None:
     """Raise ValueError, naming the position, unless every row of pvals suits `multinomial`.
 
@@ -39,6 +41,7 @@ def check_pvals(pvals: Any) -> None:
         faults.explain_pvals(caller, front, pvals, row)
 
 
+@traced.counting.implemented_by
 def multinomial(
     n: Any,
     pvals: Any,
@@ -63,9 +66,9 @@ def multinomial(
     caller = "multinomial"
     pvals = _detached(_floats(caller, "pvals", pvals, n, seed))
     front = array_frontend(caller, "pvals", pvals)
-    n = _option(caller, "n", n, front, pvals)
-    if type(n) is int and n > front.largest_integer:
-        raise ValueError(f"{caller}: without x64, n must fit JAX's int32 counts, got {n}")
+    given, n = n, _option(caller, "n", n, front, pvals)
+    if front.largest_integer < _LARGEST and _may_exceed(given, front):
+        raise ValueError(f"{caller}: without x64, n must fit int32 as the counts do, got {given!r}")
     seed = _seed(caller, seed, front, pvals)
     counts, bad_rows, bad_n = count(pvals, n, seed, size=size, check=bool(check))
     if bad_rows is not None:
@@ -79,6 +82,7 @@ def multinomial(
     return counts
 
 
+@traced.drawing.implemented_by
 def categorical(
     weights: Array,
     num_samples: int = 1,
@@ -127,19 +131,17 @@ def categorical(
             )
     if top_p is not None:
         top_p = _option(caller, "top_p", top_p, front, rows)
+    how = {
+        "samples": num_samples,
+        "replacement": bool(replacement),
+        "logits": bool(logits),
+        "check": bool(check),
+    }
+    if type(top_k) is int and top_k <= shortlist.MOST:
+        how["few_kept"] = True
+    seed = _seed(caller, seed, front, rows)
     indices: Array
-    indices, bad_rows = draw(
-        rows,
-        _seed(caller, seed, front, rows),
-        temperature,
-        top_k,
-        top_p,
-        samples=num_samples,
-        replacement=bool(replacement),
-        logits=bool(logits),
-        check=bool(check),
-        few_kept=type(top_k) is int and top_k <= shortlist.MOST,
-    )
+    indices, bad_rows = front.call(draw, (rows, seed, temperature, top_k, top_p), how)
     if bad_rows is not None:
         row = faults.first_fault(front, bad_rows, rows.shape[:-1])
         if row is not None:
@@ -148,9 +150,16 @@ def categorical(
     return indices
 
 
+def _may_exceed(n: Any, front: Frontend) -> bool:
+    """Whether a count could be too large for a result. An array is judged by its dtype."""
+    if front.owns(n):
+        n = np.iinfo(n.dtype).max if np.issubdtype(n.dtype, np.integer) else 0
+    return bool(np.max(n, initial=0) > front.largest_integer)
+
+
 def _floats(caller: str, name: str, values: Any, *others: Any) -> Any:
     """A list as a float64 array, beside the first of `others` that is one, or else in NumPy."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, _LISTS):
         return values
     array = _from_list(caller, name, values, np.float64)
     like = next((other for other in others if hasattr(other, "shape")), array)
@@ -173,7 +182,7 @@ def _detached(array: Any) -> Any:
 def _option(caller: str, name: str, value: Any, front: Frontend, like: Any) -> Any:
     """A checked number, or an array on the device."""
     whole = name in ("n", "top_k")
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         listed = _from_list(caller, name, value, np.int64 if whole else np.float64)
         return front.from_host(listed, like, wait=False)
     if hasattr(value, "shape") and not isinstance(value, np.generic):

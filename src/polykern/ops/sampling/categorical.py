@@ -10,18 +10,19 @@ from typing import Any
 
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, INTEGERS, DType, i64, u8, u16
-from polykern.core.integers import ceil_div, round_up
+from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
-from polykern.core.views import ALIGNMENT, View
-from polykern.ops.sampling import draws, short
+from polykern.core.views import View
+from polykern.ops.sampling import draws, short, shortlist
 from polykern.ops.sampling.arguments import per_row, seed_operand
-from polykern.ops.sampling.filters import apply_filters
+from polykern.ops.sampling.filters import apply_filters, filter_few
 from polykern.ops.sampling.race import draw_by_race
 from polykern.ops.sampling.rows import TILE, LogitRows, Rows
 from polykern.ops.sampling.tiles import Level, weigh
+from polykern.ops.scratch import Scratch
 from polykern.runtime.operators import Call, operator
 from polykern.runtime.plans import Decline, Plan
-from polykern.runtime.reports import ReportingCall
+from polykern.runtime.reports import QUICK_BYTES, ReportingCall
 
 _FEW_DRAWS = 32
 """The task that finishes a row's sums takes up to this many draws itself, which saves a launch."""
@@ -44,8 +45,9 @@ def draw(
     check: bool,
     few_kept: bool = False,
 ) -> Call:
-    """Gives the indices and, with `check`, whether each row is bad.
+    """Gives the indices and, with `check`, a verdict on each row.
 
+    Few rows get a verdict on each tile instead, which the first launch can give.
     `few_kept` promises that top_k is a number from 1 to `shortlist.MOST`.
     """
     caller = "categorical"
@@ -72,11 +74,21 @@ def draw(
         seed_operand(caller, seed),
     )
     indices, count = View.dense("indices", i64, [*batch, samples]), math.prod(batch)
-    faults = View.dense("faults", u8, [count]) if check and samples else None
-    results = draws.Results(indices.restride([count, samples], [samples, 1]), faults)
-    race = samples > 1 and not replacement
+    race, tiles = samples > 1 and not replacement, ceil_div(length, TILE)
+    of_rows = of_tiles = None
+    if check and samples:
+        if length > short.LONGEST and not race and count * tiles <= QUICK_BYTES:
+            of_tiles = View.dense("faults", u8, [count, tiles])
+        else:
+            of_rows = View.dense("faults", u8, [count])
     return ReportingCall(
-        (indices, faults), rows=rows, results=results, race=race, few_kept=few_kept, report=faults
+        (indices, of_rows or of_tiles),
+        report=of_rows or of_tiles,
+        rows=rows,
+        results=draws.Results(indices.restride([count, samples], [samples, 1]), of_rows),
+        verdicts=of_tiles,
+        race=race,
+        few_kept=few_kept,
     )
 
 
@@ -95,25 +107,9 @@ def short_rows(call: Call, target: Target) -> Plan | Decline:
     return Plan([draws.launch_items(count * batches, kernel, target)])
 
 
-class _Scratch:
-    """Many arrays in one allocation, since each takes the host as long as half a launch."""
-
-    def __init__(self) -> None:
-        self._bytes = 0
-
-    def take(self, dtype: DType, *shape: int) -> View:
-        dense = View.dense("scratch", dtype, shape)
-        view = dense.restride(dense.shape, dense.strides, self._bytes // dtype.itemsize)
-        self._bytes += round_up(view.nbytes, ALIGNMENT)
-        return view
-
-    def whole(self) -> View:
-        return View.dense("scratch", i64, [self._bytes // 8])
-
-
 @draw.planner("simd", "simt")
 def by_tiles(call: Call, target: Target) -> Plan:
-    rows, results, scratch = call.rows, call.results, _Scratch()
+    rows, results, scratch = call.rows, call.results, Scratch()
     (count, samples), take = results.indices.shape, scratch.take
     sizes = [ceil_div(rows.length, TILE)]
     while len(sizes) == 1 or sizes[-1] > 1:
@@ -124,11 +120,16 @@ def by_tiles(call: Call, target: Target) -> Plan:
     ]
     levels.append(Level(take(rows.real, count, 1), take(rows.real, count, 1), None))
 
-    launches, cuts = [weigh(rows, levels[0], None, target)], None
-    if rows.top_k is not None or rows.top_p is not None:
-        cuts = take(i64, count, 3)
-        launches += apply_filters(rows, levels, cuts, call.few_kept, take, target)
+    launches, cuts = [weigh(rows, levels[0], None, target, call.verdicts)], None
     few = samples <= _FEW_DRAWS and not call.race
+    if call.few_kept and shortlist.serves(sizes[0], target):
+        cuts, ends = take(i64, count, 3), few and len(levels) == 2
+        launches.append(filter_few(rows, levels, cuts, results if ends else None))
+        if ends:
+            return Plan(launches, [scratch.whole()])
+    elif rows.top_k is not None or rows.top_p is not None:
+        cuts = take(i64, count, 3)
+        launches += apply_filters(rows, levels, cuts, take, target)
     launches += draws.total_levels(rows, levels, cuts, results if few else None, target)
     if call.race:
         launches += draw_by_race(rows, levels, cuts, results, take, target)

@@ -57,10 +57,16 @@ class Results(NamedTuple):
 def total_sections(
     rows: Rows, levels: Sequence[Level], cuts: kl.In | None, results: Results | None, *, depth: int
 ) -> None:
+    number, section = kl.divmod(kl.task_id(), levels[depth + 1].peaks.shape[1])
+    total_section(Row(rows, number, cuts), levels, depth, section, results)
+
+
+def total_section(
+    row: Row, levels: Sequence[Level], depth: int, section: kl.Value, results: Results | None
+) -> None:
     """Scan a section of one level, and enter it in the next. Given `results`, draw as well."""
     below, above = levels[depth], levels[depth + 1]
-    number, section = kl.divmod(kl.task_id(), above.peaks.shape[1])
-    row, first = Row(rows, number, cuts), section * SECTION
+    rows, number, first = row.rows, row.number, section * SECTION
     last = kl.minimum(first + SECTION, below.peaks.shape[1])
 
     def entries(batch: kl.Value) -> tuple[kl.Span, kl.Value, kl.Value]:

@@ -11,6 +11,7 @@ import numpy as np
 from polykern.core.dtypes import as_dtype
 from polykern.ops.sampling.binomial import MOST_TRIALS
 from polykern.ops.sampling.pvals import TOLERANCES
+from polykern.ops.sampling.tiles import BAD, EMPTY
 from polykern.runtime.frontend import Frontend
 
 Place = tuple[int, ...]
@@ -24,8 +25,15 @@ RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def first_fault(front: Frontend, faults: Any, batch: Place) -> Place | None:
-    position = front.read_bytes(faults).find(1)
-    return None if position < 0 else tuple(map(int, np.unravel_index(position, batch)))
+    """The first bad row, given a verdict on each row or on each of its tiles."""
+    report = front.read_bytes(faults)
+    if BAD not in report and (
+        EMPTY not in report or bytes([EMPTY]) * (len(report) // math.prod(batch)) not in report
+    ):
+        return None
+    verdicts = np.frombuffer(report, np.uint8).reshape(*batch, -1)
+    bad = (verdicts == BAD).any(-1) | (verdicts == EMPTY).all(-1)
+    return tuple(map(int, np.unravel_index(bad.argmax(), batch))) if bad.any() else None
 
 
 def _named(name: str, place: Place) -> str:

@@ -13,9 +13,9 @@ from polykern.core.views import View
 from polykern.ops import prefix
 from polykern.ops.sampling import cuts as selection
 from polykern.ops.sampling import shortlist
-from polykern.ops.sampling.draws import total_levels
-from polykern.ops.sampling.rows import Cut, Row, Rows, load_runs
-from polykern.ops.sampling.tiles import Level, weigh
+from polykern.ops.sampling.draws import Results, total_levels, total_section
+from polykern.ops.sampling.rows import Row, Rows, load_runs
+from polykern.ops.sampling.tiles import SQUAD, Level, weigh, weigh_tile
 from polykern.runtime.plans import Launch
 
 
@@ -67,49 +67,75 @@ def _masses(row: Row, values: kl.Value, peak: kl.Value, unit: kl.Value) -> kl.Va
     return kl.maximum(scaled.to(i64, saturate=False), 1)
 
 
-@kl.kernel
-def cut_shortlist(ranking: ByWeight, cuts: kl.Out) -> None:
-    """Both filters at once, for a small top_k. Each thread weighs one of the best items."""
-    number, rank = kl.task_id(), kl.thread_id()
-    row, best = Row(ranking.rows, number), shortlist.Shortlist(ranking, number)
-    best.choose_items(best.choose_tiles())
+def _last_kept(row: Row, best: shortlist.Shortlist, unit: kl.Value) -> kl.Value:
+    """Its rank among the best items, of which each thread weighs one."""
+    rank = kl.thread_id()
     size = best.size.to(rank.dtype)
-    with kl.when(size == 0):
-        Cut.of_all().store(cuts, number)
+    kept = kl.var(size)
+    if row.top_p is not None:
+        places = (best[at].last.to(rank.dtype) for at in (kl.minimum(rank, size - 1), 0))
+        value, peak = (row.weights.load(place).to(row.rows.real) for place in places)
+        with kl.when(row.options_valid() & (row.top_p.to(f64) < 1) & (peak < math.inf)):
+            mass = kl.where(rank < size, _masses(row, value, peak, unit), 0)
+            before, total = prefix.task_scan(mass)
+            needed = (rank < size) & (before < selection.mass_to_keep(total, row.top_p.to(f64)))
+            kept.set(kl.block_reduce(needed.to(size.dtype)))
+    return kept.get() - 1
+
+
+@kl.kernel
+def filter_shortlist(
+    rows: Rows, levels: Sequence[Level], unit: kl.Value, cuts: kl.Out, results: Results | None
+) -> None:
+    number, thread, (peaks, sums, _) = kl.task_id(), kl.thread_id(), levels[0]
+    best = shortlist.Shortlist(ByWeight(rows, peaks, None, None), number)
+    cut, listed = best.choose_tiles(), best.size.to(thread.dtype)
+    with kl.when(listed == 0):
+        cut.store(cuts, number)
     with kl.otherwise():
-        kept = kl.var(size)
-        if row.top_p is not None:
-            places = (best[at].last.to(rank.dtype) for at in (kl.minimum(rank, size - 1), 0))
-            value, peak = (row.weights.load(place).to(row.rows.real) for place in places)
-            with kl.when(row.options_valid() & (row.top_p.to(f64) < 1) & (peak < math.inf)):
-                mass = kl.where(rank < size, _masses(row, value, peak, ranking.unit), 0)
-                before, total = prefix.task_scan(mass)
-                needed = (rank < size) & (before < selection.mass_to_keep(total, row.top_p.to(f64)))
-                kept.set(kl.block_reduce(needed.to(size.dtype)))
-        best[kept.get() - 1].store(cuts, number)
+        tiles = kl.local(thread.dtype, shortlist.MOST)
+        with kl.when(thread < listed):
+            tiles.store(thread, best[thread].last.to(thread.dtype))
+        # Only the best tiles can keep anything. A NaN stays, to mark the row as bad.
+        for tile in kl.loop(thread, sums.shape[1], shortlist.THREADS):
+            sums.store(number, tile, sums.load(number, tile) * 0)
+        best.choose_items(cut)
+        best[_last_kept(Row(rows, number), best, unit)].store(cuts, number)
+        kl.barrier()
+        row = Row(rows, number, cuts)
+        for first in kl.loop(0, listed, shortlist.THREADS // SQUAD):
+            rank = first + thread // SQUAD
+            tile = tiles.load(kl.minimum(rank, listed - 1))
+            leads = (rank < listed) & (thread % SQUAD == 0)
+            total = sums.load(number, tile, mask=leads) + weigh_tile(row, tile)[1]
+            sums.store(number, tile, total, mask=leads)
+    if results is not None:
+        kl.barrier()
+        total_section(Row(rows, number, cuts), levels, 0, kl.zeros(number.dtype), results)
+
+
+def _unit(rows: Rows) -> float:
+    return float(2 ** (62 - rows.length.bit_length()))
+
+
+def filter_few(rows: Rows, levels: Sequence[Level], cuts: View, results: Results | None) -> Launch:
+    """`apply_filters` in one launch, for a small top_k. Given `results`, it draws as well."""
+    kernel = filter_shortlist(rows, levels[:2], _unit(rows), cuts, results)
+    return Launch(kernel, rows.count, shortlist.THREADS)
 
 
 def apply_filters(
-    rows: Rows,
-    levels: Sequence[Level],
-    cuts: View,
-    few_kept: bool,
-    take: Callable[..., View],
-    target: Target,
+    rows: Rows, levels: Sequence[Level], cuts: View, take: Callable[..., View], target: Target
 ) -> list[Launch]:
     """Find the cuts, and then weigh the tiles again without what they drop."""
-    launches, tiles, unit = [], levels[0], 2.0 ** (62 - rows.length.bit_length())
-    again = weigh(rows, tiles, cuts, target)
-    if few_kept and shortlist.serves(tiles.peaks.shape[1], target):
-        kernel = cut_shortlist(ByWeight(rows, tiles.peaks, None, unit), cuts)
-        return [Launch(kernel, rows.count, shortlist.THREADS), again]
+    launches, tiles = [], levels[0]
     if rows.top_k is not None:
         ranking = ByWeight(rows, tiles.peaks, None, None)
         for goal in "tiles", "count":
             launches += selection.select(ranking, cuts, goal, take, target)
     if rows.top_p is not None:
-        ranking = ByWeight(rows, tiles.peaks, levels[-1], unit)
+        ranking = ByWeight(rows, tiles.peaks, levels[-1], _unit(rows))
         launches += total_levels(rows, levels, None, None, target)
         goal = "mass" if rows.top_k is None else "further mass"
         launches += selection.select(ranking, cuts, goal, take, target)
-    return [*launches, again]
+    return [*launches, weigh(rows, tiles, cuts, target)]

@@ -15,7 +15,8 @@ from polykern.ops import prefix
 from polykern.ops.sampling.rows import Row, Rows, greater, lesser
 from polykern.ops.sampling.tiles import Level
 
-GAPS = 3
+GAPS = 2
+"""How many are closed. More would take the shortest rows past eight bytes of scratch a weight."""
 
 _FAR = 2.0**20
 """This many bits below the peak, a key still has 16 bits of noise."""

@@ -22,8 +22,11 @@ from polykern.ops.sampling import exact
 from polykern.ops.sampling.rows import TILE, Row, Rows, greater
 from polykern.runtime.plans import Launch
 
+BAD, EMPTY = 1, 2
+"""Verdicts on a tile, besides zero for one that can be drawn from."""
+
 _CHUNK = 32
-_SQUAD = 8
+SQUAD = 8
 _THREADS = 256
 _TILES_PER_CPU_TASK = 512
 
@@ -39,13 +42,13 @@ class Level(NamedTuple):
 
 
 def _squad_size() -> int:
-    return _SQUAD if kl.target().model == "simt" else 1
+    return SQUAD if kl.target().model == "simt" else 1
 
 
 def _each_tile(rows: kl.Value, tiles: kl.Value) -> Iterator[tuple[kl.Value, kl.Value, Any]]:
     """A row, a tile, and whether they count. Spare threads go along, to keep their warps whole."""
     if _squad_size() > 1:
-        number = kl.task_id() * (_THREADS // _SQUAD) + kl.thread_id() // _SQUAD
+        number = kl.task_id() * (_THREADS // SQUAD) + kl.thread_id() // SQUAD
         yield *kl.divmod(kl.minimum(number, rows * tiles - 1), tiles), number < rows * tiles
         return
     first = kl.task_id() * _TILES_PER_CPU_TASK
@@ -69,9 +72,10 @@ def _over_chunks(values: kl.Value, combine: Combine) -> kl.Value:
     )
 
 
-def _weigh(row: Row, tile: kl.Value) -> tuple[kl.Value, kl.Value]:
+def weigh_tile(row: Row, tile: kl.Value) -> tuple[kl.Value, kl.Value]:
+    """Its peak and its sum. On a GPU a squad shares the tile, and the whole warp takes part."""
     lanes = _CHUNK // _squad_size()
-    first = tile * TILE + (kl.thread_id() % _SQUAD * lanes if _squad_size() > 1 else 0)
+    first = tile * TILE + (kl.thread_id() % SQUAD * lanes if _squad_size() > 1 else 0)
     values = row.values([first + chunk for chunk in range(0, TILE, _CHUNK)], lanes)
     if row.rows.logits:
         peak = _over_squad(kl.reduce(_over_chunks(values, greater), greater), greater)
@@ -87,32 +91,37 @@ def _weigh(row: Row, tile: kl.Value) -> tuple[kl.Value, kl.Value]:
 
 
 @kl.kernel
-def weigh_tiles(rows: Rows, tiles: Level) -> None:
+def weigh_tiles(rows: Rows, tiles: Level, verdicts: kl.Out | None) -> None:
     for number, tile, counts in _each_tile(*tiles.peaks.shape):
-        leads = (_squad_size() == 1 or kl.thread_id() % _SQUAD == 0) & counts
-        peak, total = _weigh(Row(rows, number), tile)
+        leads = (_squad_size() == 1 or kl.thread_id() % SQUAD == 0) & counts
+        peak, total = weigh_tile(Row(rows, number), tile)
         tiles.peaks.store(number, tile, peak, mask=leads)
         tiles.sums.store(number, tile, total, mask=leads)
+        if verdicts is not None:
+            verdict = kl.where(total == 0, kl.constant(EMPTY, kl.u8), kl.isnan(total).to(kl.u8))
+            verdicts.store(number, tile, verdict, mask=leads)
 
 
 @kl.kernel
 def weigh_kept(rows: Rows, tiles: Level, cuts: kl.In) -> None:
     """Redo the sums without what the cuts drop. A tile whose peak is dropped is not even read."""
     for number, tile, counts in _each_tile(*tiles.peaks.shape):
-        leads = (_squad_size() == 1 or kl.thread_id() % _SQUAD == 0) & counts
+        leads = (_squad_size() == 1 or kl.thread_id() % SQUAD == 0) & counts
         row = Row(rows, number, cuts)
         assert row.cut is not None
         peak, old = (array.load(number, tile, mask=leads) for array in tiles[:2])
         kept = row.cut.keeps(row.keys(peak), tile * TILE) & leads
         new = kl.var(kl.zeros(rows.real))
         with kl.when(kl.warp_reduce(kept, operator.or_) if _squad_size() > 1 else kept):
-            new.set(_weigh(row, tile)[1])
+            new.set(weigh_tile(row, tile)[1])
         tiles.sums.store(number, tile, kl.where(old == old, new.get(), old), mask=leads)
 
 
-def weigh(rows: Rows, tiles: Level, cuts: View | None, target: Target) -> Launch:
+def weigh(
+    rows: Rows, tiles: Level, cuts: View | None, target: Target, verdicts: View | None = None
+) -> Launch:
     tiles = tiles._replace(ends=None)
-    kernel = weigh_tiles(rows, tiles) if cuts is None else weigh_kept(rows, tiles, cuts)
+    kernel = weigh_tiles(rows, tiles, verdicts) if cuts is None else weigh_kept(rows, tiles, cuts)
     if target.model == "simt":
-        return Launch(kernel, ceil_div(tiles.peaks.size * _SQUAD, _THREADS), _THREADS)
+        return Launch(kernel, ceil_div(tiles.peaks.size * SQUAD, _THREADS), _THREADS)
     return Launch(kernel, ceil_div(tiles.peaks.size, _TILES_PER_CPU_TASK))

@@ -1,0 +1,84 @@
+"""The few best items of a long row, and draws that run on into masked logits."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from fit import LIMIT, misfit
+
+import polykern as pk
+from polykern.testing import Engine
+
+BF16 = ml_dtypes.bfloat16
+GPU_KERNELS = ["interpreter:sm_90", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def _awkward_rows(length):
+    """Sorted rows overflow a shortlist, ties try its order, and few tiles leave it short."""
+    row = np.random.default_rng(0).normal(0, 2, length).astype(np.float32)
+    crowded = np.where(np.arange(length) < 150, row, -np.inf)
+    return np.stack([row, np.sort(row), row.round(), row * 0, crowded])
+
+
+@pytest.mark.parametrize("name", GPU_KERNELS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_samples": 9, "replacement": True, "top_k": 50, "top_p": 0.9},
+        {"num_samples": 128, "temperature": 0.1},
+    ],
+)
+def test_shortlists_draw_what_the_cpu_draws(name, options):
+    logits, options = _awkward_rows(33_000), options | {"logits": True, "seed": 3}
+    found = Engine(name)(pk.categorical, logits, **options)
+    np.testing.assert_array_equal(found, pk.categorical(logits, **options))
+
+
+def test_released_draws_stay_as_they_were(engine):
+    logits = (np.arange(3000) * 37 % 101 / 10).astype(np.float32)
+    for options, expected in [
+        ({"replacement": True}, [2189, 2967, 2849, 1566]),
+        ({"replacement": True, "top_k": 50, "top_p": 0.9}, [1949, 2959, 2757, 1171]),
+        ({}, [1241, 2260, 2672, 532]),
+    ]:
+        assert (
+            engine(pk.categorical, logits, 4, logits=True, seed=7, **options).tolist() == expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mask"), [(np.float32, -1e9), (BF16, None), (np.float32, None), (np.float64, None)]
+)
+def test_masked_logits_come_in_random_order(dtype, mask):
+    logits = np.full(300, mask or ml_dtypes.finfo(dtype).min, dtype)
+    logits[7] = 0
+    drawn = pk.categorical(np.broadcast_to(logits, (9000, 300)), 3, logits=True, seed=0)
+    assert (drawn[:, 0] == 7).all()
+    assert misfit(np.bincount(drawn[:, 1:].ravel(), minlength=300), logits < 0) < LIMIT
+    assert misfit(np.bincount(drawn[:, 1] < drawn[:, 2]), np.ones(2)) < LIMIT
+
+
+def test_ordinary_logits_keep_their_chances_behind_a_huge_one():
+    logits = np.full(300, -np.inf, np.float32)
+    logits[[0, 1, 2, 200]] = 1e30, *np.log([1, 2, 3])
+    drawn = pk.categorical(np.broadcast_to(logits, (9000, 300)), 2, logits=True, seed=0)
+    assert misfit(np.bincount(drawn[:, 1])[[1, 2, 200]], np.array([1, 2, 3])) < LIMIT
+
+
+def test_several_masks_are_drawn_from_in_turn(engine):
+    """Each level is shuffled as it would be if the gaps were merely wide."""
+    levels = np.arange(400) * 7 % 3
+    masked = np.float32([0, -1e9, np.finfo(np.float32).min])[levels]
+    drawn = engine(pk.categorical, masked, 400, logits=True, seed=1)
+    expected = pk.categorical(np.float32(-200 * levels), 400, logits=True, seed=1)
+    np.testing.assert_array_equal(drawn, expected)
+    assert (np.diff(levels[drawn]) >= 0).all()
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_empty_tiles_are_a_fault_only_if_they_are_a_whole_row(rows):
+    weights = np.zeros((rows, 256), np.float32)
+    weights[::2, 0] = weights[1::2, -1] = 1
+    assert (pk.categorical(weights)[:, 0] == weights.argmax(-1)).all()
+    weights[2] = 0
+    with pytest.raises(ValueError, match="row 2 of weights is all zero"):
+        pk.categorical(weights)
