@@ -349,8 +349,9 @@ def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
     """The start of a call's key."""
     parts: list[Any] = [op]
     for name, value in options.items():
-        parts += name, value
-        _add_distinctions(parts, value if type(value) is tuple else (value,))
+        parts += name, value, (kind := type(value))
+        if kind is tuple or kind is float:
+            _add_distinctions(parts, value if kind is tuple else (value,))
     return parts
 
 

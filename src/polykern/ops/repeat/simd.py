@@ -8,7 +8,7 @@ from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two
-from polykern.core.targets import Target
+from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.repeat.counts import Counts
 from polykern.ops.repeat.layout import Layout, Share, load, slab, this_task
 from polykern.ops.repeat.op import forward, to_index, with_counts
@@ -23,7 +23,7 @@ _WIDEST_BYTES = 64 << 10
 """A row is cut here, so that its further copies are read from the second-level cache."""
 _HELD_ROW_VECTORS = 4
 _BATCH = 16
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES, _FILL_PREFETCH_BYTES = 4096, 1024
 
 
 def cpu_share(layout: Layout, positions: int, multiple: int = 1) -> Share:
@@ -85,10 +85,15 @@ def _value(sources: kl.In | None, dtype: kl.DType, source: kl.Value) -> kl.Value
 
 
 def _fill(row: kl.Out, copies: kl.Value, start: kl.Value, end: kl.Value, high: kl.Value) -> None:
+    line, ahead = (size // row.dtype.itemsize for size in (CACHE_LINE, _FILL_PREFETCH_BYTES))
+    step = min(copies.lanes, line)
     with kl.when(end <= high - copies.lanes):
         row.store(start, copies)
-        for position in kl.loop(start + copies.lanes, end, copies.lanes):
-            row.store(position, copies)
+        for offset in range(ahead, ahead + copies.lanes, line):
+            row.prefetch(start + offset)
+        for position in kl.loop(start + copies.lanes & -step, end, step):
+            row.prefetch(position + ahead)
+            row.store(position, copies[:step])
     with kl.otherwise():
         for span in kl.spans(kl.minimum(end, high), copies.lanes, start):
             row.store(span, copies)
