@@ -1,6 +1,13 @@
 """Integer arithmetic that planners need."""
 
 
+class Symbol:
+    """Marks a size that a tracer keeps symbolic. It computes and compares as an integer does.
+
+    Turning it into an `int` ties the traced program to its present value.
+    """
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 

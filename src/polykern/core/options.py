@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 from polykern.core.dtypes import DType, as_dtype
+from polykern.core.integers import Symbol
 
 DATA_FORMATS = ("channels_first", "channels_last")
 LARGEST_OPTION = (1 << 31) - 1
@@ -34,7 +36,11 @@ def per_axis(operator: str, name: str, value: object, axes: int) -> tuple[object
 def shape(operator: str, name: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, tuple | list):
         raise TypeError(f"{operator}: {name} must be a sequence of integers, got {value!r}")
-    return tuple(integer(operator, f"each of {name}", size, 0, 1 << 62) for size in value)
+    sizes: list[Any] = [
+        size if isinstance(size, Symbol) else integer(operator, f"each of {name}", size, 0, 1 << 62)
+        for size in value
+    ]
+    return tuple(sizes)
 
 
 def choice(operator: str, name: str, value: object, choices: Sequence[str]) -> str:

@@ -20,9 +20,14 @@ class Definition:
     if TYPE_CHECKING:
         __qualname__: str
 
+    @property
+    def is_importable(self) -> bool:
+        is_main = self.__module__ in ("__main__", "__mp_main__")
+        return not is_main and _named(self.__module__, self.__qualname__) is self
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         name: str = self.__qualname__
-        if _is_importable(self):
+        if self.is_importable:
             return name
         if _named(self.__module__, name) is not self:
             return pickle.loads, (_by_value(self),)
@@ -50,18 +55,12 @@ def _named(module: str, name: str) -> Any:
     return functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), found)
 
 
-def _is_importable(definition: Definition) -> bool:
-    module = definition.__module__
-    is_main = module in ("__main__", "__mp_main__")
-    return not is_main and _named(module, definition.__qualname__) is definition
-
-
 def _by_value(definition: Definition) -> bytes:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
-            if isinstance(item, Definition) and not _is_importable(item):
+            if isinstance(item, Definition) and not item.is_importable:
                 return copyreg.__newobj__, (type(item),), item.__getstate__()  # type: ignore[attr-defined]
             return super().reducer_override(item)
 

@@ -14,7 +14,7 @@ from polykern.core.targets import MODELS, Target
 from polykern.core.views import Scalar, View
 from polykern.lang import kernels
 from polykern.lang.pickling import Definition
-from polykern.runtime import autotune, backend, frontend
+from polykern.runtime import autotune, backend, dynamo, frontend
 from polykern.runtime.plans import Choice, Decline, Plan
 
 if TYPE_CHECKING:
@@ -104,6 +104,8 @@ class Operator(Definition):
             BUILT_IN[self.name] = self
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if dynamo.is_reading():
+            return dynamo.call_unread(self, "__call__", arguments, options)
         if not self._names.isdisjoint(options):
             arguments, options = self._by_position(arguments, options)
         front = frontend.BY_TYPE.get(type(arguments[0])) if arguments else None

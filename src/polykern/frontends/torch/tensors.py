@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
 from polykern.core.views import ALIGNMENT, View
+from polykern.frontends.torch import sizes, tracing
 from polykern.frontends.torch.launches import launcher
 from polykern.frontends.torch.mailboxes import Mailbox
 from polykern.runtime import hooks
@@ -33,23 +33,18 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 _stepping = threading.Lock()
 _Tensor = torch.Tensor
-_any_function_mode = torch._C._is_torch_function_mode_enabled
-_is_tracing = torch._C._is_tracing
 
 
 class TensorFrontend(Frontend):
     name = "PyTorch"
 
     def look_up(
-        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
+        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any], parts: list[Any]
     ) -> tuple[Prepared, list[Any], list[Any]]:
-        """The prepared call, each argument's address or number, and the arguments as launched."""
-        if _is_tracing() or (_any_function_mode() and _in_proxy_tracing()):
-            # The graph would hold this call's result as a constant.
-            raise RuntimeError(
-                f"{op.name}: torch.jit.trace and make_fx cannot record a polykern operator"
-            )
-        parts = key_parts(op, options)
+        """The prepared call, each argument's address or number, and the arguments as launched.
+
+        `parts` are the options' `key_parts`, and are added to.
+        """
         values: list[Any] = []
         tensors = [*arguments]
         for position, tensor in enumerate(arguments):
@@ -67,7 +62,8 @@ class TensorFrontend(Frontend):
                 values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
         prepared = self.find_or_prepare(parts, op, tensors, options)
         if prepared is None:
-            return self.look_up(op, arguments, frozen_options(op, options))
+            options = frozen_options(op, options)
+            return self.look_up(op, arguments, options, key_parts(op, options))
         for position in prepared.written:
             _begin_write(op, position, arguments[position], tensors[position])
         if hooks.active:
@@ -88,8 +84,8 @@ class TensorFrontend(Frontend):
             pass
         raise TypeError(
             f"{op.name}: {name} must be a dense tensor with memory of its own, got a "
-            f"{type(tensor).__name__} of layout {tensor.layout}; sparse, nested, distributed and "
-            "torch.func tensors have none"
+            f"{type(tensor).__name__} of layout {tensor.layout}; sparse, nested and distributed "
+            "tensors have none"
         )
 
     def finish(self, prepared: Prepared) -> None:
@@ -101,8 +97,14 @@ class TensorFrontend(Frontend):
     def view(self, name: str, array: torch.Tensor) -> View:
         if array.is_quantized:
             raise TypeError(f"must not be quantized, got dtype {array.dtype}")
-        alignment = math.gcd(_address(array), ALIGNMENT)
-        return View(name, _dtype(array.dtype), tuple(array.shape), array.stride(), 0, alignment)
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"must be a dense tensor, got layout {array.layout}")
+        dtype, shape, strides = _dtype(array.dtype), tuple(array.shape), array.stride()
+        if not tracing.is_traced([array]):
+            return View(name, dtype, shape, strides, 0, math.gcd(_address(array), ALIGNMENT))
+        offset = array.storage_offset()
+        alignment = math.gcd((offset if type(offset) is int else 1) * dtype.itemsize, ALIGNMENT)
+        return View(name, dtype, *sizes.for_declarations((shape, strides)), 0, alignment)
 
     def device(self, array: torch.Tensor) -> tuple[str, int]:
         kind = array.device.type
@@ -142,8 +144,18 @@ class TensorFrontend(Frontend):
     def read_bytes(self, array: torch.Tensor | Mailbox) -> bytes:
         return array.read() if type(array) is Mailbox else super().read_bytes(array)
 
+    def trial_stream(self, like: torch.Tensor) -> int | None:
+        if not like.is_cuda:
+            return super().trial_stream(like)
+        with torch.cuda.device(like.device):
+            capturing = torch.cuda.is_current_stream_capturing()
+            return None if capturing else torch.cuda.current_stream().cuda_stream
+
     def random_seed(self, like: torch.Tensor) -> torch.Tensor | int:
-        if like.is_cuda and not torch.cuda.is_current_stream_capturing():
+        if tracing.in_transform():  # which can give each example of a vmap its own
+            return torch.randint((1 << 63) - 1, (1,), device=like.device)
+        is_real = not tracing.is_traced([like])
+        if like.is_cuda and is_real and not torch.cuda.is_current_stream_capturing():
             # Stepping the GPU's generator on the host saves a launch.
             generator = torch.cuda.default_generators[like.get_device()]
             with _stepping:
@@ -151,11 +163,6 @@ class TensorFrontend(Frontend):
                 generator.set_offset(offset)
             return int(generator.initial_seed() + offset * _GOLDEN_RATIO) % (1 << 63)
         return torch.empty(1, dtype=torch.int64, device=like.device).random_()
-
-
-def _in_proxy_tracing() -> bool:
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return tracing is not None and tracing.get_proxy_mode() is not None
 
 
 def _address(tensor: torch.Tensor) -> int:

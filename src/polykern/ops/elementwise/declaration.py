@@ -37,6 +37,22 @@ class Pattern(NamedTuple):
     def inputs(self) -> int:
         return self.positional + len(self.keywords)
 
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """As exported programs hold it, and `from_stored` takes it."""
+        return self.positional, self.keywords, self.settings, self.outs, self.seeds
+
+    @classmethod
+    def from_stored(cls, positional: int, keywords: Any, settings: Any, *counts: int) -> Pattern:
+        return cls(positional, keywords, settings, repr(settings) if settings else "", *counts)
+
+
+class PatternOperator(Operator):
+    """A traced program refers to it by the elementwise function and the pattern."""
+
+    function: object
+    pattern: Pattern
+
 
 class Declaration:
     def __init__(
@@ -59,9 +75,11 @@ class Declaration:
             return self._declare(operands, **options)
 
         declare.__signature__ = signature  # type: ignore[attr-defined]
-        self.operator = Operator(declare, name=name, dtypes=dtypes, listed=listed)
+        self.operator = PatternOperator(declare, name=name, dtypes=dtypes, listed=listed)
+        self.operator.pattern = pattern
         self.operator.planner("simd", "simt")(plans.fused)
         self.operator.gradient(zeros_for_unused=False)(op.gradient_rule)
+        self.operator.batching(op.batching_rule)
 
     def recording(
         self, kinds: tuple[Kind | None, ...], complexes: tuple[int, ...] = ()
@@ -85,7 +103,7 @@ class Declaration:
         self,
         operands: Sequence[Operand],
         unsigned: tuple[int, ...] = (),
-        overlap: Overlap | None = None,
+        overlap: tuple[Any, ...] | None = None,
     ) -> Application:
         """`unsigned` has the positions of Python integers that only uint64 holds."""
         inputs, extras = list(operands[: self._pattern.inputs]), operands[self._pattern.inputs :]
@@ -105,7 +123,7 @@ class Declaration:
         if self._pattern.seeds:
             return self._backward(call, extras)
         if overlap is not None:
-            call = self._into(call, extras, overlap)
+            call = self._into(call, extras, Overlap(*overlap))
         else:
             self._save_what_gradients_read(call)
         return call if recording.is_tuple else replace(call, outputs=call.destinations[0])

@@ -17,8 +17,9 @@ from polykern.lang.formulas.promotion import Kind, Standing
 from polykern.lang.pickling import Definition
 from polykern.lang.tracer import is_recording, is_tracing
 from polykern.ops.elementwise.declaration import Declaration, Pattern
-from polykern.ops.elementwise.overlap import Overlap, find_overlap
-from polykern.runtime import frontend
+from polykern.ops.elementwise.overlap import find_overlap
+from polykern.runtime import dynamo, frontend
+from polykern.runtime.operators import Operator
 
 _LEAST_UINT64_ONLY = 1 << 63
 
@@ -44,6 +45,8 @@ class Elementwise(Definition):
             self._declaration(Pattern(len(self._parameters)), listed=True)
 
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
+        if dynamo.is_reading():
+            return dynamo.call_unread(self, "__call__", arguments, {"out": out, **named})
         operator = self._plain.get(len(arguments))
         if operator is not None and out is None and not named:
             has_array = False
@@ -64,13 +67,21 @@ class Elementwise(Definition):
         Each has its argument's shape and dtype, or is None if that is not an array of floats.
         For several results, `dy` is a tuple, in which None stands for zeros.
         """
+        if dynamo.is_reading():
+            gradients: tuple[Any, ...] = dynamo.call_unread(
+                self, "backward", (dy, *arguments), named
+            )
+            return gradients
         seeds = tuple(dy) if isinstance(dy, tuple | list) else (dy,)
         pattern, operands = self._split(arguments, named)
         frontend.find(self.__name__, operands)
-        operator = self._declaration(pattern._replace(seeds=len(seeds))).operator
-        gradients: tuple[Any, ...] = operator(*operands, *seeds, **_unsigned_option(operands))
+        operator = self.operator_for(pattern._replace(seeds=len(seeds)))
+        gradients = operator(*operands, *seeds, **_unsigned_option(operands))
         by_name = dict(zip(pattern.keywords, gradients[len(arguments) :], strict=True))
         return *gradients[: len(arguments)], *map(by_name.get, named)
+
+    def operator_for(self, pattern: Pattern) -> Operator:
+        return self._declaration(pattern).operator
 
     def __repr__(self) -> str:
         return f"<polykern elementwise function {self.__name__}>"
@@ -102,11 +113,12 @@ class Elementwise(Definition):
             outs = tuple(out) if isinstance(out, tuple | list) else (out,)
             options["overlap"] = self._check_outs(operands, outs)
             pattern, operands = pattern._replace(outs=len(outs)), (*operands, *outs)
-        return self._declaration(pattern).operator(*operands, **options)
+        return self.operator_for(pattern)(*operands, **options)
 
     def _declaration(self, pattern: Pattern, listed: bool = False) -> Declaration:
         if pattern not in self._declarations:
             made = Declaration(self.__name__, self._body, pattern, self._logical, listed)
+            made.operator.function = self
             self._declarations[pattern] = made
             if pattern == Pattern(pattern.positional):
                 self._plain[pattern.positional] = made.operator
@@ -129,7 +141,7 @@ class Elementwise(Definition):
                 raise TypeError(
                     f"{self.__name__}: {name} must be an array, a number or hashable, got {value!r}"
                 )
-        pattern = Pattern(len(arguments), tuple(live), settings, repr(settings))
+        pattern = Pattern.from_stored(len(arguments), tuple(live), settings)
         return pattern, (*arguments, *live.values())
 
     def _inside_kernel(self, pattern: Pattern, operands: Sequence[Any]) -> Any:
@@ -147,7 +159,7 @@ class Elementwise(Definition):
         results = tuple(kl.splat(result.to(dtype), lanes) for result, dtype in pairs)
         return results if is_tuple else results[0]
 
-    def _check_outs(self, operands: Sequence[Any], outs: Sequence[Any]) -> Overlap:
+    def _check_outs(self, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
         name, everything = self.__name__, (*operands, *outs)
         front = frontend.find(name, everything)
         if not outs or not all(map(front.owns, outs)):
@@ -159,6 +171,8 @@ class Elementwise(Definition):
                 f"{name}: out= cannot be differentiated, but a tensor requires grad; leave it out, "
                 "or call under torch.no_grad()"
             )
+        if front.is_abstract(outs[0]):  # the program will write to a copy, which overlaps nothing
+            return ()
         return find_overlap(name, front, everything, len(operands))
 
 
@@ -173,7 +187,8 @@ def _as_number(value: Any) -> Any:
 
 
 def _is_run_time(value: Any) -> bool:
-    return _is_array(value) or isinstance(value, numbers.Real | np.generic | kl.Value)
+    is_symbol = type(value).__name__ in ("SymInt", "SymFloat", "SymBool")  # PyTorch's, when traced
+    return is_symbol or _is_array(value) or isinstance(value, numbers.Real | np.generic | kl.Value)
 
 
 def _unsigned_option(operands: Sequence[Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from polykern.core.dtypes import KERNEL_DTYPES, DType
 from polykern.core.views import Scalar, View
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.graph import Formula
+from polykern.runtime.batching import Batched
 from polykern.runtime.frontend import outputs_of
 from polykern.runtime.operators import Backward, operator
 
@@ -44,11 +45,11 @@ class Application:
 def broadcast_shape(caller: str, views: Sequence[View]) -> Shape:
     rank = max([0, *(view.ndim for view in views)])
     axes = zip(*((1,) * (rank - view.ndim) + view.shape for view in views), strict=True)
-    sizes = [set(axis) - {1} or {1} for axis in axes]
-    if any(len(choices) > 1 for choices in sizes):
+    sizes = [[size for size in axis if size != 1] or [1] for axis in axes]
+    if any(size != first for first, *others in sizes for size in others):
         shapes = ", ".join(f"{view.buffer} {view.shape}" for view in views)
         raise ValueError(f"{caller}: the shapes must broadcast together, got {shapes}")
-    return tuple(choices.pop() for choices in sizes)
+    return tuple(choices[0] for choices in sizes)
 
 
 def memory_order(views: Sequence[View], shape: Shape) -> tuple[int, ...]:
@@ -110,3 +111,29 @@ def gradient_rule(backward: Backward, *seeds: Any) -> tuple[Any, ...]:
     gradients = evaluate(*arguments, *seeds, **gradient_options(call, seeded, wanted))
     found = dict(zip(wanted, gradients, strict=True))
     return tuple(found.get(at) for at in range(len(arguments)))
+
+
+@evaluate.batching
+def batching_rule(batched: Batched) -> Any:
+    """One example's formula over one more axis, so that each example keeps its promotion."""
+    call: Application = batched.call
+    if len(call.inputs) != len(batched.arguments):  # it reads complex numbers in parts
+        return None
+
+    def padded(shape: Shape) -> Shape:
+        return batched.size, *(1,) * (len(call.shape) - len(shape)), *shape
+
+    pairs = zip(batched.arguments, batched.mapped, strict=True)
+    results = iter(
+        evaluate(
+            *[x.reshape(padded(x.shape[1:])) if mapped else x for x, mapped in pairs],
+            formula=call.formula,
+            results=tuple((view.dtype, padded(view.shape)) for view in call.destinations),
+            shape=padded(call.shape),
+            order=(0, *(axis + 1 for axis in call.order)),
+        )
+    )
+    found = [
+        view and next(results).reshape((batched.size, *view.shape)) for view in outputs_of(call)
+    ]
+    return found[0] if isinstance(call.outputs, View) else tuple(found)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from polykern.core.options import is_last
-from polykern.ops.images import op, pointwise
+from polykern.ops.images import op, pointwise, traced
 from polykern.ops.images.gathering import preprocess_each
 from polykern.ops.images.pictures import as_array, is_pillow
 from polykern.ops.images.placements import Request
@@ -32,6 +32,7 @@ def to_tensor(image: Any, *, dtype: Any = "float32", scale: float = 1 / 255) -> 
     return pointwise.to_tensor(as_array(image), dtype=dtype, scale=scale)
 
 
+@traced.normalizing.implemented_by
 def normalize(
     x: Array, mean: PerChannel, std: PerChannel, *, data_format: str = "channels_first"
 ) -> Array:
@@ -52,6 +53,7 @@ def normalize(
     return y
 
 
+@traced.dividing.implemented_by
 def normalize_grad(dy: Array, std: PerChannel, *, data_format: str = "channels_first") -> Array:
     """The gradient of `normalize`: dy / std for each channel."""
     dx: Array = pointwise.normalize_grad(
@@ -104,6 +106,7 @@ def resize_grad(
     return dx
 
 
+@traced.preprocessing.implemented_by
 def preprocess(
     images: Any,
     size: Size,

@@ -11,6 +11,7 @@ from typing import Any
 
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, compute_dtype, u8
+from polykern.core.integers import Symbol
 from polykern.core.views import View
 from polykern.ops.images.placements import Request, Survey, blank, most_readers, place
 from polykern.ops.images.resampling import Listed, Resampling
@@ -44,6 +45,9 @@ def _with_size(shape: tuple[int, ...], size: tuple[int, int], last: bool) -> tup
 
 def _shared(request: Request, height: int, width: int) -> tuple[Any, Survey, int]:
     """The one placement of images that are all treated alike."""
+    result = request.crop or request.size
+    if isinstance(result, tuple) and (isinstance(height, Symbol) or isinstance(width, Symbol)):
+        return None, Survey(result, 0, 0), 0  # a tracer wants only the shape
     table = blank(1, height, width)
     survey = place(request, table, numbered=False)
     return table, survey, most_readers(request, table, survey)

@@ -1,0 +1,79 @@
+"""The two PyTorch operators that stand for all of ours in a graph.
+
+They are functional: an argument that a call writes is copied first, and returned. Their names and
+schemas are part of the stored format.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from polykern.frontends.torch import FRONTEND, stored, tracing, transforms
+from polykern.frontends.torch.requests import Request, as_list, run_on_data
+
+_SCHEMA = "(str name, Tensor[] tensors, SymInt[] sizes, str call, int version) -> Tensor[]"
+_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+
+_library = torch.library.Library("polykern", "DEF")
+
+
+def _on_data(
+    name: str, tensors: list[torch.Tensor], sizes: list[int], call: str, version: int
+) -> list[torch.Tensor]:
+    found = stored.read_cached(name, tuple(sizes), call, version)
+    return as_list(run_on_data(found.op, found.arguments(tensors), found.options, found.written))
+
+
+def _request(
+    name: str, tensors: list[torch.Tensor], sizes: Sequence[Any], call: str, version: int
+) -> tuple[Request, tuple[Any, ...]]:
+    found = stored.read(name, sizes, call, version)
+    arguments = found.arguments(tensors)
+    options = FRONTEND.with_autocast(found.op, arguments, found.options)
+    return Request(found.op, arguments, options), arguments
+
+
+def _on_shapes(*node: Any) -> list[torch.Tensor]:
+    request, arguments = _request(*node)
+    return request.empty_results(arguments)
+
+
+def _above_autograd(own: Any, *node: Any) -> list[torch.Tensor]:
+    """Reached by programs that were recorded before autograd, and by compiled code."""
+    tensors = node[1]
+    if not tracing.dispatch_modes() and not tracing.is_traced(tensors):
+        return _on_data(*node)  # an eager call records its own gradient
+    if not any(map(tracing.is_old_batched, tensors)) and not transforms.is_differentiated(tensors):
+        found = stored.read(node[0], *node[2:])
+        if FRONTEND.with_autocast(found.op, tensors, found.options) is found.options:
+            with torch._C._AutoDispatchBelowAutograd():
+                results: list[torch.Tensor] = own(*node)
+                return results
+    if torch.compiler.is_compiling():
+        # That cache knows the node but not its gradient rule, which may have changed since.
+        torch._functorch.config.enable_autograd_cache = False
+        torch._functorch.config.enable_remote_autograd_cache = False
+    return _transformed(*node)
+
+
+def _transformed(*node: Any) -> list[torch.Tensor]:
+    return transforms.apply(*_request(*node))
+
+
+def _define(name: str, *tags: torch.Tag) -> Any:
+    _library.define(name + _SCHEMA, tags=(*_TAGS, *tags))
+    own = getattr(torch.ops.polykern, name).default
+    _library.impl(name, _on_data, "CompositeExplicitAutograd")
+    _library.impl(name, functools.partial(_above_autograd, own), "Autograd")
+    _library.impl(name, _transformed, "FuncTorchDynamicLayerFrontMode")
+    _library.impl(name, _transformed, "Batched")
+    torch.library.register_fake(own, _on_shapes, lib=_library)
+    return own
+
+
+_define("call")
+_define("call_and_wait", torch.Tag.cudagraph_unsafe)  # the host reads from the device, or feeds it

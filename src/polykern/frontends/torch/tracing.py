@@ -1,0 +1,76 @@
+"""Telling when PyTorch is recording or transforming operations, and so must be shown each call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACING_MODES = [getattr(_C._TorchDispatchModeKey, key) for key in ("FAKE", "PROXY", "FUNCTIONAL")]
+
+dispatch_modes = _C._len_torch_dispatch_stack
+in_transform = _C._are_functorch_transforms_active
+is_old_batched = _C._functorch.is_legacy_batchedtensor
+_is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+_in_jit_trace = _C._is_tracing
+_any_function_mode = _C._is_torch_function_mode_enabled
+
+
+def is_saving() -> bool:
+    """Whether calls are recorded before autograd sees them, as for a program that is saved."""
+    return bool(
+        _in_jit_trace()
+        or (_any_function_mode() and _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+    )
+
+
+def is_recording() -> bool:
+    if dispatch_modes() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES):
+        return True
+    return is_saving()
+
+
+def has_no_data(tensor: torch.Tensor) -> bool:
+    if type(tensor) in _PLAIN:
+        return tensor.is_meta
+    fake = sys.modules.get("torch._subclasses.fake_tensor")
+    return tensor.is_meta or (fake is not None and isinstance(tensor, fake.FakeTensor))
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_traced(arguments: Any) -> bool:
+    """Whether a call with these arguments cannot simply be launched."""
+    if in_transform() or is_recording():
+        return True
+    for tensor in arguments:
+        if isinstance(tensor, torch.Tensor) and (
+            has_no_data(tensor)
+            or is_old_batched(tensor)
+            or _is_wrapped(tensor)
+            or has_tangent(tensor)
+        ):
+            return True
+    return False
+
+
+@contextmanager
+def unseen_by_jit() -> Iterator[None]:
+    """torch.jit.trace turns sizes into tensors."""
+    state = _C._get_tracing_state()
+    if state is not None:
+        _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        if state is not None:
+            _C._set_tracing_state(state)

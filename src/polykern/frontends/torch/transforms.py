@@ -1,0 +1,178 @@
+"""Gradients, tangents and vmap of traced calls, all from the operator's own rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from polykern.frontends.torch import FRONTEND, sizes, tracing
+from polykern.frontends.torch.requests import Request, as_list
+from polykern.runtime import batching
+from polykern.runtime.frontend import plain_scalar
+from polykern.runtime.operators import Backward, Operator
+
+_Tensor = torch.Tensor
+_OLD_VMAP_LEVELS = 64
+
+
+def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
+    """The whole of a call that cannot simply be launched."""
+    unwrap = torch._C._functorch.unwrap_if_dead
+    arguments = [unwrap(a) if isinstance(a, _Tensor) else _number(a) for a in given]
+    options = {name: sizes.for_declarations(value) for name, value in options.items()}
+    request = Request(op, arguments, options)
+    results = request.record(arguments) if tracing.is_saving() else apply(request, arguments)
+    if not request.outputs:  # a check, which would otherwise be dropped as dead code
+        torch.ops.aten._assert_async.msg(results[0].all(), op.name)
+    if not request.written:
+        return request.arranged(results)
+    numbers = [number for number, view in enumerate(request.outputs) if view is not None]
+    return request.arranged(
+        [
+            given[request.written[number]].copy_(result) if number in request.written else result
+            for number, result in zip(numbers, results, strict=True)
+        ]
+    )
+
+
+def _number(argument: Any) -> Any:
+    is_symbol = isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return sizes.for_declarations(argument) if is_symbol else plain_scalar(argument)
+
+
+def is_differentiated(tensors: Sequence[torch.Tensor]) -> bool:
+    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return recorded or any(map(tracing.has_tangent, tensors))
+
+
+def apply(request: Request, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """The results, as autograd and every transform expect them. No argument is written."""
+    tensors = [each for each in arguments if isinstance(each, _Tensor)]
+    if any(map(tracing.is_old_batched, tensors)):
+        return _for_batched_gradients(request, arguments)
+    if tracing.in_transform() or is_differentiated(tensors):
+        return list(_Transformed.apply(request, *arguments))
+    return request.run(arguments)
+
+
+class _Transformed(torch.autograd.Function):
+    @staticmethod
+    def forward(request: Request, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(request.run(arguments))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        request, *arguments = inputs
+        results = request.arranged(output)
+        for number, position in request.written.items():  # as if it had been written in place
+            arguments[position] = results[number] if isinstance(results, tuple) else results
+        tensors = [at for at, each in enumerate(arguments) if isinstance(each, _Tensor)]
+        ctx.request, ctx.saved = request, request.op.saved_among(tensors)
+        ctx.plain = [None if at in tensors else each for at, each in enumerate(arguments)]
+        ctx.results = [(each.shape, each.dtype, each.device) for each in output]
+        ctx.set_materialize_grads(False)
+        for save in (ctx.save_for_backward, ctx.save_for_forward):
+            save(*[arguments[position] for position in ctx.saved])
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> Any:
+        return None, *_gradients(ctx, ctx.saved_tensors, ctx.needs_input_grad[1:], seeds)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        # PyTorch turns forward mode off here, which would make a jvp of this jvp zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = [forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors]
+            return _tangents(ctx, saved, tangents)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], request: Request, *arguments: Any) -> Any:
+        return tuple(_mapped(request, arguments, axes[1:])), 0
+
+
+def _zeros(ctx: Any, number: int) -> torch.Tensor:
+    shape, dtype, device = ctx.results[number]
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _gradients(
+    ctx: Any, saved: Sequence[Any], needed: Sequence[bool], seeds: Sequence[Any]
+) -> list[Any]:
+    request: Request = ctx.request
+    arguments = [*ctx.plain]
+    for position, tensor in zip(ctx.saved, saved, strict=True):
+        arguments[position] = tensor
+    if request.op.zeros_for_unused:
+        seeds = [_zeros(ctx, at) if seed is None else seed for at, seed in enumerate(seeds)]
+    arranged = request.arranged(seeds)
+    backward = Backward(request.call, tuple(arguments), request.options, tuple(needed))
+    return request.op.gradients(backward, arranged if isinstance(arranged, tuple) else [arranged])
+
+
+def _tangents(ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+    """The gradient rule is linear in its seeds, so its own gradient carries tangents forward."""
+    floats = [at for at, (_, dtype, _) in enumerate(ctx.results) if _has_gradient(dtype)]
+    needed = [each is not None and _has_gradient(each.dtype) for each in tangents]
+    op, reached = ctx.request.op, []
+
+    def pull_back(*seeds: torch.Tensor) -> list[torch.Tensor]:
+        spread = [*map(dict(zip(floats, seeds, strict=True)).get, range(len(ctx.results)))]
+        found = []
+        for at, gradient in enumerate(_gradients(ctx, saved, needed, spread)):
+            if gradient is not None and not gradient.requires_grad:
+                raise NotImplementedError(
+                    f"{op.name}: forward mode needs a gradient rule that can be differentiated, "
+                    f"but the gradient of {op.argument_name(at)} does not depend on those of the "
+                    "results; return None for one that is zero"
+                )
+            if gradient is not None:
+                reached.append(tangents[at])
+                found.append(gradient.sum_to_size(tangents[at].shape).to(tangents[at].dtype))
+        return [*found, seeds[0]]  # there must be one, and this one is given zeros
+
+    pushed = [_zeros(ctx, at) for at in floats]
+    if floats and any(needed):
+        push = torch.func.vjp(pull_back, *pushed)[1]
+        pushed = push([*reached, pushed[0]])
+    return tuple(map(dict(zip(floats, pushed, strict=True)).get, range(len(ctx.results))))
+
+
+def _has_gradient(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _mapped(request: Request, arguments: Sequence[Any], axes: Sequence[Any]) -> list[torch.Tensor]:
+    """The results for all the examples, along axis 0."""
+    op, options = request.op, request.options
+    folded = batching.apply_rule(op, torch, FRONTEND, arguments, axes, options, request.call)
+    if folded is not None:
+        return as_list(folded)
+    pairs = list(zip(arguments, axes, strict=True))
+    size = next(each.shape[axis] for each, axis in pairs if axis is not None)
+    if size == 0:
+        empty = [each if axis is None else each.sum(axis).to(each.dtype) for each, axis in pairs]
+        return [each.unsqueeze(0)[:0] for each in request.empty_results(empty)]
+    columns = [[each] * size if axis is None else each.unbind(axis) for each, axis in pairs]
+    results = [apply(request, example) for example in zip(*columns, strict=True)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def _for_batched_gradients(request: Request, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """`is_grads_batched` and `vectorize` use an older vmap, which shows its levels only this way."""
+    for level in range(1, _OLD_VMAP_LEVELS):
+        opened = [
+            torch._remove_batch_dim(each, level, 0, 0)
+            if isinstance(each, _Tensor) and tracing.is_old_batched(each)
+            else None
+            for each in arguments
+        ]
+        axes = [0 if each is not None and each.shape[0] else None for each in opened]
+        if 0 in axes:
+            break
+    else:
+        raise ValueError(f"{request.op.name}: a batch of gradients must not be empty")
+    inner = [a if axis is None else b for a, b, axis in zip(arguments, opened, axes, strict=True)]
+    return [torch._add_batch_dim(each, 0, level) for each in _mapped(request, inner, axes)]
