@@ -13,10 +13,8 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from polykern.backends.cuda.emitter import dynamic_bytes
-from polykern.backends.llvm import compiler, linker
+from polykern.backends.llvm import linker
 from polykern.runtime.backend import Runner, Step
 
 _MOST_BLOCKS = (1 << 31) - 1
@@ -74,13 +72,13 @@ done:
   ret i32 %status
 }}
 """
+_STUB = linker.Stub("polykern_launch", _SOURCE)
 
 
 @functools.cache
 def _native_launch() -> Callable[[bytes, bytes], int]:
-    code = compiler.object_code(_SOURCE, compiler.Machine(llvm.get_process_triple(), ""))
     # With no argument types declared, ctypes passes bytes as pointers and converts nothing.
-    return ctypes.CFUNCTYPE(ctypes.c_int)(linker.link(code, "polykern_launch"))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(_STUB.address)
 
 
 def native(fixed: Fixed, step: Step) -> tuple[Callable[[bytes, bytes], int], bytes]:
