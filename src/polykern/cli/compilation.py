@@ -86,7 +86,9 @@ def run(
 
     if subject is None:
         report.notes += _left_out(target, set(keys), dtype)
-    elif not keys:
+    elif keys or subject.notes:
+        report.notes += subject.notes.values()
+    else:
         report.notes.append("The model calls no polykern operator, so it needs no kernel.")
     if target.name in ("sse2", "avx2"):
         report.notes.append(f"A CPU with later instructions needs POLYKERN_CPU={target.name}.")

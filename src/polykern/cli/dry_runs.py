@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from polykern.cli import environment, output
 from polykern.frontends.torch import library
 from polykern.runtime.operators import Operator
+from polykern.runtime.procedures import Procedure
 from polykern.torch import accelerate
 
 Shape = tuple[int, ...]
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
 class Subject:
     def __init__(self, name: str, shapes: Sequence[Shape], settings: Settings) -> None:
         self._name, self._settings = name, settings
+        self.notes: dict[str, str] = {}
         self._dtype = getattr(torch, settings.dtype)
         self._autocast = settings.autocast and self._dtype.itemsize == 2
         self._stored = torch.float32 if self._autocast else self._dtype
@@ -56,7 +58,13 @@ class Subject:
                 except Exception as error:  # the model's own code may raise anything
                     cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
                     output.fail(f"{self._name} fails on an input of shape {shape}: {cause}")
-        return list(recorder.calls.values())
+        found = list(recorder.calls.values())
+        for name in sorted({op.name for op, _ in found if isinstance(op, Procedure)}):
+            self.notes[name] = (
+                f"{name} was left out, as it reads data: give it a case with "
+                "@polykern.testing.example."
+            )
+        return [(op, call) for op, call in found if not isinstance(op, Procedure)]
 
     def _run(self, shape: Shape, device: str, training: bool) -> None:
         model, named = self._model.train(training), self._settings.input_dtype

@@ -72,7 +72,8 @@ def check(
         dtypes = [dtypes]
     if isinstance(engines, str | Engine):
         engines = [engines]
-    chosen = [Engine(str(name)) for name in (available_engines() if engines is None else engines)]
+    named: Sequence[str | Engine] = available_engines() if engines is None else engines
+    chosen = [each if isinstance(each, Engine) else Engine(each) for each in named]
     counts: Counter[str] = Counter()
     for dtype in map(as_dtype, dtypes):
         typical = _typical_cases(sample, dtype, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -94,7 +95,7 @@ class OpenCLFrontend(DeviceFrontend):
         low, high = _extent(array)
         origin = (array.ctypes.data + low) % _ALIGNMENT - low
         memory = np.zeros(origin + high + 1, np.uint8)
-        np.ndarray(array.shape, array.dtype, memory, origin, array.strides)[...] = array
+        ctypes.memmove(memory.ctypes.data + origin + low, array.ctypes.data + low, high - low)
         queue = _test_queue(number)
         buffer, strides = _holding(memory, queue), array.strides
         return Array(queue, array.shape, array.dtype, data=buffer, offset=origin, strides=strides)

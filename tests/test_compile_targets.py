@@ -1,0 +1,94 @@
+"""Every operator, pass and dtype compiles for every family, and runs where it can."""
+
+import itertools
+import subprocess
+
+import pytest
+from catalogue_checks import EXAMPLES, USUAL, conforms, program, require
+from emulated import aarch64_engine
+from processes import LONG
+
+from polykern import lang as kl
+from polykern.backends import ahead
+from polykern.backends.cuda import images
+from polykern.core.targets import CPU_TARGETS, cuda_target
+from polykern.runtime import cache
+from polykern.runtime.operators import BUILT_IN, REGISTRY
+from polykern.runtime.procedures import Procedure
+from polykern.testing.catalogue import CATALOGUE
+from polykern.testing.samples import rehearse
+
+CELLS = [(example, dtype) for example in EXAMPLES for dtype in example.dtypes]
+GPUS = (75, 80, 86, 89, 90, 100, 120)
+
+
+def needs_autograd(example):
+    """Other gradients are functions, with examples of their own."""
+    return LONG or example.name in ("elementwise", "to_tensor", "preprocess", "depthwise_conv_step")
+
+
+def calls(example, dtype, target):
+    for case in example.cases(dtype):
+        yield from rehearse(example.function, case, target, gradients=needs_autograd(example))
+
+
+def compiled(cells, target, ptxas=None):
+    """The cache's entries for some cells."""
+    compiler = ahead.compiler_for(target, ptxas)
+    functions = {
+        function
+        for cell in cells
+        for op, call in calls(*cell, target)
+        for function in ahead.kernels_for(op, call, target, any_size=False)
+    }
+    assert functions
+    return {key: cache.read(key) for key in map(compiler.store, functions)}
+
+
+def test_the_examples_leave_out_no_operator_and_no_dtype():
+    target, reached = CPU_TARGETS["sse2"], set()
+    for example in CATALOGUE:
+        for dtype in example.dtypes if example in USUAL else example.dtypes[:1]:
+            reached |= {(op.name, dtype) for op, _ in calls(example, dtype, target)}
+    listed = [op for op in REGISTRY.values() if op.__module__.startswith("polykern")]
+    assert {(op.name, dtype) for op in listed for dtype in op.dtypes} - reached == set()
+    unlisted = {name for name, op in BUILT_IN.items() if not isinstance(op, Procedure)}
+    assert unlisted - {name for name, _ in reached} == set()
+
+
+@pytest.mark.parametrize("level", CPU_TARGETS)
+def test_a_cpu_level_compiles_with_no_unresolved_symbol(level, tmp_path):
+    # The last x86 level differs from the one before only in bfloat16.
+    cells = [cell for cell in CELLS if LONG or level != "avx512bf16" or cell[1] is kl.bf16]
+    for key, code in compiled(cells, CPU_TARGETS[level]).items():
+        (tmp_path / key).write_bytes(code)
+    nm = "aarch64-linux-gnu-nm" if level == "neon" else "nm"
+    command = [program(nm, "binutils"), "--portability", "-A", *tmp_path.iterdir()]
+    symbols = subprocess.run(
+        command, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    assert sum(" polykern_kernel T " in line for line in symbols) == len([*tmp_path.iterdir()])
+    assert [line for line in symbols if line.split()[2] == "U"] == []
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_a_gpu_compiles_and_assembles(capability):
+    """The generations share out the cells. ptxas refuses an unresolved symbol."""
+    ptxas = require(images.find_ptxas(), "ptxas, from the CUDA toolkit or Triton")
+    cells = CELLS if LONG else CELLS[GPUS.index(capability) :: len(GPUS)]
+    for entry in compiled(cells, cuda_target(capability), ptxas).values():
+        text, machine_code = images.split(entry)
+        assert ".extern .func" not in text
+        assert machine_code.startswith(b"\x7fELF")
+
+
+def test_each_level_of_this_cpu_runs_every_cell(cpu_level):
+    assert all(conforms(cpu_level, *cell) for cell in CELLS)
+
+
+def test_aarch64_runs_under_qemu(tmp_path):
+    engine, turns = aarch64_engine(tmp_path), itertools.count()
+    for example in USUAL:
+        dtypes = example.dtypes
+        for dtype in dtypes if LONG else [dtypes[next(turns) % len(dtypes)]]:
+            assert conforms(engine, example, dtype)
