@@ -43,7 +43,7 @@ def plan_with_total(conv: Convolution, target: Target, partials: View, first: La
     return Plan([first, Launch(total, blocks, _THREADS)], [partials])
 
 
-def _store(
+def store_total(
     dw: kl.Out, db: kl.Out | None, tap: Any, feature: Any, total: kl.Value, bias: Any
 ) -> None:
     channel, copy = kl.divmod(feature, dw.shape[1])
@@ -67,7 +67,7 @@ def _total_simd(partials: kl.In, dw: kl.Out, db: kl.Out | None, rows_per_task: k
                 total.add(partials.load(chunk, row, span).to(kl.f64))
             totals.store(0, total.get())
             for lane in kl.loop(kl.minimum(lanes, features - start)):
-                _store(dw, db, row, start + lane, totals.load(lane), row == rows - 1)
+                store_total(dw, db, row, start + lane, totals.load(lane), row == rows - 1)
 
 
 @kl.kernel
@@ -89,4 +89,4 @@ def _total_simt(partials: kl.In, dw: kl.Out, db: kl.Out | None, sharers: kl.Valu
         total = kl.var(kl.zeros(partials.dtype))
         for other in kl.loop(slot, _THREADS, sums_per_block):
             total.add(shares.load(other))
-        _store(dw, db, row, feature, total.get(), row == rows - 1)
+        store_total(dw, db, row, feature, total.get(), row == rows - 1)

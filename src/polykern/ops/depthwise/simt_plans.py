@@ -1,221 +1,145 @@
-"""Choosing tiles and blocks for the GPU kernels.
-
-The rules are fitted to the layers of `polykern bench depthwise` on Hopper GPUs, where they come
-close to the best tile and band for each layer.
-"""
+"""The planners of the sliding GPU kernels."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from polykern.core.integers import ceil_div, clamp, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
+from polykern.ops.depthwise import simt, simt_planes
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
-from polykern.ops.depthwise.op import forward, grad_input, grad_weight
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simt import slide_correlation, slide_filter
-from polykern.ops.depthwise.simt_strips import Layout, Tile, Work
-from polykern.ops.depthwise.stencils import Stencil, channels_last, has_adjacent_channels
-from polykern.runtime.plans import Decline, Launch, Plan
+from polykern.ops.depthwise.op import Gradients, backward, forward, grad_input, grad_weight
+from polykern.ops.depthwise.partials import partial_sums, plan_with_total
+from polykern.ops.depthwise.simt_filters import Parameters, Sums
+from polykern.ops.depthwise.simt_rules import schedules
+from polykern.ops.depthwise.simt_schedules import (
+    Job,
+    Schedule,
+    division_of,
+    staged_planes,
+    staging_room,
+    tile_of,
+    work_of,
+)
+from polykern.ops.depthwise.simt_strips import Arrays, Layout
+from polykern.runtime.plans import Choice, Decline, Launch, Plan
 
-_THREADS = 128
-# Of a thread's 255; the rest hold addresses, of which the weight gradient has more.
-_MOST_REGISTERS = {False: 215, True: 200}
 _MOST_TAPS = 200
-_MOST_TERMS = 4096
-_LONGEST_BAND = 64
-
-
-class Shape(NamedTuple):
-    """The free choices of a schedule."""
-
-    channels: int
-    steps: int
-    ahead: int
-    piece: int = 1
-
-
-def _planar_shapes(conv: Convolution, for_weights: bool) -> list[Shape]:
-    """A strip much wider than a piece would scatter each store over many sectors."""
-    piece, stride = _widest_piece(conv), min(conv.axes[1].stride, 2)
-    if piece == 1:
-        shapes = []
-    elif conv.taps <= 9:
-        shapes = [Shape(1, piece // stride, 4 if stride == 1 else 3, piece)]
-    else:
-        pieces = 2 if piece == 4 or for_weights or conv.taps > 25 else 1
-        shapes = [Shape(1, pieces * piece // stride, 2, piece), Shape(1, piece // stride, 1, piece)]
-    return shapes + [Shape(1, 2, 1)] * (conv.taps > 9) + [Shape(1, 1, 1)]
-
-
-def _widest_piece(conv: Convolution) -> int:
-    """How many columns of x one aligned access can take, with y's narrower by the stride.
-
-    There are only three answers, so that all image sizes share three kernels.
-    """
-    columns = conv.axes[1]
-    for piece in (4, 2):
-        narrower = max(piece // columns.stride, 1)
-        fits = columns.before == columns.usual_before and columns.stride in (1, 2)
-        fits = fits and math.gcd(conv.image.alignment(), columns.size) % piece == 0
-        if fits and math.gcd(conv.merged_features.alignment(), columns.out) % narrower == 0:
-            return piece
-    return 1
-
-
-def _channel_shapes(conv: Convolution, for_weights: bool) -> list[Shape]:
-    """Small filters want many loads in flight, and large ones few registers for each channel."""
-    columns = conv.axes[1]
-    sevens = round_up(columns.out, 7) <= round_up(columns.out, 4)
-    if columns.stride > 1 and conv.taps <= 9:
-        shapes = [Shape(4, 2, 3), Shape(2, 2, 1)]
-    elif columns.stride > 1:
-        shapes = [Shape(2, 7, 1) if for_weights and sevens else Shape(2, 4, 2), Shape(2, 2, 1)]
-    elif conv.taps <= 9:
-        best = Shape(2, 7, 3) if sevens else Shape(4, 4, 2) if for_weights else Shape(2, 4, 3)
-        shapes = [best, Shape(2, 4, 1)]
-    elif conv.taps <= 25:
-        shapes = [Shape(2, 7 if sevens else 4, 2)]
-    else:
-        shapes = [Shape(1, 7 if sevens else 8, 2 if for_weights else 1)]
-    shapes += [Shape(1, 4, 1), Shape(1, 2, 1), Shape(1, 1, 1)]
-    widest = math.gcd(8 // conv.features.dtype.itemsize, conv.channels)
-    return [shape._replace(channels=math.gcd(shape.channels, widest)) for shape in shapes]
-
-
-def _groups(count: int, lane_bytes: int) -> int:
-    """Threads across channels: few idle ones, and runs of memory long enough to fill sectors."""
-
-    def efficiency(groups: int) -> float:
-        size = _THREADS // groups * groups
-        run = groups * lane_bytes
-        contiguous = 1.0 if groups == count else run / (round_up(run, 32) + 8)
-        return contiguous * count / round_up(count, groups) * size / round_up(size, WARP)
-
-    return max(range(1, min(count, WARP) + 1), key=efficiency)
-
-
-def _tile(conv: Convolution, shape: Shape, planar: bool, transposed: bool) -> Tile:
-    down, across = conv.axes
-    pitch = down.dilation if down.stride == 1 else 1
-    rows = Stencil.of(down._replace(dilation=down.dilation // pitch), 1, transposed)
-    columns = Stencil.of(across, shape.steps, transposed)
-    image = Layout(planar, shape.channels, shape.piece)
-    features = Layout(
-        planar, shape.channels * conv.multiplier, max(shape.piece // across.stride, 1)
-    )
-    source, dest = (features, image) if transposed else (image, features)
-    source = source._replace(skew=columns.place(across).source_start % source.piece)
-    lane_bytes = shape.channels * conv.features.dtype.itemsize
-    groups = 1 if planar else _groups(conv.channels // shape.channels, lane_bytes)
-    return Tile(rows, columns, source, dest, conv.multiplier, groups, pitch, shape.ahead)
-
-
-def _registers(conv: Convolution, tile: Tile, for_weights: bool) -> int:
-    """An estimate of the 32-bit registers that hold data."""
-
-    def while_loading(pixels: int, layout: Layout, array: View) -> int:
-        together = layout.piece if layout.planar else layout.lanes
-        return pixels * layout.lanes * max(array.dtype.itemsize, 4 // together) // 4
-
-    rows, columns = tile.rows, tile.columns
-    pixels = rows.source_step * len(columns.sources)
-    in_flight = while_loading(pixels, tile.source, conv.features if rows.transposed else conv.image)
-    in_flight += while_loading(columns.dests, tile.dest, conv.features) * for_weights
-    unfinished = tile.depth * rows.dest_step * columns.dests
-    computing = (conv.taps + 1 + unfinished) * tile.lanes + pixels * tile.source.lanes
-    return computing * conv.real.itemsize // 4 + in_flight * tile.ahead
-
-
-def _choose(conv: Convolution, role: str) -> tuple[Tile, int] | Decline:
-    """A tile, and the threads of a block."""
-    if declined := beyond_tuning(conv, ranks=(2,), activations=False):
-        return declined
-    if conv.taps > _MOST_TAPS:
-        return Decline(f"takes up to {_MOST_TAPS} taps")
-    planar = not has_adjacent_channels(conv.image)
-    for_weights = role == "grad_weight"
-    for shape in (_planar_shapes if planar else _channel_shapes)(conv, for_weights):
-        for ahead in range(shape.ahead, 0, -1):
-            tile = _tile(conv, shape._replace(ahead=ahead), planar, role == "grad_input")
-            if _registers(conv, tile, for_weights) <= _MOST_REGISTERS[for_weights]:
-                return tile, _THREADS // tile.groups * tile.groups
-    return Decline("the filter and its unfinished rows do not fit in a thread's registers")
-
-
-def _arranged(array: View, layout: Layout) -> View:
-    if layout.planar:
-        return array.aligned(layout.piece)
-    return channels_last(array).aligned(layout.lanes)
-
-
-def _band_steps(steps: int, threads_a_band: int, shortest: int, target: Target) -> int:
-    """Bands fill the GPU several times over, and get very short only if it would stand idle."""
-    counts = [
-        min(ceil_div(target.processors * threads, threads_a_band), steps // rows)
-        for threads, rows in ((4096, shortest), (256, 4))
-    ]
-    return ceil_div(steps, max(*counts, ceil_div(steps, _LONGEST_BAND)))
-
-
-def _work(conv: Convolution, tile: Tile, shortest_band: int, target: Target) -> Work:
-    axes = conv.axes
-    rows = Stencil.of(axes[0], 1, tile.rows.transposed).place(axes[0])
-    rows = rows._replace(steps=ceil_div(rows.steps, tile.pitch))
-    columns = tile.columns.place(axes[1])
-    strips = ceil_div(columns.steps, tile.columns.steps)
-    groups = conv.channels * conv.multiplier // tile.lanes
-    whole_strips = conv.batch * tile.pitch * strips
-    band_steps = _band_steps(rows.steps, whole_strips * groups, shortest_band, target)
-    bands = ceil_div(rows.steps, band_steps)
-    items = whole_strips * bands
-    return Work(
-        items, items, bands, band_steps, strips, ceil_div(groups, tile.groups), rows, columns
-    )
-
-
-def _plan_filter(conv: Convolution, target: Target, role: str) -> Plan | Decline:
-    chosen = _choose(conv, role)
-    if isinstance(chosen, Decline):
-        return chosen
-    tile, threads = chosen
-    source, dest = conv.source_and_dest(tile.rows.transposed)
-    source, dest = _arranged(source, tile.source), _arranged(dest, tile.dest)
-    # Small filters wait for memory, and short bands keep a block's accesses close together.
-    shortest_band = 14 // tile.rows.dest_step if conv.taps <= 9 or tile.rows.dest_step > 1 else 28
-    work = _work(conv, tile, shortest_band, target)
-    blocks = ceil_div(work.items, threads // tile.groups) * work.channel_blocks
-    kernel = slide_filter(source, conv.weight, conv.bias, dest, work, tile=tile, like=conv.rounding)
-    return Plan([Launch(kernel, blocks, threads)])
+# Beyond this the arithmetic takes longer than reading dy twice.
+_MOST_FUSED_TAPS = 9
 
 
 @forward.planner("simt")
 def sliding_forward(conv: Convolution, target: Target) -> Plan | Decline:
-    return _plan_filter(conv, target, "forward")
+    return _choose(Job.of(conv, None, transposed=False), target)
 
 
 @grad_input.planner("simt")
 def sliding_grad_input(conv: Convolution, target: Target) -> Plan | Decline:
-    return _plan_filter(conv, target, "grad_input")
+    return _choose(Job.of(conv, None, transposed=True), target)
 
 
 @grad_weight.planner("simt")
 def sliding_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
-    chosen = _choose(conv, "grad_weight")
-    if isinstance(chosen, Decline):
-        return chosen
-    tile, threads = chosen
-    work, workers = _work(conv, tile, 28, target), threads // tile.groups
-    # Adding up a block's sums costs as much as a few rows, so a worker takes several items.
-    turns = ceil_div(work.items * work.channel_blocks * tile.groups, target.processors * 2048)
-    turns = clamp(turns, 1, _MOST_TERMS // (work.band_steps * tile.columns.steps))
-    chunks = min(ceil_div(work.items, workers * turns), most_chunks(conv))
+    return _choose(Job.of(None, conv, transposed=False), target)
+
+
+@backward.planner("simt")
+def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
+    """One kernel for all the gradients, which reads dy once."""
+    conv = call.for_weight
+    if conv is None or call.for_input is None or call.recomputation is not None:
+        return Decline("takes dx and dw together, after any activation")
+    if conv.taps > _MOST_FUSED_TAPS or conv.multiplier > 1 or len(conv.axes) > 2:
+        return Decline(f"takes up to {_MOST_FUSED_TAPS} taps in two axes, and multiplier 1")
+    if any((axis.stride, axis.dilation, axis.out) != (1, 1, axis.size) for axis in conv.axes):
+        return Decline("takes stride 1, dilation 1, and padding that keeps the size")
+    plan = _choose(Job.of(call.for_input, conv, transposed=True), target)
+    if isinstance(plan, Decline):
+        return plan
+
+    def as_two_passes(plan: Plan) -> Plan:
+        """Reports go by pass, whether or not the passes share a kernel."""
+        passes = grad_weight, grad_input
+        return replace(
+            plan, parts=[Choice(op.name, target, "sliding_gradients", plan) for op in passes]
+        )
+
+    others = plan.alternatives or list
+    return replace(as_two_passes(plan), alternatives=lambda: map(as_two_passes, others()))
+
+
+def _choose(job: Job, target: Target) -> Plan | Decline:
+    if declined := beyond_tuning(job.conv):
+        return declined
+    if job.conv.taps > _MOST_TAPS:
+        return Decline(f"takes up to {_MOST_TAPS} taps")
+    offers = schedules(job, target)
+    best = next(offers, None)
+    if best is None:
+        return Decline("no strip both suits the rows and fits in a thread's registers")
+    plan = plan_of(job, best, target)
+
+    def alternatives() -> list[Plan]:
+        others = dict.fromkeys(schedules(job, target))
+        return [plan_of(job, other, target) for other in others if other != best]
+
+    return Plan(plan.launches, plan.scratch, alternatives=alternatives)
+
+
+def plan_of(job: Job, schedule: Schedule, target: Target) -> Plan:
+    conv, tile = job.conv, tile_of(job, schedule)
+    work = work_of(job, schedule, tile)
+    parts, items, chunks, channel_blocks = division_of(job, schedule, tile, work)
+    grid: tuple[Any, ...]
+    if schedule.images:
+        kernels = simt_planes.stage_filter, simt_planes.stage_correlation
+        arrays = staged_planes(job, schedule, tile)
+        teams = math.gcd(schedule.threads // WARP, schedule.images)
+        sizes = schedule.groups, schedule.images, parts, items, chunks, channel_blocks
+        grid = simt_planes.Grid(*sizes, conv.channels, teams)
+        vectors = Arrays(*(planes and planes.array.vector for planes in arrays))
+        block: tuple[Any, ...] = simt_planes.Room(staging_room(job, schedule, tile), vectors)
+    else:
+        kernels = simt.slide_filter, simt.slide_correlation
+        source, *others = job.arrays
+        arrays = Arrays(
+            _arranged(source, tile.source), *(a and _arranged(a, tile.dest) for a in others)
+        )
+        grid = simt.Grid(
+            items, chunks * (schedule.threads // schedule.groups), parts, channel_blocks
+        )
+        block = simt.Block(schedule.groups, schedule.resident)
+
+    def launch(kernel: Callable[..., Any], *more: Any, **constants: Any) -> Launch:
+        parameters = job.filtering and _parameters(job.filtering)
+        bind = functools.partial(kernel, tile=tile, block=block, like=conv.rounding, **constants)
+        bound = bind(arrays, parameters, *more, grid, work)
+        return Launch(bound, chunks * channel_blocks, schedule.threads)
+
+    if job.correlation is None:
+        return Plan([launch(kernels[0], activation=conv.activation)])
+    if chunks == 1:
+        return Plan([launch(kernels[1], Sums(None, _parameters(conv)), with_bias=bool(conv.bias))])
     partials = partial_sums(conv, chunks)
-    x, dy = _arranged(conv.image, tile.source), _arranged(conv.merged_features, tile.dest)
-    kernel = slide_correlation(x, dy, partials, work._replace(workers=chunks * workers), tile=tile)
-    return plan_with_total(
-        conv, target, partials, Launch(kernel, chunks * work.channel_blocks, threads)
-    )
+    first = launch(kernels[1], Sums(partials, None), with_bias=bool(conv.bias))
+    return plan_with_total(conv, target, partials, first)
+
+
+def _parameters(conv: Convolution) -> Parameters:
+    fixed = range(1, conv.weight.ndim)
+    return Parameters(conv.weight.pin(sizes=fixed, strides=fixed), conv.bias)
+
+
+def _arranged(array: View, layout: Layout) -> View:
+    """(batch, *layers, *image). A layer fixes the step between channels-last columns: pin it."""
+    layers = range(2, array.ndim - 2)
+    if layout.planar:
+        return array.permute(0, *layers, 1, -2, -1).aligned(layout.piece)
+    moved = array.permute(0, *layers, -2, -1, 1)
+    return (moved.pin(strides=[-2]) if moved.is_dense(-1) else moved).aligned(layout.lanes)
