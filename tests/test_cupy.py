@@ -1,5 +1,7 @@
 """CuPy arrays: every operator, any strides, and CuPy's streams, allocator and graphs."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from operator_calls import CALLS, energy
@@ -133,3 +135,9 @@ def test_data_never_moves_unasked(cupy):
         axpy(cupy.ones(2), 1.0, np.ones(2))
     with pytest.raises(TypeError, match=r"y must be a NumPy array like the others, got cupy\.nd"):
         axpy(np.ones(2), 1.0, np.ones(2)), axpy(np.ones(2), 1.0, cupy.ones(2))
+
+
+def test_the_manuals_example_runs(cupy):
+    page, names = (Path(__file__).parents[1] / "docs" / "cupy.md").read_text(), {}
+    exec(page.split("```py\n")[1].partition("```")[0], names)
+    assert names["y"].get()[0, 0, 3, 3] == 49

@@ -239,3 +239,14 @@ def test_debug_nans_names_the_operator(platform):
     for function in (scaled, jax.jit(scaled)):
         with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\) .* in scaled"):
             function(x, 0.0)
+
+
+@pytest.mark.parametrize("offset", [0, 16, 2])
+def test_borrowed_bfloat16_memory_is_read_at_any_alignment_and_left_alone(offset, on_cpu):
+    raw = np.zeros(512, np.uint8)
+    start = -raw.ctypes.data % 64 + offset
+    lent = raw[start : start + 200].view(jnp.bfloat16)
+    lent[:] = range(100)
+    x = jnp.from_dlpack(lent.view(np.int16)).view(jnp.bfloat16)
+    assert scaled(x, 2).tolist() == [*range(0, 200, 2)]
+    assert lent.tolist() == [*range(100)]

@@ -17,7 +17,7 @@ from polykern.bench.tables import Settings, Table, WrongResultError
 from polykern.core.dtypes import as_dtype
 
 _TITLE = "Flax depthwise layers"
-_QUEUED_CALLS = 4
+_QUEUED_CALLS = 10
 # Of the largest value, by the item size of the inputs.
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-10}
 
@@ -68,6 +68,7 @@ def checked_jobs(layer: Layer, batch: int, dtype: str, copies: int, queued: int)
     """Each job makes `queued` calls and waits. A call runs the layer on `copies` inputs."""
     import flax.linen
     import jax
+    import jax.numpy as jnp
 
     import polykern.flax
 
@@ -75,37 +76,52 @@ def checked_jobs(layer: Layer, batch: int, dtype: str, copies: int, queued: int)
         shape = layer.features, layer.taps, layer.stride
         return conv(*shape, feature_group_count=layer.channels, dtype=dtype, **more).apply
 
-    def step(apply: Any, parameters: Any, x: Any, dy: Any) -> Any:
-        y, pull_back = jax.vjp(apply, parameters, x)
-        return y, pull_back(dy.astype(y.dtype))
-
     def repeated(function: Callable[..., Any]) -> Any:
         return jax.jit(lambda inputs: [function(*each) for each in inputs])
-
-    def job(compiled: Any) -> None:
-        jax.block_until_ready([compiled(inputs) for _ in range(queued)][-1])
 
     wide, rng = "float64" if dtype == "float64" else "float32", np.random.default_rng(0)
 
     def draw(dtype: str, *shape: int) -> Any:
-        return jax.device_put(rng.standard_normal(shape, np.float32)).astype(dtype)
+        return rng.standard_normal(shape, np.float32).astype(as_dtype(dtype).numpy)
 
     kernel, bias = draw(wide, *layer.taps, 1, layer.features), draw(wide, layer.features)
     x = draw(dtype, batch, layer.size, layer.size, layer.channels)
     dy = draw(dtype, batch, layer.out, layer.out, layer.features)
-    first = {"params": {"kernel": kernel, "bias": bias}}, x, dy
-    inputs = [jax.tree.map(jax.numpy.copy, first) for _ in range(copies)]
-    exact = jax.jit(functools.partial(step, built(flax.linen.Conv, wide, precision="highest")))
-    expected, jobs = jax.tree.leaves(exact(*first)), Jobs()
+    on_host = {"params": {"kernel": kernel, "bias": bias}}, x, dy
+    inputs = [jax.device_put(on_host) for _ in range(copies)]
+
+    def job(compiled: Any) -> Any:
+        for _ in range(queued):
+            results = compiled(inputs)
+        return jax.block_until_ready(results[-1])
+
+    jobs = Jobs()
     for who, conv in (("Flax", flax.linen.Conv), ("polykern", polykern.flax.Conv)):
-        apply = built(conv, dtype)
-        forward = repeated(lambda parameters, x, dy, apply=apply: apply(parameters, x))
-        whole = repeated(functools.partial(step, apply))
-        found = jax.tree.leaves((forward(inputs)[0], whole(inputs)[0]))
-        for result, wanted in zip(found, [expected[0], *expected], strict=True):
-            error = float(abs(result - wanted.astype(wide)).max() / abs(wanted).max())
-            if who == "polykern" and not error <= _TOLERANCES[x.dtype.itemsize]:
-                raise WrongResultError(f"the Flax layer {layer} in {dtype} is off by {error:.1e}")
-        jobs[f"{who} forward"] = functools.partial(job, forward)
-        jobs[f"{who} step"] = functools.partial(job, whole)
+        for name, function in (("forward", _forward), ("step", _step)):
+            compiled = repeated(functools.partial(function, built(conv, dtype)))
+            jobs[f"{who} {name}"] = functools.partial(job, compiled)
+    found = {name: each() for name, each in jobs.items()}
+
+    @jax.jit
+    def largest_error(given: Any, results: Any) -> Any:
+        y, gradients = _step(built(flax.linen.Conv, wide, precision="highest"), *given)
+        pairs = zip(*map(jax.tree.leaves, (results, (y, y, gradients))), strict=True)
+        return jnp.stack(
+            [abs(ours - exact).max() / abs(exact).max() for ours, exact in pairs]
+        ).max()
+
+    error = float(largest_error(inputs[0], (found["polykern forward"], found["polykern step"])))
+    if not error <= _TOLERANCES[x.dtype.itemsize]:
+        raise WrongResultError(f"the Flax layer {layer} in {dtype} is off by {error:.1e}")
     return jobs
+
+
+def _forward(apply: Any, parameters: Any, x: Any, dy: Any) -> Any:
+    return apply(parameters, x)
+
+
+def _step(apply: Any, parameters: Any, x: Any, dy: Any) -> Any:
+    import jax
+
+    y, pull_back = jax.vjp(apply, parameters, x)
+    return y, pull_back(dy.astype(y.dtype))

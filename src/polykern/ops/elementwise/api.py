@@ -22,7 +22,7 @@ def elementwise(function: Callable[..., Any]) -> Elementwise:
 
     Call the result with arrays, which are broadcast as in NumPy, and Python numbers, which never
     cause a recompile. `out=` names an array for each result, and may overlap the inputs. With
-    PyTorch tensors it is differentiable; its `backward` method gives the gradients for any arrays.
+    PyTorch or JAX it is differentiable; its `backward` method gives the gradients for any arrays.
     """
     if not callable(function) or isinstance(function, np.ufunc) or function in (min, max):
         raise TypeError(

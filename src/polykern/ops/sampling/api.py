@@ -59,7 +59,8 @@ def multinomial(
             the rest. A list is float64, in NumPy unless `n` or `seed` is a tensor.
         size: The result's shape without its last axis. As in NumPy, the batch broadcasts to it.
         seed: An integer, or an integer array beside pvals. It gives the same counts on every
-            device. None takes one from PyTorch's generator, or for NumPy from the system.
+            device. A JAX key serves too. None takes one from PyTorch's or CuPy's generator, or
+            else from the system; under jax.jit it is refused.
         check: Whether to raise ValueError for a bad row. On a GPU that costs one wait. With False
             nothing waits, and a bad row's counts are all zero.
     """
@@ -109,7 +110,8 @@ def categorical(
         top_k: Keep only this many of the greatest weights. Ties go to the lower index.
         top_p: Of those, keep the fewest that hold this fraction of their total, in (0, 1].
         seed: An integer, or an integer array beside the weights. It gives the same draws on every
-            device. None takes one from PyTorch's generator, or for NumPy from the system.
+            device. A JAX key serves too. None takes one from PyTorch's or CuPy's generator, or
+            else from the system; under jax.jit it is refused.
         check: Whether to raise ValueError for a row with a bad value or too few non-zero weights.
             On a GPU that costs one wait. With False nothing waits, and such a row gives zeros.
     """
