@@ -12,6 +12,7 @@ from polykern.core.integers import ceil_div, clamp, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.simd_totals import total_on_cpu
 from polykern.runtime.plans import Launch, Plan
 
 _THREADS = 256
@@ -34,9 +35,7 @@ def plan_with_total(conv: Convolution, target: Target, partials: View, first: La
     """`first`, which fills `partials`, and then the launch that adds them up."""
     chunks, rows, features = partials.shape
     if target.model == "simd":
-        rows_per_task = ceil_div(_SUMS_PER_CPU_TASK, chunks * features)
-        total = _total_simd(partials, conv.weight, conv.bias, rows_per_task)
-        return Plan([first, Launch(total, ceil_div(rows, rows_per_task))], [partials])
+        return Plan([first, total_on_cpu(conv, partials)], [partials])
     sharers = clamp(floor_power_of_two(ceil_div(chunks, _LOADS_IN_FLIGHT)), 1, 32)
     total = _total_simt(partials, conv.weight, conv.bias, sharers)
     blocks = ceil_div(rows * features, _THREADS // sharers)

@@ -1,4 +1,4 @@
-"""The first step of the tuned CPU passes: filters rounded, widened and laid out in vectors."""
+"""The first step of the CPU passes over channel vectors: filters rounded and laid out to match."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from polykern.core.integers import ceil_div
 from polykern.core.views import View
 from polykern.ops.depthwise.general import rounded
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.simd_tiles import each_tap
 from polykern.runtime.plans import Launch
 
 _WEIGHTS_PER_TASK = 1 << 14
@@ -40,7 +41,7 @@ def pack_filters(
     like: kl.DType,
 ) -> None:
     """`packed` is (vectors, multiplier, taps + 1, width) here."""
-    channels, multiplier, rows, columns = weight.shape
+    channels, multiplier, *sizes = weight.shape
 
     def across_channels(array: kl.In, *tap: kl.Value) -> kl.Value:
         return rounded(kl.vector([array.load(lane, 0, *tap) for lane in range(width)]), like)
@@ -50,16 +51,11 @@ def pack_filters(
         channel = first_channel(vector, width, channels)
         for copy in kl.loop(multiplier):
             out = packed[vector, copy]
-            for row in kl.loop(rows):
-                for column in kl.loop(columns):
-                    out.store(
-                        row * columns + column,
-                        0,
-                        across_channels(weight.at(channel, copy), row, column),
-                    )
+            for tap, places in each_tap(sizes):
+                out.store(tap, 0, across_channels(weight.at(channel, copy), *places))
             start = (
                 kl.zeros(packed.dtype, width)
                 if bias is None
                 else across_channels(bias.at(channel, copy))
             )
-            out.store(rows * columns, 0, start)
+            out.store(packed.shape[2] - 1, 0, start)

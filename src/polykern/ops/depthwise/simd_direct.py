@@ -1,0 +1,141 @@
+"""CPU kernels for small filters on adjacent channels, which read and write in address order.
+
+A tile's `margins` bound the padding at every image size, and only those columns are checked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from polykern import lang as kl
+from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.geometry import Axis
+from polykern.ops.depthwise.simd_filters import first_channel
+from polykern.ops.depthwise.simd_tiles import (
+    Reader,
+    add_to,
+    clear,
+    correlate,
+    multiply_into,
+    prefetch_run,
+    sweep,
+    vector_reader,
+)
+from polykern.ops.depthwise.simd_vectors import Row, Share, Tile, Work
+from polykern.ops.depthwise.stencils import Stencil, collapse, spread
+
+_SUMS_BYTES = 192 << 10
+_AHEAD_IN_A_LINE = 2048
+
+
+def margins(axis: Axis, transposed: bool) -> tuple[int, int]:
+    if not transposed:
+        return max(axis.before, axis.span // 2), max(axis.after, axis.span // 2)
+    if axis.stride == 1:
+        return max(axis.span - 1 - axis.before, 0), max(axis.span - 1 - axis.after, 0)
+    reach = axis.span // axis.stride + 2
+    return reach, reach
+
+
+def most_summed_vectors(tile: Tile, real: kl.DType) -> int:
+    return max(4, _SUMS_BYTES // ((tile.taps + 1) * tile.lanes * real.itemsize))
+
+
+def _reader(pixels: kl.In, left: kl.Value, real: kl.DType, columns: Stencil, tile: Tile) -> Reader:
+    """Reads a tile's source columns from (columns, channels), counted from the vector's first."""
+    origin, (before, after) = pixels.at(left), tile.margins
+
+    def pixel_at(column: int) -> kl.Value:
+        certain = before <= column < columns.width - after
+        inside = certain or kl.within(left + column, pixels.shape[0])
+        pixel = origin.load(column, 0, lanes=tile.width * tile.fan_in, mask=inside)
+        return spread(pixel.to(real), tile.fan_out)
+
+    return pixel_at
+
+
+def _prefetch(corner: kl.Array, channel: kl.Value, width: int, rows: int, pixels: int) -> None:
+    """One vector's share of a tile that comes later. Address order is faster than its own lanes."""
+    for row in range(rows):
+        prefetch_run(corner.at(row, 0, channel * pixels), pixels * width)
+
+
+def _tiles(
+    source: kl.In, dest: kl.In, share: Share, work: Work, tile: Tile
+) -> Iterator[tuple[Row, Stencil, kl.Value, kl.Value, kl.Value, kl.Value]]:
+    """Each tile's row, stencil, first source and destination columns, vector and channel of x."""
+    channels = (dest if tile.columns.transposed else source).shape[-1]
+    rows, fan_in, fan_out = tile.outer[-1], tile.fan_in, tile.fan_out
+    # What comes later is the next row, or if the filter has only one, further along this one.
+    down, along = 1, 0
+    if tile.is_flat:
+        down, along = 0, tile.sizes[0] + kl.divmod(_AHEAD_IN_A_LINE, channels)[0]
+    for flat_row in kl.loop(*share.rows):
+        row = Row(flat_row, source, dest, work, tile)
+        for step, steps in sweep(share.steps, tile.sizes, exact=True):
+            columns = tile.columns._replace(steps=steps)
+            left = share.left + step * columns.source_step
+            dest_left = share.dest_left + step * columns.dest_step
+            next_source = row.inside[-1].end + (down - 1), left + along * columns.source_step
+            next_dest = dest[row.index[:-1]].at(
+                row.index[-1] + down, dest_left + along * columns.dest_step
+            )
+            for vector in kl.loop(*share.vectors):
+                channel = first_channel(vector, tile.width, channels)
+                for _, sheet in row.sheets():
+                    corner, advance = source[sheet].at(*next_source), steps * columns.source_step
+                    _prefetch(
+                        corner, channel * fan_in, tile.width * fan_in, rows.source_step, advance
+                    )
+                _prefetch(next_dest, channel * fan_out, tile.width * fan_out, 1, columns.dests)
+                yield row, columns, left, dest_left, vector, channel
+
+
+@kl.kernel
+def filter_in_place(
+    source: kl.In,
+    packed: kl.In,
+    upstream: kl.In | None,
+    dest: kl.Out,
+    work: Work,
+    *,
+    tile: Tile,
+    activation: Activation | None,
+) -> None:
+    """The forward pass, or with transposed stencils the input gradient."""
+    share, overhang = Share(dest, work, tile), tile.columns.dest_step - 1
+    for row, columns, left, dest_left, vector, channel in _tiles(source, dest, share, work, tile):
+        bias = packed.load(vector, tile.taps, 0, lanes=tile.lanes)
+        sums = [kl.var(bias) for _ in range(columns.dests)]
+        for tap, _, index in row.filter_rows():
+            pixels = source[index].at(0, channel * tile.fan_in)
+            pixel_at = _reader(pixels, left, packed.dtype, columns, tile)
+            weight_at = vector_reader(packed[vector].at(tap), tile.lanes)
+            multiply_into(sums, columns.links, pixel_at, weight_at)
+        corner = dest_left, channel * tile.fan_out
+        for column, total in enumerate(sums):
+            certain = overhang <= column < columns.dests - overhang
+            inside = certain or kl.within(dest_left + column, dest.shape[-2])
+            dy = upstream and upstream[row.index].at(*corner).load(column, 0, lanes=tile.lanes)
+            result = activate(activation, collapse(total.get(), tile.fan_in), dy)
+            dest[row.index].at(*corner).store(column, 0, result.to(dest.dtype), mask=inside)
+
+
+@kl.kernel
+def correlate_in_place(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile) -> None:
+    """Partial sums of the weight and bias gradients, one set for each chunk."""
+    real, share = partials.dtype, Share(dy, work, tile)
+    low, high = share.vectors
+    sums = kl.local(real, most_summed_vectors(tile, real), tile.taps + 1, tile.lanes)
+    for vector in kl.loop(high - low):
+        clear(sums[vector], tile.taps + 1)
+    for row, columns, left, dest_left, vector, channel in _tiles(x, dy, share, work, tile):
+        own, here = sums[vector - low], dy[row.index].at(dest_left, channel * tile.multiplier)
+        gradients = [here.load(i, 0, lanes=tile.lanes).to(real) for i in range(columns.steps)]
+        add_to(own, tile.taps, sum(gradients[1:], gradients[0]))
+        for first, _, index in row.filter_rows():
+            pixel_at = _reader(x[index].at(0, channel), left, real, columns, tile)
+            for tap, total in correlate(columns.links, pixel_at, gradients):
+                add_to(own.at(first), tap, total)
+    for vector in kl.loop(low, high):
+        share.store_sums(sums[vector - low], vector, partials)
