@@ -56,7 +56,7 @@ def launcher(prepared: Prepared) -> Launcher:
     (make,) = makers
 
     def launch_for_one_result(arguments: Sequence[Any], values: list[Any]) -> torch.Tensor:
-        result = make()
+        result: torch.Tensor = make()
         values.append(result.data_ptr())
         run(values, 0 if gpu is None else current_stream(gpu))
         return result

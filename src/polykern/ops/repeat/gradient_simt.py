@@ -30,7 +30,7 @@ from polykern.runtime.plans import Launch, Plan
 
 _TERMS_PER_THREAD = 32
 """A slice goes to a larger team once each thread would have more terms than this."""
-_CHUNKS_PER_PROCESSOR = 8
+_CHUNKS_PER_PROCESSOR = 4
 _BATCHES_PER_BLOCK = 64
 
 
@@ -191,7 +191,7 @@ def _sum_stretch(
     """Slices of `huge` copies or more are left to the chunks."""
     run = TILE // THREADS
     if dy.ndim == dx.ndim == depth + 1:
-        staging.ration_registers(dy.dtype)
+        staging.ration_registers(dy)
         found = staging.short_tile_or_piece(counts, task.stretch, span, merged=True)
     else:
         found = _piece(counts, task.stretch, span)

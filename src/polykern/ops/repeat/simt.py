@@ -75,7 +75,7 @@ def repeat_scalars(x: kl.In | None, y: kl.Out, counts: Counts, share: Share, *, 
             return slab(x, outer, depth).load(tile * TILE + kl.thread_id() * run, lanes=run)
         return values(outer, tile, kl.iota(tile.dtype, run) + kl.thread_id() * run)
 
-    staging.ration_registers(y.dtype)
+    staging.ration_registers(y)
     if x is not None and x.ndim == 1:  # the compiler puts the load itself after the scan
         with kl.when(task.stretch < counts.tiles - 1):
             first = task.stretch * TILE + kl.thread_id() * (TILE // THREADS)

@@ -21,10 +21,10 @@ def _window(dtype: kl.DType) -> kl.Array:
     return kl.local(dtype, size, aligned=kl.target().lanes(dtype))
 
 
-def ration_registers(dtype: kl.DType) -> None:
-    """A block waits for memory three times in turn, so as many should run as have windows."""
-    if dtype.itemsize <= 4 and kl.thread_id().dtype is kl.i32:
-        keep_resident(6 if dtype.itemsize <= 2 else 5)
+def ration_registers(array: kl.Array) -> None:
+    """A block waits for memory three times in turn, so many should run, if little would spill."""
+    if array.ndim == 1 and array.dtype.itemsize <= 4 and kl.thread_id().dtype is kl.i32:
+        keep_resident(6 if array.dtype.itemsize <= 2 else 5)
 
 
 def short_tile_or_piece(

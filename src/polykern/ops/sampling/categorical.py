@@ -122,7 +122,7 @@ def by_tiles(call: Call, target: Target) -> Plan:
 
     launches, cuts = [weigh(rows, levels[0], None, target, call.verdicts)], None
     few = samples <= _FEW_DRAWS and not call.race
-    if call.few_kept and shortlist.serves(sizes[0], target):
+    if call.few_kept and shortlist.serves(count, sizes[0], target):
         cuts, ends = take(i64, count, 3), few and len(levels) == 2
         launches.append(filter_few(rows, levels, cuts, results if ends else None))
         if ends:

@@ -235,7 +235,7 @@ def draw_by_race(
     kernel = race_tiles(rows, tiles, scale, race.tile_keys)
     launches.append(launch_items(tiles.peaks.size, kernel, target))
     items = Launch(race_items(rows, scale, filters, race, cuts, parts), count * parts, threads)
-    if samples <= shortlist.MOST and shortlist.serves(per_row, target):
+    if samples <= shortlist.MOST and shortlist.serves(count, per_row, target):
         first, last = (
             Launch(step(race, cuts, results), count, shortlist.THREADS)
             for step in (shortlist_tiles, shortlist_winners)

@@ -23,13 +23,16 @@ _ROOM = 2 * MOST
 _SQUAD = 4
 """How many threads share the ranking of one entry."""
 _MOST_TILES = 1 << 14
+_MOST_ROWS_PER_PROCESSOR = 4
 
 Candidates = Callable[[Cut], Iterator[tuple[kl.Value, kl.Value]]]
 """Gives keys, and the index of the first. It may leave out those that a cut drops."""
 
 
-def serves(tiles: int, target: Target) -> bool:
-    return target.model == "simt" and tiles <= _MOST_TILES
+def serves(rows: int, tiles: int, target: Target) -> bool:
+    """A large block is quick to finish one row, but small ones get through more rows."""
+    few = rows <= _MOST_ROWS_PER_PROCESSOR * target.processors
+    return target.model == "simt" and few and tiles <= _MOST_TILES
 
 
 def _entry(key: kl.Value, index: kl.Value) -> kl.Value:
