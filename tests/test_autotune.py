@@ -71,7 +71,7 @@ def test_it_is_off_unless_asked_for(times, monkeypatch):
     assert winner() == 2
 
 
-@pytest.mark.parametrize("name", ["cpu", GPU])
+@pytest.mark.parametrize("name", ["cpu", "torch", GPU])
 def test_trials_leave_the_callers_arrays_alone(times, name):
     pk.set_autotune(True)
     times.append([3.0, 2.0, 1.0])

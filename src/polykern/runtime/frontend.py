@@ -145,6 +145,10 @@ class Frontend(ABC):
         """Add a call on such arrays to the program. `op` may be a `Procedure`."""
         raise NotImplementedError
 
+    def abstract_seed(self, like: Any) -> Any:
+        """Add the drawing of a `random_seed` to the program."""
+        raise NotImplementedError
+
     def declare(self, op: Operator, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         """Check a call and find its outputs, with no device and no plan."""
         return op.declare(*self.describe(op, arguments), **options)
@@ -182,9 +186,9 @@ class Frontend(ABC):
         fresh = [view for view in outputs if view is not None and _is_allocated(view, names)]
         for view in fresh:
             require_room(op, view, engine)
+        hooks.announce_planning(op, call)
         with hooks.preparing((self, engine, next(iter(arrays.values())))):
-            hooks.announce_planning(op, call)
-        choice = op.choose(call, engine.target)
+            choice = op.choose(call, engine.target)
         plan = choice.plan
 
         allocated = [*fresh, *plan.scratch]
