@@ -74,9 +74,10 @@ def test_a_cpu_level_compiles_with_no_unresolved_symbol(level, tmp_path):
 @pytest.mark.parametrize("capability", GPUS)
 def test_a_gpu_compiles_and_assembles(capability):
     """The generations share out the cells. ptxas refuses an unresolved symbol."""
-    ptxas = require(images.find_ptxas(), "ptxas, from the CUDA toolkit or Triton")
+    target = cuda_target(capability)
+    ptxas = require(images.find_ptxas(target.name), "ptxas, from the CUDA toolkit or Triton")
     cells = CELLS if LONG else CELLS[GPUS.index(capability) :: len(GPUS)]
-    for entry in compiled(cells, cuda_target(capability), ptxas).values():
+    for entry in compiled(cells, target, ptxas).values():
         text, machine_code = images.split(entry)
         assert ".extern .func" not in text
         assert machine_code.startswith(b"\x7fELF")

@@ -16,7 +16,7 @@ from polykern.runtime.operators import Operator
 
 CAPABILITIES = (75, 80, 86, 87, 88, 89, 90, 100, 101, 103, 110, 120, 121)
 
-_PROCESSORS = range(1, 257)  # of any GPU, or slice of one
+_PROCESSORS = range(2, 257, 2)  # of any GPU, or slice of one: they come in pairs
 _ARCHITECTURES = ("x86_64", "aarch64")
 _SPELLINGS = {
     ("sse2",): "sse2 baseline x8664 x8664baseline x8664v1 x8664v2 x86 x64 amd64",

@@ -67,7 +67,8 @@ def filling(folder: Path | None) -> Iterator[Path]:
 def run(
     target: Target, subject: Subject | None, dtype: str | None, progress: output.Progress
 ) -> Report:
-    report, ptxas, before = Report(target.name), find_ptxas(), progress.kernels
+    report, before = Report(target.name), progress.kernels
+    ptxas = find_ptxas(target.name) if target.device == "cuda" else None
     compiler, keys = ahead.compiler_for(target, ptxas), dict[str, set[str]]()
     stored: dict[object, str] = {}
     progress.step(target.name)
@@ -94,7 +95,7 @@ def run(
         report.notes.append(f"A CPU with later instructions needs POLYKERN_CPU={target.name}.")
     if target.device == "cuda" and ptxas is None:
         report.notes.append(
-            "There is no ptxas here, so the driver will assemble the PTX on loading."
+            "No ptxas here knows this GPU, so the driver will assemble the PTX on loading."
         )
     return report
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -88,11 +87,13 @@ def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shap
     module, colon, attribute = name.rpartition(":")
     if not colon or module in ("hf-hub", "hf_hub", "local-dir"):
         environment.require("compile, with a timm model,", "timm", "PIL")
+        from timm.data.config import resolve_model_data_config
+
         from polykern.cli import subjects
 
         side = shapes[0][-1] if shapes else None
         model = subjects.build(subjects.known_name(name), side, pretrained=False)
-        return model, shapes or [(1, *subjects.resolve_model_data_config(model)["input_size"])]
+        return model, shapes or [(1, *resolve_model_data_config(model)["input_size"])]
     if not shapes:
         output.fail(f"{name} needs --input-shape")
     imported = environment.import_module(module)
@@ -108,7 +109,7 @@ def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shap
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: dict[str, tuple[Operator, Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -149,12 +150,13 @@ def _backward(results: list[torch.Tensor]) -> None:
     while waiting:
         node = max(waiting, key=lambda node: node._sequence_nr())
         edges = [edge for edge in node.next_functions if edge[0] is not None]
-        for edge, gradient in zip(edges, _needed_gradients(node, waiting.pop(node)), strict=True):
-            send(*edge, gradient)
+        gradients = _needed_gradients(node, waiting.pop(node))
+        for (child, slot), gradient in zip(edges, gradients, strict=True):
+            send(child, slot, gradient)
 
 
 def _needed_gradients(node: Any, given: list[Any]) -> list[Any]:
-    if isinstance(node, BackwardCFunction):
+    if hasattr(node, "needs_input_grad"):  # written in Python
         like = next(gradient for gradient in given if gradient is not None)
         given = [
             like.new_zeros(wanted.shape, dtype=wanted.dtype) if gradient is None else gradient

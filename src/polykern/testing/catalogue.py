@@ -76,7 +76,7 @@ def _step_backward(draw: Draw, size: int) -> tuple[Any, ...]:
     return draw(2, size), draw(2, size, 3), *_step(draw, size)
 
 
-_LAYERS = [
+_LAYERS: list[Sample] = [
     _layer,
     partial(_layer, last=True),
     partial(_layer, last=True, taps=(5, 5), stride=2),

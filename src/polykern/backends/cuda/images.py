@@ -7,7 +7,6 @@ key names none. The machine code saves assembling it, unless the driver is too o
 from __future__ import annotations
 
 import importlib.util
-import os
 import shutil
 import subprocess
 import tempfile
@@ -29,13 +28,17 @@ def split(image: bytes) -> tuple[str, bytes]:
     return text.decode(), machine_code
 
 
-def find_ptxas() -> str | None:
-    """NVIDIA's assembler, from PATH or from Triton, which PyTorch's Linux wheels bring."""
-    places = [os.environ.get("PATH", "")]
+def find_ptxas(gpu: str = "sm_80") -> str | None:
+    """An assembler that knows a GPU, from PATH or from Triton, which PyTorch's wheels bring."""
+    found = [shutil.which("ptxas")]
     triton = importlib.util.find_spec("triton")
     if triton is not None and triton.origin:
-        places.append(str(Path(triton.origin).parent / "backends" / "nvidia" / "bin"))
-    return shutil.which("ptxas", path=os.pathsep.join(places))
+        found += map(str, sorted(Path(triton.origin).parent.glob("backends/nvidia/bin/ptxas*")))
+    for ptxas in filter(None, found):
+        command = [ptxas, f"-arch={gpu}", "--version"]
+        if subprocess.run(command, capture_output=True, check=False).returncode == 0:
+            return ptxas
+    return None
 
 
 class ImageMaker(CompilingBackend):

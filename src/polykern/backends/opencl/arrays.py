@@ -62,7 +62,7 @@ class OpenCLFrontend(DeviceFrontend):
             copy.events += like.events
         return copy
 
-    def to_host(self, array: Array) -> NDArray:
+    def to_host(self, array: Any) -> NDArray:
         """pyopencl's own `get` takes only dense arrays."""
         low, high = _extent(array)
         memory = np.empty(high - low, np.uint8)
@@ -77,7 +77,7 @@ class OpenCLFrontend(DeviceFrontend):
         first, extents = arrays[0], [_extent(array) for array in arrays]
         starts = np.cumsum([0, *(high - low + (low - high) % _ALIGNMENT for low, high in extents)])
         queue, length = queue_of(first), int(starts[-1]) // first.dtype.itemsize
-        whole = _Gathered(queue, (length,), first.dtype, allocator=first.allocator)
+        whole: Any = _Gathered(queue, (length,), first.dtype, allocator=first.allocator)
         for number, (array, (low, high)) in enumerate(zip(arrays, extents, strict=True)):
             start = int(starts[number])
             facts[number * (1 + 2 * first.ndim)] = start - low
@@ -123,7 +123,7 @@ def _start(memory: Any) -> int:
     """A number that stands for memory's address: it shows the alignment, and what overlaps."""
     if memory is None:
         return 0
-    if not isinstance(memory, cl.MemoryObjectHolder):
+    if hasattr(memory, "svm_ptr"):
         return int(memory.svm_ptr)
     parent = memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
     if parent is not None:

@@ -6,7 +6,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -107,7 +107,7 @@ class OpenCLBackend(CompilingBackend):
         if self._keeps_source:
             return source.encode()
         program = self._build(function, cl.Program(own_context(self._device), source))
-        return bytes(program.get_info(cl.program_info.BINARIES)[0])
+        return bytes(program.binaries[0])
 
     def load(self, function: Function, code: bytes) -> launches.Kernel:
         def build(context: cl.Context) -> cl.Kernel:
@@ -117,7 +117,7 @@ class OpenCLBackend(CompilingBackend):
 
         return launches.Kernel(function, build)
 
-    def _build(self, function: Function, program: cl.Program) -> cl.Program:
+    def _build(self, function: Function, program: Any) -> Any:
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 # polykern's cache stands in for pyopencl's.
@@ -149,7 +149,7 @@ def device_count() -> int:
     return len(_devices)
 
 
-def _unless_none(listing: Callable[[], Sequence[cl.Platform]]) -> Sequence[cl.Platform]:
+def _unless_none(listing: Callable[[], Sequence[Any]]) -> Sequence[Any]:
     """OpenCL reports an empty list as an error."""
     try:
         return listing()

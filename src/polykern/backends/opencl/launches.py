@@ -73,7 +73,7 @@ def runner(steps: Sequence[tuple[Step, Kernel]]) -> Runner:
         after = [event for array in arrays for event in array.events]
         for step, kernel in steps:
             operands = [values[place] for place in step.places]
-            arguments = [each.base_data for each in operands if isinstance(each, Array)]
+            arguments: list[Any] = [each.base_data for each in operands if isinstance(each, Array)]
             if kernel.parameters.reads_addresses:
                 arguments.append(_addressed(step.function, arrays))
             numbers = [each.offset if isinstance(each, Array) else each for each in operands]
