@@ -220,5 +220,7 @@ def channel_vector_grad_weight(conv: Convolution, target: Target) -> Plan | Decl
     x, dy = map(schedule.arrange, conv.source_and_dest(False))
     partials = partial_sums(conv, chunks)
     chosen = simd_staged.correlate_staged if staged else simd_direct.correlate_in_place
-    launch = Launch(chosen(x, dy, partials, work, tile=tile), chunks * work.blocks)
+    launch = Launch(
+        chosen(x, dy, partials, work, tile=tile, bias=conv.bias is not None), chunks * work.blocks
+    )
     return plan_with_total(conv, target, partials, launch)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from polykern import lang as kl
-from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.simd_filters import first_channel
 from polykern.ops.depthwise.simd_tiles import (
@@ -21,8 +21,8 @@ from polykern.ops.depthwise.simd_tiles import (
     sweep,
     vector_reader,
 )
-from polykern.ops.depthwise.simd_vectors import Row, Share, Tile, Work
-from polykern.ops.depthwise.stencils import Stencil, collapse, spread
+from polykern.ops.depthwise.simd_vectors import Results, Row, Share, Tile, Work
+from polykern.ops.depthwise.stencils import Stencil, spread
 
 _SUMS_BYTES = 192 << 10
 _AHEAD_IN_A_LINE = 2048
@@ -103,7 +103,7 @@ def filter_in_place(
     activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
-    share, overhang = Share(dest, work, tile), tile.columns.dest_step - 1
+    share = Share(dest, work, tile)
     for row, columns, left, dest_left, vector, channel in _tiles(source, dest, share, work, tile):
         bias = packed.load(vector, tile.taps, 0, lanes=tile.lanes)
         sums = [kl.var(bias) for _ in range(columns.dests)]
@@ -112,17 +112,14 @@ def filter_in_place(
             pixel_at = _reader(pixels, left, packed.dtype, columns, tile)
             weight_at = vector_reader(packed[vector].at(tap), tile.lanes)
             multiply_into(sums, columns.links, pixel_at, weight_at)
-        corner = dest_left, channel * tile.fan_out
-        for column, total in enumerate(sums):
-            certain = overhang <= column < columns.dests - overhang
-            inside = certain or kl.within(dest_left + column, dest.shape[-2])
-            dy = upstream and upstream[row.index].at(*corner).load(column, 0, lanes=tile.lanes)
-            result = activate(activation, collapse(total.get(), tile.fan_in), dy)
-            dest[row.index].at(*corner).store(column, 0, result.to(dest.dtype), mask=inside)
+        out = Results(dest, upstream, activation, tile.fan_in).of(row, channel * tile.fan_out)
+        out.store([total.get() for total in sums], dest_left, 0, doubtful=columns.dest_step - 1)
 
 
 @kl.kernel
-def correlate_in_place(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile) -> None:
+def correlate_in_place(
+    x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile, bias: bool
+) -> None:
     """Partial sums of the weight and bias gradients, one set for each chunk."""
     real, share = partials.dtype, Share(dy, work, tile)
     low, high = share.vectors
@@ -132,7 +129,8 @@ def correlate_in_place(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, til
     for row, columns, left, dest_left, vector, channel in _tiles(x, dy, share, work, tile):
         own, here = sums[vector - low], dy[row.index].at(dest_left, channel * tile.multiplier)
         gradients = [here.load(i, 0, lanes=tile.lanes).to(real) for i in range(columns.steps)]
-        add_to(own, tile.taps, sum(gradients[1:], gradients[0]))
+        if bias:
+            add_to(own, tile.taps, sum(gradients[1:], gradients[0]))
         for first, _, index in row.filter_rows():
             pixel_at = _reader(x[index].at(0, channel), left, real, columns, tile)
             for tap, total in correlate(columns.links, pixel_at, gradients):

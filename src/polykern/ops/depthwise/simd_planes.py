@@ -122,5 +122,12 @@ def plane_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     chunks = max(ceil_div(task_count(conv), features), ceil_div(bands * tiles, MOST_TILES_IN_A_SUM))
     per_task = ceil_div(bands, min(chunks, most_chunks(conv)))
     partials = partial_sums(conv, ceil_div(bands, per_task))
-    kernel = correlate_planes(x, dy, partials, work._replace(bands_per_task=per_task), tile=tile)
+    kernel = correlate_planes(
+        x,
+        dy,
+        partials,
+        work._replace(bands_per_task=per_task),
+        tile=tile,
+        bias=conv.bias is not None,
+    )
     return plan_with_total(conv, target, partials, Launch(kernel, partials.shape[0] * features))

@@ -134,7 +134,9 @@ def _finish(
 
 
 @kl.kernel
-def correlate_planes(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile) -> None:
+def correlate_planes(
+    x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile, bias: bool
+) -> None:
     """Partial sums of the weight and bias gradients: a task takes some bands of one feature."""
     real, (batch, features, *depths, _, _) = partials.dtype, dy.shape
     chunk, feature = kl.divmod(kl.task_id(), features)
@@ -155,7 +157,8 @@ def correlate_planes(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile:
                 origin.load(row, span._replace(start=column)).to(real)
                 for row, column in map(tile.offset, range(size))
             ]
-            add_to(sums, tile.taps, sum(gradients[1:], gradients[0]))
+            if bias:
+                add_to(sums, tile.taps, sum(gradients[1:], gradients[0]))
             for sheet, _ in _sheets(x, index, work, tile):
                 for column, first_tap, links in tile.filter_columns(size, 0):
                     pixel_at = window.reader(sheet, row_step, span.start, column)

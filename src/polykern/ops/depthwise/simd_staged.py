@@ -14,7 +14,7 @@ from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import floor_power_of_two
-from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.simd_filters import first_channel
 from polykern.ops.depthwise.simd_tiles import (
@@ -27,8 +27,8 @@ from polykern.ops.depthwise.simd_tiles import (
     sweep,
     vector_reader,
 )
-from polykern.ops.depthwise.simd_vectors import Row, Share, Tile, Work
-from polykern.ops.depthwise.stencils import Link, Stencil, collapse, spread
+from polykern.ops.depthwise.simd_vectors import Results, Row, Share, Tile, Work
+from polykern.ops.depthwise.stencils import Link, Stencil, spread
 
 _RUN = 4
 """Pixels that are copied together. Every vector unit shuffles cheaply within groups of four."""
@@ -118,9 +118,9 @@ def _runs(start: kl.Index, stop: kl.Value) -> Iterator[tuple[kl.Value, int]]:
             yield column, 1
 
 
-def _prefetch(corner: kl.Array, rows: int, pixels: int, lanes: int, tile: Tile) -> None:
+def _prefetch(corner: kl.Array, rows: int, pixels: int, fan: int, tile: Tile) -> None:
     """A later row's pixels. In a line or a small plane, what comes later is the next vector."""
-    is_planar = _has_adjacent_columns(corner)
+    is_planar, lanes = _has_adjacent_columns(corner), tile.width * fan
     if is_planar or tile.is_flat:
         corner = corner.at(0 if is_planar else -1, 0, lanes)
     for row in range(rows):
@@ -161,31 +161,28 @@ class _Ring:
                     run = _load_run(pixels.at(column), count, tile.width * tile.fan_in, slot.dtype)
                     _store_run(slot.at(column), [spread(pixel, tile.fan_out) for pixel in run])
 
-    def reader(self, depth_tap: kl.Index, row: kl.Value, step: kl.Value, part: kl.Value) -> Reader:
-        origin = self._slot(depth_tap, row).at(step * self._tile.columns.source_step, part)
-        return vector_reader(origin, self._tile.part_lanes)
-
     def tiles(
         self, row: Row, channel: kl.Value, dest: kl.In, exact: bool
-    ) -> Iterator[tuple[kl.Value, kl.Value, int, Sequence[Link]]]:
-        """Each tile's first step in the strip, first lane, number of results and useful links."""
+    ) -> Iterator[tuple[kl.Value, kl.Value, Stencil]]:
+        """Each tile's first step in the strip, its first lane and its stencil."""
         tile, share, rows = self._tile, self._share, self._tile.outer[-1]
         for step, steps in sweep(share.steps, tile.sizes, exact):
             columns = tile.columns._replace(steps=steps)
-            left = share.left + step * columns.source_step
+            ahead = row.inside[-1].end, share.left + step * columns.source_step
             for _, sheet in row.sheets():
-                corner = self._source[sheet].at(row.inside[-1].end, left, channel * tile.fan_in)
-                pixels = steps * columns.source_step
-                _prefetch(corner, rows.source_step, pixels, tile.width * tile.fan_in, tile)
+                corner = self._source[sheet].at(*ahead, channel * tile.fan_in)
+                _prefetch(corner, rows.source_step, steps * columns.source_step, tile.fan_in, tile)
             below = row.index[-1] + 1, share.dest_left + step * columns.dest_step
             corner = dest[row.index[:-1]].at(*below, channel * tile.fan_out)
-            _prefetch(corner, 1, columns.dests, tile.width * tile.fan_out, tile)
-            for links in self._useful_links(columns, left):
-                for part in kl.loop(0, tile.lanes, tile.part_lanes):
-                    yield step, part, columns.dests, links
+            _prefetch(corner, 1, columns.dests, tile.fan_out, tile)
+            for part in kl.loop(0, tile.lanes, tile.part_lanes):
+                yield step, part, columns
 
-    def _useful_links(self, columns: Stencil, left: kl.Value) -> Iterator[list[Link]]:
-        """A branch for each end of the row that a tile may touch."""
+    def filter_rows(
+        self, row: Row, step: kl.Value, part: kl.Value, columns: Stencil
+    ) -> Iterator[tuple[kl.Value, list[Link], Reader]]:
+        """Each one's first tap, links and pixels. Each end that a tile may touch has a branch."""
+        left = self._share.left + step * columns.source_step
         before, after = self._tile.margins if columns.dests > _RUN else (0, 0)
         end = columns.width - after
         at_start, at_end = left + before <= 0, left + end >= self._source.shape[-2]
@@ -193,7 +190,10 @@ class _Ring:
         stops = [(end, at_end), (columns.width, ~at_end)] if after else [(end, True)]
         for (start, if_start), (stop, if_stop) in itertools.product(starts, stops):
             with kl.when(if_start & if_stop):
-                yield [link for link in columns.links if start <= link.source < stop]
+                links = [link for link in columns.links if start <= link.source < stop]
+                for tap, depth_tap, index in row.filter_rows():
+                    origin = self._slot(depth_tap, index[-1]).at(step * columns.source_step, part)
+                    yield tap, links, vector_reader(origin, self._tile.part_lanes)
 
 
 @kl.kernel
@@ -208,37 +208,46 @@ def filter_staged(
     activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
-    real, lanes, share = packed.dtype, tile.lanes, Share(dest, work, tile)
+    real, share = packed.dtype, Share(dest, work, tile)
     channels = (dest if tile.columns.transposed else source).shape[-1]
     ring, dest_step = _Ring(source, real, share, tile), tile.columns.dest_step
-    totals, left = kl.local(real, ring.most_steps * dest_step, lanes), share.dest_left
-    inside = kl.maximum(left, 0), kl.minimum(left + share.steps * dest_step, dest.shape[-2])
+    # A row of results for planes waits here, to be transposed.
+    held = _has_adjacent_columns(dest) and kl.local(real, ring.most_steps * dest_step, tile.lanes)
     for vector in kl.loop(*share.vectors):
         channel = first_channel(vector, tile.width, channels)
         for flat_row in kl.loop(*share.rows):
             row = Row(flat_row, source, dest, work, tile)
             ring.advance(row, flat_row == share.rows[0], channel)
-            for step, part, dests, links in ring.tiles(row, channel, dest, exact=False):
+            out = Results(dest, upstream, activation, tile.fan_in).of(row, channel * tile.fan_out)
+            for step, part, columns in ring.tiles(row, channel, dest, exact=False):
                 weights = packed[vector].at(0, part)
                 bias = weights.load(tile.taps, 0, lanes=tile.part_lanes)
-                sums = [kl.var(bias) for _ in range(dests)]
-                for tap, depth_tap, index in row.filter_rows():
-                    pixel_at = ring.reader(depth_tap, index[-1], step, part)
+                sums = [kl.var(bias) for _ in range(columns.dests)]
+                for tap, links, pixel_at in ring.filter_rows(row, step, part, columns):
                     multiply_into(sums, links, pixel_at, vector_reader(weights.at(tap), bias.lanes))
-                _store_run(totals.at(step * dest_step, part), [total.get() for total in sums])
-            for column, count in _runs(*inside):
-                corner = column, channel * tile.fan_out
-                run = _load_run(totals.at(column - left), count, lanes, real)
-                dy = upstream and _load_run(upstream[row.index].at(*corner), count, lanes, real)
-                results = [
-                    activate(activation, collapse(total, tile.fan_in), dy[offset] if dy else None)
-                    for offset, total in enumerate(run)
-                ]
-                _store_run(dest[row.index].at(*corner), results)
+                totals = [total.get() for total in sums]
+                if held:
+                    _store_run(held.at(step * dest_step, part), totals)
+                else:
+                    corner = share.dest_left + step * dest_step, kl.divmod(part, tile.fan_in)[0]
+                    out.store(totals, *corner, doubtful=len(totals))
+            if held:
+                _store_row(held, out, share.dest_left, share.steps * dest_step)
+
+
+def _store_row(held: kl.In, out: Results, left: kl.Value, count: kl.Value) -> None:
+    lanes, real = held.shape[1], held.dtype
+    for column, run in _runs(kl.maximum(left, 0), kl.minimum(left + count, out.dest.shape[0])):
+        totals = _load_run(held.at(column - left), run, lanes, real)
+        dy = out.upstream and _load_run(out.upstream.at(column), run, lanes, real)
+        results = [out.finish(total, dy[i] if dy else None) for i, total in enumerate(totals)]
+        _store_run(out.dest.at(column), results)
 
 
 @kl.kernel
-def correlate_staged(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile) -> None:
+def correlate_staged(
+    x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: Tile, bias: bool
+) -> None:
     """Partial sums of the weight and bias gradients, one set for each chunk."""
     real, lanes, share = partials.dtype, tile.lanes, Share(dy, work, tile)
     ring = _Ring(x, real, share, tile)
@@ -252,12 +261,13 @@ def correlate_staged(x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile:
             strip = dy[row.index].at(share.dest_left, channel * tile.multiplier)
             for column, count in _runs(0, share.steps):
                 _store_run(staged_dy.at(column), _load_run(strip.at(column), count, lanes, real))
-            for step, part, dests, links in ring.tiles(row, channel, dy, exact=True):
-                here = staged_dy.at(step, part)
-                gradients = _load_run(here, dests, tile.part_lanes, real)
-                add_to(sums.at(0, part), tile.taps, sum(gradients[1:], gradients[0]))
-                for first, depth_tap, index in row.filter_rows():
-                    pixel_at = ring.reader(depth_tap, index[-1], step, part)
+            for step, part, columns in ring.tiles(row, channel, dy, exact=True):
+                gradients = _load_run(
+                    staged_dy.at(step, part), columns.steps, tile.part_lanes, real
+                )
+                if bias:
+                    add_to(sums.at(0, part), tile.taps, sum(gradients[1:], gradients[0]))
+                for first, links, pixel_at in ring.filter_rows(row, step, part, columns):
                     for tap, total in correlate(links, pixel_at, gradients):
                         add_to(sums.at(first, part), tap, total)
         share.store_sums(sums, vector, partials)

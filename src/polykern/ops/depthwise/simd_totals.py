@@ -26,8 +26,9 @@ def total_on_cpu(conv: Convolution, partials: View) -> Launch:
 def add_partial_sums(partials: kl.In, dw: kl.Out, db: kl.Out | None, per_task: kl.Value) -> None:
     _, rows, features = partials.shape
     first = kl.task_id() * per_task
-    for span in kl.spans(kl.minimum(first + per_task, features), _FEATURES_AT_ONCE, first):
-        places = [kl.divmod(span.start + lane, dw.shape[1]) for lane in range(span.lanes)]
+    for start in kl.loop(first, kl.minimum(first + per_task, features), _FEATURES_AT_ONCE):
+        span = kl.Span(start, _FEATURES_AT_ONCE, features - start)
+        places = [kl.divmod(start + lane, dw.shape[1]) for lane in range(span.lanes)]
         for row, tap in each_tap(dw.shape[2:]):
             _store_total(partials.at(0, row), span, dw.at(0, 0, *tap), places)
         if db is not None:

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
+from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.simd_filters import first_channel
 from polykern.ops.depthwise.simd_tiles import TapsInside
-from polykern.ops.depthwise.stencils import Placement, Stencil
+from polykern.ops.depthwise.stencils import Placement, Stencil, collapse
 
 
 class Tile(NamedTuple):
@@ -94,6 +95,37 @@ class Row:
         for depth_tap, sheet in self.sheets():
             for row_tap, row in self.inside[-1]:
                 yield (depth_tap * rows.taps + row_tap) * columns.taps, depth_tap, (*sheet, row)
+
+
+class Results(NamedTuple):
+    """Where totals go, and what is done to them on the way."""
+
+    dest: kl.Out
+    upstream: kl.In | None
+    activation: Activation | None
+    fan_in: int
+
+    def of(self, row: Row, channel: kl.Value) -> Results:
+        """With arrays of (columns, channels), from that channel on."""
+        upstream = self.upstream and self.upstream[row.index].at(0, channel)
+        return self._replace(dest=self.dest[row.index].at(0, channel), upstream=upstream)
+
+    def finish(self, total: kl.Value, dy: kl.Value | None) -> kl.Value:
+        return activate(self.activation, collapse(total, self.fan_in), dy)
+
+    def store(
+        self, totals: Sequence[kl.Value], left: kl.Value, channel: kl.Index, doubtful: int
+    ) -> None:
+        """Write a tile. So many columns at each of its ends may lie outside the row."""
+        dest, upstream = (
+            self.dest.at(left, channel),
+            self.upstream and self.upstream.at(left, channel),
+        )
+        for column, total in enumerate(totals):
+            certain = doubtful <= column < len(totals) - doubtful
+            inside = certain or kl.within(left + column, dest.shape[0])
+            dy = upstream and upstream.load(column, 0, lanes=total.lanes, mask=inside)
+            dest.store(column, 0, self.finish(total, dy).to(dest.dtype), mask=inside)
 
 
 class Share:
