@@ -90,6 +90,16 @@ def assemble(tmp_path):
 
 
 @pytest.fixture
+def quick_inductor():
+    """Probing the C++ compiler, and its vector headers, would take longer than the test."""
+    from torch._inductor import config
+
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    with config.patch(quick):
+        yield
+
+
+@pytest.fixture
 def exact_float32():
     import torch
 

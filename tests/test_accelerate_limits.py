@@ -232,5 +232,5 @@ def test_the_report():
         "  others.3 (Causal)",
         "Left to PyTorch: 1",
         "  not depthwise: it is dense (net.3)",
-        "Calls traced by torch.compile, torch.export or torch.jit are left to PyTorch.",
+        "Calls traced by torch.jit, or for ONNX, are left to PyTorch.",
     ]

@@ -1,10 +1,16 @@
-"""An accelerated model under PyTorch's compilers and transforms, which keep PyTorch's kernels."""
+"""An accelerated model under PyTorch's compilers and transforms, and exported to ONNX."""
+
+import copy
 
 import pytest
 import torch
-from accelerated_models import Functional, depthwise, image, mixed, taken
+from accelerated_models import CHANNELS, Functional, depthwise, image, mixed, other_forms, taken
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from polykern.torch import accelerate, report
@@ -37,6 +43,8 @@ def test_a_captured_model_is_right_on_new_input(capture, make):
     captured = CAPTURES[capture](accelerate(model), torch.zeros_like(x))
     torch.testing.assert_close(output_and_gradient(captured, x), expected, rtol=1e-4, atol=1e-4)
     assert taken(model, x) > 0
+    if capture not in ("symbolic_trace", "jit.trace", "jit.script"):
+        assert taken(captured, x) == taken(model, x)
 
 
 def test_a_graph_break_inside_a_watched_method():
@@ -55,8 +63,69 @@ def test_the_report_knows_of_a_compiled_model():
     wrapped, in_place = torch.compile(accelerate(mixed()[:3])), accelerate(mixed()[:3])
     in_place.compile()
     for found in map(report, (wrapped, in_place)):
-        assert found.taken == found.watched == ()
-        assert [entry.reason for entry in found.left] == ["it is compiled by torch.compile"] * 3
+        assert (len(found.taken), len(found.watched), found.left) == (2, 1, ())
+
+
+@pytest.mark.parametrize(("make", "calls"), [(mixed, 3), (other_forms, 5)])
+def test_one_compiled_graph_runs_our_kernels_at_any_batch_size(make, calls, device):
+    torch.compiler.reset()
+    stock, counter = make().to(device).double(), CompileCounterWithBackend("aot_eager")
+    model = accelerate(copy.deepcopy(stock))
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for batch in (3, 5):
+        x = image(batch, device=device).double().requires_grad_()
+        torch._dynamo.mark_dynamic(x, 0)
+        torch.testing.assert_close(output_and_gradient(compiled, x), output_and_gradient(stock, x))
+    assert taken(compiled, x) == calls
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_checkpoint_keeps_its_layers_but_cannot_watch_methods():
+    torch.compiler.reset()
+    model, x = accelerate(mixed()), image()
+
+    def run(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(model, x, use_reentrant=False)
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    found, expected = (output_and_gradient(function, x) for function in (compiled, run))
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.05)
+    assert taken(compiled, x) == 1
+
+
+def test_inductor_may_change_the_layout_around_our_kernels(device, exact_float32, quick_inductor):
+    torch.compiler.reset()
+    layers = nn.Conv2d(CHANNELS, 80, 1, bias=False), nn.Conv2d(80, 80, 3, groups=80)
+    stock = nn.Sequential(*layers, nn.Conv2d(80, 80, 1, bias=False)).to(device)
+    compiled, x = torch.compile(accelerate(copy.deepcopy(stock))), image(device=device)
+    found, expected = (output_and_gradient(model, x) for model in (compiled, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert found[0].stride() == expected[0].stride()
+    assert taken(compiled, x) == 1
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_gets_standard_convolutions(dynamo, tmp_path):
+    import onnx
+    import onnxruntime
+
+    stock, path, x = mixed().eval(), tmp_path / "model.onnx", image()
+    torch.onnx.export(accelerate(copy.deepcopy(stock)), (x,), path, dynamo=dynamo, verbose=False)
+    nodes = onnx.load(path).graph.node
+    assert [node.op_type for node in nodes].count("Conv") == 4
+    assert {node.domain for node in nodes} == {""}
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {session.get_inputs()[0].name: -x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), stock(-x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_fake_model_gives_shapes():
+    with FakeTensorMode():
+        model, x = accelerate(mixed()), torch.ones(2, CHANNELS, 9, 8, requires_grad=True)
+        y, (dx,) = output_and_gradient(model, x)
+    assert (y.shape, dx.shape) == ((2, 3, 9, 8), x.shape)
+    assert len(report(model).taken) == 3
 
 
 def test_a_graph_module_keeps_its_layers_accelerated():

@@ -87,6 +87,8 @@ class Operator(Definition):
         self.autocast = autocast
         self.gradient_rule: GradientRule | None = None
         self.batching_rule: Callable[[Batched], Any] | None = None
+        self.follows_layout = False
+        """Whether it is as right and as fast in any memory order that a compiler may choose."""
         self.saves: frozenset[str] | None = None
         self.zeros_for_unused = True
         self._declare = declare

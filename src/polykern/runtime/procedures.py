@@ -55,7 +55,7 @@ class Procedure(Operator):
 
     def implemented_by(self, function: _FunctionT) -> _FunctionT:
         """The function as it is on data, and as this procedure on arrays that are being traced."""
-        self.name, self._function = function.__name__, function
+        self.name = self.__name__ = function.__name__
         self._public = inspect.signature(function)
         self.stored_name = f"polykern.{self.name}"
         BUILT_IN[self.stored_name] = self
@@ -89,7 +89,7 @@ class Procedure(Operator):
         bound.apply_defaults()
         given, arrays = bound.arguments, list[Any]()
         if given.get("seed", 0) is None:  # drawn outside, so that the step itself is repeatable
-            given["seed"] = front.random_seed(like)
+            given["seed"] = front.abstract_seed(like)
 
         def set_aside(value: Any) -> Any:
             if front.owns(value):

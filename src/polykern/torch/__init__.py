@@ -4,6 +4,7 @@ from polykern.core import extras as _extras
 
 _extras.require("torch", "torch", __name__)
 
+from polykern.frontends.torch import library as _library  # noqa: F401 - exported programs need it
 from polykern.torch._classes import unpickle_module
 from polykern.torch._models import accelerate, restore
 from polykern.torch._reports import Entry, Report, report

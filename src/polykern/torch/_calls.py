@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from polykern.core.errors import DeviceError, NoKernelError
+from polykern.frontends.torch import FRONTEND, recall
 from polykern.ops.depthwise import op, transposed
-from polykern.runtime.frontend import dispatch
+from polykern.runtime import dynamo
 
 # Each of PyTorch's functions, with its number of spatial axes and whether it is transposed.
 _FORMS = {
@@ -37,13 +40,14 @@ _OUTCOMES: dict[int, Counter[str | None]] = {}
 TRACED = "it is being traced"
 NOT_DEPTHWISE = "not depthwise"
 
-_PLAIN = (torch.Tensor, nn.Parameter)
+_PLAIN = (torch.Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_GRAPH_MODES = ("torch.fx.", "torch._subclasses.", "torch._export.", "torch.export.")
 
 _C = torch._C
-_is_compiling = torch.compiler.is_compiling
+_Tensor = torch.Tensor
+_any_autocast, _autocast_dtype = _C._is_any_autocast_enabled, torch.get_autocast_dtype
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 class Settings(NamedTuple):
@@ -87,22 +91,50 @@ def convolve(
 
     A faulty call is left too, so that it raises what it would have raised.
     """
-    y = None
-    reason = _transformed() or _declined(x, weight, bias, settings) or reason
-    if reason is None:
-        try:
-            y = _run(x, weight, bias, settings)
-        except (TypeError, ValueError) as error:
-            reason = f"polykern refused it ({error})"
-        except (NoKernelError, DeviceError) as error:
-            reason = str(error)
-            message = f"polykern leaves depthwise convolutions to PyTorch: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    y = key = None
+    if reason is None and type(x) is _Tensor and not x.is_nested:
+        # Inference is often bound by the host, so a repeated call skips every check.
+        region = _any_autocast() and _autocast_dtype("cuda" if x.is_cuda else "cpu")
+        key = settings, x.shape, x.device, region
+        y = recall(key, (x, weight, bias))
+    if y is None:
+        y, reason = _attempt(x, weight, bias, settings, reason, key)
     if id(module) not in _OUTCOMES:
         _OUTCOMES.setdefault(id(module), Counter())
         weakref.finalize(module, _OUTCOMES.pop, id(module), None)
     _OUTCOMES[id(module)][reason] += 1
     return y
+
+
+def convolve_in_graph(x: Any, weight: Any, bias: Any, settings: Settings) -> Any:
+    """A convolution that torch.compile is reading. Who serves it is decided as it is traced."""
+    return dynamo.call_unread(_by_either, "__call__", (x, weight, bias, settings), {})
+
+
+def _by_either(x: Any, weight: Any, bias: Any, settings: Settings) -> Any:
+    y, _ = _attempt(x, weight, bias, settings)
+    if y is not None:
+        return y
+    named = {name: value for name, value in settings._asdict().items() if value is not None}
+    form = named.pop("rank"), "output_padding" in named
+    function = next(function for function in _FORMS if _FORMS[function] == form)
+    return function(x, weight, bias, **named)
+
+
+def _attempt(
+    x: Any, weight: Any, bias: Any, settings: Settings, reason: str | None = None, key: Any = None
+) -> tuple[torch.Tensor | None, str | None]:
+    """The result, or the reason for there being none."""
+    if reason := _transformed() or _declined(x, weight, bias, settings) or reason:
+        return None, reason
+    try:
+        return _run(x, weight, bias, settings, key), None
+    except (TypeError, ValueError) as error:
+        return None, f"polykern refused it ({error})"
+    except (NoKernelError, DeviceError) as error:
+        message = f"polykern leaves depthwise convolutions to PyTorch: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None, str(error)
 
 
 def outcomes(module: nn.Module) -> Counter[str | None]:
@@ -111,18 +143,17 @@ def outcomes(module: nn.Module) -> Counter[str | None]:
 
 
 def _transformed() -> str | None:
-    """Whether PyTorch is recording or transforming operations, and so must see this one."""
+    """Whether something is at work that is better served by PyTorch's own operator."""
     if _C._is_tracing():
         return TRACED
     if _C._are_functorch_transforms_active():
         return "it runs under a torch.func transform"
     if forward_ad._current_level >= 0:
         return "it runs under forward-mode differentiation"
-    if _C._len_torch_dispatch_stack() or _C._len_torch_function_stack():
-        function_modes = torch.overrides._get_current_function_mode_stack()
-        for mode in (*_get_current_dispatch_mode_stack(), *function_modes):
-            if type(mode).__module__.startswith(_GRAPH_MODES):
-                return TRACED
+    if _C._len_torch_dispatch_stack():
+        if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+            return "it is being exported to ONNX"
+        for mode in _get_current_dispatch_mode_stack():
             if type(mode).__module__ == "torch.utils.flop_counter":
                 return "its operations are being counted"
     return None
@@ -152,18 +183,18 @@ def _declined(x: Any, weight: Any, bias: Any, settings: Settings) -> str | None:
     return None if same else f"PyTorch has no padding {padding!r} at this stride"
 
 
-def _run(x: Any, weight: Any, bias: Any, settings: Settings) -> Any:
+def _run(x: Any, weight: Any, bias: Any, settings: Settings, key: Any) -> Any:
     rank, stride, padding, dilation, _, output_padding = settings
     unbatched = x.dim() == rank + 1
     if unbatched:
         x = x.unsqueeze(0)
     geometry = stride, padding, dilation, "channels_first"
+    layer, options = op.forward, dict[str, Any](geometry=geometry)
     if output_padding is not None:
-        y = transposed.forward(x, weight, bias, geometry=(*geometry, output_padding))
+        layer, options = transposed.forward, {"geometry": (*geometry, output_padding)}
     elif x.stride(0) < x.stride(1):  # as Mamba's has, where keeping the order would cost a copy
-        y = op.forward(x, weight, bias, geometry=geometry, contiguous=True)
-    else:
-        y = dispatch(op.forward, (x, weight, bias), {"geometry": geometry})
+        options["contiguous"] = True
+    y = FRONTEND.call(layer, (x, weight, bias), options)
     if not (y.numel() and x.numel()) and 0 in (*x.shape[1:], *y.shape[1:]):
         raise ValueError("an image is empty, or smaller than the filter")
     # polykern keeps any order of axes. PyTorch gives one of two, and callers' views rely on it.
@@ -173,6 +204,8 @@ def _run(x: Any, weight: Any, bias: Any, settings: Settings) -> Any:
         and (_counts_as_channels_last(x) or _counts_as_channels_last(weight))
     ):
         y = y.contiguous()
+    elif key is not None and not unbatched:
+        FRONTEND.remember(key, layer, (x, weight, bias), options)
     return y.squeeze(0) if unbatched else y
 
 
@@ -194,7 +227,11 @@ class _Watch(TorchFunctionMode):
         self.module = module
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if type(func) is BuiltinFunctionType and func in _FORMS and not _is_compiling():
+        if _is_compiling():
+            for function, form in _FORMS.items():
+                if func is function:
+                    return convolve_in_graph(*_bound(*form, args, kwargs or {}))
+        elif type(func) is BuiltinFunctionType and func in _FORMS:
             reason = _checkpointed(sys._getframe())
             y = convolve(self.module, *_bound(*_FORMS[func], args, kwargs or {}), reason)
             if y is not None:
@@ -241,7 +278,14 @@ def run_watched(
     module: nn.Module, method: Callable[..., Any], arguments: Any, options: dict[str, Any]
 ) -> Any:
     """Call the method with its depthwise convolutions sent to polykern. Modes are per thread."""
-    outer = torch.overrides._get_current_function_mode()
+    outer = None
+    if _is_compiling():
+        from polykern.frontends.torch.dynamo import is_in_subgraph  # importing dynamo takes seconds
+
+        if is_in_subgraph():
+            return method(module, *arguments, **options)
+    else:
+        outer = torch.overrides._get_current_function_mode()
     if type(outer) is not _Watch:
         with _Watch(module):
             return method(module, *arguments, **options)

@@ -131,23 +131,22 @@ def _subclass(base: type, methods: tuple[str, ...]) -> type:
 def _replacement(original: FunctionType, rank: int) -> FunctionType:
     """`rank` is the number of spatial axes of a stock `_conv_forward`, and otherwise 0."""
     # The replacement runs with the original's globals, so it can use only these local names.
-    is_compiling, function_modes = torch.compiler.is_compiling, torch._C._len_torch_function_stack
+    is_compiling, convolve_in_graph = torch.compiler.is_dynamo_compiling, _calls.convolve_in_graph
+    function_modes = torch._C._len_torch_function_stack
     convolve, run_watched, settings_of = _calls.convolve, _calls.run_watched, _calls.Settings
 
     def watched(self: nn.Module, /, *arguments: Any, **options: Any) -> Any:
-        if is_compiling():
-            return original(self, *arguments, **options)
         return run_watched(self, original, arguments, options)
 
     def conv_forward(
         self: nn.Conv1d | nn.Conv2d | nn.Conv3d, input: Any, weight: Any, bias: Any
     ) -> Any:
         """What PyTorch's own does is known, so its usual case needs no watching."""
-        if is_compiling():
-            return original(self, input, weight, bias)
-        if self.padding_mode != "zeros" or function_modes():
+        if self.padding_mode != "zeros" or (not is_compiling() and function_modes()):
             return run_watched(self, original, (input, weight, bias), {})
         settings = settings_of(rank, self.stride, self.padding, self.dilation, self.groups)
+        if is_compiling():
+            return convolve_in_graph(input, weight, bias, settings)
         y = convolve(self, input, weight, bias, settings)
         return original(self, input, weight, bias) if y is None else y
 

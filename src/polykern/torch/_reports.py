@@ -18,7 +18,6 @@ _OPERATORS_BENEATH = [
     torch.ops.aten.convolution,
     *(getattr(torch.ops.aten, function.__name__) for function in _calls.CONVOLUTIONS),
 ]
-_COMPILED = "it is compiled by torch.compile"
 _NOT_ACCELERATED = "accelerate has not been called on it"
 _MOST_NAMES = 3
 
@@ -57,9 +56,7 @@ class Report:
             if reason.startswith(_calls.NOT_DEPTHWISE) and len(names) > _MOST_NAMES:
                 names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES} more"]
             lines.append(f"  {reason} ({', '.join(names)})")
-        lines.append(
-            "Calls traced by torch.compile, torch.export or torch.jit are left to PyTorch."
-        )
+        lines.append("Calls traced by torch.jit, or for ONNX, are left to PyTorch.")
         return "\n".join(lines)
 
 
@@ -77,15 +74,10 @@ def report(model: nn.Module) -> Report:
     taken: list[Entry] = []
     left: list[Entry] = []
     watched: list[Entry] = []
-    modules = modules_of("report", model)
-    compiled = {id(m) for top in modules.values() if _is_compiled(top) for m in top.modules()}
-    for name, module in modules.items():
+    for name, module in modules_of("report", model).items():
         kind = getattr(module, "original_name", None) or type(module).__name__
         outcomes = list(_calls.outcomes(module).items())
         outcomes = outcomes or [(reason, 0) for reason in _expected(module)]
-        if id(module) in compiled and _classes.overridden(module):
-            outcomes = [(reason, calls) for reason, calls in outcomes if reason or calls]
-            outcomes.append((_COMPILED, 0))
         if not isinstance(module, _ConvNd):
             if not outcomes and _classes.overridden(module):
                 watched.append(Entry(name, kind))
@@ -94,11 +86,6 @@ def report(model: nn.Module) -> Report:
         for reason, calls in outcomes:
             (taken if reason is None else left).append(Entry(name, kind, reason, calls))
     return Report(tuple(taken), tuple(left), tuple(watched))
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    """Whether `module.compile()` was called, or this is what `torch.compile(module)` returned."""
-    return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
 
 
 def _expected(module: nn.Module) -> Iterator[str | None]:

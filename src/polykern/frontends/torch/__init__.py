@@ -5,6 +5,8 @@ A call that PyTorch traces or transforms goes to `transforms.call`.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -30,31 +32,29 @@ class TorchFrontend(TensorFrontend):
         if op.autocast is not None and _any_autocast():
             options = self.with_autocast(op, arguments, options)
         parts = key_parts(op, options)
-        # A shortcut's guard notices every other way of being traced.
-        unwatched = not (hooks.active or _dispatch_modes() or forward_ad._current_level >= 0)
         try:
-            key: Any = (len(arguments), arguments[0].shape, *parts) if unwatched else None
-            known = PREPARED.get(key, ())
-        except (AttributeError, RuntimeError, TypeError):  # no shape, or a list among the options
-            key, known = None, ()
+            key: Any = (len(arguments), arguments[0].shape, *parts)
+        except (AttributeError, RuntimeError):  # a number, or a nested tensor
+            key = None
+        results = recall(key, arguments)
+        if results is not None:
+            return results
+        if tracing.is_traced(arguments):
+            return self.call_abstract(op, arguments, options)
+        prepared, values, launched = self.look_up(op, arguments, options, parts)
+        _remember(key, arguments, (op, options, prepared))
+        if _is_grad_enabled() and any([getattr(a, "requires_grad", False) for a in arguments]):
+            return _record(((op, options, prepared), launched, values), *arguments)
+        return prepared.launch(launched, values)
 
-        for addresses, launch, requires_grad, prepared in known:  # noqa: B007
-            values = addresses(arguments)
-            if values is not None:
-                launched: Any = arguments
-                break
-        else:
-            if tracing.is_traced(arguments):
-                return self.call_abstract(op, arguments, options)
-            prepared, values, launched = self.look_up(op, arguments, options, parts)
-            launch = prepared.launch
-            requires_grad = any([isinstance(a, _Tensor) and a.requires_grad for a in arguments])
-            if key is not None:
-                shortcuts.add(key, arguments, prepared)
-
-        if requires_grad and _is_grad_enabled():
-            return _record((op, options, prepared, launched, values), *arguments)
-        return launch(launched, values)
+    def remember(
+        self, key: Hashable, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        """Let `recall` repeat a call that has just been made. `key` must tell the autocast dtype."""
+        if not hooks.active and not tracing.is_traced(arguments):
+            options = self.with_autocast(op, arguments, options)
+            prepared = self.look_up(op, arguments, options, key_parts(op, options))[0]
+            _remember(key, arguments, (op, options, prepared))
 
     def with_autocast(
         self, op: Operator, arguments: Any, options: dict[str, Any]
@@ -80,12 +80,35 @@ class TorchFrontend(TensorFrontend):
         return transforms.call(op, arguments, options)
 
 
+def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
+    """The results of a call like one that was remembered under this key, or else None."""
+    if hooks.active or _dispatch_modes() or forward_ad._current_level >= 0:
+        return None  # a shortcut's guard notices every other way of being watched
+    try:
+        known = PREPARED.get(key, ())
+    except TypeError:  # a list among the options, or a symbolic size
+        return None
+    for addresses, launch, requires_grad, call in known:
+        values = addresses(arguments)
+        if values is not None:
+            if requires_grad and _is_grad_enabled():
+                return _record((call, arguments, values), *arguments)
+            return launch(arguments, values)
+    return None
+
+
+def _remember(key: Hashable, arguments: tuple[Any, ...], call: Any) -> None:
+    if key is not None and not hooks.active and not _dispatch_modes():
+        with contextlib.suppress(TypeError):  # as in `recall`
+            shortcuts.add(key, arguments, call)
+
+
 class _Recorded(torch.autograd.Function):
     """A call in the autograd graph. With `setup_context` it would cost 10 us more."""
 
     @staticmethod
     def forward(ctx: Any, request: tuple[Any, ...], *arguments: Any) -> Any:
-        op, options, prepared, launched, values = request
+        (op, options, prepared), launched, values = request
         results = prepared.launch(launched, values)
         if prepared.written:
             ctx.mark_dirty(*[arguments[position] for position in prepared.written])

@@ -56,6 +56,14 @@ def _token(value: Any) -> str:
     return stored.token(value)
 
 
+@torch.compiler.assume_constant_result
+def is_in_subgraph() -> bool:
+    """Whether dynamo is inside a checkpoint or the like, where it refuses to enter a mode."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
 @torch.compiler.allow_in_graph
 def _node(owner: Any, method: str, names: tuple[str, ...], packed: Any) -> Any:
     return _call_packed(owner, method, names, packed)

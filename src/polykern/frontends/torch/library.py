@@ -1,4 +1,4 @@
-"""The two PyTorch operators that stand for all of ours in a graph.
+"""The PyTorch operators that stand for all of ours in a graph.
 
 They are functional: an argument that a call writes is copied first, and returned. Their names and
 schemas are part of the stored format.
@@ -16,7 +16,6 @@ from polykern.frontends.torch import FRONTEND, stored, tracing, transforms
 from polykern.frontends.torch.requests import Request, as_list, run_on_data
 
 _SCHEMA = "(str name, Tensor[] tensors, SymInt[] sizes, str call, int version) -> Tensor[]"
-_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
 
 _library = torch.library.Library("polykern", "DEF")
 
@@ -64,16 +63,18 @@ def _transformed(*node: Any) -> list[torch.Tensor]:
     return transforms.apply(*_request(*node))
 
 
-def _define(name: str, *tags: torch.Tag) -> Any:
-    _library.define(name + _SCHEMA, tags=(*_TAGS, *tags))
+def _define(name: str, *tags: torch.Tag) -> None:
+    _library.define(name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, *tags))
     own = getattr(torch.ops.polykern, name).default
     _library.impl(name, _on_data, "CompositeExplicitAutograd")
     _library.impl(name, functools.partial(_above_autograd, own), "Autograd")
     _library.impl(name, _transformed, "FuncTorchDynamicLayerFrontMode")
     _library.impl(name, _transformed, "Batched")
     torch.library.register_fake(own, _on_shapes, lib=_library)
-    return own
 
 
-_define("call")
-_define("call_and_wait", torch.Tag.cudagraph_unsafe)  # the host reads from the device, or feeds it
+_define("call", torch.Tag.needs_exact_strides)
+# The host reads from the device, or feeds it.
+_define("call_and_wait", torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
+# Inductor may put a whole network in channels-last order. It then asks for the results' strides.
+_define("call_in_any_layout", torch.Tag.flexible_layout)

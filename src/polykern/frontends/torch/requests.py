@@ -51,8 +51,11 @@ class Request:
         node = stored.Writer(portable=portable).node_arguments(
             self.op, arguments, self.options, written=[*self.written.values()], results=digest
         )
-        waits = isinstance(self.op, Procedure) and self.call.waits
-        target = torch.ops.polykern.call_and_wait if waits else torch.ops.polykern.call
+        target = torch.ops.polykern.call
+        if isinstance(self.op, Procedure) and self.call.waits:
+            target = torch.ops.polykern.call_and_wait
+        elif self.op.follows_layout and not portable:
+            target = torch.ops.polykern.call_in_any_layout
         results: list[torch.Tensor] = target.default(*node)
         return results
 

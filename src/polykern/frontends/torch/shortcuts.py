@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import increment_version
 
 from polykern.core.views import ALIGNMENT
 from polykern.frontends.torch.launches import Launcher
 from polykern.runtime.frontend import PREPARED, Prepared
+from polykern.runtime.operators import Operator
 
 _MOST_FOR_ONE_KEY = 8
 _PLAIN = (type(None), bool, int, float)
@@ -29,18 +31,21 @@ class Shortcut(NamedTuple):
     """Gives None unless the arguments are like those that the shortcut was made for."""
     launch: Launcher
     requires_grad: bool
-    prepared: Prepared
+    call: tuple[Operator, dict[str, Any], Prepared]
 
 
-def add(key: Any, arguments: Sequence[Any], prepared: Prepared) -> None:
+def add(
+    key: Any, arguments: Sequence[Any], call: tuple[Operator, dict[str, Any], Prepared]
+) -> None:
     """Remember a call of aligned tensors, read as they are, Python numbers and None."""
-    others = PREPARED.get(key, ())
-    if _Guards is None or prepared.written or len(others) >= _MOST_FOR_ONE_KEY:
+    others, prepared = PREPARED.get(key, ()), call[2]
+    if _Guards is None or len(others) >= _MOST_FOR_ONE_KEY:
         return
     plain = [(at, type(a)) for at, a in enumerate(arguments) if type(a) in _PLAIN]
     present = [at for at, argument in enumerate(arguments) if type(argument) not in _PLAIN]
     if not all(_is_plain_tensor(arguments[position]) for position in present):
         return
+    written = [at for at in prepared.written if not arguments[at].is_inference()]
     tensors_of = operator.itemgetter(*present if len(present) > 1 else [slice(1)])
     fits = _Guards(*tensors_of(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
@@ -56,10 +61,12 @@ def add(key: Any, arguments: Sequence[Any], prepared: Prepared) -> None:
             if type(value) is not kind or (kind is int and value.bit_length() > 63):
                 return None
             found.insert(position, value)
+        if written:
+            increment_version([arguments[position] for position in written])
         return found
 
     requires_grad = any(tensor.requires_grad for tensor in tensors_of(arguments))
-    PREPARED[key] = (*others, Shortcut(addresses, prepared.launch, requires_grad, prepared))
+    PREPARED[key] = (*others, Shortcut(addresses, prepared.launch, requires_grad, call))
 
 
 def _is_plain_tensor(tensor: Any) -> bool:

@@ -179,8 +179,8 @@ def _referred(name: str, kind: str, text: str) -> Any:
     if text not in LIVE:
         if kind == "live":
             raise ValueError(
-                f"{name}: this program refers to {text.partition('#')[0]}, an object of the process "
-                "that traced it; define it in a module, and use torch.export"
+                f"{name}: this program refers to {text.partition('#')[0]}, an object of the "
+                "process that traced it; define it in a module, and use torch.export"
             )
         is_named = kind == "import"
         LIVE[text] = (

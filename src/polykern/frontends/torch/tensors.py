@@ -12,7 +12,7 @@ import torch
 
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
 from polykern.core.views import ALIGNMENT, View
-from polykern.frontends.torch import sizes, tracing
+from polykern.frontends.torch import sizes, tracing, uploads
 from polykern.frontends.torch.launches import launcher
 from polykern.frontends.torch.mailboxes import Mailbox
 from polykern.runtime import hooks
@@ -90,6 +90,8 @@ class TensorFrontend(Frontend):
 
     def finish(self, prepared: Prepared) -> None:
         prepared.launch = launcher(prepared)
+        if prepared.tables and prepared.gpu is not None:
+            prepared.launch = uploads.keeping_tables(prepared, prepared.launch)
 
     def owns(self, argument: object) -> bool:
         return isinstance(argument, _Tensor)
@@ -134,7 +136,9 @@ class TensorFrontend(Frontend):
             on_host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
             on_host = torch.from_numpy(array)
-        return on_host.to(like.device, non_blocking=not wait)
+        if like.is_cuda and not tracing.is_traced((like,)):
+            return uploads.upload(on_host, like.device, wait=wait)
+        return on_host.to(like.device)
 
     def to_host(self, array: torch.Tensor) -> np.ndarray[Any, Any]:
         if array.dtype is torch.bfloat16:
@@ -152,17 +156,23 @@ class TensorFrontend(Frontend):
             return None if capturing else torch.cuda.current_stream().cuda_stream
 
     def random_seed(self, like: torch.Tensor) -> torch.Tensor | int:
-        if tracing.in_transform():  # which can give each example of a vmap its own
-            return torch.randint((1 << 63) - 1, (1,), device=like.device)
-        is_real = not tracing.is_traced([like])
-        if like.is_cuda and is_real and not torch.cuda.is_current_stream_capturing():
+        if like.is_cuda and not uploads.is_capturing():
             # Stepping the GPU's generator on the host saves a launch.
             generator = torch.cuda.default_generators[like.get_device()]
             with _stepping:
                 offset = generator.get_offset() + 4
                 generator.set_offset(offset)
             return int(generator.initial_seed() + offset * _GOLDEN_RATIO) % (1 << 63)
-        return torch.empty(1, dtype=torch.int64, device=like.device).random_()
+        return _drawn_on_device(like)
+
+    def abstract_seed(self, like: torch.Tensor) -> torch.Tensor:
+        if tracing.in_transform():  # vmap can give each example its own only in this way
+            return torch.randint((1 << 63) - 1, (1,), device=like.device)
+        return _drawn_on_device(like)
+
+
+def _drawn_on_device(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(1, dtype=torch.int64, device=like.device).random_()
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_Tensor = torch.Tensor
 _TRACING_MODES = [getattr(_C._TorchDispatchModeKey, key) for key in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 dispatch_modes = _C._len_torch_dispatch_stack
@@ -38,10 +38,7 @@ def is_recording() -> bool:
 
 
 def has_no_data(tensor: torch.Tensor) -> bool:
-    if type(tensor) in _PLAIN:
-        return tensor.is_meta
-    fake = sys.modules.get("torch._subclasses.fake_tensor")
-    return tensor.is_meta or (fake is not None and isinstance(tensor, fake.FakeTensor))
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -50,14 +47,16 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 def is_traced(arguments: Any) -> bool:
     """Whether a call with these arguments cannot simply be launched."""
-    if in_transform() or is_recording():
+    if in_transform() or _in_jit_trace():
+        return True
+    if (dispatch_modes() or _any_function_mode()) and is_recording():
         return True
     for tensor in arguments:
-        if isinstance(tensor, torch.Tensor) and (
-            has_no_data(tensor)
+        if isinstance(tensor, _Tensor) and (
+            (tensor.is_meta if type(tensor) is _Tensor else has_no_data(tensor))
             or is_old_batched(tensor)
             or _is_wrapped(tensor)
-            or has_tangent(tensor)
+            or (forward_ad._current_level >= 0 and has_tangent(tensor))
         ):
             return True
     return False

@@ -161,7 +161,7 @@ def _mapped(request: Request, arguments: Sequence[Any], axes: Sequence[Any]) -> 
 
 
 def _for_batched_gradients(request: Request, arguments: Sequence[Any]) -> list[torch.Tensor]:
-    """`is_grads_batched` and `vectorize` use an older vmap, which shows its levels only this way."""
+    """`is_grads_batched` and `vectorize` use an older vmap, whose levels must be probed."""
     for level in range(1, _OLD_VMAP_LEVELS):
         opened = [
             torch._remove_batch_dim(each, level, 0, 0)

@@ -1,5 +1,12 @@
 """Depthwise convolution. Importing a module of kernels registers its planners, in that order."""
 
-from polykern.ops.depthwise import general, simd_channels, simd_planes, simt_plans, step_kernels
+from polykern.ops.depthwise import (
+    batching,
+    general,
+    simd_channels,
+    simd_planes,
+    simt_plans,
+    step_kernels,
+)
 
-__all__ = ["general", "simd_channels", "simd_planes", "simt_plans", "step_kernels"]
+__all__ = ["batching", "general", "simd_channels", "simd_planes", "simt_plans", "step_kernels"]

@@ -47,3 +47,4 @@ def _folded(arguments: str, results: str, batched: Batched) -> Any:
 
 for _operator, _roles in _ROLES.items():
     _operator.batching(functools.partial(_folded, *_roles))
+    _operator.follows_layout = True

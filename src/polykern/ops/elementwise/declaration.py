@@ -103,7 +103,7 @@ class Declaration:
         self,
         operands: Sequence[Operand],
         unsigned: tuple[int, ...] = (),
-        overlap: tuple[Any, ...] | None = None,
+        overlap: tuple[Any, Any] | None = None,
     ) -> Application:
         """`unsigned` has the positions of Python integers that only uint64 holds."""
         inputs, extras = list(operands[: self._pattern.inputs]), operands[self._pattern.inputs :]

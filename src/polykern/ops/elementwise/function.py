@@ -171,9 +171,8 @@ class Elementwise(Definition):
                 f"{name}: out= cannot be differentiated, but a tensor requires grad; leave it out, "
                 "or call under torch.no_grad()"
             )
-        if front.is_abstract(outs[0]):  # the program will write to a copy, which overlaps nothing
-            return ()
-        return find_overlap(name, front, everything, len(operands))
+        # A plain tuple, since exported programs hold it.
+        return tuple(find_overlap(name, front, everything, len(operands)))
 
 
 def _is_array(value: Any) -> bool:

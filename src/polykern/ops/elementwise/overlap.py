@@ -41,6 +41,8 @@ def repeats_elements(view: View) -> bool:
 
 def find_overlap(caller: str, front: Frontend, arguments: Sequence[Any], inputs: int) -> Overlap:
     """The arguments after the first `inputs` are the outputs."""
+    if front.is_abstract(arguments[-1]):  # the program will write to a copy
+        return Overlap()
     try:
         places = [
             (at, front.address(array), _footprint(array))

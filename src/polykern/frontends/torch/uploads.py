@@ -1,0 +1,57 @@
+"""Copying constants to a GPU, and keeping them for as long as a stream or a graph may read them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from polykern.backends.cuda import driver
+from polykern.frontends.torch.launches import Launcher, current_stream
+from polykern.runtime.frontend import Prepared
+
+is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+
+_CAPTURED: dict[int, torch.Tensor] = {}
+"""Graphs hold these by address, and nothing tells when a graph has gone."""
+
+
+def upload(on_host: torch.Tensor, device: torch.device, *, wait: bool) -> torch.Tensor:
+    if is_capturing():  # a captured copy would read the host's memory again at each replay
+        copy = _upload_aside(on_host, device)
+        _CAPTURED[id(copy)] = copy
+        return copy
+    if wait and "torch._inductor.cudagraph_trees" in sys.modules:
+        # Its warm-up gives this thread a pool in which nothing may outlive the call.
+        return _upload_aside(on_host, device)
+    return on_host.to(device, non_blocking=not wait)
+
+
+def _upload_aside(on_host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def copy() -> torch.Tensor:
+        torch.cuda.set_device(device)
+        relaxed = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        driver.checked("cuThreadExchangeStreamCaptureMode", relaxed)
+        return on_host.to(device)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(copy).result()
+
+
+def keeping_tables(prepared: Prepared, launch: Launcher) -> Launcher:
+    """Prepared calls are forgotten when there are too many, and their tables with them."""
+    gpu, tables, streams = prepared.gpu, prepared.tables, set[int]()
+
+    def launch_and_keep(arguments: Sequence[Any], values: list[Any]) -> Any:
+        if is_capturing():
+            _CAPTURED.update({id(table): table for table in tables})
+        elif (stream := current_stream(gpu)) not in streams:
+            streams.add(stream)
+            for table in tables:
+                table.record_stream(torch.cuda.current_stream(gpu))
+        return launch(arguments, values)
+
+    return launch_and_keep
