@@ -79,10 +79,11 @@ def _parts(conv: Convolution, target: Target) -> int:
 
 
 def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Tile:
-    parts = _parts(conv, target) if conv.axes[-1].out > 2 * _PIXELS else 1
+    across = conv.axes[-1]
+    parts = _parts(conv, target) if across.stride == 1 and across.out > 2 * _PIXELS else 1
     largest = 4 if parts > 1 and target.registers < 32 else _PIXELS
     tile = _tile(conv, target, transposed, (largest, 2, 1), parts)
-    return tile._replace(margins=simd_direct.margins(conv.axes[-1], transposed))
+    return tile._replace(margins=simd_direct.margins(across, transposed))
 
 
 def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: bool) -> Tile:
@@ -101,7 +102,7 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
 def _gains_from_staging(conv: Convolution, transposed: bool) -> bool:
     (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(transposed)
     if has_adjacent_channels(source):
-        uses = down.taps * across.taps // (down.stride * across.stride)
+        uses = down.taps * across.taps * conv.multiplier // (down.stride * across.stride)
         return (uses >= 20 and across.out >= 4) or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
     widest = 128 if down.size == 1 else 28 if across.taps >= 5 else 20

@@ -76,7 +76,10 @@ def _tiles(
             columns = tile.columns._replace(steps=steps)
             left = share.left + step * columns.source_step
             dest_left = share.dest_left + step * columns.dest_step
-            next_source = row.inside[-1].end + (down - 1), left + along * columns.source_step
+            next_source = (
+                row.inside[-1].end + (down - 1),
+                share.first_inside + (step + along) * columns.source_step,
+            )
             next_dest = dest[row.index[:-1]].at(
                 row.index[-1] + down, dest_left + along * columns.dest_step
             )

@@ -118,16 +118,23 @@ def _runs(start: kl.Index, stop: kl.Value) -> Iterator[tuple[kl.Value, int]]:
             yield column, 1
 
 
-def _prefetch(corner: kl.Array, rows: int, pixels: int, fan: int, tile: Tile) -> None:
-    """A later row's pixels. In a line or a small plane, what comes later is the next vector."""
-    is_planar, lanes = _has_adjacent_columns(corner), tile.width * fan
-    if is_planar or tile.is_flat:
-        corner = corner.at(0 if is_planar else -1, 0, lanes)
-    for row in range(rows):
-        runs = corner[row].permute(1, 0) if is_planar else corner[row]
-        count, length = (lanes, pixels) if is_planar else (pixels, lanes)
-        for run in range(count):
-            prefetch_run(runs[run], length)
+def _prefetch(
+    array: kl.Array, corner: Sequence[kl.Value], rows: int, pixels: int, fan: int, tile: Tile
+) -> None:
+    """Pixels of a later row, from (image, ..., row, column, channel of x) on.
+
+    In a line or a small plane, what comes later is the next vector.
+    """
+    (image, *place, channel), lanes = corner, tile.width * fan
+    start = array.at(image, *[0] * len(place), channel * fan)
+    if _has_adjacent_columns(array):  # in address order, if the planes are dense
+        share = start.at(0, *(at * lanes for at in place[:-1]), place[-1] * (rows * lanes), lanes)
+        prefetch_run(share.permute(*range(len(place)), -1, -2), rows * pixels * lanes)
+        return
+    sheet = start.at(0, *place)[(0,) * (len(place) - 1)]
+    sheet = sheet.at(-1, 0, lanes) if tile.is_flat else sheet
+    for row, column in itertools.product(range(rows), range(pixels)):
+        prefetch_run(sheet[row, column], lanes)
 
 
 class _Ring:
@@ -157,7 +164,9 @@ class _Ring:
             for new in kl.loop(start, kl.minimum(end, source.shape[-3])):
                 pixels = source[sheet][new].at(0, channel * tile.fan_in)
                 slot = self._slot(depth_tap, new).at(-left)
-                for column, count in _runs(kl.maximum(left, 0), kl.minimum(right, pixels.shape[0])):
+                for column, count in _runs(
+                    self._share.first_inside, kl.minimum(right, pixels.shape[0])
+                ):
                     run = _load_run(pixels.at(column), count, tile.width * tile.fan_in, slot.dtype)
                     _store_run(slot.at(column), [spread(pixel, tile.fan_out) for pixel in run])
 
@@ -168,13 +177,12 @@ class _Ring:
         tile, share, rows = self._tile, self._share, self._tile.outer[-1]
         for step, steps in sweep(share.steps, tile.sizes, exact):
             columns = tile.columns._replace(steps=steps)
-            ahead = row.inside[-1].end, share.left + step * columns.source_step
+            ahead = row.inside[-1].end, share.first_inside + step * columns.source_step, channel
             for _, sheet in row.sheets():
-                corner = self._source[sheet].at(*ahead, channel * tile.fan_in)
-                _prefetch(corner, rows.source_step, steps * columns.source_step, tile.fan_in, tile)
-            below = row.index[-1] + 1, share.dest_left + step * columns.dest_step
-            corner = dest[row.index[:-1]].at(*below, channel * tile.fan_out)
-            _prefetch(corner, 1, columns.dests, tile.fan_out, tile)
+                shape = rows.source_step, steps * columns.source_step
+                _prefetch(self._source, (*sheet, *ahead), *shape, tile.fan_in, tile)
+            below = row.index[-1] + 1, share.dest_left + step * columns.dest_step, channel
+            _prefetch(dest, (*row.index[:-1], *below), 1, columns.dests, tile.fan_out, tile)
             for part in kl.loop(0, tile.lanes, tile.part_lanes):
                 yield step, part, columns
 

@@ -139,6 +139,7 @@ class Share:
         first, stop = _part(strip, work.steps_per_strip, work.columns.steps)
         self.steps = stop - first
         self.left = first * tile.columns.source_step + work.columns.source_start
+        self.first_inside = kl.maximum(self.left, 0)
         self.dest_left = first * tile.columns.dest_step + work.columns.dest_start
         self.vectors: Sequence[kl.Value] = [
             kl.divmod(edge * work.vectors, work.blocks)[0] for edge in (block, block + 1)

@@ -1,0 +1,198 @@
+"""The three CPU schedules: when each is chosen, and the edges of its tiles and tasks."""
+
+import numpy as np
+import pytest
+from conftest import get_engine
+from test_depthwise_results import check_layer, laid_out, make_layer
+
+import polykern as pk
+from polykern.core.dtypes import bf16, f32, f64
+from polykern.core.targets import CPU_TARGETS
+from polykern.ops.depthwise import op, reference
+
+CPU = get_engine("cpu")
+
+
+def schedules(choices):
+    """The names of the main kernels, less their verbs."""
+    names = [launch.kernel.kernel.name for choice in choices for launch in choice.plan.launches]
+    return {name.split("_", 1)[1] for name in names if name.startswith(("filter_", "correlate_"))}
+
+
+def choose(level, shape, kernel, layout, multiplier=1, stride=1, dilation=1):
+    """Each pass's choice, from metadata alone."""
+    options = {"geometry": (stride, "same", dilation, "channels_first")}
+    order = (0, *range(2, len(shape)), 1) if layout == "channels" else None
+    x = pk.View.dense("x", bf16, shape, order)
+    weight = pk.View.dense("weight", bf16, (shape[1] * multiplier, 1, *kernel))
+    forward = op.forward.declare(x, weight, **options)
+    dy = pk.View.dense("dy", bf16, forward.outputs.shape, order)
+    calls = {
+        op.forward: forward,
+        op.grad_input: op.grad_input.declare(dy, weight, x, **options),
+        op.grad_weight: op.grad_weight.declare(x, dy, weight, **options),
+    }
+    return [operator.choose(call, CPU_TARGETS[level]) for operator, call in calls.items()]
+
+
+# The shape of x, the filter, other options, and the schedules for planes and for adjacent channels.
+CHOICES = {
+    "3x3": ((8, 144, 56, 56), (3, 3), {}, "planes", "in_place"),
+    "7x7": ((8, 96, 56, 56), (7, 7), {}, "planes", "staged"),
+    "31x31": ((8, 32, 56, 56), (31, 31), {}, "planes", "staged"),
+    "small map": ((8, 960, 7, 7), (3, 3), {}, "staged", "in_place"),
+    "small map, few channels": ((8, 3, 7, 7), (3, 3), {}, "planes", "in_place"),
+    "5x5, stride 2": ((8, 144, 112, 112), (5, 5), {"stride": 2}, "planes", "in_place"),
+    "dilation 12": ((2, 512, 33, 33), (3, 3), {"dilation": 12}, "planes", "in_place"),
+    "multiplier 2": ((8, 64, 56, 56), (7, 7), {"stride": 2, "multiplier": 2}, "staged", "staged"),
+    "short 1-D filter": ((1, 2048, 2048), (4,), {}, "planes", "in_place"),
+    "long 1-D filter": ((8, 512, 1000), (31,), {}, "planes", "staged"),
+    "very long 1-D filter": ((8, 64, 1000), (127,), {}, "planes", "planes"),
+    "short line": ((8, 512, 50), (4,), {}, "staged", "in_place"),
+    "line as a column": ((8, 256, 900, 1), (5, 1), {}, "planes", "in_place"),
+    "3x3x3": ((2, 32, 32, 32, 32), (3, 3, 3), {}, "planes", "in_place"),
+    "7x7x7": ((2, 64, 16, 16, 16), (7, 7, 7), {}, "staged", "staged"),
+    "5x1x1": ((2, 24, 16, 14, 14), (5, 1, 1), {}, "planes", "in_place"),
+}
+
+
+@pytest.mark.parametrize("level", CPU_TARGETS)
+@pytest.mark.parametrize("name", CHOICES)
+def test_each_form_gets_its_schedule(name, level):
+    shape, kernel, options, *expected = CHOICES[name]
+    for layout, schedule in zip(("planes", "channels"), expected, strict=True):
+        choices = choose(level, shape, kernel, layout, **options)
+        assert [schedules([choice]) for choice in choices] == [{schedule}] * 3
+
+
+@pytest.mark.parametrize("layout", ["planes", "channels"])
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((1, 2048, 1 << 20), (31,)), ((1, 2048, 1 << 20), (4,)), ((1, 512, 9, 9, 9000), (5, 5, 5))],
+)
+def test_partial_sums_of_long_rows_stay_small(shape, kernel, layout):
+    for choice in choose("avx2", shape, kernel, layout):
+        assert choice.plan.scratch_bytes < np.prod(shape) * 2 / 10 + 8e6
+
+
+# The schedule, the layout, the filter, other options, and shapes that share the layer's kernels.
+WIDTHS = [(2, 19, 11, width) for width in (1, 3, 4, 6, 7, 8, 9, 13, 14, 17, 20, 23, 28)]
+EDGES = {
+    "staged planes": ("staged", "planes", (5, 5), {"padding": 2}, WIDTHS),
+    "staged strips and bands": (
+        "staged",
+        "channel slice",
+        (5, 5),
+        {"padding": ((1, 7), (9, 0))},
+        [(1, 35, 120, 150), (3, 35, 2, 4)],
+    ),
+    "staged, strided and activated": (
+        "staged",
+        "planes",
+        (3, 4, 5),
+        {"padding": "same", "stride": 2, "multiplier": 2, "activation": "silu"},
+        [(2, 9, 5, 21, 19), (1, 9, 2, 3, 8)],
+    ),
+    "in place, several strips": (
+        "in_place",
+        "channels",
+        (3, 3),
+        {"padding": 2, "dilation": 2},
+        [(1, 300, 5, width) for width in (15, 16, 17, 18, 101)],
+    ),
+    "windows": (
+        "planes",
+        "planes",
+        (3, 3),
+        {"padding": "same", "stride": 2, "activation": "relu6"},
+        [(2, 3, 1, 5), (2, 3, 19, 33), (1, 2, 131, 1100), (1, 3, 900, 40)],
+    ),
+    "folded line": (
+        "planes",
+        "planes",
+        (21,),
+        {"padding": "causal", "dilation": 3},
+        [(2, 3, length) for length in (2, 63, 64, 65, 2049, 5000)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_every_remainder_of_a_tile_or_task(name):
+    schedule, layout, kernel, options, shapes = EDGES[name]
+    for shape in shapes:
+        choices = check_layer(CPU, shape, kernel, f32, (layout,) * 2, **options)
+        assert schedules(choices) == {schedule}
+
+
+SMALL = {
+    "transposing": ((1, 17, 3, 16), (2, 5), "planes", {"padding": (1, 2)}),
+    "staged": ((1, 32, 2, 15), (4, 5), "channels", {"padding": 2}),
+    "volume": ((1, 2, 3, 3, 17), (2, 2, 3), "planes", {"padding": 1, "stride": (2, 1, 1)}),
+    "line": ((1, 1, 290), (19,), "planes", {"padding": 9, "stride": 2}),
+}
+
+
+@pytest.mark.parametrize("name", ["transposing", "line"])
+def test_every_cpu_level_runs_the_shuffles(cpu_level, name):
+    shape, kernel, layout, options = SMALL[name]
+    dtype = bf16 if name == "transposing" else f64
+    check_layer(cpu_level, shape, kernel, dtype, (layout,) * 2, **options)
+
+
+@pytest.mark.parametrize("level", ["avx512", "neon"])
+@pytest.mark.parametrize("name", SMALL)
+def test_wide_and_narrow_vectors_stay_in_bounds(name, level):
+    shape, kernel, layout, options = SMALL[name]
+    check_layer(get_engine(f"interpreter:{level}"), shape, kernel, f32, (layout,) * 2, **options)
+
+
+def layer_of(name, shape):
+    _, layout, kernel, options, _ = EDGES[name]
+    return make_layer(shape, kernel, f32, (layout,) * 2, **options), options
+
+
+def all_passes(dy, x, weight, bias, **options):
+    y = pk.depthwise_conv(x, weight, bias, **options)
+    return y, *pk.depthwise_conv_backward(dy, x, weight, bias, **options)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("name", "shape"), [("staged planes", (2, 19, 11, 17)), ("folded line", (2, 3, 100))]
+)
+def test_an_infinity_stays_out_of_overhanging_tiles_and_later_planes(name, shape):
+    (dy, x, weight, bias), options = layer_of(name, shape)
+    x[0, 0, ..., -1], x[0, 2, ..., 0], x[1, -1, ..., -2] = np.inf, np.nan, -np.inf
+    expected = (
+        reference.convolve(x, weight, bias, **options),
+        *reference.gradients(dy, x, weight, bias, **options),
+    )
+    for actual, wanted in zip(all_passes(dy, x, weight, bias, **options), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("staged planes", (20, 51, 14, 14)),
+        ("staged strips and bands", (2, 35, 70, 150)),
+        ("folded line", (9, 3, 5000)),
+    ],
+)
+def test_bits_do_not_depend_on_the_thread_count(name, shape):
+    (arrays, options), results = layer_of(name, shape), set()
+    for count in (1, 3):
+        pk.set_num_threads(count)
+        results.add(b"".join(array.tobytes() for array in all_passes(*arrays, **options)))
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize(
+    ("layout", "taps"), [("planes", 21), ("channels", 21), ("channels", 4)], ids=str
+)
+def test_sums_along_a_long_line_are_blocked(layout, taps):
+    """One running float32 sum of these would be off by a per cent."""
+    x = laid_out(np.full((1, 2, 2_000_000 + taps - 1), 0.1, np.float32), layout)
+    dy = laid_out(np.ones((1, 2, 2_000_000), np.float32), layout)
+    np.testing.assert_allclose(pk.depthwise_conv_grad_weight(x, dy, (2, 1, taps)), 2e5, rtol=3e-5)
