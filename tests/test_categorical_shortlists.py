@@ -1,11 +1,16 @@
 """The few best items of a long row, and draws that run on into masked logits."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 from fit import LIMIT, misfit
 
 import polykern as pk
+from polykern.backends.interpreter import Interpreter
+from polykern.core.targets import cuda_target
+from polykern.runtime import hooks
 from polykern.testing import Engine
 
 BF16 = ml_dtypes.bfloat16
@@ -28,7 +33,7 @@ def _awkward_rows(length):
     ],
 )
 def test_shortlists_draw_what_the_cpu_draws(name, options):
-    logits, options = _awkward_rows(33_000), options | {"logits": True, "seed": 3}
+    logits, options = _awkward_rows(17_000), options | {"logits": True, "seed": 3}
     found = Engine(name)(pk.categorical, logits, **options)
     np.testing.assert_array_equal(found, pk.categorical(logits, **options))
 
@@ -82,3 +87,12 @@ def test_empty_tiles_are_a_fault_only_if_they_are_a_whole_row(rows):
     weights[2] = 0
     with pytest.raises(ValueError, match="row 2 of weights is all zero"):
         pk.categorical(weights)
+
+
+def test_a_gpu_with_small_blocks_draws_the_same():
+    small = Interpreter(replace(cuda_target(90, 2), threads=256, local_bytes=30 << 10))
+    weights = np.random.default_rng(0).random(140_000, np.float32)
+    for row, options in (weights, {"top_k": 3}), (weights[:99], {"num_samples": 70}):
+        with hooks.use_backend(small):
+            drawn = pk.categorical(row, seed=1, **options)
+        np.testing.assert_array_equal(drawn, pk.categorical(row, seed=1, **options))

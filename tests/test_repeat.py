@@ -1,6 +1,7 @@
 """Repeating, against NumPy and the results of Paddle 3.3.1."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -349,3 +350,18 @@ def test_past_two_billion_elements():
     y = pk.repeat_interleave(torch.arange(4, dtype=torch.bfloat16, device="cuda"), counts)
     assert y[(1 << 31) + 2 : (1 << 31) + 4].tolist() == [1, 3]
     assert pk.repeat_interleave_grad(y, counts).tolist() == [0, 1 << 31, 0, 3 << 10]
+
+
+@pytest.mark.parametrize("size", [1 << 22, 1 << 31])
+@pytest.mark.parametrize(("threads", "local_bytes"), [(1024, 48 << 10), (256, 30 << 10)])
+def test_plans_fit_a_gpus_blocks(size, threads, local_bytes):
+    from polykern.ir.verifier import verify
+    from polykern.ops.repeat import op
+
+    target = replace(cuda_target(75), threads=threads, local_bytes=local_bytes, most_local_bytes=0)
+    counts = pk.View.dense("repeats", pk.lang.i64, [1 << 20])
+    dy = pk.View.dense("dy", pk.lang.f64, [size])
+    call = op.gradient.declare(dy, counts, None, axis=0, length=counts.size)
+    for launch in op.gradient.choose(call, target).plan.launches:
+        assert launch.threads <= threads
+        verify(launch.trace(target).function, target)

@@ -16,6 +16,7 @@ Job = Callable[[], object]
 
 _LARGER_THAN_L2 = 300_000_000
 _ENOUGH_MICROSECONDS = 100_000
+_BATCH_MICROSECONDS = 8000
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -88,6 +89,17 @@ def synchronised_time(job: Job, calls: int = 20, repeats: int = 3) -> float:
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1e6 / calls)
     return min(times)
+
+
+def synchronised_race(jobs: Mapping[str, Job], seconds: float = 0.3) -> dict[str, float]:
+    """`synchronised_time` of each job, taking turns so that the host's noise falls on all alike."""
+    times = {name: synchronised_time(job, 1, 1) for name, job in jobs.items()}
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        for name, job in jobs.items():
+            calls = clamp(int(_BATCH_MICROSECONDS / times[name]), 1, 100)
+            times[name] = min(times[name], synchronised_time(job, calls, 1))
+    return times
 
 
 @functools.cache

@@ -106,10 +106,7 @@ def _cpu_row(arrays: _Arrays, jobs: dict[str, Any], forward: bool) -> dict[str, 
 
 def _gpu_row(arrays: _Arrays, jobs: dict[str, Any], forward: bool) -> dict[str, Any]:
     floor = timing.memory_floor(arrays.nbytes, "cuda")
-    times = {
-        name: timing.synchronised_time(job, *(3, 3) if name == "PyTorch" else (50, 9))
-        for name, job in jobs.items()
-    }
+    times = timing.synchronised_race(jobs)
     return {
         "floor us": floor,
         **{f"{name} us": time for name, time in times.items()},

@@ -102,7 +102,7 @@ def _categorical(settings: Settings) -> Table:
             settings.progress(f"{work}, {dtype}")
             nbytes, jobs = _contenders(work, dtype, settings.device)
             if on_gpu:
-                times = {name: timing.synchronised_time(job, 20, 9) for name, job in jobs.items()}
+                times = timing.synchronised_race(jobs)
             else:
                 times = timing.race({name: jobs[name] for name in ("polykern", "PyTorch")})
             row: dict[str, Any] = {"work": str(work), "dtype": dtype}

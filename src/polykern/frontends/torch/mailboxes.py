@@ -22,9 +22,8 @@ class Mailbox:
     def __init__(self) -> None:
         self._pinned = torch.empty(QUICK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.data_ptr = self._pinned.data_ptr
-        self._memory = memoryview((ctypes.c_char * QUICK_BYTES).from_address(self.data_ptr())).cast(
-            "B"
-        )
+        memory = (ctypes.c_char * QUICK_BYTES).from_address(self.data_ptr())
+        self._memory = memoryview(memory).cast("B")
         self._awaited: Form | None = None
 
     def expect(self, form: Form) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import i64, u8
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
@@ -209,10 +209,11 @@ def summarise(counts: Counts, total: View | None, target: Target) -> list[Launch
     first = Launch(kernel, ceil_div(counts.tiles, share), THREADS if on_gpu else 1)
     if alone:
         return [first]
-    blocks = min(ceil_div(counts.tiles, _SCAN_THREADS), _MOST_SCAN_BLOCKS) if on_gpu else 1
+    threads = min(_SCAN_THREADS, floor_power_of_two(target.threads)) if on_gpu else 1
+    blocks = min(ceil_div(counts.tiles, threads), _MOST_SCAN_BLOCKS) if on_gpu else 1
     stretch = ceil_div(counts.tiles, blocks)
     scan = scan_tiles(totals, counts.bases, total, stretch)
-    return [first, Launch(scan, ceil_div(counts.tiles, stretch), _SCAN_THREADS if on_gpu else 1)]
+    return [first, Launch(scan, ceil_div(counts.tiles, stretch), threads)]
 
 
 def _unsigned(count: kl.Value) -> kl.Value:

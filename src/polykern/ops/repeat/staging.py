@@ -10,14 +10,17 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from polykern import lang as kl
+from polykern.core.integers import floor_power_of_two
 from polykern.lang.scheduling import keep_resident
-from polykern.ops.repeat.counts import SHORT, THREADS, Counts
+from polykern.ops.repeat.counts import SHORT, THREADS, TILE, Counts
 
 _MOST_ELEMENTS, _MOST_BYTES = 8192, 32 << 10
 
 
 def _window(dtype: kl.DType) -> kl.Array:
-    size = min(_MOST_ELEMENTS, _MOST_BYTES // dtype.itemsize)
+    # The kernel's other paths keep an index for each slice of a tile, and a little more.
+    room = kl.target().local_bytes - (TILE + THREADS) * kl.thread_id().dtype.itemsize
+    size = min(_MOST_ELEMENTS, floor_power_of_two(min(room, _MOST_BYTES)) // dtype.itemsize)
     return kl.local(dtype, size, aligned=kl.target().lanes(dtype))
 
 

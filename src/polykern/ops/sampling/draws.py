@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import f64, i64
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, floor_power_of_two
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops import prefix
@@ -55,14 +55,25 @@ class Results(NamedTuple):
 
 @kl.kernel
 def total_sections(
-    rows: Rows, levels: Sequence[Level], cuts: kl.In | None, results: Results | None, *, depth: int
+    rows: Rows,
+    levels: Sequence[Level],
+    cuts: kl.In | None,
+    results: Results | None,
+    *,
+    depth: int,
+    run: int,
 ) -> None:
     number, section = kl.divmod(kl.task_id(), levels[depth + 1].peaks.shape[1])
-    total_section(Row(rows, number, cuts), levels, depth, section, results)
+    total_section(Row(rows, number, cuts), levels, depth, section, results, run)
 
 
 def total_section(
-    row: Row, levels: Sequence[Level], depth: int, section: kl.Value, results: Results | None
+    row: Row,
+    levels: Sequence[Level],
+    depth: int,
+    section: kl.Value,
+    results: Results | None,
+    run: int = _RUN,
 ) -> None:
     """Scan a section of one level, and enter it in the next. Given `results`, draw as well."""
     below, above = levels[depth], levels[depth + 1]
@@ -70,28 +81,28 @@ def total_section(
     last = kl.minimum(first + SECTION, below.peaks.shape[1])
 
     def entries(batch: kl.Value) -> tuple[kl.Span, kl.Value, kl.Value]:
-        start = batch + prefix.thread() * _RUN
-        span = kl.Span(start, _RUN, last - start)
+        start = batch + prefix.thread() * run
+        span = kl.Span(start, run, last - start)
         sums = below.sums.load(number, span)
         return span, kl.where(sums > 0, below.peaks.load(number, span), row.empty), sums
 
     held = [entries(first)] if kl.thread_count() > 1 else None  # a block has a section in registers
 
     def runs() -> Iterable[tuple[kl.Span, kl.Value, kl.Value]]:
-        return held or map(entries, kl.loop(first, last, _RUN))
+        return held or map(entries, kl.loop(first, last, run))
 
     if results is not None:  # the searches are quicker in local memory
-        size = kl.thread_count() * _RUN if held else SECTION
-        ends = kl.local(i64, size, aligned=_RUN)
+        size = kl.thread_count() * run if held else SECTION
+        ends = kl.local(i64, size, aligned=run)
         below = below._replace(ends=replace(ends, shape=below.ends.shape, strides=(0, 1)))
         levels = [*levels[:depth], below, above]
 
-    highest = kl.var(kl.constant(row.empty, rows.real, _RUN))
+    highest = kl.var(kl.constant(row.empty, rows.real, run))
     for _, peaks, _ in runs():
         highest.set(greater(highest.get(), peaks))
     peak = kl.block_reduce(kl.reduce(highest.get(), greater), greater)
 
-    largest = kl.var(kl.zeros(rows.real, _RUN))
+    largest = kl.var(kl.zeros(rows.real, run))
     for _, peaks, sums in runs():
         largest.set(kl.maximum(largest.get(), row.masses(peaks, peak) * sums))
     heaviest = kl.block_reduce(kl.reduce(largest.get(), kl.maximum), kl.maximum)
@@ -100,7 +111,7 @@ def total_section(
     for span, peaks, sums in runs():
         scaled = kl.where(heaviest > 0, row.masses(peaks, peak) * sums * scale, 0.0)
         fixed = scaled.to(i64, saturate=False)
-        bounds, total = prefix.prefix_sums([fixed[lane] for lane in range(_RUN)], carried.get())
+        bounds, total = prefix.prefix_sums([fixed[lane] for lane in range(run)], carried.get())
         below.ends.store(number, span, kl.vector(bounds[1:]))
         carried.set(total)
     with kl.when(prefix.thread() == 0):
@@ -223,10 +234,13 @@ def _draw(
     results.report(number, good, sample == 0)
 
 
-def section_threads(entries: int, target: Target) -> int:
+def _section_task(entries: int, target: Target) -> tuple[int, int]:
+    """Its threads, and how many entries each takes at a time."""
     if target.model != "simt":
-        return 1
-    return next(n for n in (WARP, 256, SECTION // _RUN) if n * _RUN >= min(entries, SECTION))
+        return 1, _RUN
+    wanted = next(n for n in (WARP, 256, SECTION // _RUN) if n * _RUN >= min(entries, SECTION))
+    threads = min(wanted, floor_power_of_two(target.threads))
+    return threads, _RUN * wanted // threads
 
 
 def total_levels(
@@ -235,10 +249,11 @@ def total_levels(
     """Fill every level above the tiles. With `results`, each row's last task also draws."""
     launches = []
     for depth, (below, above) in enumerate(itertools.pairwise(levels)):
+        threads, run = _section_task(below.peaks.shape[1], target)
         if results is not None and above is levels[-1]:
-            kernel = total_sections(rows, levels, cuts, results, depth=depth)
+            kernel = total_sections(rows, levels, cuts, results, depth=depth, run=run)
         else:
-            kernel = total_sections(rows, (below, above._replace(ends=None)), None, None, depth=0)
-        threads = section_threads(below.peaks.shape[1], target)
+            pair = below, above._replace(ends=None)
+            kernel = total_sections(rows, pair, None, None, depth=0, run=run)
         launches.append(Launch(kernel, above.peaks.size, threads))
     return launches

@@ -97,8 +97,9 @@ def _merge_pair(race: Any, number: kl.Value, row: kl.Out, *comparator: kl.Value)
 
 def put_in_order(race: Any, cuts: View, results: Results, target: Target) -> list[Launch]:
     rows, samples = results.indices.shape
-    block = _SMALL_BLOCK if samples <= _SMALL_BLOCK else _LARGE_BLOCK
-    threads = min(block // 2, 512) if target.model == "simt" else 1
+    large = min(_LARGE_BLOCK, floor_power_of_two(target.local_bytes // (2 * i64.itemsize)))
+    block = _SMALL_BLOCK if samples <= _SMALL_BLOCK else large
+    threads = min(block // 2, 512, target.threads) if target.model == "simt" else 1
 
     def within_blocks(merging: bool) -> Launch:
         kernel = sort_blocks(race, cuts, results, merging, block=block)

@@ -22,17 +22,16 @@ THREADS = 512
 _ROOM = 2 * MOST
 _SQUAD = 4
 """How many threads share the ranking of one entry."""
-_MOST_TILES = 1 << 14
-_MOST_ROWS_PER_PROCESSOR = 4
+_TILES_OF_A_LONG_ROW, _MOST_TILES = 64, 1 << 14
 
 Candidates = Callable[[Cut], Iterator[tuple[kl.Value, kl.Value]]]
 """Gives keys, and the index of the first. It may leave out those that a cut drops."""
 
 
 def serves(rows: int, tiles: int, target: Target) -> bool:
-    """A large block is quick to finish one row, but small ones get through more rows."""
-    few = rows <= _MOST_ROWS_PER_PROCESSOR * target.processors
-    return target.model == "simt" and few and tiles <= _MOST_TILES
+    """Many short rows are better served by a warp each."""
+    repays = rows <= target.processors or tiles >= _TILES_OF_A_LONG_ROW
+    return target.model == "simt" and target.threads >= THREADS and repays and tiles <= _MOST_TILES
 
 
 def _entry(key: kl.Value, index: kl.Value) -> kl.Value:
