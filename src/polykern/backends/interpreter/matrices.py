@@ -28,5 +28,5 @@ def multiply(left: Rows, right: Rows, addend: Rows) -> Rows:
     exact = _assembled(left, 2) @ _assembled(right, 1).transpose(0, 2, 1) + _assembled(addend, 2)
     nearest = exact.astype(np.float32)
     too_far = np.isfinite(nearest) & (np.abs(nearest) > np.abs(exact))
-    truncated = (nearest.view(np.uint32) - too_far).view(np.float32)
+    truncated: Rows = (nearest.view(np.uint32) - too_far).view(np.float32)
     return truncated.reshape(-1, 2, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(-1, 4)

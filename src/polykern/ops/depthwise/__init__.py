@@ -3,10 +3,21 @@
 from polykern.ops.depthwise import (
     batching,
     general,
+    mma_plans,
+    plain_plans,
     simd_channels,
     simd_planes,
     simt_plans,
     step_kernels,
 )
 
-__all__ = ["batching", "general", "simd_channels", "simd_planes", "simt_plans", "step_kernels"]
+__all__ = [
+    "batching",
+    "general",
+    "mma_plans",
+    "plain_plans",
+    "simd_channels",
+    "simd_planes",
+    "simt_plans",
+    "step_kernels",
+]
