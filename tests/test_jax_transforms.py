@@ -51,17 +51,17 @@ def test_eager_and_jit_give_what_numpy_arrays_do(name, platform):
 def test_vmap_is_a_loop_over_the_examples(name, platform):
     function, *arrays = CALLS[name]
     others = [np.flip(array).copy() for array in arrays]
-    first_only = jax.vmap(function, (-1, *[None] * len(arrays[1:])))
-    both = jax.jit(jax.vmap(function))
-    for found, second in [
-        (
-            first_only(*map(jnp.asarray, [np.stack([arrays[0], others[0]], -1), *arrays[1:]])),
-            [others[0], *arrays[1:]],
-        ),
-        (both(*map(np.stack, zip(arrays, others, strict=True))), others),
-    ]:
+
+    @jax.jit
+    def mapped(pairs, shared):
+        last = jnp.moveaxis(pairs[0], 0, -1)
+        first_only = jax.vmap(function, (-1, *[None] * len(shared)))(last, *shared)
+        return first_only, jax.vmap(function)(*pairs)
+
+    found = mapped([*map(np.stack, zip(arrays, others, strict=True))], arrays[1:])
+    for results, second in zip(found, ([others[0], *arrays[1:]], others), strict=True):
         expected = jax.tree.map(lambda *each: np.stack(each), function(*arrays), function(*second))
-        assert_trees_close(on_host(found), expected)
+        assert_trees_close(on_host(results), expected)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
