@@ -79,6 +79,7 @@ def _contenders(work: Work, dtype: str, device: str) -> tuple[int, dict[str, Cal
         stock = functools.partial(torch.multinomial, data, work.samples, work.replacement)
         allowed = data > 0
     ours = functools.partial(pk.categorical, data, work.samples, **options)
+    ours()  # with no seed it may need other kernels
     drawn = ours(seed=0)
     distinct = work.replacement or bool((drawn.sort().values.diff() > 0).all())
     if not (allowed.gather(-1, drawn).all() and distinct):
@@ -123,6 +124,7 @@ def _multinomial(settings: Settings) -> Table:
         settings.progress(work)
         pvals = generator.dirichlet(np.full(outcomes, 5.0))
         ours = functools.partial(pk.multinomial, n, torch.tensor(pvals).to(settings.device), size)
+        ours()
         counts, means = ours(seed=0).cpu().numpy(), n * size * pvals
         if (counts.sum(-1) != n).any() or (abs(counts.sum(0) - means) > 7 * means**0.5).any():
             raise WrongResultError(f"multinomial is wrong for {work}")
