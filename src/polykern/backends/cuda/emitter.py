@@ -232,12 +232,12 @@ class CudaEmitter(Emitter):
         if guard is None:
             loaded = self.assign(vector_of(word, words), load + ", !invariant.load !1" * read_only)
         else:
-            register = "i16" if word == "i8" else word
-            clear = "".join(f"mov.b{register[1:]} ${i}, 0; " for i in range(words))
+            # Clearing only half of a register would cost a further instruction.
+            clear = "".join(f"mov.b32 ${i}, 0; " for i in range(words))
             access = f"ld.{_space(node)}{'.nc' * read_only}{_shape(word, words)}"
             base, offset = self._address(node.args[0])
             text = f"{clear}@${words + 1} {access} {_braces(0, words)}, [${words}+{offset}];"
-            parts = self.ptx(text, [register] * words, [base, guard], ordered=not read_only)
+            parts = self.ptx(text, ["i32"] * words, [base, guard], ordered=not read_only)
             loaded = self.gather(word, [self.cast("trunc", part, word) for part in parts])
         return self.cast("bitcast", loaded, held)
 
