@@ -76,9 +76,9 @@ class _Thread:
 @kl.kernel
 def slide_filter(
     arrays: Arrays,
-    parameters: Parameters,
     grid: Grid,
     work: Work,
+    parameters: Parameters,
     *,
     tile: Tile,
     block: Block,
@@ -88,8 +88,8 @@ def slide_filter(
     """The forward pass, or with transposed stencils the input gradient."""
     thread = _Thread(grid, work, tile, block)
     band = Band(arrays, thread.spot(thread.worker), work, tile, for_sums=False)
-    fetcher = Fetcher(band, tile)  # in flight while the filter is loaded
-    filtering = Filtering(band, *thread.load_filter(parameters, like), tile, activation)
+    fetcher = Fetcher(band)  # in flight while the filter is loaded
+    filtering = Filtering(band, *thread.load_filter(parameters, like), activation)
     with kl.when(band.dest.live):
         for step, rows in fetcher.walk(kl.compute_dtype(like)):
             filtering.advance(step, rows)
@@ -98,10 +98,10 @@ def slide_filter(
 @kl.kernel
 def slide_correlation(
     arrays: Arrays,
-    parameters: Parameters | None,
-    sums: Sums,
     grid: Grid,
     work: Work,
+    sums: Sums,
+    parameters: Parameters | None = None,
     *,
     tile: Tile,
     block: Block,
@@ -115,8 +115,8 @@ def slide_correlation(
     for item in kl.loop(thread.worker, grid.items, grid.workers):
         band = Band(arrays, thread.spot(item), work, tile, for_sums=True)
         correlation.begin(band)
-        passes = [correlation, Filtering(band, *own, tile)] if own else [correlation]
-        for step, rows in Fetcher(band, tile).walk(real):
+        passes = [correlation, Filtering(band, *own)] if own else [correlation]
+        for step, rows in Fetcher(band).walk(real):
             for each in passes:
                 each.advance(step, rows)
     add_across_block(

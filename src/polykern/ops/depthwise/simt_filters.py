@@ -83,7 +83,7 @@ class Sums(NamedTuple):
     """Where a block's sums go: to its chunk of `partials`, or with only one chunk to `totals`."""
 
     partials: Any
-    totals: Parameters | None
+    totals: Parameters
 
 
 def add_across_block(
@@ -111,7 +111,7 @@ def add_across_block(
         for index in kl.loop(kl.thread_id(), len(batch) * features, kl.thread_count()):
             slot, feature = kl.divmod(index, features)
             total = _add_column(shared.at(slot * (length + lanes)), feature, length, features)
-            _store(sums, chunk, start + slot, first + feature, total, len(values) - 1)
+            _store(sums, chunk, start + slot, first + feature, total)
 
 
 def _add_column(row: kl.Array, start: kl.Value, stop: int, step: kl.Index) -> kl.Value:
@@ -126,11 +126,8 @@ def _add_column(row: kl.Array, start: kl.Value, stop: int, step: kl.Index) -> kl
     return total.get()
 
 
-def _store(
-    sums: Sums, chunk: kl.Value, tap: kl.Value, feature: kl.Value, total: kl.Value, taps: int
-) -> None:
-    if sums.totals is None:
-        sums.partials.store(chunk, tap, feature, total, mask=feature < sums.partials.shape[2])
-        return
-    with kl.when(feature < math.prod(sums.totals.weight.shape[:2])):
-        store_total(*sums.totals, tap, feature, total, tap == taps)
+def _store(sums: Sums, chunk: kl.Value, tap: kl.Value, feature: kl.Value, total: kl.Value) -> None:
+    chunks, rows, features = sums.partials.shape
+    sums.partials.store(chunk, tap, feature, total, mask=(feature < features) & (chunks > 1))
+    with kl.when((feature < features) & (chunks == 1)):
+        store_total(*sums.totals, tap, feature, total, tap == rows - 1)

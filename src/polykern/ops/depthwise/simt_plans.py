@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
+from polykern.lang.kernels import BoundKernel
 from polykern.ops.depthwise import simt, simt_planes
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
@@ -18,6 +18,7 @@ from polykern.ops.depthwise.partials import partial_sums, plan_with_total
 from polykern.ops.depthwise.simt_filters import Parameters, Sums
 from polykern.ops.depthwise.simt_rules import schedules
 from polykern.ops.depthwise.simt_schedules import (
+    Division,
     Job,
     Schedule,
     division_of,
@@ -26,8 +27,11 @@ from polykern.ops.depthwise.simt_schedules import (
     tile_of,
     work_of,
 )
-from polykern.ops.depthwise.simt_strips import Arrays, Layout
+from polykern.ops.depthwise.simt_strips import Arrays, Layout, Tile
 from polykern.runtime.plans import Choice, Decline, Launch, Plan
+
+Binder = Callable[..., BoundKernel]
+"""A kernel that still needs its filter, or the place for its sums."""
 
 _MOST_TAPS = 200
 # Beyond this the arithmetic takes longer than reading dy twice.
@@ -79,8 +83,7 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
         return declined
     if job.conv.taps > _MOST_TAPS:
         return Decline(f"takes up to {_MOST_TAPS} taps")
-    offers = schedules(job, target)
-    best = next(offers, None)
+    best = next(schedules(job, target), None)
     if best is None:
         return Decline("no strip both suits the rows and fits in a thread's registers")
     plan = plan_of(job, best, target)
@@ -94,41 +97,49 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
 
 def plan_of(job: Job, schedule: Schedule, target: Target) -> Plan:
     conv, tile = job.conv, tile_of(job, schedule)
-    work = work_of(job, schedule, tile)
-    parts, items, chunks, channel_blocks = division_of(job, schedule, tile, work)
-    grid: tuple[Any, ...]
-    if schedule.images:
-        kernels = simt_planes.stage_filter, simt_planes.stage_correlation
-        arrays = staged_planes(job, schedule, tile)
-        teams = math.gcd(schedule.threads // WARP, schedule.images)
-        sizes = schedule.groups, schedule.images, parts, items, chunks, channel_blocks
-        grid = simt_planes.Grid(*sizes, conv.channels, teams)
-        vectors = Arrays(*(planes and planes.array.vector for planes in arrays))
-        block: tuple[Any, ...] = simt_planes.Room(staging_room(job, schedule, tile), vectors)
-    else:
-        kernels = simt.slide_filter, simt.slide_correlation
-        source, *others = job.arrays
-        arrays = Arrays(
-            _arranged(source, tile.source), *(a and _arranged(a, tile.dest) for a in others)
-        )
-        grid = simt.Grid(
-            items, chunks * (schedule.threads // schedule.groups), parts, channel_blocks
-        )
-        block = simt.Block(schedule.groups, schedule.resident)
-
-    def launch(kernel: Callable[..., Any], *more: Any, **constants: Any) -> Launch:
-        parameters = job.filtering and _parameters(job.filtering)
-        bind = functools.partial(kernel, tile=tile, block=block, like=conv.rounding, **constants)
-        bound = bind(arrays, parameters, *more, grid, work)
-        return Launch(bound, chunks * channel_blocks, schedule.threads)
-
+    division = division_of(job, schedule, tile)
+    bind = (_staged if schedule.family else _in_place)(job, schedule, tile, division)
+    blocks = division.chunks * division.channel_blocks
     if job.correlation is None:
-        return Plan([launch(kernels[0], activation=conv.activation)])
-    if chunks == 1:
-        return Plan([launch(kernels[1], Sums(None, _parameters(conv)), with_bias=bool(conv.bias))])
-    partials = partial_sums(conv, chunks)
-    first = launch(kernels[1], Sums(partials, None), with_bias=bool(conv.bias))
+        kernel = bind(_parameters(conv), like=conv.rounding, activation=conv.activation)
+        return Plan([Launch(kernel, blocks, schedule.threads)])
+    partials = partial_sums(conv, division.chunks)
+    more = [_parameters(job.filtering)] if job.filtering else []
+    sums = Sums(partials, _parameters(conv))
+    kernel = bind(sums, *more, like=conv.rounding, with_bias=conv.bias is not None)
+    first = Launch(kernel, blocks, schedule.threads)
+    if division.chunks == 1:
+        return Plan([first], [partials])
     return plan_with_total(conv, target, partials, first)
+
+
+def _in_place(job: Job, schedule: Schedule, tile: Tile, division: Division) -> Binder:
+    pairs = zip(job.arrays, tile.layouts, strict=True)
+    arrays = Arrays._make(array and _arranged(array, layout) for array, layout in pairs)
+    workers = division.chunks * (schedule.threads // schedule.groups)
+    grid = simt.Grid(division.items, workers, division.layers, division.channel_blocks)
+    kernel = simt.slide_correlation if job.correlation else simt.slide_filter
+    block = simt.Block(schedule.groups, schedule.resident)
+    return functools.partial(
+        kernel, arrays, grid, work_of(job, schedule, tile), tile=tile, block=block
+    )
+
+
+def _staged(job: Job, schedule: Schedule, tile: Tile, division: Division) -> Binder:
+    tiles = tuple(tile_of(job, shape) for shape in schedule.family)
+    grid = simt_planes.Grid(
+        schedule.groups,
+        schedule.images,
+        division.chunks,
+        division.channel_blocks,
+        job.conv.channels,
+        math.gcd(schedule.threads // WARP, schedule.images),
+        tiles.index(tile),
+    )
+    kernel = simt_planes.stage_correlation if job.correlation else simt_planes.stage_filter
+    block = simt_planes.Block(tiles, staging_room(job, schedule), schedule.resident)
+    arrays, work = staged_planes(job, schedule, tile), work_of(job, schedule, tile)
+    return functools.partial(kernel, arrays, grid, work, block=block)
 
 
 def _parameters(conv: Convolution) -> Parameters:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from polykern.core.integers import ceil_div, round_up
-from polykern.core.views import View
+from polykern.core.targets import WARP
+from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.partials import most_chunks
 from polykern.ops.depthwise.simt_planes import Planes
 from polykern.ops.depthwise.simt_strips import Arrays, Layout, Tile, Work
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
+
+_FEWEST_SEQUENCES_AS_ROWS = 4
+# With a smaller filter, or fewer products to skip, a branch costs more than it saves.
+_ROWS_WORTH_BRANCHING, _PRODUCTS_WORTH_BRANCHING = 4, 32
 
 
 class Job(NamedTuple):
@@ -23,24 +29,36 @@ class Job(NamedTuple):
     correlation: Convolution | None
     """The weight gradient."""
     transposed: bool
+    rank: int
+    """As called. One axis becomes two."""
 
     @classmethod
     def of(
         cls, filtering: Convolution | None, correlation: Convolution | None, transposed: bool
     ) -> Job:
-        job = cls(filtering, correlation, transposed)
-        if len(job.conv.axes) > 1:
-            return job
-        lift = _batch_as_rows if job.planar else lambda conv: conv.with_unit_axis(1)
-        return cls(filtering and lift(filtering), correlation and lift(correlation), transposed)
+        conv = cast(Convolution, correlation or filtering)
+        if len(conv.axes) == 1:
+            filtering, correlation = (
+                each and _as_images(each) for each in (filtering, correlation)
+            )
+        return cls(filtering, correlation, transposed, len(conv.axes))
 
     @property
     def conv(self) -> Convolution:
-        return self.correlation or self.filtering  # type: ignore[return-value]
+        return cast(Convolution, self.correlation or self.filtering)
+
+    @property
+    def passes(self) -> int:
+        return bool(self.filtering) + bool(self.correlation)
 
     @property
     def planar(self) -> bool:
         return not has_adjacent_channels(self.conv.image)
+
+    @property
+    def folded(self) -> bool:
+        """Whether each sequence is cut into rows a warp wide, for lack of other sequences."""
+        return self.rank == 1 and self.planar and self.conv.axes[0].size == 1
 
     @property
     def arrays(self) -> Arrays:
@@ -49,13 +67,17 @@ class Job(NamedTuple):
         return Arrays(source, other if self.correlation else self.conv.merged_upstream, dest)
 
 
-def _batch_as_rows(conv: Convolution) -> Convolution:
-    """A channel's sequences as the rows of one image, so that a thread reuses its filter."""
+def _as_images(conv: Convolution) -> Convolution:
+    """Sequences, with rows to slide down, so that a thread reuses its filter."""
+    if has_adjacent_channels(conv.image):
+        return conv.with_unit_axis(1)
+    lifted = conv.with_unit_axis(0)
+    if conv.batch < _FEWEST_SEQUENCES_AS_ROWS:
+        return lifted
 
     def swapped(array: View) -> View:
         return array.permute(-2, *range(1, array.ndim - 2), 0, -1)
 
-    lifted = conv.with_unit_axis(0)
     return replace(
         lifted,
         image=swapped(lifted.image),
@@ -63,6 +85,14 @@ def _batch_as_rows(conv: Convolution) -> Convolution:
         upstream=lifted.upstream and swapped(lifted.upstream),
         axes=(Axis(conv.batch, 1, 1, 1, 0, 0, 0), *conv.axes),
     )
+
+
+class Fit(enum.IntEnum):
+    """How a row must relate to a strip. The more is known, the fewer masks and products remain."""
+
+    ANY = 0
+    DIVIDED = 1
+    WHOLE = 2
 
 
 class Schedule(NamedTuple):
@@ -75,6 +105,9 @@ class Schedule(NamedTuple):
     ahead: int
     far: int = 0
     unrolled: int = 0
+    fit: Fit = Fit.ANY
+    piece: int = 1
+    """The columns of x in one access to a plane. Those of y are fewer by the stride."""
     resident: int = 0
     """How many blocks a processor's registers must hold, if the assembler may not choose."""
     threads: int = 128
@@ -84,99 +117,113 @@ class Schedule(NamedTuple):
     """The steps down a strip."""
     turns: int = 1
     """How many items each thread takes, one after another."""
-    images: int = 0
-    """How many a block stages in shared memory at a time, if it does."""
-    bands: int = 0
-    """Of each staged plane, if it is not staged whole."""
+    family: tuple[Schedule, ...] = ()
+    """If planes are staged in shared memory, all the shapes that share the kernel."""
+    images: int = 1
+    """How many are staged at a time."""
 
 
-# With fewer unfinished rows than this, a branch costs more than the work that it skips.
-_DEPTH_WORTH_BRANCHING = 4
-_PRODUCTS_WORTH_BRANCHING = 32
+def suits(job: Job, schedule: Schedule) -> bool:
+    """Whether the rows are as the schedule needs them."""
+    across = job.conv.axes[-1]
+    strips, rest = divmod(across.out, schedule.columns)
+    divided = rest == 0 and across.size == across.out * across.stride and not job.folded
+    if schedule.fit > (Fit.WHOLE if strips == 1 else Fit.DIVIDED) * divided:
+        return False
+    if (schedule.fit or schedule.piece > 1) and across.before != across.usual_before:
+        return False
+    return all(
+        array.shape[-1] % piece == 0
+        and array.alignment() % math.gcd(piece, ALIGNMENT // array.dtype.itemsize) == 0
+        for array, piece in zip(
+            job.conv.source_and_dest(False), _pieces(job, schedule), strict=True
+        )
+    )
+
+
+def _pieces(job: Job, schedule: Schedule) -> tuple[int, int]:
+    """Of x and of y."""
+    return schedule.piece, max(schedule.piece // job.conv.axes[-1].stride, 1)
 
 
 def tile_of(job: Job, schedule: Schedule) -> Tile:
-    conv, transposed, arrays = job.conv, job.transposed, job.arrays
+    conv, transposed = job.conv, job.transposed
     *deep, down, across = conv.axes
     pitch = down.dilation if down.stride == 1 else 1
     rows = Stencil.of(down._replace(dilation=down.dilation // pitch), 1, transposed)
     columns = Stencil.of(across, schedule.columns, transposed)
-    place = columns.place(across)
-    strips = ceil_div(place.steps, columns.steps)
-    sides = (
-        (arrays.source, columns.steps * columns.source_step, -place.source_start, transposed),
-        (arrays.dest or arrays.other, columns.dests, -place.dest_start, not transposed),
-    )
-    exact = place.dest_start == 0 and all(a.shape[-1] == strips * cell for a, cell, *_ in sides)
 
-    def layout(array: View, cell: int, lead: int, is_features: bool) -> Layout:
-        piece = 1
-        if job.planar:
-            widest = flat(array).vector if schedule.images else array.alignment()
-            piece = math.gcd(cell, array.shape[-1], widest, place.dest_start)
+    def layout(is_features: bool, cell: int, lead: int) -> Layout:
+        piece = _pieces(job, schedule)[is_features]
         lanes = schedule.channels * (conv.multiplier if is_features else 1)
-        if exact:
-            return Layout(job.planar, lanes, piece, cell, lead, range(lead, lead + cell))
-        return Layout(job.planar, lanes, piece, piece, lead % piece, range(cell))
+        if schedule.fit:
+            return Layout(job.planar, lanes, piece, cell, lead, range(lead, lead + cell), 0)
+        fold = WARP * cell * job.folded
+        return Layout(job.planar, lanes, piece, piece, lead % piece, range(cell), fold)
 
+    usual = across._replace(before=across.usual_before)
+    lead = -columns.place(usual).source_start
     tile = Tile(
         Stencil.of(deep[0], 1, transposed) if deep else None,
         rows,
         columns,
-        *(layout(*side) for side in sides),
+        layout(transposed, columns.steps * columns.source_step, lead),
+        layout(not transposed, columns.dests, 0),
         conv.multiplier,
         pitch,
-        exact,
-        exact and strips == 1,
+        schedule.fit >= Fit.DIVIDED,
+        schedule.fit == Fit.WHOLE,
         schedule.ahead,
         schedule.far,
         schedule.unrolled,
         False,
     )
-    deep_enough = tile.depth >= _DEPTH_WORTH_BRANCHING or down.taps >= 5
-    branches = deep_enough and products(tile) >= _PRODUCTS_WORTH_BRANCHING * tile.depth
+    branches = (
+        down.taps >= _ROWS_WORTH_BRANCHING
+        and tile.products >= _PRODUCTS_WORTH_BRANCHING * tile.depth
+    )
     return tile._replace(branches=branches and not tile.unrolled)
-
-
-def products(tile: Tile) -> int:
-    """The multiply-adds of one step of one pass."""
-    return tile.taps[0] * tile.rows.taps * len(tile.column_links) * tile.lanes
 
 
 def work_of(job: Job, schedule: Schedule, tile: Tile) -> Work:
     *deep, down, across = job.conv.axes
     rows, columns = Stencil.of(down, 1, job.transposed).place(down), tile.columns.place(across)
-    bands = schedule.bands or ceil_div(rows.steps, schedule.band * tile.pitch)
     strips = ceil_div(columns.steps, schedule.columns)
+    if job.folded:
+        rows, strips = rows._replace(steps=ceil_div(strips, WARP)), WARP
+    bands = ceil_div(rows.steps, schedule.band * tile.pitch)
     return Work(schedule.band, bands, strips, deep[0].before if deep else 0, rows, columns)
 
 
 class Division(NamedTuple):
     """How the work goes to blocks."""
 
-    parts: int
-    """A staged plane's slabs, or else the destination's layers."""
+    layers: int
+    """Of the destination."""
     items: int
-    """Of each block of channels: a staging block's turns, or else threads' bands."""
+    """Threads' bands, for each block of channels."""
+    blockfuls: int
+    """Of those items."""
+    turns: int
+    """The blockfuls that one block takes."""
     chunks: int
     """The blocks that share them."""
     channel_blocks: int
 
 
-def division_of(job: Job, schedule: Schedule, tile: Tile, work: Work) -> Division:
-    conv = job.conv
-    if schedule.images:
-        parts = ceil_div(work.rows.steps, work.bands * schedule.band * tile.pitch)
-        items = turns = ceil_div(conv.batch, schedule.images) * parts
+def division_of(job: Job, schedule: Schedule, tile: Tile) -> Division:
+    conv, work = job.conv, work_of(job, schedule, tile)
+    layers = (conv.axes[0].size if job.transposed else conv.axes[0].out) if tile.layers else 1
+    items = conv.batch * layers * work.bands * tile.pitch * work.strips
+    if schedule.family:
+        blockfuls = ceil_div(conv.batch, schedule.images)
     else:
-        parts = (conv.axes[0].size if job.transposed else conv.axes[0].out) if tile.layers else 1
-        items = conv.batch * parts * work.bands * tile.pitch * work.strips
-        turns = ceil_div(items, schedule.threads // schedule.groups)
-    chunks = ceil_div(turns, schedule.turns)
+        blockfuls = ceil_div(items, schedule.threads // schedule.groups)
+    chunks = ceil_div(blockfuls, schedule.turns)
     if job.correlation:
         chunks = min(chunks, most_chunks(conv))
     channel_blocks = ceil_div(conv.channels, schedule.channels * schedule.groups)
-    return Division(parts, items, chunks, channel_blocks)
+    return Division(layers, items, blockfuls, ceil_div(blockfuls, chunks), chunks, channel_blocks)
 
 
 def flat(array: View) -> View:
@@ -186,26 +233,24 @@ def flat(array: View) -> View:
 
 
 def staged_planes(job: Job, schedule: Schedule, tile: Tile) -> Arrays:
-    rows, steps = tile.rows, schedule.bands * schedule.band
-
-    def planes(array: View, layout: Layout, slab_rows: int) -> Planes:
+    def planes(array: View, layout: Layout) -> Planes:
         runs, (height, width) = flat(array), array.shape[2:]
-        length = unit = schedule.groups * layout.lanes * height * width
-        if schedule.bands:
-            length, unit = min(slab_rows * tile.pitch, height) * width, width
-        most_skew = runs.vector - math.gcd(unit, runs.vector)
+        length = schedule.groups * layout.lanes * height * width
+        most_skew = runs.vector - math.gcd(length, runs.vector)
         return Planes(runs, height, width, round_up(most_skew + length, runs.vector))
 
-    source, *others = job.arrays
-    return Arrays(
-        planes(source, tile.source, (steps - 1) * rows.source_step + rows.width),
-        *(array and planes(array, tile.dest, steps * rows.dest_step) for array in others),
-    )
+    pairs = zip(job.arrays, tile.layouts, strict=True)
+    return Arrays._make(array and planes(array, layout) for array, layout in pairs)
 
 
-def staging_room(job: Job, schedule: Schedule, tile: Tile) -> Arrays:
+def longest_staged_band(job: Job) -> int:
+    return ceil_div(7, job.conv.axes[0].stride)
+
+
+def staging_room(job: Job, schedule: Schedule) -> Arrays:
     """Elements of shared memory: the threads' bands and a little over, whatever the image size."""
-    rows, threads = tile.rows, schedule.threads + schedule.threads // 16
-    source = threads * schedule.band * rows.source_step * len(tile.source.own) * tile.source.lanes
-    dest = threads * schedule.band * rows.dest_step * len(tile.dest.own) * tile.dest.lanes
+    tile = tile_of(job, max(schedule.family, key=lambda shape: shape.columns))
+    steps = (schedule.threads + schedule.threads // 16) * longest_staged_band(job)
+    source = steps * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
+    dest = steps * tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes
     return Arrays(source, job.arrays.other and dest, job.arrays.dest and dest)

@@ -13,8 +13,9 @@ from polykern.ops.depthwise.simt_strips import OTHER, Band, Pixels, Rows, Tile
 from polykern.ops.depthwise.stencils import Link, collapse, spread
 
 
-def _ages(band: Band, step: kl.Index, tile: Tile) -> Iterator[tuple[int, kl.Condition]]:
+def _ages(band: Band, step: kl.Index) -> Iterator[tuple[int, kl.Condition]]:
     """Oldest first, each unfinished step's age, and a mask for work that no branch has skipped."""
+    tile = band.tile
     for age in reversed(range(tile.depth)):
         wanted = band.has_step(step - age)
         if wanted is not False:
@@ -47,11 +48,10 @@ class Filtering:
         band: Band,
         taps: Sequence[kl.Value],
         bias: kl.Value,
-        tile: Tile,
         activation: Activation | None = None,
     ) -> None:
-        self._band, self._taps, self._bias, self._tile = band, taps, bias, tile
-        self._activation = activation
+        self._band, self._taps, self._bias, self._activation = band, taps, bias, activation
+        tile = band.tile
         rows, columns = range(tile.rows.dest_step), range(tile.columns.dests)
         # unfinished[age][row][column] belongs to the step that began `age` steps ago.
         self._unfinished = [
@@ -59,8 +59,8 @@ class Filtering:
         ]
 
     def advance(self, step: kl.Index, rows: Rows) -> None:
-        tile, rows = self._tile, _per_feature(rows, self._tile)
-        for age, wanted in _ages(self._band, step, tile):
+        tile, rows = self._band.tile, _per_feature(rows, self._band.tile)
+        for age, wanted in _ages(self._band, step):
             if age:
                 totals = [[total.get() for total in row] for row in self._unfinished[age - 1]]
             else:
@@ -78,7 +78,7 @@ class Filtering:
                         variable.set(total)
 
     def _finish(self, sums: list[kl.Value], upstream: Pixels | None) -> list[kl.Value]:
-        tile = self._tile
+        tile = self._band.tile
         if tile.rows.transposed:
             return [collapse(total, tile.multiplier) for total in sums]
         if self._activation is None:
@@ -92,11 +92,11 @@ class Correlation:
     """A thread's share of the weight and bias gradients. Its bands' `other` is dy, or x."""
 
     def __init__(self, tile: Tile, real: kl.DType, with_bias: bool) -> None:
-        self._tile, self._with_bias, self._zero = tile, with_bias, kl.zeros(real, tile.lanes)
+        self._with_bias, self._zero = with_bias, kl.zeros(real, tile.lanes)
         self._sums = [kl.var(self._zero) for _ in range(math.prod(tile.taps) + 1)]
 
     def begin(self, band: Band) -> None:
-        tile, self._band = self._tile, band
+        tile, self._band = band.tile, band
         rows, columns = range(tile.rows.dest_step), range(tile.columns.dests)
         # recent[age][row][column] is `other`, at the step that began `age` steps ago.
         self._recent = [
@@ -105,11 +105,11 @@ class Correlation:
 
     def advance(self, step: kl.Index, rows: Rows) -> None:
         """A missing dy is skipped, not taken as zero: zero times an infinite x is NaN."""
-        tile, band, rows = self._tile, self._band, _per_feature(rows, self._tile)
+        tile, band, rows = self._band.tile, self._band, _per_feature(rows, self._band.tile)
         self._remember(rows)
         if self._with_bias:
             self._add_to_bias(step, rows)
-        for age, wanted in _ages(band, step, tile):
+        for age, wanted in _ages(band, step):
             for layer, down, first in _filter_rows(age, tile):
                 pixels, strip = rows[layer, down.source], band.sources[layer]
                 others = [variable.get() for variable in self._recent[age][down.dest]]
@@ -117,17 +117,17 @@ class Correlation:
                 sums = [variable.get() for variable in variables]
                 for dest, source, tap in tile.column_links:
                     if tile.rows.transposed:
-                        exists = strip.has_row(band.source_row(step, down.source))
-                        exists = exists & strip.has_column(source)
+                        row = band.source_row(step, down.source)
+                        exists = strip.has_row(row) & strip.has_column(row, source)
                     else:
-                        exists = band.other.has_column(dest)
+                        exists = band.other.has_column(band.dest_row(step - age, 0), dest)
                     total = kl.fma(pixels[source], others[dest], sums[tap])
                     sums[tap] = kl.where(exists & wanted, total, sums[tap])
                 for variable, total in zip(variables, sums, strict=True):
                     variable.set(total)
 
     def _remember(self, rows: Rows) -> None:
-        for age in reversed(range(self._tile.depth)):
+        for age in reversed(range(self._band.tile.depth)):
             for row, variables in enumerate(self._recent[age]):
                 if age:
                     values = [variable.get() for variable in self._recent[age - 1][row]]
@@ -137,7 +137,7 @@ class Correlation:
                     variable.set(value)
 
     def _add_to_bias(self, step: kl.Index, rows: Rows) -> None:
-        tile = self._tile
+        tile = self._band.tile
         if not tile.rows.transposed:
             for gradient in rows.get((OTHER, 0), {}).values():
                 self._sums[-1].add(gradient)

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     """How many of a strip's columns come before its own cell."""
     own: range
     """The strip's columns without the margins that it shares with its neighbours."""
+    fold: int
+    """If not 0 the image is one sequence, and each next "row" lies this much further along it."""
 
 
 class Tile(NamedTuple):
@@ -59,6 +61,11 @@ class Tile(NamedTuple):
         return max(self.source.lanes, self.dest.lanes)
 
     @property
+    def layouts(self) -> tuple[Layout, Layout, Layout]:
+        """Of each of the `Arrays`."""
+        return self.source, self.dest, self.dest
+
+    @property
     def depth(self) -> int:
         """For how many steps a destination row is unfinished."""
         return ceil_div(self.rows.width, self.rows.source_step)
@@ -78,6 +85,11 @@ class Tile(NamedTuple):
     def column_links(self) -> list[Link]:
         """Less those that can only meet padding."""
         return [k for k in self.columns.links if not self.whole or k.source in self.source.own]
+
+    @property
+    def products(self) -> int:
+        """The multiply-adds of one step of one pass."""
+        return self.taps[0] * self.rows.taps * len(self.column_links) * self.lanes
 
     @property
     def source_columns(self) -> list[int]:
@@ -136,6 +148,10 @@ class Strip:
         channel = group * layout.lanes
         if layout.planar:
             channels, self._height, self._width = image.shape
+            if layout.fold:
+                outer, _, inner = image.strides
+                strides = outer, layout.fold * inner, inner
+                image = image.restride(image.shape, strides, image.access_lanes(layout.piece))
             self._array = image.at(channel, 0, self._left)
         else:
             self._height, self._width, channels = image.shape
@@ -143,21 +159,22 @@ class Strip:
         self.live = live & (channel < channels)
         self._pieces = _pieces(layout, columns)
 
-    def has_row(self, row: kl.Value) -> kl.Value:
-        return kl.within(row, self._height)
+    def has_row(self, row: kl.Value) -> kl.Condition:
+        return bool(self._layout.fold) or kl.within(row, self._height)
 
-    def has_column(self, column: int) -> kl.Condition:
+    def has_column(self, row: kl.Value, column: int) -> kl.Condition:
         lead, size = self._layout.lead, self._layout.cell
         cell = (column - lead) // size
         if self._exact and cell == 0:
             return True
-        return kl.within(self._left + (lead + cell * size), self._width)
+        left = self._left + row * self._layout.fold if self._layout.fold else self._left
+        return kl.within(left + (lead + cell * size), self._width)
 
     def _places(self, row: kl.Value, wanted: kl.Condition) -> Iterator[tuple[Any, int, kl.Value]]:
         """The indices, lanes and mask of each access to a row."""
         present = self.live & wanted & self.has_row(row)
         for column, width in self._pieces:
-            mask = present & self.has_column(column)
+            mask = present & self.has_column(row, column)
             if self._layout.planar:
                 yield from (
                     ((lane, row, column), width, mask) for lane in range(self._layout.lanes)
@@ -227,7 +244,7 @@ class Band:
     def __init__(self, arrays: Arrays, spot: Spot, work: Work, tile: Tile, for_sums: bool) -> None:
         """Sums need `other` at a step's start, and an activation's gradient at its end."""
         rows, columns, pitch = tile.rows, tile.columns, tile.pitch
-        self._tile, self._start = tile, work.rows.source_start
+        self.tile, self._start = tile, work.rows.source_start
         self._lag = 0 if for_sums else tile.depth - 1
         first, step = spot.first_step, spot.strip * columns.steps
         # Masks keep a last band's stores inside the image, and a common count keeps warps together.
@@ -252,7 +269,7 @@ class Band:
         )
 
     def has_step(self, step: kl.Index) -> kl.Condition:
-        if self._tile.unrolled and not 0 <= step < self._tile.unrolled:
+        if self.tile.unrolled and not 0 <= step < self.tile.unrolled:
             return False
         return True if isinstance(self.steps, int) else kl.within(step, self.steps)
 
@@ -262,15 +279,15 @@ class Band:
 
     def source_row(self, step: kl.Index, row: int) -> kl.Value:
         top: kl.Value = self._source_top
-        return top + (step * self._tile.rows.source_step + row) * self._tile.pitch
+        return top + (step * self.tile.rows.source_step + row) * self.tile.pitch
 
     def dest_row(self, step: kl.Index, row: int) -> kl.Value:
         top: kl.Value = self._dest_top
-        return top + (step * self._tile.rows.dest_step + row) * self._tile.pitch
+        return top + (step * self.tile.rows.dest_step + row) * self.tile.pitch
 
     def requests(self, step: kl.Index) -> Requests:
         """The rows that a step adds."""
-        rows, unrolled = self._tile.rows, self._tile.unrolled
+        rows, unrolled = self.tile.rows, self.tile.unrolled
         requests: Requests = {}
         for row in sorted({source % rows.source_step for source in rows.sources}):
             at = step * rows.source_step + row
@@ -303,8 +320,8 @@ def _source_layers(
 class Fetcher:
     """Keeps the loads of a band's next few steps in flight, in registers."""
 
-    def __init__(self, band: Band, tile: Tile) -> None:
-        self._band, self._tile = band, tile
+    def __init__(self, band: Band) -> None:
+        self._band, self._tile, tile = band, band.tile, band.tile
         self._slots = [self._start(step) for step in range(tile.ahead)]
         for step in range(tile.ahead, tile.ahead + tile.far):
             self._prefetch(step)
