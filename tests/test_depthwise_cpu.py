@@ -126,25 +126,28 @@ def test_every_remainder_of_a_tile_or_task(name):
 
 
 SMALL = {
-    "transposing": ((1, 17, 3, 16), (2, 5), "planes", {"padding": (1, 2)}),
-    "staged": ((1, 32, 2, 15), (4, 5), "channels", {"padding": 2}),
-    "volume": ((1, 2, 3, 3, 17), (2, 2, 3), "planes", {"padding": 1, "stride": (2, 1, 1)}),
-    "line": ((1, 1, 290), (19,), "planes", {"padding": 9, "stride": 2}),
+    "transposing": ((1, 17, 3, 16), (2, 5), bf16, "planes", {"padding": (1, 2)}),
+    "staged": ((1, 32, 2, 15), (4, 5), f32, "channels", {"padding": 2}),
+    "even and odd channels": ((1, 63, 2, 10), (2, 3), bf16, "channels", {"padding": 1}),
+    "volume": ((1, 2, 3, 3, 17), (2, 2, 3), f32, "planes", {"padding": 1, "stride": (2, 1, 1)}),
+    "line": ((1, 1, 290), (19,), f64, "planes", {"padding": 9, "stride": 2}),
 }
 
 
-@pytest.mark.parametrize("name", ["transposing", "line"])
+def check_small(engine, name):
+    shape, kernel, dtype, layout, options = SMALL[name]
+    check_layer(engine, shape, kernel, dtype, (layout,) * 2, **options)
+
+
+@pytest.mark.parametrize("name", ["transposing", "even and odd channels", "line"])
 def test_every_cpu_level_runs_the_shuffles(cpu_level, name):
-    shape, kernel, layout, options = SMALL[name]
-    dtype = bf16 if name == "transposing" else f64
-    check_layer(cpu_level, shape, kernel, dtype, (layout,) * 2, **options)
+    check_small(cpu_level, name)
 
 
-@pytest.mark.parametrize("level", ["avx512", "neon"])
+@pytest.mark.parametrize("level", ["avx512bf16", "neon"])
 @pytest.mark.parametrize("name", SMALL)
 def test_wide_and_narrow_vectors_stay_in_bounds(name, level):
-    shape, kernel, layout, options = SMALL[name]
-    check_layer(get_engine(f"interpreter:{level}"), shape, kernel, f32, (layout,) * 2, **options)
+    check_small(get_engine(f"interpreter:{level}"), name)
 
 
 def layer_of(name, shape):
@@ -196,3 +199,11 @@ def test_sums_along_a_long_line_are_blocked(layout, taps):
     x = laid_out(np.full((1, 2, 2_000_000 + taps - 1), 0.1, np.float32), layout)
     dy = laid_out(np.ones((1, 2, 2_000_000), np.float32), layout)
     np.testing.assert_allclose(pk.depthwise_conv_grad_weight(x, dy, (2, 1, taps)), 2e5, rtol=3e-5)
+
+
+def test_even_and_odd_channels_keep_their_own_special_values():
+    """Two bfloat16 channels share a word, and nothing may carry from one half into the other."""
+    bits = np.array([0x7FC0, 0x0001, 0xFF80, 0x8000, 0x7F7F, 0xFFFF, 0x3F80], np.uint16)
+    x = laid_out(np.resize(bits, (1, 64, 1, 5)).view(bf16.numpy), "channels")
+    y = pk.depthwise_conv(x, np.ones((64, 1, 1, 1), x.dtype))
+    np.testing.assert_array_equal(y.astype(np.float32), x.astype(np.float32))

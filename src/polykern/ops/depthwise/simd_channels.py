@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from polykern.core.dtypes import bf16
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
@@ -70,20 +71,23 @@ def _register_width(conv: Convolution, target: Target) -> int:
     return floor_power_of_two(clamp(target.lanes(conv.real) // conv.multiplier, 1, conv.channels))
 
 
-def _parts(conv: Convolution, target: Target) -> int:
-    """Narrow registers go in pairs, to use whole cache lines, unless that wastes many lanes."""
+def _pairs_fit(conv: Convolution, target: Target) -> bool:
+    """Whether vectors of two registers waste few more lanes than those of one."""
     width = _register_width(conv, target)
     waste = round_up(conv.channels, 2 * width) - round_up(conv.channels, width)
-    paired = has_adjacent_channels(conv.image) and target.vector_bytes < CACHE_LINE
-    return 2 if paired and conv.channels >= max(2 * width, 10 * waste) else 1
+    return has_adjacent_channels(conv.image) and conv.channels >= max(2 * width, 10 * waste)
 
 
 def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Tile:
-    across = conv.axes[-1]
-    parts = _parts(conv, target) if across.stride == 1 and across.out > 2 * _PIXELS else 1
-    largest = 4 if parts > 1 and target.registers < 32 else _PIXELS
-    tile = _tile(conv, target, transposed, (largest, 2, 1), parts)
-    return tile._replace(margins=simd_direct.margins(across, transposed))
+    across, fit = conv.axes[-1], _pairs_fit(conv, target)
+    is_plain = conv.multiplier == 1 and conv.upstream is None
+    dealt = fit and is_plain and conv.image.dtype is conv.features.dtype is bf16
+    # Narrow registers go in pairs too, to use whole cache lines, if the rows are long.
+    is_long = across.stride == 1 and across.out > 2 * _PIXELS
+    paired = dealt or (fit and is_long and target.vector_bytes < CACHE_LINE)
+    largest = 4 if paired and target.registers < 32 else _PIXELS
+    tile = _tile(conv, target, transposed, (largest, 2, 1), 1 + paired)
+    return tile._replace(margins=simd_direct.margins(across, transposed), dealt=dealt)
 
 
 def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: bool) -> Tile:
@@ -93,7 +97,8 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
         pixels.append(2 * _PIXELS)
     elif across.taps > _PIXELS and not summing:
         pixels[0] = 8  # over so long a row, seven sums would leave the multipliers waiting
-    tile = _tile(conv, target, transposed, pixels, _parts(conv, target))
+    paired = _pairs_fit(conv, target) and target.vector_bytes < CACHE_LINE
+    tile = _tile(conv, target, transposed, pixels, 1 + paired)
     if sum(tile.sizes) * across.taps > _MOST_PRODUCTS_TO_CLIP:
         return tile
     return tile._replace(margins=simd_staged.margins(across, transposed))
@@ -102,6 +107,7 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
 def _gains_from_staging(conv: Convolution, transposed: bool) -> bool:
     (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(transposed)
     if has_adjacent_channels(source):
+        # With fewer products for each pixel than this, the copy costs more than it saves.
         uses = down.taps * across.taps * conv.multiplier // (down.stride * across.stride)
         return (uses >= 20 and across.out >= 4) or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
@@ -152,7 +158,7 @@ def _schedule_direct(conv: Convolution, tile: Tile, summing: bool) -> _Schedule:
     steps, blocks = tile.columns.place(conv.axes[-1]).steps, 1
     if conv.axes[-2].taps > 1:
         strip = _STRIP_BYTES // (source.shape[1] * source.dtype.itemsize * tile.columns.source_step)
-    else:
+    else:  # no row is read twice, so strips serve only to make enough tasks
         strip = steps * math.prod(dest.shape[:-1]) // (dest.shape[1] * task_count(conv))
     if summing:
         strip = clamp(strip, _FEWEST_PIXELS_IN_A_CHUNK, MOST_TILES_IN_A_SUM * _PIXELS)
@@ -166,10 +172,8 @@ def _share_out(
     conv: Convolution, tile: Tile, strip: int, blocks: int, *, staged: bool, summing: bool
 ) -> _Schedule:
     """Tasks for strips of at most `strip` steps, and about that many blocks of vectors."""
-    dest, columns = (
-        conv.source_and_dest(tile.columns.transposed)[1],
-        tile.columns.place(conv.axes[-1]),
-    )
+    dest = conv.source_and_dest(tile.columns.transposed)[1]
+    columns = tile.columns.place(conv.axes[-1])
     height, rows = dest.shape[-2], conv.batch * math.prod(dest.shape[2:-1])
     strip = round_up(ceil_div(columns.steps, ceil_div(columns.steps, strip)), tile.sizes[0])
     strips, pixels = ceil_div(columns.steps, strip), min(strip, columns.steps)
@@ -196,7 +200,7 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     conv, tile, staged, work, chunks = schedule
     source, dest = map(schedule.arrange, conv.source_and_dest(transposed))
     upstream = conv.merged_upstream and schedule.arrange(conv.merged_upstream)
-    packed, packing = pack(conv, tile.width)
+    packed, packing = pack(conv, tile.width, tile.dealt)
     chosen = simd_staged.filter_staged if staged else simd_direct.filter_in_place
     kernel = chosen(source, packed, upstream, dest, work, tile=tile, activation=conv.activation)
     return Plan([packing, Launch(kernel, chunks * work.blocks)], [packed])
@@ -221,7 +225,5 @@ def channel_vector_grad_weight(conv: Convolution, target: Target) -> Plan | Decl
     x, dy = map(schedule.arrange, conv.source_and_dest(False))
     partials = partial_sums(conv, chunks)
     chosen = simd_staged.correlate_staged if staged else simd_direct.correlate_in_place
-    launch = Launch(
-        chosen(x, dy, partials, work, tile=tile, bias=conv.bias is not None), chunks * work.blocks
-    )
-    return plan_with_total(conv, target, partials, launch)
+    kernel = chosen(x, dy, partials, work, tile=tile, bias=conv.bias is not None)
+    return plan_with_total(conv, target, partials, Launch(kernel, chunks * work.blocks))

@@ -49,15 +49,14 @@ def _reader(pixels: kl.In, left: kl.Value, real: kl.DType, columns: Stencil, til
         certain = before <= column < columns.width - after
         inside = certain or kl.within(left + column, pixels.shape[0])
         pixel = origin.load(column, 0, lanes=tile.width * tile.fan_in, mask=inside)
-        return spread(pixel.to(real), tile.fan_out)
+        return spread(tile.widen(pixel, real), tile.fan_out)
 
     return pixel_at
 
 
-def _prefetch(corner: kl.Array, channel: kl.Value, width: int, rows: int, pixels: int) -> None:
+def _prefetch(corner: kl.Array, channel: kl.Value, pixels: int, fan: int, tile: Tile) -> None:
     """One vector's share of a tile that comes later. Address order is faster than its own lanes."""
-    for row in range(rows):
-        prefetch_run(corner.at(row, 0, channel * pixels), pixels * width)
+    prefetch_run(corner.at(0, 0, channel * (fan * pixels)), tile.width * fan * pixels)
 
 
 def _tiles(
@@ -65,32 +64,27 @@ def _tiles(
 ) -> Iterator[tuple[Row, Stencil, kl.Value, kl.Value, kl.Value, kl.Value]]:
     """Each tile's row, stencil, first source and destination columns, vector and channel of x."""
     channels = (dest if tile.columns.transposed else source).shape[-1]
-    rows, fan_in, fan_out = tile.outer[-1], tile.fan_in, tile.fan_out
     # What comes later is the next row, or if the filter has only one, further along this one.
-    down, along = 1, 0
-    if tile.is_flat:
-        down, along = 0, tile.sizes[0] + kl.divmod(_AHEAD_IN_A_LINE, channels)[0]
+    down = 0 if tile.is_flat else 1
+    along = tile.sizes[0] + kl.divmod(_AHEAD_IN_A_LINE, channels)[0] if tile.is_flat else 0
     for flat_row in kl.loop(*share.rows):
         row = Row(flat_row, source, dest, work, tile)
+        next_top, next_dest_top = row.inside[-1].end + (down - 1), row.index[-1] + down
         for step, steps in sweep(share.steps, tile.sizes, exact=True):
             columns = tile.columns._replace(steps=steps)
             left = share.left + step * columns.source_step
             dest_left = share.dest_left + step * columns.dest_step
-            next_source = (
-                row.inside[-1].end + (down - 1),
-                share.first_inside + (step + along) * columns.source_step,
-            )
+            next_left = share.first_inside + (step + along) * columns.source_step
             next_dest = dest[row.index[:-1]].at(
-                row.index[-1] + down, dest_left + along * columns.dest_step
+                next_dest_top, dest_left + along * columns.dest_step
             )
             for vector in kl.loop(*share.vectors):
                 channel = first_channel(vector, tile.width, channels)
                 for _, sheet in row.sheets():
-                    corner, advance = source[sheet].at(*next_source), steps * columns.source_step
-                    _prefetch(
-                        corner, channel * fan_in, tile.width * fan_in, rows.source_step, advance
-                    )
-                _prefetch(next_dest, channel * fan_out, tile.width * fan_out, 1, columns.dests)
+                    for new in range(tile.outer[-1].source_step):
+                        corner = source[sheet].at(next_top + new, next_left)
+                        _prefetch(corner, channel, steps * columns.source_step, tile.fan_in, tile)
+                _prefetch(next_dest, channel, columns.dests, tile.fan_out, tile)
                 yield row, columns, left, dest_left, vector, channel
 
 
@@ -115,7 +109,7 @@ def filter_in_place(
             pixel_at = _reader(pixels, left, packed.dtype, columns, tile)
             weight_at = vector_reader(packed[vector].at(tap), tile.lanes)
             multiply_into(sums, columns.links, pixel_at, weight_at)
-        out = Results(dest, upstream, activation, tile.fan_in).of(row, channel * tile.fan_out)
+        out = Results(dest, upstream, activation, tile).of(row, channel * tile.fan_out)
         out.store([total.get() for total in sums], dest_left, 0, doubtful=columns.dest_step - 1)
 
 
@@ -131,7 +125,9 @@ def correlate_in_place(
         clear(sums[vector], tile.taps + 1)
     for row, columns, left, dest_left, vector, channel in _tiles(x, dy, share, work, tile):
         own, here = sums[vector - low], dy[row.index].at(dest_left, channel * tile.multiplier)
-        gradients = [here.load(i, 0, lanes=tile.lanes).to(real) for i in range(columns.steps)]
+        gradients = [
+            tile.widen(here.load(i, 0, lanes=tile.lanes), real) for i in range(columns.steps)
+        ]
         if bias:
             add_to(own, tile.taps, sum(gradients[1:], gradients[0]))
         for first, _, index in row.filter_rows():

@@ -1,4 +1,4 @@
-"""The first step of the CPU passes over channel vectors: filters rounded and laid out to match."""
+"""Which channel each lane of a CPU vector holds, and the filters, rounded and laid out to match."""
 
 from __future__ import annotations
 
@@ -18,14 +18,42 @@ def first_channel(vector: kl.Value, width: int, channels: kl.Value) -> kl.Value:
     return kl.minimum(vector * width, channels - width)
 
 
-def pack(conv: Convolution, width: int) -> tuple[View, Launch]:
+def _deal(vector: kl.Value) -> kl.Value:
+    """The even lanes, and then the odd ones."""
+    return kl.concat([vector[0::2], vector[1::2]])
+
+
+def _halves(vector: kl.Value) -> list[kl.Value]:
+    return [vector[: vector.lanes // 2], vector[vector.lanes // 2 :]]
+
+
+def undeal(vector: kl.Value) -> kl.Value:
+    return kl.interleave(_halves(vector))
+
+
+def widen_dealt(vector: kl.Value) -> kl.Value:
+    """`_deal(vector).to(f32)` for bfloat16, with no shuffle: a word's halves are two float32s."""
+    words = vector.bitcast(kl.u32)
+    return kl.concat([words << 16, words & 0xFFFF0000]).bitcast(kl.f32)
+
+
+def narrow_dealt(vector: kl.Value) -> kl.Value:
+    """`undeal(vector).to(bf16)`."""
+    halves = [half.to(kl.bf16) for half in _halves(vector)]
+    if "bfloat16" in kl.target().features:
+        return kl.interleave(halves)
+    even, odd = (half.bitcast(kl.u16).to(kl.u32) for half in halves)
+    return (even | odd << 16).bitcast(kl.bf16)
+
+
+def pack(conv: Convolution, width: int, dealt: bool = False) -> tuple[View, Launch]:
     """Scratch of (vectors, taps + 1, width * multiplier), whose extra tap is the bias."""
     vectors, lanes = ceil_div(conv.channels, width), width * conv.multiplier
     packed = View.dense("packed_filters", conv.real, (vectors, conv.taps + 1, lanes))
     by_copy = packed.split(2, width, conv.multiplier).permute(0, 3, 1, 2)
     per_task = ceil_div(_WEIGHTS_PER_TASK, conv.taps * lanes)
     kernel = pack_filters(
-        conv.weight, conv.bias, by_copy, per_task, width=width, like=conv.rounding
+        conv.weight, conv.bias, by_copy, per_task, width=width, dealt=dealt, like=conv.rounding
     )
     return packed.pin(strides=[0, 1]), Launch(kernel, ceil_div(vectors, per_task))
 
@@ -38,13 +66,15 @@ def pack_filters(
     per_task: kl.Value,
     *,
     width: int,
+    dealt: bool,
     like: kl.DType,
 ) -> None:
     """`packed` is (vectors, multiplier, taps + 1, width) here."""
     channels, multiplier, *sizes = weight.shape
 
     def across_channels(array: kl.In, *tap: kl.Value) -> kl.Value:
-        return rounded(kl.vector([array.load(lane, 0, *tap) for lane in range(width)]), like)
+        vector = kl.vector([array.load(lane, 0, *tap) for lane in range(width)])
+        return rounded(_deal(vector) if dealt else vector, like)
 
     first = kl.task_id() * per_task
     for vector in kl.loop(first, kl.minimum(first + per_task, packed.shape[0])):

@@ -27,13 +27,13 @@ from polykern.runtime.plans import Decline, Launch, Plan
 _OTHER_LOCAL_BYTES = 16 << 10
 # Bands are short, so that fetching and arithmetic overlap, but long enough to pay for starting
 # one and for staging the rows that it shares with the last.
-_BAND_PIXELS = 1000
+_BAND_PIXELS = 500
 _ROWS_FOR_EACH_SHARED = 4
 
 
 def _tile(conv: Convolution, target: Target, transposed: bool, folded: bool, summing: bool) -> Tile:
     *depth, rows, columns = (Stencil.of(axis, 1, transposed) for axis in conv.axes)
-    # Eight sums keep two multipliers busy. The weight gradient needs one more register.
+    # Eight sums keep two multipliers busy; the weight gradient has its own, and needs the register.
     sums = 8 if folded else 14 if target.registers >= 32 else 7 if summing else 8
     steps = max(sums // (rows.dests * columns.dests), 1)
     tile = Tile(tuple(depth), rows, columns, (steps,), target.lanes(conv.real), folded)
@@ -122,12 +122,6 @@ def plane_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     chunks = max(ceil_div(task_count(conv), features), ceil_div(bands * tiles, MOST_TILES_IN_A_SUM))
     per_task = ceil_div(bands, min(chunks, most_chunks(conv)))
     partials = partial_sums(conv, ceil_div(bands, per_task))
-    kernel = correlate_planes(
-        x,
-        dy,
-        partials,
-        work._replace(bands_per_task=per_task),
-        tile=tile,
-        bias=conv.bias is not None,
-    )
+    work = work._replace(bands_per_task=per_task)
+    kernel = correlate_planes(x, dy, partials, work, tile=tile, bias=conv.bias is not None)
     return plan_with_total(conv, target, partials, Launch(kernel, partials.shape[0] * features))

@@ -110,7 +110,7 @@ def _finish(
     (top, left), (height, width), lanes = corner, plane.shape, totals[0].lanes
 
     def write(total: kl.Value, row: kl.Index, span: kl.Span) -> None:
-        dy = upstream and upstream.at(*corner).load(row, span)
+        dy = upstream.at(*corner).load(row, span) if upstream else None
         plane.at(*corner).store(row, span, activate(activation, total, dy).to(plane.dtype))
 
     down, across = tile.offset(len(totals) - 1)

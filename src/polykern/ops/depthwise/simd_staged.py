@@ -36,10 +36,10 @@ _MOST_STEPS = 224
 
 
 def margins(axis: Axis, transposed: bool) -> tuple[int, int]:
-    step = Stencil.of(axis, 1, transposed)
-    before = -step.place(axis._replace(before=axis.usual_before)).source_start
     if not axis.usual_before:
         return 0, 0
+    step = Stencil.of(axis, 1, transposed)
+    before = -step.place(axis._replace(before=axis.usual_before)).source_start
     return max(before, 0), max(step.width - before - step.source_step, 0)
 
 
@@ -160,13 +160,12 @@ class _Ring:
         start = kl.maximum(end - _reach(tile.outer[-1]), kl.maximum(kept, 0))
         self._staged.set(end)
         right = left + (self._share.steps - 1) * tile.columns.source_step + tile.columns.width
+        inside = self._share.first_inside, kl.minimum(right, source.shape[-2])
         for depth_tap, sheet in row.sheets():
             for new in kl.loop(start, kl.minimum(end, source.shape[-3])):
                 pixels = source[sheet][new].at(0, channel * tile.fan_in)
                 slot = self._slot(depth_tap, new).at(-left)
-                for column, count in _runs(
-                    self._share.first_inside, kl.minimum(right, pixels.shape[0])
-                ):
+                for column, count in _runs(*inside):
                     run = _load_run(pixels.at(column), count, tile.width * tile.fan_in, slot.dtype)
                     _store_run(slot.at(column), [spread(pixel, tile.fan_out) for pixel in run])
 
@@ -226,7 +225,7 @@ def filter_staged(
         for flat_row in kl.loop(*share.rows):
             row = Row(flat_row, source, dest, work, tile)
             ring.advance(row, flat_row == share.rows[0], channel)
-            out = Results(dest, upstream, activation, tile.fan_in).of(row, channel * tile.fan_out)
+            out = Results(dest, upstream, activation, tile).of(row, channel * tile.fan_out)
             for step, part, columns in ring.tiles(row, channel, dest, exact=False):
                 weights = packed[vector].at(0, part)
                 bias = weights.load(tile.taps, 0, lanes=tile.part_lanes)
@@ -270,9 +269,8 @@ def correlate_staged(
             for column, count in _runs(0, share.steps):
                 _store_run(staged_dy.at(column), _load_run(strip.at(column), count, lanes, real))
             for step, part, columns in ring.tiles(row, channel, dy, exact=True):
-                gradients = _load_run(
-                    staged_dy.at(step, part), columns.steps, tile.part_lanes, real
-                )
+                here = staged_dy.at(step, part)
+                gradients = _load_run(here, columns.steps, tile.part_lanes, real)
                 if bias:
                     add_to(sums.at(0, part), tile.taps, sum(gradients[1:], gradients[0]))
                 for first, links, pixel_at in ring.filter_rows(row, step, part, columns):

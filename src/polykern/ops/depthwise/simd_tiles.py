@@ -70,7 +70,7 @@ def _without(conv: Convolution, position: int, later: tuple[Axis, ...]) -> Convo
 class TapsInside:
     """The taps of an axis that is not unrolled which lie inside the source, for one destination."""
 
-    def __init__(self, axis: Stencil, dest: kl.Value, padding: kl.Value, size: kl.Value) -> None:
+    def __init__(self, axis: Stencil, dest: kl.Index, padding: kl.Value, size: kl.Value) -> None:
         stride, dilation = axis.stride, axis.dilation
         if axis.transposed:
             self._source, self._tap = kl.divmod(dest + padding, stride)
@@ -78,7 +78,7 @@ class TapsInside:
             outside, inside = self._source - (size - 1), self._source + 1
             count: kl.Index = kl.divmod(axis.taps + stride - 1 - self._tap, stride)[0]
         else:
-            self._source, self._tap = dest * stride - padding, kl.constant(0, dest.dtype)
+            self._source, self._tap = dest * stride - padding, kl.constant(0, size.dtype)
             self._steps = 1, dilation
             outside, inside, count = -self._source, size - self._source, axis.taps
         self._first, last = (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.simd_filters import first_channel
+from polykern.ops.depthwise.simd_filters import first_channel, narrow_dealt, undeal, widen_dealt
 from polykern.ops.depthwise.simd_tiles import TapsInside
 from polykern.ops.depthwise.stencils import Placement, Stencil, collapse
 
@@ -31,6 +31,14 @@ class Tile(NamedTuple):
 
     parts: int
     """The registers that a vector fills."""
+    dealt: bool = False
+    """Whether one holds the even channels and one the odd, which suits bfloat16."""
+
+    def widen(self, vector: kl.Value, real: kl.DType) -> kl.Value:
+        return widen_dealt(vector) if self.dealt else vector.to(real)
+
+    def narrow(self, vector: kl.Value, dtype: kl.DType) -> kl.Value:
+        return narrow_dealt(vector) if self.dealt else vector.to(dtype)
 
     @property
     def lanes(self) -> int:
@@ -103,7 +111,7 @@ class Results(NamedTuple):
     dest: kl.Out
     upstream: kl.In | None
     activation: Activation | None
-    fan_in: int
+    tile: Tile
 
     def of(self, row: Row, channel: kl.Value) -> Results:
         """With arrays of (columns, channels), from that channel on."""
@@ -111,21 +119,19 @@ class Results(NamedTuple):
         return self._replace(dest=self.dest[row.index].at(0, channel), upstream=upstream)
 
     def finish(self, total: kl.Value, dy: kl.Value | None) -> kl.Value:
-        return activate(self.activation, collapse(total, self.fan_in), dy)
+        return activate(self.activation, collapse(total, self.tile.fan_in), dy)
 
     def store(
         self, totals: Sequence[kl.Value], left: kl.Value, channel: kl.Index, doubtful: int
     ) -> None:
         """Write a tile. So many columns at each of its ends may lie outside the row."""
-        dest, upstream = (
-            self.dest.at(left, channel),
-            self.upstream and self.upstream.at(left, channel),
-        )
+        dest = self.dest.at(left, channel)
+        upstream = self.upstream and self.upstream.at(left, channel)
         for column, total in enumerate(totals):
             certain = doubtful <= column < len(totals) - doubtful
             inside = certain or kl.within(left + column, dest.shape[0])
-            dy = upstream and upstream.load(column, 0, lanes=total.lanes, mask=inside)
-            dest.store(column, 0, self.finish(total, dy).to(dest.dtype), mask=inside)
+            dy = upstream.load(column, 0, lanes=total.lanes, mask=inside) if upstream else None
+            dest.store(column, 0, self.tile.narrow(self.finish(total, dy), dest.dtype), mask=inside)
 
 
 class Share:
@@ -149,8 +155,9 @@ class Share:
         tile = self._tile
         feature = first_channel(vector, tile.lanes, partials.shape[2])
         for tap in kl.loop(tile.taps + 1):
-            partials.store(self._chunk, tap, feature, sums.load(tap, 0, lanes=tile.lanes))
+            total = sums.load(tap, 0, lanes=tile.lanes)
+            partials.store(self._chunk, tap, feature, undeal(total) if tile.dealt else total)
 
 
-def _part(number: kl.Value, size: kl.Value, total: kl.Value) -> tuple[kl.Value, kl.Value]:
+def _part(number: kl.Value, size: kl.Value, total: kl.Index) -> tuple[kl.Value, kl.Value]:
     return number * size, kl.minimum((number + 1) * size, total)

@@ -137,7 +137,7 @@ class Band(NamedTuple):
     next_step: kl.Value
 
 
-def each_plane(chunk: kl.Value, planes: kl.Value, work: Work) -> Iterator[kl.Value]:
+def each_plane(chunk: kl.Value, planes: kl.Index, work: Work) -> Iterator[kl.Value]:
     first = chunk * work.bands_per_task
     stop = kl.divmod(first + work.bands_per_task + work.bands - 1, work.bands)[0]
     return kl.loop(kl.divmod(first, work.bands)[0], kl.minimum(stop, planes))
@@ -162,7 +162,10 @@ class Window:
         self._height = tile.window_rows(work.band_steps)
         self._left = first * tile.columns.source_step + work.columns.source_start
         self._dest_left = first * tile.columns.dest_step + work.columns.dest_start
-        self._staged = kl.local(real, *tile.window_shape(real.itemsize))
+        # The first pixel inside the plane starts a vector, so that staging splits no cache line.
+        padding = kl.divmod(kl.maximum(-self._left, 0), tile.columns.source_step)[0]
+        staged = kl.local(real, *tile.window_shape(real.itemsize))
+        self._staged = staged.at(0, 0, -padding & tile.lanes - 1)
         self._clear(0, self._height * copies)
 
     def _clear(self, start: kl.Index, stop: kl.Index) -> None:
@@ -173,7 +176,8 @@ class Window:
                     self._staged.store(row, phase, at, zeros)
 
     def _top(self, row_step: kl.Value) -> kl.Value:
-        return row_step * self._tile.rows.source_step + self._work.rows.source_start
+        start: kl.Value = self._work.rows.source_start
+        return start + row_step * self._tile.rows.source_step
 
     def dest_corner(self, row_step: kl.Value, step: kl.Index = 0) -> tuple[kl.Value, kl.Value]:
         top = row_step * self._tile.rows.dest_step + self._work.rows.dest_start
@@ -181,17 +185,18 @@ class Window:
 
     def stage(self, plane: kl.In, later: kl.In, band: Band, copy: kl.Index) -> None:
         """Copy a band of `plane`, and prefetch the next band, which is in `later`."""
-        tile, top, height = self._tile, self._top(band.first_step), self._height
+        tile, top = self._tile, self._top(band.first_step)
+        origin, height = copy * self._height, tile.window_rows(band.steps)
         stride, first = tile.columns.source_step, kl.maximum(self._left, 0)
         stop = kl.minimum(self._left + (self._steps + tile.halo) * stride, plane.shape[1])
         places = [kl.divmod(first - self._left + phase, stride) for phase in range(stride)]
         inside = [kl.clamp(edge - top, 0, height) for edge in (0, plane.shape[0])]
         for above_or_below in ((0, inside[0]), (inside[1], height)):
-            self._clear(*(copy * height + row for row in above_or_below))
+            self._clear(*(origin + row for row in above_or_below))
         upcoming = later.at(self._top(band.next_step), first)
         for row in kl.loop(*inside):
-            staged, source = self._staged[copy * height + row], plane[top + row].at(first)
-            for span in kl.spans(stop - first, tile.lanes * max(stride, 2)):
+            staged, source = self._staged[origin + row], plane[top + row].at(first)
+            for span in kl.spans(stop - first, tile.lanes * stride):
                 prefetch_run(upcoming.at(row, span.start), span.lanes)
                 pixels, step = source.load(span), kl.divmod(span.start, stride)[0]
                 for phase, (at, line) in enumerate(places):
