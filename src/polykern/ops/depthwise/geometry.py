@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -184,13 +185,18 @@ class Convolution:
             strides.insert(at, 0)
             return array.restride(shape, strides)
 
+        unit = Axis(1, 1, 1, 1, 0, 0, 0)
+        return self.with_axes((*self.axes[:position], unit, *self.axes[position:]), lifted)
+
+    def with_axes(self, axes: tuple[Axis, ...], reshape: Callable[[View], View]) -> Convolution:
+        """The same call on other spatial axes, to which `reshape` brings each array."""
         return replace(
             self,
-            image=lifted(self.image),
-            features=lifted(self.features),
-            weight=lifted(self.weight),
-            upstream=self.upstream and lifted(self.upstream),
-            axes=(*self.axes[:position], Axis(1, 1, 1, 1, 0, 0, 0), *self.axes[position:]),
+            image=reshape(self.image),
+            features=reshape(self.features),
+            weight=reshape(self.weight),
+            upstream=self.upstream and reshape(self.upstream),
+            axes=axes,
         )
 
     def source_and_dest(self, transposed: bool) -> tuple[View, View]:

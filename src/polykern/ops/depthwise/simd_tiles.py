@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from polykern import lang as kl
 from polykern.core.integers import clamp
@@ -57,14 +56,7 @@ def _without(conv: Convolution, position: int, later: tuple[Axis, ...]) -> Convo
             shape[at] *= size
         return array.restride(shape, strides)
 
-    return replace(
-        conv,
-        image=lowered(conv.image),
-        features=lowered(conv.features),
-        weight=lowered(conv.weight),
-        upstream=conv.upstream and lowered(conv.upstream),
-        axes=(*conv.axes[:position], *later),
-    )
+    return conv.with_axes((*conv.axes[:position], *later), lowered)
 
 
 class TapsInside:
