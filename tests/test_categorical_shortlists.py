@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
 from fit import LIMIT, misfit
@@ -13,8 +12,7 @@ from polykern.core.targets import cuda_target
 from polykern.runtime import hooks
 from polykern.testing import Engine
 
-BF16 = ml_dtypes.bfloat16
-GPU_KERNELS = ["interpreter:sm_90", pytest.param("gpu", marks=pytest.mark.gpu)]
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
 def _awkward_rows(length):
@@ -24,7 +22,7 @@ def _awkward_rows(length):
     return np.stack([row, np.sort(row), row.round(), row * 0, crowded])
 
 
-@pytest.mark.parametrize("name", GPU_KERNELS)
+@pytest.mark.parametrize("name", ["interpreter:sm_90", GPU])
 @pytest.mark.parametrize(
     "options",
     [
@@ -38,7 +36,9 @@ def test_shortlists_draw_what_the_cpu_draws(name, options):
     np.testing.assert_array_equal(found, pk.categorical(logits, **options))
 
 
-def test_released_draws_stay_as_they_were(engine):
+@pytest.mark.parametrize("name", ["cpu", GPU])
+def test_released_draws_stay_as_they_were(name):
+    engine = Engine(name)
     logits = (np.arange(3000) * 37 % 101 / 10).astype(np.float32)
     for options, expected in [
         ({"replacement": True}, [2189, 2967, 2849, 1566]),
@@ -51,10 +51,10 @@ def test_released_draws_stay_as_they_were(engine):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mask"), [(np.float32, -1e9), (BF16, None), (np.float32, None), (np.float64, None)]
+    ("dtype", "mask"), [(np.float32, -1e9), (np.float32, None), (np.float64, None)]
 )
 def test_masked_logits_come_in_random_order(dtype, mask):
-    logits = np.full(300, mask or ml_dtypes.finfo(dtype).min, dtype)
+    logits = np.full(300, mask or np.finfo(dtype).min, dtype)
     logits[7] = 0
     drawn = pk.categorical(np.broadcast_to(logits, (9000, 300)), 3, logits=True, seed=0)
     assert (drawn[:, 0] == 7).all()

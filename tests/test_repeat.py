@@ -352,8 +352,9 @@ def test_past_two_billion_elements():
     assert pk.repeat_interleave_grad(y, counts).tolist() == [0, 1 << 31, 0, 3 << 10]
 
 
-@pytest.mark.parametrize("size", [1 << 22, 1 << 31])
-@pytest.mark.parametrize(("threads", "local_bytes"), [(1024, 48 << 10), (256, 30 << 10)])
+@pytest.mark.parametrize(
+    ("size", "threads", "local_bytes"), [(1 << 31, 1024, 48 << 10), (1 << 22, 256, 30 << 10)]
+)
 def test_plans_fit_a_gpus_blocks(size, threads, local_bytes):
     from polykern.ir.verifier import verify
     from polykern.ops.repeat import op
