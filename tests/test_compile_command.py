@@ -150,7 +150,7 @@ def test_a_gpu_starts_from_the_cache_whatever_assembled_it(own_modules, monkeypa
         machine_code = b"" if assembler == "none" else b"\x7fELF" + bytes(200)
         monkeypatch.setattr(images.ImageMaker, "assemble", lambda self, text: machine_code)
     target = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    deploy(own_modules, "cuda", target, assembler == "ptxas" and bool(images.find_ptxas()))
+    deploy(own_modules, "cuda", target, assembler == "ptxas" and bool(images.find_ptxas(target)))
 
 
 def test_a_timm_model_compiles_for_an_absent_gpu_once(own_modules, tmp_path, monkeypatch):

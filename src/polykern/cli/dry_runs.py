@@ -1,7 +1,7 @@
 """Finding the operator calls of a PyTorch model by running it on tensors that have no data.
 
-PyTorch's fake tensors follow a device's own rules for autocast and memory order, with no such
-device present, and a batch of any size takes no memory.
+PyTorch's fake tensors follow a device's own rules for autocast, and mostly for memory order, with
+no such device present, and a batch of any size takes no memory.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from polykern.cli import environment, output
-from polykern.frontends.torch import library
+from polykern.frontends.torch import FRONTEND, library
 from polykern.runtime.operators import Operator
 from polykern.runtime.procedures import Procedure
 from polykern.torch import accelerate
@@ -26,6 +27,19 @@ from polykern.torch import accelerate
 Shape = tuple[int, ...]
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+# Where a fake result lies otherwise than a real one, which is channels-last if any of the arguments
+# at these positions is. With no GPU, fake tensors do not reckon with cuDNN.
+_LEADERS = {
+    ("convolution", "cuda"): (0, 1),
+    ("convolution_backward", "cuda"): (1, 2),
+    ("native_batch_norm_backward", "cuda"): (1,),
+    ("native_batch_norm_backward", "cpu"): (1,),
+    ("native_group_norm", "cpu"): (0,),
+    ("native_group_norm_backward", "cpu"): (1,),
+    ("native_layer_norm_backward", "cuda"): (),
+    ("native_layer_norm_backward", "cpu"): (),
+}
 
 
 class Settings(NamedTuple):
@@ -115,8 +129,23 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "polykern":
             request = library._request(*args)[0]
-            self.calls[repr((id(request.op), request.call))] = request.op, request.call
-        return func(*args, **(kwargs or {}))
+            key = repr(tree_map_only(torch.Tensor, lambda t: FRONTEND.view("", t), args))
+            self.calls[key] = request.op, request.call
+        results = func(*args, **(kwargs or {}))
+        return _in_real_order(func.overloadpacket.__name__, args, results)
+
+
+def _in_real_order(name: str, arguments: Sequence[Any], results: Any) -> Any:
+    first, *rest = results if isinstance(results, tuple) and results else [results]
+    if not isinstance(first, torch.Tensor):
+        return results
+    leaders = _LEADERS.get((name, first.device.type))
+    if leaders is None or ("convolution" in name and first.dtype is torch.float64):
+        return results  # cuDNN has no channels-last float64
+    orders = (suggest_memory_format(arguments[at]) for at in leaders)
+    order = next((o for o in orders if o in _CHANNELS_LAST.values()), torch.contiguous_format)
+    first = torch.empty_like(first, memory_format=order)
+    return (first, *rest) if isinstance(results, tuple) else first
 
 
 @contextmanager

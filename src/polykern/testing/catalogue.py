@@ -81,6 +81,7 @@ _LAYERS: list[Sample] = [
     partial(_layer, last=True),
     partial(_layer, last=True, taps=(5, 5), stride=2),
     partial(_layer, taps=(7, 7)),
+    partial(_layer, taps=(13, 13), last=True),
     partial(_layer, taps=(4,), activation="silu"),
     partial(_layer, taps=(3, 3, 3)),
     partial(_layer, stride=9),
@@ -145,7 +146,12 @@ def _to_index(draw: Draw, size: int) -> Case:
     return Case(counts, output_size=int(counts.sum()), check=False)
 
 
-_add(pk.repeat_interleave, _repeat, partial(_repeat, axis=0), lambda draw, n: (draw(3, n), 2, 1))
+_add(
+    pk.repeat_interleave,
+    _repeat,
+    partial(_repeat, axis=0),
+    lambda draw, size: (draw(3, size), 2, 1),
+)
 _add(pk.repeat_interleave_grad, _repeat_grad)
 _add(pk.repeats_to_index, _to_index, lambda draw, size: _counts(draw, size, draw.dtype))
 
@@ -166,6 +172,7 @@ _add(pk.multinomial, lambda draw, size: Case(1000, _pvals(draw, size), seed=1))
 _add(
     pk.categorical,
     _draws,
+    partial(_draws, scale=1),
     partial(_draws, scale=1, samples=3),
     partial(_draws, samples=100, replacement=True),
     partial(_draws, logits=True, temperature=0.7, top_k=20, top_p=0.9),
@@ -185,7 +192,11 @@ def _pipeline(images: Any) -> Case:
 
 
 _add(pk.to_tensor, _image)
-_add(pk.normalize, lambda draw, size: (draw(3, 5, size), (0.5, 0.4, 0.3), 0.25))
+_add(
+    pk.normalize,
+    lambda draw, size: (draw(3, 5, size), (0.5, 0.4, 0.3), 0.25),
+    lambda draw, size: (_last(draw(2, 3, 5, size)), (0.5, 0.4, 0.3), 0.25),
+)
 _add(pk.normalize_grad, lambda draw, size: (draw(3, 5, size), 0.25))
 _add(
     pk.resize,

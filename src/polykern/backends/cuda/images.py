@@ -28,7 +28,7 @@ def split(image: bytes) -> tuple[str, bytes]:
     return text.decode(), machine_code
 
 
-def find_ptxas(gpu: str = "sm_80") -> str | None:
+def find_ptxas(gpu: str) -> str | None:
     """An assembler that knows a GPU, from PATH or from Triton, which PyTorch's wheels bring."""
     found = [shutil.which("ptxas")]
     triton = importlib.util.find_spec("triton")

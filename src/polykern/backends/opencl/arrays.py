@@ -49,7 +49,9 @@ class OpenCLFrontend(DeviceFrontend):
             allocator = None  # a pool would hand the memory out again while it is in use
         dtype = view.dtype.numpy
         strides = tuple([stride * dtype.itemsize for stride in view.strides])
-        return Array(queue, view.shape, dtype, allocator=allocator, strides=strides)
+        # As in pyopencl's own operators: the constructor's checks would double a call's cost.
+        known: Any = {"_fast": True, "_size": view.size, "_context": like.context, "_queue": queue}
+        return Array(None, view.shape, dtype, allocator=allocator, strides=strides, **known)
 
     def from_host(self, array: NDArray, like: Array, *, wait: bool = True) -> Array:
         """A buffer that is made with its contents waits for no queue, and is ready for all."""
