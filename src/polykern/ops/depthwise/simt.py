@@ -44,12 +44,13 @@ class _Thread:
         self._grid, self._work, self._tile, self._groups = grid, work, tile, block.groups
         self.chunk, channel_block = kl.divmod(kl.task_id(), grid.channel_blocks)
         workers = kl.thread_count() // block.groups
-        if tile.source.planar:
+        self._group: kl.Index
+        if block.groups == 1:
+            self._group, worker = 0, kl.thread_id()
+        elif tile.source.planar:
             self._group, worker = kl.divmod(kl.thread_id(), workers)
         else:
             worker, self._group = kl.divmod(kl.thread_id(), block.groups)
-        if block.groups == 1:
-            self._group, worker = 0, kl.thread_id()
         self.seat, self.worker = worker * block.groups + self._group, self.chunk * workers + worker
         self._first_group = channel_block * block.groups
         self.first_feature = self._first_group * tile.lanes
@@ -115,10 +116,11 @@ def slide_correlation(
     for item in kl.loop(thread.worker, grid.items, grid.workers):
         band = Band(arrays, thread.spot(item), work, tile, for_sums=True)
         correlation.begin(band)
-        passes = [correlation, Filtering(band, *own)] if own else [correlation]
+        filtering = Filtering(band, *own) if own else None
         for step, rows in Fetcher(band).walk(real):
-            for each in passes:
-                each.advance(step, rows)
+            correlation.advance(step, rows)
+            if filtering:
+                filtering.advance(step, rows)
     add_across_block(
         correlation.totals(), sums, thread.chunk, thread.first_feature, thread.seat, block.groups
     )

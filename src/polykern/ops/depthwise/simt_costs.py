@@ -20,7 +20,6 @@ from polykern.ops.depthwise.simt_strips import Layout, Tile
 
 SCHEDULERS = 4
 _REGISTERS_A_SCHEDULER = 16384
-_FOR_STAGING = 12
 
 # In cycles.
 _BLOCK_LATENCY, _TURN_LATENCY, _LAUNCH_LATENCY = 4000, 1000, 4500
@@ -43,16 +42,18 @@ def registers(job: Job, tile: Tile) -> int:
     held += dests * (tile.depth * job.passes - bool(job.filtering))
     computing = (held * tile.lanes + pixels * tile.source.lanes) * conv.real.itemsize // 4
     overhead = (24 + 3 * min(dests, 7) if job.correlation else 26) + 4 * (tile.taps[0] - 1)
-    if tile.unrolled:  # the assembler delays the loads that it has no room for
-        return (
-            computing + in_flight * min(tile.ahead, 2) + overhead + (20 if job.correlation else -10)
-        )
-    return computing + in_flight * tile.ahead + overhead + max(in_flight, 20) * (tile.ahead > 1)
+    if not tile.unrolled:
+        return computing + overhead + in_flight * tile.ahead + max(in_flight, 20) * (tile.ahead > 1)
+    # In unrolled code the assembler delays the loads that it has no room for.
+    if job.correlation:
+        return max(computing + overhead + in_flight, 96 if conv.taps <= 9 else 128)
+    return computing + overhead + in_flight * min(tile.ahead, 2) - 10
 
 
 def resident_blocks(job: Job, schedule: Schedule, tile: Tile, target: Target) -> int:
     """How many blocks a processor holds at once."""
-    staged = (registers(job, tile_of(job, shape)) + _FOR_STAGING for shape in schedule.family)
+    for_copies = 12 if job.correlation else 40
+    staged = (registers(job, tile_of(job, shape)) + for_copies for shape in schedule.family)
     most = max(staged, default=registers(job, tile))
     warps = max(_REGISTERS_A_SCHEDULER // (WARP * round_up(most, 8)), 2)
     blocks = max(SCHEDULERS * warps // ceil_div(schedule.threads, WARP), 1)

@@ -44,7 +44,7 @@ def load_block_filter(
     parameters: Parameters,
     like: kl.DType,
     first: kl.Value,
-    group: kl.Value,
+    group: kl.Index,
     groups: int,
     lanes: int,
 ) -> Filter:
@@ -59,7 +59,7 @@ def load_block_filter(
         channel, copy = kl.divmod(first + feature, multiplier)
         return array.load(channel, copy, *tap, mask=wanted & (channel < channels))
 
-    loaded = []
+    loaded: list[tuple[kl.Index, kl.Value, kl.Value, kl.Value]] = []
     across = min(taps, kl.thread_count())
     down = kl.thread_count() // across
     row, column = kl.divmod(kl.thread_id(), across)
@@ -105,8 +105,8 @@ def add_across_block(
         batch = values[start : start + at_once]
         if start:
             kl.barrier()
-        for slot, value in enumerate(batch):
-            shared.store(slot * (length + lanes) + seat * lanes, value)
+        for place, value in enumerate(batch):
+            shared.store(place * (length + lanes) + seat * lanes, value)
         kl.barrier()
         for index in kl.loop(kl.thread_id(), len(batch) * features, kl.thread_count()):
             slot, feature = kl.divmod(index, features)

@@ -7,6 +7,7 @@ included. How the work is cut up changes no code, and follows from `simt_costs`.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -37,7 +38,6 @@ _MOST_UNROLLED_INSTRUCTIONS = {False: 1600, True: 900}
 _MOST_TERMS = 4096
 _LONGEST_BAND = 64
 _CUTS_OF_A_SHAPE = 3
-_SEQUENCE_SHAPES = ((8, 4), (4, 4), (2, 2))
 
 
 def schedules(job: Job, target: Target) -> Iterator[Schedule]:
@@ -50,31 +50,27 @@ def schedules(job: Job, target: Target) -> Iterator[Schedule]:
 
 def _channel_shapes(job: Job) -> list[Schedule]:
     """Small filters want many loads in flight, and large ones few registers for each channel."""
-    conv, across, divided = job.conv, job.conv.axes[-1], Fit.DIVIDED
-
-    def either(*choices: int) -> list[Schedule]:
-        shape = Schedule(*choices)  # type: ignore[arg-type]
-        return [shape._replace(fit=divided), shape]
-
+    conv, is_strided = job.conv, job.conv.axes[-1].stride > 1
+    divided, whole = (functools.partial(Schedule, fit=fit) for fit in (Fit.DIVIDED, Fit.WHOLE))
     if job.rank == 1:
-        shapes = [Schedule(lanes, 1, ahead, 4, fit=Fit.WHOLE) for lanes, ahead in _SEQUENCE_SHAPES]
-    elif across.stride > 1 and conv.taps <= 16:
-        wide = Schedule(4, 4 if job.correlation else 2, 3, unrolled=2, fit=divided)
-        shapes = [wide, Schedule(4, 2, 3, unrolled=2), *either(2, 2, 1, 2)]
-    elif across.stride > 1:
-        shapes = [Schedule(4, 2, 1, 2, fit=divided), Schedule(2, 7, 1, 2, fit=divided)]
-        shapes += [Schedule(2, 4, 1, 2), Schedule(2, 2, 1, 2)]
+        shapes = [whole(8, 1, ahead=4, far=4), whole(4, 1, ahead=4, far=4), whole(2, 1, ahead=2)]
+    elif is_strided and conv.taps <= 16:
+        columns = 4 if job.correlation else 2
+        shapes = [divided(4, columns, ahead=3, far=0, unrolled=2)]
+        shapes += [Schedule(4, 2, ahead=3, far=0, unrolled=2), Schedule(2, 2)]
+    elif is_strided:
+        shapes = [divided(4, 2), divided(2, 7), Schedule(2, 4), Schedule(2, 2)]
     elif conv.taps > 9:
-        lanes, whole = 2 if conv.taps <= 27 else 1, [Fit.WHOLE] * (not job.correlation)
-        shapes = [Schedule(lanes, 7, 1, 2, fit=fit) for fit in (*whole, divided)]
-        shapes += [Schedule(lanes, 8, 1, 2, fit=divided), Schedule(lanes, 8 // lanes, 1, 2)]
+        channels = 2 if conv.taps <= 27 else 1
+        shapes = [] if job.correlation else [whole(channels, 7)]
+        shapes += [divided(channels, 7), divided(channels, 8), Schedule(channels, 8 // channels)]
     elif job.correlation:
-        shapes = [Schedule(2, 7, 3, fit=divided), *either(4, 4, 2, 2), *either(2, 4, 3)]
+        shapes = [divided(2, 7, ahead=3, far=0), divided(4, 4, ahead=2), Schedule(4, 4, ahead=2)]
+        shapes += [divided(2, 4, ahead=3, far=0), Schedule(2, 4, ahead=3, far=0)]
     else:
-        fours, any_width = either(4, 4, 2, 2)
-        whole_image = Schedule(2, 7, 9, unrolled=7, fit=Fit.WHOLE)
-        shapes = [whole_image, fours, Schedule(2, 7, 2, 2, fit=divided), any_width]
-    shapes += [Schedule(1, columns, 1, 2) for columns in (4, 2, 1)]
+        shapes = [whole(2, 7, ahead=9, far=0, unrolled=7), divided(4, 4, ahead=2)]
+        shapes += [divided(2, 7, ahead=2), Schedule(4, 4, ahead=2)]
+    shapes += [Schedule(1, columns) for columns in (4, 2, 1)]
     widest = math.gcd(ALIGNMENT // max(a.dtype.itemsize for a in job.arrays if a), conv.channels)
     return [shape._replace(channels=math.gcd(shape.channels, widest)) for shape in shapes]
 
@@ -86,20 +82,21 @@ def _planar_shapes(job: Job, target: Target) -> list[Schedule]:
     pieces = {1: [widest, min(widest, 4)], 2: [widest]}.get(across.stride, [])
     if job.rank == 2 and not job.filtering:
         pieces = pieces[-1:]  # the adding of partial sums is a kernel too
-    fit = Fit(across.size == across.out * across.stride and not job.folded)
+    keeps_size = across.size == across.out * across.stride and not job.folded
 
-    def shape(columns: int, piece: int, fit: Fit) -> Schedule:
+    def shapes(columns: int, piece: int) -> list[Schedule]:
+        shape = Schedule(1, columns, ahead=4, far=0, piece=piece)
         if conv.taps > 27 and job.rank == 2:
-            return Schedule(1, min(2 * columns, 8), 2, piece=piece)
+            return [shape._replace(columns=n, ahead=2) for n in (min(2 * columns, 8), columns)]
+        shape = shape._replace(fit=Fit.DIVIDED if keeps_size and piece > 1 else Fit.ANY)
         if job.folded and piece == 1:
-            return Schedule(1, columns, 8, unrolled=8)
+            return [shape._replace(ahead=8, unrolled=8)]
         if down.taps == 1 or job.passes == 2 or (down.stride > 1 and conv.taps <= 9):
-            return Schedule(1, columns, 6, 0, 4, fit, piece)
-        return Schedule(1, columns, 4, 0, 8 if columns == 8 else 7, fit, piece)
+            return [shape._replace(ahead=6, unrolled=4)]
+        return [shape._replace(unrolled=8 if columns == 8 else 7)]
 
-    shapes = [shape(piece // across.stride, piece, fit) for piece in pieces]
-    shapes += [*_staged_shapes(job, target), shape(2, 1, Fit.ANY)]
-    return [*shapes, Schedule(1, 2, 1, 2), Schedule(1, 1, 1, 2)]
+    aligned = [shape for piece in pieces for shape in shapes(piece // across.stride, piece)]
+    return [*aligned, *_staged_shapes(job, target), *shapes(2, 1), Schedule(1, 2), Schedule(1, 1)]
 
 
 def _is_dense(array: View) -> bool:
@@ -118,7 +115,7 @@ def _staged_shapes(job: Job, target: Target) -> list[Schedule]:
     if "copies" not in target.features or not all(_is_dense(a) for a in job.arrays if a):
         return []
     band, threads = longest_staged_band(job), 128 if job.correlation and conv.taps <= 9 else 64
-    any_width = Schedule(1, 7, 0, threads=threads, band=band)
+    any_width = Schedule(1, 7, ahead=0, far=0, threads=threads, band=band)
     sevens = any_width._replace(fit=Fit.DIVIDED, piece=across.stride)
     if conv.taps <= 9 and conv.activation is None and conv.multiplier == 1:
         sevens = sevens._replace(ahead=1, unrolled=band)
@@ -177,24 +174,28 @@ def _block(job: Job, shape: Schedule, tile: Tile, target: Target) -> Schedule:
     if job.planar:
         # Sequences may be too few and too short for a block, so each warp takes a channel.
         threads = min(shape.threads, floor_power_of_two(target.threads))
-        return shape._replace(
-            threads=threads, groups=ceil_div(threads, WARP) if job.rank == 1 else 1
-        )
+        groups = ceil_div(threads, WARP) if job.rank == 1 else 1
+        return shape._replace(threads=threads, groups=groups)
     count, lane_bytes = conv.channels // shape.channels, shape.channels * conv.image.dtype.itemsize
 
     def efficiency(block: Schedule) -> float:
         groups, threads, run = block.groups, block.threads, block.groups * lane_bytes
         contiguous = run / (run + 16 + 32 * bool(run % _SECTOR_BYTES))
         busy = count / round_up(count, groups) * threads / round_up(threads, WARP * SCHEDULERS)
-        # Larger blocks share the work out less evenly, and more groups load more filters.
-        return (1 if groups == count else contiguous) * busy * (1 - (threads + 4 * groups) / 3000)
+        # More groups load or add up more filters. Larger blocks share the work out less evenly,
+        # but leave fewer partial sums.
+        overhead = groups * min(max(conv.taps, 12), 25) / 9000 + threads / (
+            -9000 if job.correlation else 3000
+        )
+        return (1 if groups == count else contiguous) * busy * (1 - overhead)
 
     filter_bytes = (conv.taps + 1) * tile.lanes * conv.real.itemsize
     most = clamp(target.local_bytes // 3 // filter_bytes, 1, min(count, 64, target.threads))
+    sizes = [128] + [256] * (256 * tile.lanes * conv.real.itemsize <= target.local_bytes // 2)
     blocks = [
         shape._replace(groups=groups, threads=min(size, target.threads) // groups * groups)
         for groups in range(1, most + 1)
-        for size in (128, 256)
+        for size in sizes
     ]
     return max(blocks, key=efficiency)
 

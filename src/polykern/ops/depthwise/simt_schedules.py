@@ -102,8 +102,8 @@ class Schedule(NamedTuple):
     """Of one thread."""
     columns: int
     """The steps across a strip."""
-    ahead: int
-    far: int = 0
+    ahead: int = 1
+    far: int = 2
     unrolled: int = 0
     fit: Fit = Fit.ANY
     piece: int = 1

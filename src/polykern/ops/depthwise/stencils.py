@@ -101,12 +101,6 @@ def has_adjacent_channels(array: View) -> bool:
     return array.shape[1] > 1 and array.strides[1] == 1
 
 
-def channels_last(array: View) -> View:
-    """(batch, rows, columns, channels). A layer fixes the step between columns: pin it."""
-    moved = array.permute(0, 2, 3, 1)
-    return moved.pin(strides=[2]) if moved.is_dense(3) else moved
-
-
 def spread(pixel: kl.Value, multiplier: int) -> kl.Value:
     """Each channel's lane once for each of its filters."""
     return pixel.pick([lane // multiplier for lane in range(pixel.lanes * multiplier)])
