@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import polykern as pk
 
@@ -94,19 +93,9 @@ def test_a_repeated_call_notices_every_difference(device):
         torch.testing.assert_close(
             pk.depthwise_conv(*arguments).double(), expected, atol=1e-5, rtol=0
         )
-    with (
-        pytest.raises(RuntimeError, match=r"torch\.jit\.trace"),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        torch.jit.trace(lambda x: pk.depthwise_conv(x, weight), x)
-
-
-@pytest.mark.parametrize("pre_dispatch", [False, True])
-def test_make_fx_is_refused_rather_than_given_a_constant(pre_dispatch):
-    x, weight, _ = (leaf.detach() for leaf in leaves("cpu", torch.float32))
-    pk.depthwise_conv(x, weight)
-    with pytest.raises(RuntimeError, match="make_fx cannot record"):
-        make_fx(lambda x: pk.depthwise_conv(x, weight), pre_dispatch=pre_dispatch)(x)
+    with warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(lambda x: pk.depthwise_conv(x, weight), x)
+    assert torch.equal(traced(-x), -pk.depthwise_conv(x, weight))
 
 
 def test_lazily_negated_tensors(device):
@@ -117,18 +106,12 @@ def test_lazily_negated_tensors(device):
 
 def test_tensors_that_cannot_be_served_are_refused():
     x, weight, _ = (leaf.detach() for leaf in leaves("cpu", torch.float32))
-    with pytest.raises(pk.NoKernelError, match="no kernel for meta; it has kernels for cpu, cuda"):
-        pk.depthwise_conv(x.to("meta"), weight.to("meta"))
     with pytest.raises(ValueError, match="one device, got x on cpu, weight on meta"):
         pk.depthwise_conv(x, weight.to("meta"))
     with pytest.raises(TypeError, match="x must be a dense tensor"):
         pk.depthwise_conv(x.to_sparse(), weight)
     with pytest.raises(TypeError, match=r"weight must be a PyTorch array .* got numpy\.ndarray"):
         pk.depthwise_conv(x, weight.numpy())
-    with pytest.raises(TypeError, match="x must be a dense tensor"):
-        torch.vmap(lambda one: pk.depthwise_conv(one, weight))(x[None])
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        pk.depthwise_conv(torch.autograd.forward_ad.make_dual(x, x), weight)
     freed = x.clone()
     freed.untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="memory of its own"):

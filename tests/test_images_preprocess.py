@@ -139,8 +139,11 @@ def test_gradients_of_lists_and_of_gradients(device):
 
 
 def test_a_tangent_in_a_list_is_not_dropped():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        pk.preprocess([forward_ad.make_dual(torch.ones(6, 6, 3), torch.ones(6, 6, 3))], 2)
+    image = torch.ones(6, 6, 3)
+    with forward_ad.dual_level():
+        y = pk.preprocess([image, forward_ad.make_dual(image, image * 255)], 2)
+        tangent = forward_ad.unpack_dual(y).tangent
+    torch.testing.assert_close(tangent, torch.arange(2.0).view(2, 1, 1, 1).expand_as(y))
 
 
 def test_a_list_under_torch_compile():

@@ -53,7 +53,7 @@ class Network:
         # The steps are small, so that the weights stay alike however often a side is timed.
         self._optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 
-    def _logits(self, *, training: bool) -> torch.Tensor:
+    def logits(self, *, training: bool) -> torch.Tensor:
         if self.model.training != training:
             self.model.train(training)
         with autocast(self.batch.device.type, self.dtype):
@@ -64,11 +64,11 @@ class Network:
 
     def infer(self) -> torch.Tensor:
         with torch.no_grad():
-            return self._logits(training=False)
+            return self.logits(training=False)
 
     def train(self) -> torch.Tensor:
         """One step of SGD towards arbitrary labels. Returns the logits from before it."""
-        logits = self._logits(training=True)
+        logits = self.logits(training=True)
         labels = torch.arange(len(logits), device=logits.device) % logits.shape[1]
         nn.functional.cross_entropy(logits.float(), labels).backward()
         self._optimizer.step()

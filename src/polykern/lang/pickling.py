@@ -7,7 +7,11 @@ import functools
 import io
 import pickle
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any, Self
+
+DEFINITIONS: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
+"""By id, which is all that torch.compile passes on of one."""
 
 
 class Definition:
@@ -19,6 +23,11 @@ class Definition:
 
     if TYPE_CHECKING:
         __qualname__: str
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        made = super().__new__(cls)
+        DEFINITIONS[id(made)] = made
+        return made
 
     @property
     def is_importable(self) -> bool:

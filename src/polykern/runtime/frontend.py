@@ -135,8 +135,8 @@ class Frontend(ABC):
         """Where autotuning may run kernels and wait for them. None during a graph's capture."""
         return 0 if self.device(like)[0] == "cpu" else None
 
-    def is_abstract(self, array: Any) -> bool:
-        """Whether it is being traced, by a library whose programs can call back into Python."""
+    def is_abstract(self, *arrays: Any) -> bool:
+        """Whether any is being traced, by a library whose programs can call back into Python."""
         return False
 
     def call_abstract(

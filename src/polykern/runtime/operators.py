@@ -86,6 +86,8 @@ class Operator(Definition):
         self.dtypes = tuple(map(as_dtype, dtypes))
         self.autocast = autocast
         self.gradient_rule: GradientRule | None = None
+        self.revision = "0"
+        """Counts gradient rules. It is text because torch.compile makes integers symbolic."""
         self.batching_rule: Callable[[Batched], Any] | None = None
         self.follows_layout = False
         """Whether it is as right and as fast in any memory order that a compiler may choose."""
@@ -176,6 +178,7 @@ class Operator(Definition):
             raise ValueError(f"{self.name}: saves must list names of its arguments, got {saves!r}")
 
         def register(rule: _RuleT) -> _RuleT:
+            self.revision = str(int(self.revision) + (rule is not self.gradient_rule))
             self.gradient_rule, self.zeros_for_unused = rule, zeros_for_unused
             self.saves = None if saves is None else frozenset(saves)
             return rule

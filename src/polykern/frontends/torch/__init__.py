@@ -69,8 +69,8 @@ class TorchFrontend(TensorFrontend):
                     break
         return options
 
-    def is_abstract(self, array: Any) -> bool:
-        return tracing.is_traced((array,))
+    def is_abstract(self, *arrays: Any) -> bool:
+        return tracing.is_traced(arrays)
 
     def call_abstract(
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]

@@ -6,40 +6,50 @@ traces today's gradient rule: PyTorch never caches that stage for a node of this
 
 from __future__ import annotations
 
+import enum
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
+from torch.autograd import forward_ad
 
+from polykern.core.dtypes import DType, as_dtype
 from polykern.frontends.torch import stored
+from polykern.lang.pickling import DEFINITIONS, Definition
 
-_PASSED = (bool, int, float, str, torch.dtype, torch.SymInt, torch.SymFloat, torch.SymBool)
+_PASSED = (bool, int, float, complex, str, torch.dtype, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OBJECT = "polykern object"
 
 
 def call_as_node(owner: Any, method: str, arguments: Any, named: dict[str, Any]) -> Any:
     """`owner.method(*arguments, **named)`. Dynamo reads this function, and those that it calls."""
     seen: list[str] = []
-    packed = _packed((arguments, tuple(named.values())), seen)
-    if "tensor" not in seen or "numpy" in seen:
+    packed = _packed((owner, arguments, tuple(named.values())), seen)
+    if "tensor" not in seen or "other" in seen:
         return _call_between_graphs(owner, method, arguments, named)
-    id(getattr(owner, "gradient_rule", None))  # guards it, so that a new rule is compiled anew
-    return _node(_packed(owner, seen), method, tuple(named), packed)
+    # Reading the revision guards it, so that a new gradient rule is compiled anew.
+    return _node(packed, method, tuple(named), _dual_level(), getattr(owner, "revision", ""))
 
 
 def _packed(value: Any, seen: list[str]) -> Any:
-    """A node takes only tensors and plain values, so any other object is passed by a token."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        seen.append("numpy" if isinstance(value, np.ndarray) else "tensor")
+    """A node takes only tensors and plain values, so objects that last are passed by a token."""
+    if isinstance(value, torch.Tensor):
+        seen.append("tensor")
         return value
     if value is None or type(value) in _PASSED:
         return value
     if type(value) in (tuple, list, torch.Size, range):
         return tuple([_packed(item, seen) for item in value])
+    if isinstance(value, Definition):
+        return _OBJECT, _token_of_definition(id(value)), None
+    if isinstance(value, DType):
+        return _OBJECT, _token(as_dtype), (value.name,)
     if isinstance(value, tuple):
         return _OBJECT, _token(type(value)), tuple([_packed(item, seen) for item in value])
-    id(value)  # guards it
-    return _OBJECT, _token(value), None
+    if isinstance(value, (type, enum.Enum)) or (type(value) is FunctionType and _is_named(value)):
+        return _OBJECT, _token(value), None
+    seen.append("other")
+    return None
 
 
 def _unpacked(value: Any) -> Any:
@@ -52,8 +62,25 @@ def _unpacked(value: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
+def _is_named(function: FunctionType) -> bool:
+    """Dynamo does not tell apart two closures of one function."""
+    return "<" not in function.__qualname__
+
+
+@torch.compiler.assume_constant_result
 def _token(value: Any) -> str:
     return stored.token(value)
+
+
+@torch.compiler.assume_constant_result
+def _token_of_definition(identity: int) -> str:
+    """PyTorch 2.11 cannot pass the object itself."""
+    return stored.token(DEFINITIONS[identity])
+
+
+@torch.compiler.assume_constant_result
+def _dual_level() -> int:
+    return forward_ad._current_level
 
 
 @torch.compiler.assume_constant_result
@@ -65,14 +92,22 @@ def is_in_subgraph() -> bool:
 
 
 @torch.compiler.allow_in_graph
-def _node(owner: Any, method: str, names: tuple[str, ...], packed: Any) -> Any:
-    return _call_packed(owner, method, names, packed)
+def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision: str) -> Any:
+    return _call_packed(packed, method, names, level)
 
 
 @torch.compiler.disable
-def _call_packed(owner: Any, method: str, names: tuple[str, ...], packed: Any) -> Any:
-    arguments, values = _unpacked(packed)
-    return getattr(_unpacked(owner), method)(*arguments, **dict(zip(names, values, strict=True)))
+def _call_packed(packed: Any, method: str, names: tuple[str, ...], level: int) -> Any:
+    owner, arguments, values = _unpacked(packed)
+    # A graph enters forward mode without telling Python, which would then see no tangents.
+    outer = forward_ad._current_level
+    if level > outer:
+        forward_ad._current_level = level
+    try:
+        return getattr(owner, method)(*arguments, **dict(zip(names, values, strict=True)))
+    finally:
+        if level > outer:
+            forward_ad._current_level = outer
 
 
 @torch.compiler.disable

@@ -85,7 +85,7 @@ class _Transformed(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         # PyTorch turns forward mode off here, which would make a jvp of this jvp zero.
         with forward_ad._set_fwd_grad_enabled(True):
-            saved = [forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors]
+            saved = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
             return _tangents(ctx, saved, tangents)
 
     @staticmethod

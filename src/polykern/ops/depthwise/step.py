@@ -16,9 +16,9 @@ from polykern.ops.arguments import array_frontend, beside
 from polykern.ops.depthwise import op
 from polykern.ops.depthwise.activations import Activation, read_activation
 from polykern.ops.depthwise.checks import check_dtypes, check_layer, result_dtype
-from polykern.ops.depthwise.timeline import Stretch, overlay, overwrite
+from polykern.ops.depthwise.timeline import overlay, overwrite, stretch_like
 from polykern.ops.elementwise.overlap import Overlap, find_overlap, repeats_elements
-from polykern.runtime import frontend
+from polykern.runtime import dynamo, frontend
 from polykern.runtime.operators import Backward, operator
 
 _OVER_THE_WINDOW = 1, 0, 1, "channels_first"
@@ -89,14 +89,19 @@ def in_place(arguments: tuple[Any, ...], activation: object, inplace: object) ->
     if inplace is not True and not isinstance(inplace := frontend.plain_scalar(inplace), bool):
         raise TypeError(f"{step.name}: inplace must be True or False, got {inplace!r}")
     (x, state), torch = arguments[:2], sys.modules.get("torch")
-    tracked = torch is not None and torch.is_grad_enabled() and isinstance(state, torch.Tensor)
-    if inplace and tracked and any([getattr(a, "requires_grad", False) for a in arguments]):
-        # The gradient reads the old state, so the step is given a copy of it.
-        y, new_state = step(x, state.clone(), *arguments[2:], activation=activation)
-        return y, overwrite(state, new_state)[0]
-    if inplace and not (torch and torch.compiler.is_compiling()) and _overlap(x, state):
+    if inplace and torch is not None and isinstance(state, torch.Tensor):
+        traced = dynamo.is_reading() or frontend.find(step.name, [state]).is_abstract(*arguments)
+        if traced or (torch.is_grad_enabled() and any([_is_tracked(a) for a in arguments])):
+            # The gradient reads the old state, so the step is given a copy of it.
+            y, new_state = step(x, state.clone(), *arguments[2:], activation=activation)
+            return y, state.copy_(new_state) if traced else overwrite(state, new_state)[0]
+    if inplace and _overlap(x, state):
         raise ValueError(f"{step.name}: with inplace=True, x must not share memory with state")
     return frontend.dispatch(step, arguments, {"activation": activation, "inplace": inplace})
+
+
+def _is_tracked(argument: Any) -> bool:
+    return getattr(argument, "requires_grad", False)
 
 
 def _overlap(x: Any, state: Any) -> bool:
@@ -108,6 +113,10 @@ def _overlap(x: Any, state: Any) -> bool:
 
 def checked_gradients(dy: Any, dstate: Any, arguments: tuple[Any, ...], activation: object) -> Any:
     """`gradients` takes several launches, so a user's arguments are all checked beforehand."""
+    if dynamo.is_reading():
+        return dynamo.call_unread(
+            checked_gradients, "__call__", (dy, dstate, arguments, activation), {}
+        )
     caller = "depthwise_conv_step_backward"
     front = array_frontend(caller, "dy", dy)
     names, views = ("dy", "dstate", "x", "state", "weight", "bias"), {}
@@ -136,9 +145,9 @@ def gradients(
     x, state, *parameters = arguments
     y, newest = call.outputs[0], call.taps - 1
     # The window's gradient has its dtype, and is added to dstate before it is rounded.
-    wide = Stretch(0, compute_dtype(y.dtype), (*call.x.shape, call.taps))
+    wide = 0, compute_dtype(y.dtype), (*call.x.shape, call.taps), None
     (window,) = overlay(state, x, starts=(0, newest), results=(wide,))
-    (dy,) = overlay(dy, starts=(0,), results=(Stretch(0, y.dtype, (*y.shape, 1)),))
+    (dy,) = overlay(dy, starts=(0,), results=((0, y.dtype, (*y.shape, 1), None),))
     dwindow, dw, db = op.backward(
         dy,
         window,
@@ -148,7 +157,7 @@ def gradients(
         needed=(True, True),
     )
     terms = (dwindow,) if dstate is None else (dwindow, dstate)
-    results = Stretch.like(call.x, newest), Stretch.like(call.state)
+    results = stretch_like(call.x, newest), stretch_like(call.state)
     return *overlay(*terms, starts=(0, 1)[: len(terms)], results=results), dw, db
 
 

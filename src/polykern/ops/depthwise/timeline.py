@@ -7,7 +7,7 @@ is the sum of the inputs over its own stretch, so the gradient is the same with 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from polykern import lang as kl
 from polykern.core.dtypes import DType
@@ -17,20 +17,17 @@ from polykern.runtime.operators import Backward, Call, Operator
 from polykern.runtime.plans import Launch, Plan
 
 
-class Stretch(NamedTuple):
-    start: int
-    dtype: DType
-    shape: tuple[int, ...]
-    order: tuple[int, ...] | None = None
+Stretch = tuple[int, DType, tuple[int, ...], tuple[int, ...] | None]
+"""A result's start, dtype, shape and order. Exported programs hold it, so it is a plain tuple."""
 
-    @classmethod
-    def like(cls, view: View, start: int = 0) -> Stretch:
-        return cls(start, view.dtype, view.shape, view.order)
+
+def stretch_like(view: View, start: int = 0) -> Stretch:
+    return start, view.dtype, view.shape, view.order
 
 
 def _declare_overlay(*inputs: View, starts: tuple[int, ...], results: tuple[Stretch, ...]) -> Call:
     outputs = tuple(View.dense(f"result {at}", *each[1:]) for at, each in enumerate(results))
-    return Call(outputs, inputs=inputs, starts=starts, placed=[each.start for each in results])
+    return Call(outputs, inputs=inputs, starts=starts, placed=[each[0] for each in results])
 
 
 def _declare_overwrite(dest: View, source: View) -> Call:
@@ -44,7 +41,7 @@ overwrite = Operator(_declare_overwrite, name="depthwise_conv_step_overwrite", l
 @overlay.gradient(saves=())
 def _overlay_gradient(context: Backward, *seeds: Any) -> Any:
     call = context.call
-    results = tuple(map(Stretch.like, call.inputs, call.starts))
+    results = tuple(map(stretch_like, call.inputs, call.starts))
     return overlay(*seeds, starts=tuple(call.placed), results=results)
 
 
@@ -52,7 +49,7 @@ def _overlay_gradient(context: Backward, *seeds: Any) -> Any:
 def _overwrite_gradient(context: Backward, seed: Any) -> Any:
     """The old contents get the zeros that lie past the end of the seed."""
     dest, source = context.call.outputs[0], context.call.inputs[0]
-    results = Stretch.like(dest, dest.shape[2]), Stretch.like(source)
+    results = stretch_like(dest, dest.shape[2]), stretch_like(source)
     return overlay(seed, starts=(0,), results=results)
 
 
