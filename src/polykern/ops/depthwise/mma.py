@@ -77,9 +77,10 @@ def mma_filter(
     *,
     tile: Tile,
     activation: Activation | None,
+    resident: int,
 ) -> None:
     """The forward pass, or with the filter flipped the input gradient."""
-    keep_resident(tile.resident)
+    keep_resident(resident)
     box, table_size = tile.source_box, Bands.size(tile)
     shared = kl.local(tile.like, box.size + table_size, aligned=OCTET)
     inputs, bands = Stage(source, tile.source, box, shared), Bands(tile, shared.at(box.size))
@@ -156,10 +157,10 @@ def _convolve(
 
 @kl.kernel
 def mma_correlation(
-    x: Walked, dy: Walked, out: Sums, grid: Grid, *, tile: Tile, share: Share
+    x: Walked, dy: Walked, out: Sums, grid: Grid, *, tile: Tile, share: Share, resident: int
 ) -> None:
     """The weight and bias gradients."""
-    keep_resident(tile.resident)
+    keep_resident(resident)
     shared, box = kl.local(tile.like, share.elements(tile), aligned=OCTET), share.source_box(tile)
     inputs = Stage(x, tile.source, box, shared)
     gradients = Stage(dy, tile.dest, tile.dest_box, shared.at(box.size))

@@ -19,22 +19,22 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.mma import Bands, mma_correlation, mma_filter
 from polykern.ops.depthwise.mma_tiles import OCTET, SLOTS, Share, Tile
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
+from polykern.ops.depthwise.staged import Grid
 from polykern.ops.depthwise.staged_plans import Pass, blocks_that_fit
 from polykern.ops.depthwise.staging import Walked
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _FEWEST_TAPS = 25
-_FEWEST_TAPS_IN_A_LINE = 13
 _FEWEST_SEQUENCES = 4
-_SMALL_SIDE = 8
+_SMALL_FILTER, _TALL_FILTER = 8, 16
 _MOST_COLUMNS_IN_A_PIECE = 4
 _SCHEDULERS, _REGISTERS_OF_A_LANE = 4, 512
-_MOST_WARPS = 16
+_MOST_WARPS, _MOST_RESIDENT_WARPS, _MOST_RESIDENT = 16, 32, 16
 
 
 class Shape(NamedTuple):
-    """The free choices of a tile."""
+    """The free choices of a `Tile`, and of a `Share`."""
 
     group: int
     groups: int
@@ -43,72 +43,76 @@ class Shape(NamedTuple):
     bands: int
     sums: int
     """The most products whose sums a warp holds, for the weight gradient."""
-    spare: int
-    """Registers for addresses."""
 
 
-def _refusal(conv: Convolution, target: Target) -> Decline | None:
+def _refusal(conv: Convolution, target: Target, for_weights: bool) -> Decline | None:
     if "matrices" not in target.features:
         return Decline(f"{target.name} has no tensor cores that polykern uses")
     dtype = conv.rounding
     if not dtype.is_half or {conv.image.dtype, conv.features.dtype} != {dtype} or conv.upstream:
         return Decline("takes arrays of one 16-bit float")
-    is_line = max(axis.taps for axis in conv.axes) == conv.taps
-    if conv.taps < (_FEWEST_TAPS_IN_A_LINE if is_line else _FEWEST_TAPS):
-        return Decline(f"takes {_FEWEST_TAPS} taps or more, or {_FEWEST_TAPS_IN_A_LINE} in a line")
+    # The sliding kernels filter adjacent channels a little faster at 5x5.
+    fewest = _FEWEST_TAPS + (has_adjacent_channels(conv.image) and not for_weights)
+    if conv.taps < fewest:
+        return Decline(f"takes {fewest} taps or more")
     if len(conv.axes) == 1 and conv.batch < _FEWEST_SEQUENCES:
         return Decline(f"takes {_FEWEST_SEQUENCES} sequences or more")
     return None
 
 
-def _shapes(work: Pass, for_weights: bool) -> Iterator[Shape]:
-    """Best first, and then ever smaller."""
-    (_, channels, height, width), (tall, wide) = work.dest.shape, work.taps
-    planar, small = not has_adjacent_channels(work.conv.image), max(tall, wide) <= _SMALL_SIDE
+def _across_and_rows(work: Pass, group: int) -> tuple[int, int]:
+    """Few idle slots and little margin. Each choice is a kernel, so small filters have few."""
+    (batch, _, height, width), wide, pixels = work.dest.shape, work.taps[1], OCTET // group
+    if height <= 7 and width <= 8:
+        return 8 // pixels, 7
+    widths = [16, 32] + [64] * (wide > _SMALL_FILTER or width >= 128) + [128] * (width >= 128)
+
+    def cost(across: int) -> float:
+        tiles = ceil_div(batch, SLOTS // across) * ceil_div(width, across * pixels)
+        return tiles * (2 + wide / (across * pixels))
+
+    return min((min(columns // pixels, SLOTS) for columns in widths), key=cost), 14
+
+
+def _best_shape(work: Pass, for_weights: bool) -> Shape:
+    (_, channels, height, _), tall = work.dest.shape, work.taps[0]
+    planar, small = not has_adjacent_channels(work.conv.image), max(work.taps) <= _SMALL_FILTER
     group = 1 if planar else 4 if small else 2
-    rows, side = (7, 8) if height <= 7 and width <= 8 else (14, 16 if width <= 16 else 32)
-    while side < width and wide > _SMALL_SIDE and side < (64 if tall > 1 else 128):
-        side *= 2
-    across = min(side * group // OCTET, SLOTS)
-    bands = 1 if tall <= (_SMALL_SIDE if planar else 16) or height <= rows else 2
-    if tall > 16 and height > 3 * rows and planar and not for_weights:
-        bands = 4
-    groups = (
-        (1 if for_weights or bands > 1 else 2)
-        if planar
-        else 4
-        if for_weights and small
-        else 8 // bands
-    )
-    # Narrower blocks are slower, so they must save a good part of the channels.
-    while groups > 1 and round_up(channels, groups * group // 2) < 0.8 * round_up(
-        channels, groups * group
-    ):
+    across, rows = _across_and_rows(work, group)
+    if planar:
+        bands = 2 if tall > _SMALL_FILTER and height > rows else 1
+        bands *= 2 if tall > _TALL_FILTER and height > 3 * rows and not for_weights else 1
+        groups = 1 if for_weights or bands > 1 else 2
+        return Shape(group, groups, across, rows, bands, 32 if tall > _TALL_FILTER else 16)
+    bands = 2 if tall > _TALL_FILTER and height > rows else 1
+    groups, needed = 4 if for_weights and small else 8 // bands, ceil_div(channels, group)
+    # Narrower blocks are slower, so they must spare a good part of the work.
+    while groups > 1 and round_up(needed, groups // 2) < 0.8 * round_up(needed, groups):
         groups //= 2
-    shape = Shape(
-        group, groups, across, rows, bands, 16 if planar or small else 32, 40 if for_weights else 28
-    )
+    return Shape(group, groups, across, rows, bands, 16 if small else 32)
+
+
+def _shapes(work: Pass, for_weights: bool) -> Iterator[Shape]:
+    """The best, and then ever smaller ones."""
+    shape = _best_shape(work, for_weights)
     yield shape
-    while shape.groups > 1 or shape.bands > 1:
-        shape = (
-            shape._replace(groups=shape.groups // 2)
-            if shape.groups > 1
-            else shape._replace(bands=1)
-        )
-        yield shape
+    for choice in ("groups", "bands"):
+        while getattr(shape, choice) > 1:
+            shape = shape._replace(**{choice: getattr(shape, choice) // 2})
+            yield shape
 
 
-def _resident(nbytes: int, warps: int, registers: int, target: Target) -> int:
-    warps_that_fit = _SCHEDULERS * (_REGISTERS_OF_A_LANE // round_up(registers, 8))
+def _resident(elements: int, warps: int, registers: int, target: Target) -> int:
+    """How many blocks a processor holds, if a thread has so many registers."""
     if warps > _MOST_WARPS or registers > target.registers:
         return 0
-    return min(
-        blocks_that_fit(nbytes, target), min(warps_that_fit, 32) // warps, 16 if warps > 1 else 20
-    )
+    warps_that_fit = _SCHEDULERS * (_REGISTERS_OF_A_LANE // round_up(registers, 8))
+    most = min(min(warps_that_fit, _MOST_RESIDENT_WARPS) // warps, _MOST_RESIDENT)
+    return min(blocks_that_fit(2 * elements, target), most)
 
 
-def _plan_of(work: Pass, shape: Shape, for_weights: bool, target: Target) -> Plan | None:
-    conv, (height, width), pixels = work.conv, work.taps, OCTET // shape.group
+def _tiling(work: Pass, shape: Shape, for_weights: bool) -> tuple[Walked, Walked, Grid, Tile]:
+    (height, width), pixels = work.taps, OCTET // shape.group
 
     def reach(piece: int) -> int:
         return ceil_div(pixels + width - 1 + -work.left % piece, pixels)
@@ -117,40 +121,60 @@ def _plan_of(work: Pass, shape: Shape, for_weights: bool, target: Target) -> Pla
     unit = min(pixels, _MOST_COLUMNS_IN_A_PIECE)
     piece = min(unit, 2) if reach(unit) > reach(min(unit, 2)) else unit
     piece = 1 if has_adjacent_channels(work.source) else piece
-    channels = shape.group * shape.groups
     source, source_walk = Walked.of(work.source, piece, shape.group)
-    dest, dest_walk = Walked.of(work.dest, unit, shape.group if for_weights else channels)
-    tile = Tile(conv.rounding, height, width, reach(piece), *shape[:5], source_walk, dest_walk, 0)
-    grid = work.grid(tile.dest_box, -work.left % piece, unit)
-    if for_weights:
-        rows, pairs = ceil_div(height, ceil_div(height, shape.sums)), ceil_div(tile.reach, 2)
-        share = Share(rows, ceil_div(pairs, ceil_div(pairs, shape.sums // rows)))
-        warps, elements = math.prod(share.counts(tile)) * tile.groups, share.elements(tile)
-        registers = 4 * (share.height * share.pairs + min(share.height, tile.rows)) + 2 * tile.rows
-    else:
-        warps, elements = (
-            tile.groups * tile.bands,
-            tile.source_box.size + Bands.size(tile),
-        )
-        registers = 4 * tile.rows + 2 * height
-    resident = _resident(2 * elements, warps, registers + shape.spare, target)
+    # A copy in the background cannot split a piece among groups, but a thread can join them.
+    dest, dest_walk = Walked.of(work.dest, unit, shape.group * (1 if for_weights else shape.groups))
+    tile = Tile(work.conv.rounding, height, width, reach(piece), *shape[:5], source_walk, dest_walk)
+    return source, dest, work.grid(tile.dest_box, -work.left % piece, unit), tile
+
+
+def _filter_plan(work: Pass, shape: Shape, target: Target) -> Plan | None:
+    source, dest, grid, tile = _tiling(work, shape, for_weights=False)
+    warps, elements = tile.groups * tile.bands, tile.source_box.size + Bands.size(tile)
+    # Addresses would like 28 more registers, but make do with 10 if that admits a second block.
+    ample, tight = (
+        _resident(elements, warps, 4 * tile.rows + 2 * tile.height + spare, target)
+        for spare in (28, 10)
+    )
+    if not tight:
+        return None
+    kernel = mma_filter(
+        source,
+        work.filters,
+        dest,
+        grid,
+        tile=tile,
+        activation=work.conv.activation,
+        resident=max(ample, min(tight, 2)),
+    )
+    return Plan([Launch(kernel, grid.tiles * grid.channel_blocks.value, warps * WARP)])
+
+
+def _weight_plan(work: Pass, shape: Shape, target: Target) -> Plan | None:
+    x, dy, grid, tile = _tiling(work, shape, for_weights=True)
+    height, pairs = _even_share(tile.height, shape.sums), ceil_div(tile.reach, 2)
+    share = Share(height, _even_share(pairs, shape.sums // height))
+    warps = math.prod(share.counts(tile)) * tile.groups
+    # The sums, the chains on their way to them, dy and addresses.
+    registers = 4 * height * share.pairs + 4 * min(height, tile.rows) + 2 * tile.rows + 36
+    resident = _resident(share.elements(tile), warps, registers, target)
     if not resident:
         return None
-    tile = tile._replace(resident=resident)
-    if for_weights:
-        kernel = functools.partial(mma_correlation, source, dest, tile=tile, share=share)
-        return work.plan_sums(grid, kernel, warps * WARP, resident, target)
-    launch = mma_filter(source, work.filters, dest, grid, tile=tile, activation=conv.activation)
-    return Plan([Launch(launch, grid.tiles * grid.channel_blocks.value, warps * WARP)])
+    kernel = functools.partial(mma_correlation, x, dy, tile=tile, share=share, resident=resident)
+    return work.plan_sums(grid, kernel, warps * WARP, resident, target)
+
+
+def _even_share(total: int, most: int) -> int:
+    return ceil_div(total, ceil_div(total, most))
 
 
 def _plan(conv: Convolution, target: Target, role: str) -> Plan | Decline:
-    work = _refusal(conv, target) or Pass.of(conv, role == "grad_input")
+    for_weights = role == "grad_weight"
+    work = _refusal(conv, target, for_weights) or Pass.of(conv, role == "grad_input")
     if isinstance(work, Decline):
         return work
-    for_weights = role == "grad_weight"
-    tried = [_plan_of(work, shape, for_weights, target) for shape in _shapes(work, for_weights)]
-    plans = [plan for plan in tried if plan is not None]
+    plan_of = _weight_plan if for_weights else _filter_plan
+    plans = [plan for shape in _shapes(work, for_weights) if (plan := plan_of(work, shape, target))]
     if not plans:
         return Decline("no tile fits in shared memory and registers")
     return replace(plans[0], alternatives=lambda: plans[1:])

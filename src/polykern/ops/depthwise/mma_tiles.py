@@ -38,8 +38,6 @@ class Tile(NamedTuple):
     """Sets of `rows` rows. Each has its own warps, except for the weight gradient."""
     source: Walk
     dest: Walk
-    resident: int
-    """How many blocks should fit a processor."""
 
     @property
     def pixels(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -29,9 +30,10 @@ def _tiles(work: Pass) -> Iterator[tuple[Tile, Walked, Walked]]:
     conv, (_, _, _, width) = work.conv, work.dest.shape
     strip, lanes = _STRIP_BYTES // conv.real.itemsize, ALIGNMENT // conv.real.itemsize
     skew = 0 if has_adjacent_channels(work.source) else -work.left % lanes
-    for channels, rows in _CHANNELS_AND_ROWS:
+    narrow_or_not = (True, False) if width <= strip else (False,)
+    for narrow, (channels, rows) in itertools.product(narrow_or_not, _CHANNELS_AND_ROWS):
         strips = _THREADS // (channels * rows)
-        images, strips = (strips, 1) if width <= strip else (1, strips)
+        images, strips = (strips, 1) if narrow else (1, strips)
         source, source_walk = Walked.of(work.source, lanes, channels)
         dest, dest_walk = Walked.of(work.dest, lanes, channels)
         shape = images, channels, rows, strips, strip

@@ -124,6 +124,8 @@ class Sums(NamedTuple):
     partials: Any
     dw: Any
     db: Any
+    wanders: Any
+    """Whether a block's tiles lie at several places in their images."""
 
 
 class Terms(NamedTuple):
@@ -159,13 +161,11 @@ class Correlation:
 
     def tiles(self) -> Iterator[tuple[Window, Window]]:
         """Stage each tile in turn, and give the windows of x and dy."""
-        x, dy, grid = self._x, self._dy, self._grid
-        rest, across = grid.across.divide(self._chunks)
-        wanders = (across != 0) | (grid.down.divide(rest)[1] != 0)
+        x, dy = self._x, self._dy
         for tile, source, dest in self._windows():
             # A tile at the same place in other images finds its padding already there.
             lacks_images = dest.image + x.box.images > x.array.shape[0]
-            with kl.when((tile == self._chunk) | wanders | lacks_images):
+            with kl.when((tile == self._chunk) | self._sums.wanders | lacks_images):
                 clear(x.shared, x.box.size + dy.box.size)
             x.fetch(source)
             dy.fetch(dest)
@@ -185,7 +185,7 @@ class Correlation:
 
     def finish(self) -> None:
         """Add up the terms. The padding of dy makes a NaN of an infinite x, so redo any NaN."""
-        terms, (partials, dw, db) = self._terms, self._sums
+        terms, (partials, dw, db, _) = self._terms, self._sums
         kl.barrier()
         for index in kl.loop(kl.thread_id(), (terms.taps + 1) * terms.channels, kl.thread_count()):
             tap, member = kl.divmod(index, terms.channels)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from polykern.core.integers import ceil_div, round_up
+from polykern.core.integers import ceil_div, clamp, round_up
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.kernels import BoundKernel
@@ -37,9 +37,7 @@ class Pass(NamedTuple):
     def of(cls, conv: Convolution, transposed: bool) -> Pass | Decline:
         if refusal := beyond_tuning(conv, ranks=(1, 2)):
             return refusal
-        if conv.multiplier > 1 or any(
-            axis.stride > 1 or axis.span > axis.taps for axis in conv.axes
-        ):
+        if conv.multiplier > 1 or any(a.stride > 1 or a.span > a.taps for a in conv.axes):
             return Decline("takes no stride, dilation or multiplier")
         if any(axis.taps > _MOST_SIDE for axis in conv.axes):
             return Decline(f"takes up to {_MOST_SIDE} taps on an axis")
@@ -59,15 +57,12 @@ class Pass(NamedTuple):
     def filters(self) -> Filters:
         weight, bias, (height, width) = self.conv.weight, self.conv.bias, self.taps
         step, _, down, across = weight.strides
-        last = (height - 1) * down + (width - 1) * across
-        strides, offset = (
-            ((step, -down, -across), last) if self.transposed else ((step, down, across), 0)
-        )
-        weight = weight.restride((self.conv.channels, height, width), strides, offset)
-        return Filters(
-            weight.pin(sizes=(1, 2), strides=(0, 1, 2)),
-            bias and bias.restride(bias.shape[:1], bias.strides[:1]),
-        )
+        offset = 0
+        if self.transposed:
+            offset, down, across = (height - 1) * down + (width - 1) * across, -down, -across
+        weight = weight.restride((self.conv.channels, height, width), (step, down, across), offset)
+        weight = weight.pin(sizes=(1, 2), strides=(0, 1, 2))
+        return Filters(weight, bias and bias.restride(bias.shape[:1], bias.strides[:1]))
 
     def grid(self, box: Box, skew: int, unit: int) -> Grid:
         """Tiles of equal width, a multiple of `unit`, so that fewer of their margins are read."""
@@ -86,17 +81,14 @@ class Pass(NamedTuple):
     ) -> Plan:
         """The weight gradient, in no more blocks than run at once unless sums would grow long."""
         channel_blocks, places = grid.channel_blocks.value, grid.down.value * grid.across.value
-        most = max(
-            resident * target.processors // channel_blocks,
-            ceil_div(grid.tiles, _MOST_TILES_IN_A_SUM),
-        )
-        most = min(most, most_chunks(self.conv))
+        fewest = min(ceil_div(grid.tiles, _MOST_TILES_IN_A_SUM), most_chunks(self.conv))
+        most = clamp(resident * target.processors // channel_blocks, fewest, most_chunks(self.conv))
         turns = ceil_div(grid.tiles, most)
         # If no block then takes longer, each keeps to one place in its images.
         settled = places * ceil_div(grid.tiles // places, turns)
         chunks = settled if settled <= most else ceil_div(grid.tiles, turns)
         partials = partial_sums(self.conv, chunks)
-        sums = Sums(partials, self.conv.weight, self.conv.bias)
+        sums = Sums(partials, self.conv.weight, self.conv.bias, chunks % places > 0)
         launch = Launch(kernel(sums, grid), chunks * channel_blocks, threads)
         if chunks == 1:
             return Plan([launch], [partials])
