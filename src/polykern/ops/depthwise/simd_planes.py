@@ -28,7 +28,7 @@ _OTHER_LOCAL_BYTES = 16 << 10
 # Bands are short, so that fetching and arithmetic overlap, but long enough to pay for starting
 # one and for staging the rows that it shares with the last.
 _BAND_PIXELS = 500
-_ROWS_FOR_EACH_SHARED = 4
+_ROWS_FOR_EACH_SHARED = 2
 
 
 def _tile(conv: Convolution, target: Target, transposed: bool, folded: bool, summing: bool) -> Tile:

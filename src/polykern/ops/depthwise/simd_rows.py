@@ -15,7 +15,15 @@ from polykern.ops.depthwise.simd_tiles import (
     correlate,
     multiply_into,
 )
-from polykern.ops.depthwise.simd_windows import Band, Tile, Window, Work, each_band, each_plane
+from polykern.ops.depthwise.simd_windows import (
+    Band,
+    Plane,
+    Tile,
+    Window,
+    Work,
+    each_band,
+    each_plane,
+)
 
 _Index = tuple[kl.Index, ...]
 
@@ -29,11 +37,6 @@ def _sheets(
         return
     for tap, depth in TapsInside(tile.depth[0], index[2], work.depth_padding, volume.shape[2]):
         yield tap, (depth,)
-
-
-def _next(array: kl.Array, index: _Index, band: Band, axis: int, planes: int = 1) -> kl.Array:
-    """The plane that holds the next band: this one, or the one that follows along `axis`."""
-    return array.at(*[0] * axis, band.wraps * planes)[index]
 
 
 def _sources(
@@ -68,18 +71,16 @@ def filter_planes(
     fan_in = multiplier if tile.rows.transposed else 1
     chunk, block = kl.divmod(kl.task_id(), work.blocks)
     window = Window(packed.dtype, block, fan_in * tile.sheets, work, tile)
-    axis, ahead = (2, tile.depth[0].source_step) if tile.depth else (1, fan_in)
+    axis, jump = (2, tile.depth[0].source_step) if tile.depth else (1, fan_in)
     for plane in each_plane(chunk, math.prod(dest.shape[:-2]), work):
         index = tuple(kl.unravel(plane, None, *dest.shape[1:-2]))
         channel, copy = kl.divmod(index[1], multiplier // fan_in)
         bias = kl.splat(packed.load(channel, tile.taps, copy), tile.lanes)
         for band in each_band(chunk, plane, work):
             for slot, at, _ in _sources(source, packed, index, work, tile):
-                window.stage(source[at], _next(source, at, band, axis, ahead), band, slot)
+                window.stage(Plane(source, at, axis, jump), band, slot)
             for row_step, (step, *_), size in window.tiles(band, exact=False):
-                window.prefetch(
-                    _next(dest, index, band, axis), band.next_step + row_step, step, size
-                )
+                window.prefetch(Plane(dest, index, axis), band.first_step + row_step, step, size)
                 rows = range(size * tile.rows.dest_step)
                 sums = [[kl.var(bias) for _ in rows] for _ in range(tile.columns.dests)]
                 for slot, _, weights in _sources(source, packed, index, work, tile):
@@ -142,16 +143,14 @@ def correlate_planes(
     chunk, feature = kl.divmod(kl.task_id(), features)
     channel = kl.divmod(feature, kl.divmod(features, x.shape[1])[0])[0]
     sums, totals = kl.local(real, tile.taps + 1, tile.lanes), kl.local(kl.f64, tile.taps + 1, 1)
-    axis, ahead = (2, tile.depth[0].stride) if tile.depth else (0, 1)
+    axis, jump = (2, tile.depth[0].stride) if tile.depth else (0, 1)
 
     def add_band(window: Window, index: _Index, band: Band) -> None:
         for sheet, depth in _sheets(x, index, work, tile):
             at = index[0], channel, *depth
-            window.stage(x[at], _next(x, at, band, axis, ahead), band, sheet)
+            window.stage(Plane(x, at, axis, jump), band, sheet)
         for row_step, span, size in window.tiles(band, exact=True):
-            window.prefetch(
-                _next(dy, index, band, axis), band.next_step + row_step, span.start, size
-            )
+            window.prefetch(Plane(dy, index, axis), band.first_step + row_step, span.start, size)
             origin = dy[index].at(*window.dest_corner(band.first_step + row_step, span.start))
             gradients = [
                 origin.load(row, span._replace(start=column)).to(real)

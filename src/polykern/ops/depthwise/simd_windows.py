@@ -132,9 +132,27 @@ class Work(NamedTuple):
 class Band(NamedTuple):
     first_step: kl.Value
     steps: kl.Value
-    wraps: kl.Value
-    """1 if the next band starts another plane, or else 0."""
-    next_step: kl.Value
+
+
+class Plane(NamedTuple):
+    """One of an array's planes. A task goes on to the one `jump` further along `axis`."""
+
+    array: kl.Array
+    place: tuple[kl.Index, ...]
+    axis: int
+    jump: int = 1
+
+    @property
+    def pixels(self) -> kl.Array:
+        return self.array[self.place]
+
+    def ahead(self, row: kl.Value, rows: kl.Value, column: kl.Value) -> kl.Array:
+        """Counted from a pixel so many rows further down, which may be in the next plane."""
+        height = self.array.shape[-2]
+        row += kl.minimum(rows, height)
+        wraps = (row >= height).to(row.dtype)
+        plane = self.array.at(*[0] * self.axis, wraps * self.jump)[self.place]
+        return plane.at(row - wraps * height, column)
 
 
 def each_plane(chunk: kl.Value, planes: kl.Index, work: Work) -> Iterator[kl.Value]:
@@ -146,9 +164,8 @@ def each_plane(chunk: kl.Value, planes: kl.Index, work: Work) -> Iterator[kl.Val
 def each_band(chunk: kl.Value, plane: kl.Value, work: Work) -> Iterator[Band]:
     first = chunk * work.bands_per_task - plane * work.bands
     for band in kl.loop(kl.maximum(first, 0), kl.minimum(first + work.bands_per_task, work.bands)):
-        step, is_last = band * work.band_steps, band + 1 == work.bands
-        steps = kl.minimum(work.band_steps, work.rows.steps - step)
-        yield Band(step, steps, is_last.to(step.dtype), kl.where(is_last, 0, step + steps))
+        step = band * work.band_steps
+        yield Band(step, kl.minimum(work.band_steps, work.rows.steps - step))
 
 
 class Window:
@@ -183,8 +200,9 @@ class Window:
         top = row_step * self._tile.rows.dest_step + self._work.rows.dest_start
         return top, self._dest_left + step * self._tile.columns.dest_step
 
-    def stage(self, plane: kl.In, later: kl.In, band: Band, copy: kl.Index) -> None:
-        """Copy a band of `plane`, and prefetch the next band, which is in `later`."""
+    def stage(self, source: Plane, band: Band, copy: kl.Index) -> None:
+        """Copy a band of a plane, and prefetch what lies a band further on."""
+        plane, lead = source.pixels, self._work.band_steps * self._tile.rows.source_step
         tile, top = self._tile, self._top(band.first_step)
         origin, height = copy * self._height, tile.window_rows(band.steps)
         stride, first = tile.columns.source_step, kl.maximum(self._left, 0)
@@ -193,14 +211,14 @@ class Window:
         inside = [kl.clamp(edge - top, 0, height) for edge in (0, plane.shape[0])]
         for above_or_below in ((0, inside[0]), (inside[1], height)):
             self._clear(*(origin + row for row in above_or_below))
-        upcoming = later.at(self._top(band.next_step), first)
         for row in kl.loop(*inside):
-            staged, source = self._staged[origin + row], plane[top + row].at(first)
+            staged, line = self._staged[origin + row], plane[top + row].at(first)
+            upcoming = source.ahead(top + row, lead, first)
             for span in kl.spans(stop - first, tile.lanes * stride):
-                prefetch_run(upcoming.at(row, span.start), span.lanes)
-                pixels, step = source.load(span), kl.divmod(span.start, stride)[0]
-                for phase, (at, line) in enumerate(places):
-                    staged.store(line, at + step, pixels.to(staged.dtype)[phase::stride])
+                prefetch_run(upcoming.at(0, span.start), span.lanes)
+                pixels, step = line.load(span), kl.divmod(span.start, stride)[0]
+                for phase, (at, part) in enumerate(places):
+                    staged.store(part, at + step, pixels.to(staged.dtype)[phase::stride])
 
     def tiles(self, band: Band, exact: bool) -> Iterator[tuple[kl.Index, kl.Span, int]]:
         """Each tile's first row step, its column steps and its size. If `exact`, none overhangs."""
@@ -233,8 +251,9 @@ class Window:
             return lambda row: origin.load(0, 0, row * tile.lanes, lanes=tile.lanes)
         return lambda row: origin.load(row, 0, 0, lanes=tile.lanes)
 
-    def prefetch(self, later: kl.Array, row_step: kl.Value, step: kl.Index, size: int) -> None:
-        """A tile's share of the destination's next band, in address order if rows are dense."""
+    def prefetch(self, dest: Plane, row_step: kl.Value, step: kl.Index, size: int) -> None:
+        """A tile's share of what lies a band further on, in address order if rows are dense."""
         tile, rows = self._tile, size * self._tile.rows.dest_step
-        corner = self.dest_corner(row_step, step if tile.folded else step * rows)
-        prefetch_run(later.at(*corner), rows * tile.lanes * tile.columns.dest_step)
+        top, left = self.dest_corner(row_step, step if tile.folded else step * rows)
+        start = dest.ahead(top, self._work.band_steps * tile.rows.dest_step, left)
+        prefetch_run(start, rows * tile.lanes * tile.columns.dest_step)
