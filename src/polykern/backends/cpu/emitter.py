@@ -17,7 +17,7 @@ ENTRY = "polykern_kernel"
 HEADER_SLOTS = 3
 
 _PAGE = 4096
-_SUBNORMAL_CLASSES = 0x90
+_SUBNORMAL_CLASSES, _X86_SUBNORMAL_CLASS = 0x90, 0x20
 
 _MODULE = """\
 @zeros = private constant [{zeros} x i8] zeroinitializer, align 64
@@ -171,8 +171,10 @@ class CpuEmitter(Emitter):
         native = self.cast("fptrunc", single, vector_of("bfloat", lanes))
         self.do(f"store {self.cast('bitcast', native, halves)}, {result}")
         name = f"llvm.is.fpclass.v{lanes}f32" if lanes > 1 else "llvm.is.fpclass.f32"
-        classes = Operand("i32", str(_SUBNORMAL_CLASSES))
-        subnormal = self.call(vector_of("i1", lanes), name, single, classes)
+        classes = _SUBNORMAL_CLASSES
+        if lanes == 16:  # one instruction, where LLVM would make three of the portable form
+            name, classes = "llvm.x86.avx512.fpclass.ps.512", _X86_SUBNORMAL_CLASS
+        subnormal = self.call(vector_of("i1", lanes), name, single, Operand("i32", str(classes)))
         any_subnormal = self.assign(
             "i1", f"icmp ne {self.cast('bitcast', subnormal, f'i{lanes}')}, 0"
         )
