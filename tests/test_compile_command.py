@@ -34,6 +34,7 @@ class Mixer(nn.Module):
         return x + self.norm(self.mix(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 dense = nn.Conv2d(3, 8, 1)
+grouped = nn.Sequential(dense, nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3, groups=8), nn.GroupNorm(2, 8))
 """
 
 OPERATORS = """
@@ -151,6 +152,19 @@ def test_a_gpu_starts_from_the_cache_whatever_assembled_it(own_modules, monkeypa
         monkeypatch.setattr(images.ImageMaker, "assemble", lambda self, text: machine_code)
     target = "sm_{}{}".format(*torch.cuda.get_device_capability())
     deploy(own_modules, "cuda", target, assembler == "ptxas" and bool(images.find_ptxas(target)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_dry_run_keeps_a_channels_last_model_so(own_modules, device):
+    """Fake tensors lose that order in a GPU's convolutions, and in a CPU's group norm."""
+    from polykern.cli import dry_runs
+
+    settings = dry_runs.Settings("float32", True, None, "NHWC", training=True)
+    name = "own_models:grouped" if device == "cpu" else "own_models:Mixer"
+    calls = dry_runs.Subject(name, [(2, 3, 8, 8)], settings).calls(device)
+    layers = [getattr(call, "for_weight", call) for _, call in calls]
+    assert len(layers) >= 2
+    assert {view.strides[1] for each in layers for view in (each.image, each.features)} == {1}
 
 
 def test_a_timm_model_compiles_for_an_absent_gpu_once(own_modules, tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from polykern import testing
 from polykern.core.dtypes import INTEGERS
 from polykern.ir.operations import OPERATIONS
 from polykern.runtime import backend, frontend
+from polykern.testing.catalogue import CATALOGUE
+from polykern.testing.samples import rehearse
 
 ENGINE = os.environ.get("POLYKERN_TEST_OPENCL", "opencl:0")
 INTERPRETER = testing.Engine("interpreter:sm_90")
@@ -209,13 +211,29 @@ def test_without_float64_python_floats_work_and_float64_arrays_are_declined(open
         opencl(scaled, x.astype(np.float64), 0.1)
 
 
-def test_a_device_with_small_blocks_gets_the_general_kernel(opencl, limited):
+def test_every_example_has_a_plan_for_256_threads_and_32_kib(limited):
+    """Those are the limits of many GPUs."""
+    target = limited(threads=256, local_bytes=32 << 10).target
+    for example in CATALOGUE:
+        (case,) = example.cases(example.dtypes[-1])
+        assert rehearse(example.function, case, target, gradients=False)
+
+
+@kl.kernel
+def count_up(y):
+    for item in kl.each(y.shape[0]):
+        y.store(item, item.to(y.dtype))
+
+
+def test_a_device_with_small_blocks_gets_the_next_planner(opencl, limited):
     limited(threads=64)
-    x, weight = np.ones((2, 8, 6, 6), np.float32), np.ones((8, 1, 3, 3), np.float32)
-    assert (opencl(pk.depthwise_conv, x, weight) == 9).all()
-    (choice,) = pk.explain(opencl, pk.depthwise_conv, x, weight).choices
-    assert choice.general
-    assert "threads, and the device allows 64" in str(choice)
+    op = pk.Operator(lambda x: pk.Call(pk.View.dense("y", x.dtype, x.shape)), listed=False)
+    op.planner("opencl")(lambda call, _: pk.Plan([pk.Launch(count_up(call.outputs), 1, 128)]))
+    op.planner()(lambda call, at: pk.Plan([pk.Launch.over(100, count_up(call.outputs), at)]))
+    assert opencl(op, np.zeros(100)).tolist() == [*range(100)]
+    report = str(pk.explain(opencl, op, np.zeros(100)))
+    assert "2 tasks of 64 threads" in report
+    assert "it needs 128 threads, and the device allows 64" in report
 
 
 @pytest.mark.parametrize(
