@@ -1,12 +1,20 @@
-"""Running a script in a new Python process."""
+"""Running code in another process, and the longer mode of tests."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
+import warnings
 
 LONG = bool(os.environ.get("POLYKERN_LONG_TESTS"))
 """Whether the tests that have a longer mode use it."""
+
+
+def seeds(quick, long):
+    """A fuzzer's seeds. POLYKERN_TEST_SEED moves them on, to try new ones."""
+    first = int(os.environ.get("POLYKERN_TEST_SEED", "0"))
+    return range(first, first + (long if LONG else quick))
 
 
 def start(script, stdin=None, **environment):
@@ -24,3 +32,14 @@ def in_new_process(script, seconds=120, **environment):
             process.kill()
     assert process.returncode == 0, stderr
     return subprocess.CompletedProcess(process.args, 0, stdout, stderr)
+
+
+def run_apart(function, *arguments, seconds=1200):
+    """The exit code of a forked child that makes the call, and so may crash. It has one thread."""
+    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    with warnings.catch_warnings(action="ignore"):  # of threads, which the child does not use
+        child.start()
+    child.join(seconds)
+    child.kill()
+    child.join()
+    return child.exitcode

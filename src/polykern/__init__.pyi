@@ -1,5 +1,5 @@
 from . import lang
-from .core.errors import DeviceError, KernelError, NoKernelError
+from .core.errors import DeviceError, KernelError, NoKernelError, TooLargeError
 from .core.targets import Target
 from .core.views import Scalar, View
 from .ops.depthwise.api import (
@@ -36,6 +36,7 @@ __all__ = [
     "Plan",
     "Scalar",
     "Target",
+    "TooLargeError",
     "View",
     "categorical",
     "check_pvals",

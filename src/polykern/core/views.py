@@ -10,6 +10,8 @@ from polykern.core.dtypes import DType, as_dtype
 
 ALIGNMENT = 16
 """Bytes. Addresses are told apart up to this alignment, and new device arrays have it."""
+MOST_AXES = 64
+"""NumPy's limit too."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,13 @@ class View:
         """One of the parts that `reinterpret` sees, with this view's axes."""
         parts = self.reinterpret(dtype)
         return parts.restride(parts.shape[:-1], parts.strides[:-1], index)
+
+
+def require_rank(caller: str, view: View) -> None:
+    if view.ndim > MOST_AXES:
+        raise ValueError(
+            f"{caller}: an array has at most {MOST_AXES} axes, but {view.buffer} has {view.ndim}"
+        )
 
 
 @dataclass(frozen=True)

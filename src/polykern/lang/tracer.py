@@ -18,6 +18,7 @@ from polykern.ir.nodes import Function, Node, Type
 from polykern.ir.operations import OPERATIONS, result_type
 
 MAX_OPERATIONS = 200_000
+MAX_DEPTH = 256  # every pass over the IR recurses into blocks
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -90,6 +91,8 @@ class Tracer:
         return node
 
     def enter(self, node: Node, region: int = 0) -> None:
+        if len(self._open_nodes) >= MAX_DEPTH:
+            raise kernel_error(f"a kernel's loops and branches nest at most {MAX_DEPTH} deep")
         self.open_regions.append(node.regions[region])
         self._open_nodes.append(node)
         self._visible.add(node)

@@ -15,7 +15,7 @@ import numpy as np
 from polykern.core.dtypes import boolean, f64, i64
 from polykern.core.errors import KernelError, TooLargeError
 from polykern.core.targets import Target
-from polykern.core.views import Scalar, View
+from polykern.core.views import Scalar, View, require_rank
 from polykern.runtime import backend, dynamo, hooks
 from polykern.runtime.plans import Choice, Plan
 
@@ -237,9 +237,11 @@ class Frontend(ABC):
                 f"{op.name}: {name} must be a {self.name} array like the others, got {kind}"
             )
         try:
-            return self.view(name, argument)
+            view = self.view(name, argument)
         except TypeError as error:
             raise TypeError(f"{op.name}: {name} {error}") from None
+        require_rank(op.name, view)
+        return view
 
     def common_device(self, op: Operator, arrays: dict[str, Any]) -> tuple[str, int]:
         devices = {name: self.device(array) for name, array in arrays.items()}
@@ -294,6 +296,7 @@ def _is_allocated(output: View, arguments: list[str]) -> bool:
 
 
 def require_room(op: Operator, output: View, engine: backend.Backend) -> None:
+    require_rank(op.name, output)
     if output.nbytes > engine.memory_bytes:
         raise TooLargeError(
             f"{op.name}: the result is too large to allocate: {output.dtype} of shape "

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.dtypes import DType, f32
 from polykern.lang.powers import SHORT_POWERS
+from polykern.lang.tracer import MAX_OPERATIONS, kernel_error
 from polykern.lang.values import Value
 
 _OPERATORS = "add sub mul truediv floordiv mod neg and_ or_ xor invert lshift rshift lt le eq ne"
@@ -124,6 +125,11 @@ class Builder:
 
     def add(self, step: Step) -> int:
         if step not in self._places:
+            if len(self.steps) >= MAX_OPERATIONS:
+                raise kernel_error(
+                    f"an elementwise function has at most {MAX_OPERATIONS} operations; for a long "
+                    "loop, write a kernel with kl.loop"
+                )
             self._places[step] = len(self.steps)
             self.steps.append(step)
         return self._places[step]

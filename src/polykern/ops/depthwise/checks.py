@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from polykern.core import options
@@ -10,6 +11,7 @@ from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Axis, spatial_axes, transposed_axes
 
 _SIZE_NAMES = {1: ["L"], 2: ["H", "W"], 3: ["D", "H", "W"]}
+_MOST_TAPS = 1 << 30
 
 Geometry = tuple[Any, ...]
 """Stride, padding, dilation and data format, as given. One option is looked up faster.
@@ -84,6 +86,8 @@ def check_layer(
     kernel, features = _filters(caller, x, weight, last, bool(transposed))
     if 0 in kernel:
         raise ValueError(f"{caller}: the filter needs a tap on every axis, got size {kernel}")
+    if math.prod(kernel) > _MOST_TAPS:
+        raise ValueError(f"{caller}: a filter has at most 2^30 taps, got size {kernel}")
     check_bias(caller, bias, features)
     if transposed:
         axes = transposed_axes(caller, sizes, kernel, stride, padding, dilation, *transposed)

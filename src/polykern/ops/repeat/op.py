@@ -9,6 +9,7 @@ from typing import Any
 
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, INTEGERS, KERNEL_DTYPES, c64, c128, i32, i64
+from polykern.core.errors import TooLargeError
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.repeat.counts import ENDLESS, Counts, summarise, summarised, summary_view
@@ -119,7 +120,7 @@ def _call(
     summing: bool = False,
 ) -> Call:
     if output.nbytes >= ENDLESS:
-        raise ValueError(f"{caller}: a result of shape {output.shape} overflows any memory")
+        raise TooLargeError(f"{caller}: a result of shape {output.shape} overflows any memory")
     scratch = None
     if repeats is None:
         each, joined = size // max(length, 1), layout.written.shape[layout.depth]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from polykern.core import options
 from polykern.core.dtypes import INTEGERS, DType
 from polykern.core.views import Scalar, View
@@ -40,7 +38,5 @@ def per_row(
 
 
 def broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
-    try:
-        return np.broadcast_shapes(shape, onto) == onto
-    except ValueError:
-        return False
+    pairs = zip(shape[::-1], onto[::-1], strict=False)
+    return len(shape) <= len(onto) and all(size in (1, wanted) for size, wanted in pairs)

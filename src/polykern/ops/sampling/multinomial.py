@@ -9,14 +9,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from polykern import lang as kl
 from polykern.core import options
 from polykern.core.dtypes import INTEGERS, f64, i64, u8, u64
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
+from polykern.ops.elementwise.op import broadcast_shape
 from polykern.ops.sampling import binomial
 from polykern.ops.sampling.arguments import broadcasts, per_row, seed_operand
 from polykern.ops.sampling.pvals import (
@@ -50,7 +49,7 @@ def count(pvals: View, n: Any, seed: Any, *, size: Any, check: bool) -> Call:
     elif broadcasts(trials, rows) or not _compatible(trials, rows):
         batch = rows
     else:
-        batch = np.broadcast_shapes(trials, rows)
+        batch = broadcast_shape(caller, [n, View.dense("pvals", i64, rows)])
     counts = View.dense("counts", i64, [*batch, pvals.shape[-1]])
     bad_n = View.dense("bad_n", u8, [math.prod(batch)]) if check and isinstance(n, View) else None
     n = per_row(caller, "n", n, batch, INTEGERS)

@@ -1,0 +1,178 @@
+"""What is past a limit is refused, what is at it works, and names are never trusted."""
+
+import contextlib
+import re
+
+import numpy as np
+import pytest
+import torch
+from catalogue_checks import require
+from processes import LONG
+
+import polykern as pk
+from polykern import lang as kl
+from polykern.backends import ahead
+from polykern.core.targets import cuda_target
+from polykern.runtime import backend, hooks
+from polykern.testing import Engine
+
+
+def operator_of(body, name="user"):
+    """y = body(x, y), as one task."""
+    kernel = kl.kernel(body)
+
+    def declare(x):
+        return pk.Call(pk.View.dense(f"{name} y", x.dtype, x.shape), x=x)
+
+    op = pk.Operator(declare, name=name, listed=False)
+    op.planner()(lambda call, target: pk.Plan([pk.Launch(kernel(call.x, call.outputs), 1)]))
+    return op
+
+
+@contextlib.contextmanager
+def refused(error, message):
+    compiled = []
+    with hooks.observe_compiles(compiled.append), pytest.raises(error, match=message):
+        yield
+    assert not compiled
+
+
+ANY_RANK = {
+    "logical_and": lambda x: pk.logical_and(x, x),
+    "repeat_interleave": lambda x: pk.repeat_interleave(x, 1, 3),
+    "multinomial": lambda x: pk.multinomial(x[..., 0].long(), x),
+    "categorical": lambda x: pk.categorical(x, temperature=x[..., 0]) + 1,
+}
+
+
+@pytest.mark.parametrize("name", ANY_RANK)
+def test_an_array_has_up_to_64_axes(name):
+    result = ANY_RANK[name](torch.ones((1,) * 64))
+    assert (result.ndim, result.item()) == (64, 1)
+    with refused(ValueError, f"{name}: an array has at most 64 axes, but .* has 65"):
+        ANY_RANK[name](torch.ones((1,) * 65))
+
+
+def test_a_result_has_up_to_64_axes():
+    with refused(ValueError, "at most 64 axes, but counts has 65"):
+        pk.multinomial(1, [1.0], (1,) * 64)
+
+
+def test_a_filter_has_up_to_2_to_the_30_taps():
+    x, one = np.ones((1, 1, 2, 2), np.float32), np.float32(1)
+    y = pk.depthwise_conv(x, np.broadcast_to(one, (1, 1, 2**15, 2**15)), padding="same")
+    assert (y == 4).all()
+    shape = 1, 1, 2**15, 2**15 + 1
+    for function in (pk.depthwise_conv, pk.depthwise_conv_transpose):
+        with refused(ValueError, r"a filter has at most 2\^30 taps"):
+            function(x, np.broadcast_to(one, shape), padding="same")
+    with refused(ValueError, r"a filter has at most 2\^30 taps"):
+        pk.depthwise_conv_grad_weight(x, x, shape, padding="same")
+
+
+def test_a_result_must_fit_the_device():
+    with refused(pk.TooLargeError, "too large to allocate"):
+        pk.repeat_interleave(np.ones(4), 2**38)
+    with refused(pk.TooLargeError, "overflows any memory"):
+        pk.repeat_interleave(np.ones(4), 2**45)
+
+
+def endless(x):
+    while True:
+        x = x + x
+
+
+def test_an_endless_trace_is_stopped(monkeypatch):
+    limit = 200_000 if LONG else 2000
+    for module in ("tracer", "formulas.graph") * (not LONG):
+        monkeypatch.setattr(f"polykern.lang.{module}.MAX_OPERATIONS", limit)
+    for function in (operator_of(lambda x, y: endless(x.load(0))), pk.elementwise(endless)):
+        with refused(pk.KernelError, rf"test_limits.py:\d+: .* has at most {limit} operations"):
+            function(np.ones(1))
+
+
+def nested(depth):
+    def body(x, y):
+        with contextlib.ExitStack() as blocks:
+            for level in range(depth):
+                blocks.enter_context(kl.when(x.load(0) > level))
+            y.store(0, 7.0)
+
+    return operator_of(body)
+
+
+def test_blocks_nest_up_to_256_deep(engine):
+    assert engine(nested(256), np.array([1e3])) == 7
+    with refused(pk.KernelError, "nest at most 256 deep"):
+        engine(nested(257), np.array([1e3]))
+
+
+HOSTILE = [
+    'hazard"() {\n} ; @llvm.trap */ #error \\ \0 %s {0} ../../',
+    "hazard::(Tensor a) -> ()",
+    "hazard" + "x" * 5000,
+    "hazard ünï 名前",
+]
+
+
+def hostile_functions(name):
+    """An operator and an elementwise function that double, with `name` wherever one may stand."""
+    keyword = name if name.isidentifier() else "hazard_名前"
+
+    def body(x, y):
+        y.store(0, x.load(0) * 2)
+
+    def double(**named):
+        return named[keyword] * 2
+
+    body.__name__ = body.__qualname__ = double.__name__ = double.__qualname__ = name
+    doubling = pk.elementwise(double)
+    return operator_of(body, name), lambda x: doubling(**{keyword: x})
+
+
+@pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
+def test_a_name_reaches_no_code_or_path_unescaped(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("POLYKERN_CACHE_DIR", str(cache := tmp_path / "a" / "b" / "cache"))
+    require(backend.device_count("opencl"), "pyopencl and a driver, such as pocl-opencl-icd")
+    engines = {
+        "cpu": backend.get("cpu"),
+        "interpreter:sm_90": ahead.compiler_for(cuda_target(90), None),
+        "opencl": backend.get("opencl"),
+    }
+    for engine, compiler in engines.items():
+        choices = []
+        with hooks.observe_calls(choices.append):
+            for function in hostile_functions(name):
+                assert Engine(engine)(function, np.array([3.0], np.float32)) == 6
+        for choice in choices:
+            traced = choice.plan.launches[0].trace(choice.target).function
+            for form in compiler.forms(traced).values():
+                assert set(re.findall(r"\w*hazard\S?", form())) <= {
+                    "polykern_hazard_",
+                    "polykern_hazardx",
+                }
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert files
+    assert all(cache in path.parents and "hazard" not in path.name for path in files)
+
+
+@pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
+def test_a_name_is_only_data_in_a_pytorch_graph(name):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for function in hostile_functions(name):
+        graph = make_fx(function, tracing_mode="fake")(torch.ones(1))
+        assert graph(torch.tensor([3.0])) == 6
+    assert not any("hazard" in known for known in torch._C._dispatch_get_all_op_names())
+
+
+def test_an_argument_is_named_by_an_identifier():
+    with refused(ValueError, "is not a valid parameter name"):
+        pk.elementwise(lambda **named: 1)(**{HOSTILE[0]: np.ones(1)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
+def test_a_hostile_name_on_a_gpu(name):
+    for function in hostile_functions(name):
+        assert Engine("gpu")(function, np.array([3.0])) == 6
