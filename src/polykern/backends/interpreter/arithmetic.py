@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +29,24 @@ def _divide(node: Node, dividend: Rows, divisor: Rows) -> Any:
 
 
 def _fma(node: Node, left: Rows, right: Rows, addend: Rows) -> Any:
-    wider = np.float64 if left.dtype == np.float32 else np.longdouble
-    return (left.astype(wider) * right + addend).astype(left.dtype)
+    """Through a wider float, except where that could round twice. There the C library decides."""
+    dtype = left.dtype
+    product = left.astype(np.float64 if dtype == np.float32 else np.longdouble) * right
+    wide = product + addend
+    slack = (abs(product) + abs(wide)) * np.finfo(wide.dtype).eps
+    result = wide.astype(dtype)
+    doubtful = (wide - slack).astype(dtype) < (wide + slack).astype(dtype)
+    if doubtful.any():
+        operands = (part[doubtful].tolist() for part in np.broadcast_arrays(left, right, addend))
+        result[doubtful] = list(map(_exact_fma(dtype.itemsize), *operands))
+    return result
+
+
+@functools.cache
+def _exact_fma(itemsize: int) -> Any:
+    name, real = ("fmaf", ctypes.c_float) if itemsize == 4 else ("fma", ctypes.c_double)
+    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    return ctypes.CFUNCTYPE(real, real, real, real)((name, library))
 
 
 def _side_by_side(node: Node, *parts: Rows) -> Rows:
