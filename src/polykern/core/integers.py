@@ -1,5 +1,7 @@
 """Integer arithmetic that planners need."""
 
+import math
+
 
 class Symbol:
     """Marks a size that a tracer keeps symbolic. It computes and compares as an integer does.
@@ -18,6 +20,11 @@ def round_up(value: int, multiple: int) -> int:
 
 def floor_power_of_two(value: int) -> int:
     return 1 << (value.bit_length() - 1)
+
+
+def common_factor(unit: int, *values: int) -> int:
+    """The greatest common divisor, which ties a `Symbol` only to its remainder."""
+    return math.gcd(unit, *[value % unit for value in values])
 
 
 def clamp(value: int, low: int, high: int) -> int:

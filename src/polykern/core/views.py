@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from polykern.core.dtypes import DType, as_dtype
+from polykern.core.integers import common_factor
 
 ALIGNMENT = 16
 """Bytes. Addresses are told apart up to this alignment, and new device arrays have it."""
@@ -85,7 +86,7 @@ class View:
         itemsize = self.dtype.itemsize
         outer = zip(self.shape[:-1], self.strides[:-1], strict=True)
         steps = [stride * itemsize for size, stride in outer if size > 1]
-        return max(1, math.gcd(self.buffer_alignment, self.byte_offset, *steps) // itemsize)
+        return max(1, common_factor(self.buffer_alignment, self.byte_offset, *steps) // itemsize)
 
     def aligned(self, elements: int) -> View:
         """Promise that the kernel's vectors start at multiples of `elements` (or of their length).

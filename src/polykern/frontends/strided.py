@@ -74,15 +74,17 @@ class StridedFrontend(Frontend):
         return prepared.select(arrays)
 
     def view(self, name: str, array: Any) -> View:
-        strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
         alignment = math.gcd(self.address(array), ALIGNMENT)
-        return View(name, dtype_of(array.dtype), array.shape, strides, 0, alignment)
+        return View(name, dtype_of(array.dtype), array.shape, self.strides(array), 0, alignment)
+
+    def strides(self, array: Any) -> tuple[int, ...]:
+        itemsize = array.itemsize or 1
+        return tuple([stride // itemsize for stride in array.strides])
 
     def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
         plain, facts = [self.addressable(op, 0, array) for array in arrays], list[int]()
         for array in plain:
-            strides = [stride // array.itemsize for stride in array.strides]
-            facts += self.address(array), *array.shape, *strides
+            facts += self.address(array), *array.shape, *self.strides(array)
         return plain, facts
 
     def recipe(self, view: View) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from polykern.core import dtypes
 from polykern.core.dtypes import DType, boolean, f64, i32, i64, u8
 from polykern.core.errors import KernelError
+from polykern.core.integers import Symbol
 from polykern.core.targets import Target
 from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function, Node, Type
@@ -79,8 +80,7 @@ class Kernel(Definition):
         leaves = list(_leaves(bound.arguments))
         operands = [leaf for leaf in leaves if isinstance(leaf, View | Scalar)]
         fixed = [number for leaf in leaves for number in _run_time_numbers(leaf)]
-        reach = max([tasks * threads, *map(_reach, leaves)])
-        index = i32 if target.model == "simt" and reach < NARROW_INDEX_LIMIT else i64
+        index = i32 if target.model == "simt" and _is_narrow([tasks * threads, *leaves]) else i64
         constants = tuple((name, type(value), value) for name, value in bound.constants.items())
         key = (target, threads, index, _signature(bound.arguments), constants)
         function = self._functions.get(key)
@@ -164,14 +164,17 @@ def _run_time_numbers(leaf: Any) -> list[int | float]:
         ]
     if isinstance(leaf, Scalar):
         return []
+    if isinstance(leaf, Symbol):
+        return [leaf]  # type: ignore[list-item]
     return [int(leaf) if isinstance(leaf, numbers.Integral) else float(leaf)]
 
 
-def _reach(leaf: Any) -> int:
-    if isinstance(leaf, View):
-        low, high = leaf.extent
-        return max(leaf.size, high - low, *leaf.shape)
-    return abs(int(leaf)) if isinstance(leaf, numbers.Integral) else 0
+def _is_narrow(leaves: list[Any]) -> bool:
+    reaches: list[Any] = [leaf for leaf in leaves if isinstance(leaf, numbers.Integral)]
+    for view in (leaf for leaf in leaves if isinstance(leaf, View)):
+        low, high = view.extent
+        reaches += view.size, high - low, *view.shape
+    return all(-NARROW_INDEX_LIMIT < reach < NARROW_INDEX_LIMIT for reach in reaches)
 
 
 def _signature(argument: Any) -> Any:
@@ -179,6 +182,8 @@ def _signature(argument: Any) -> Any:
         return type(argument), *map(_signature, argument)
     if isinstance(argument, View):
         return argument.dtype, argument.vector, *_layout(argument)
+    if isinstance(argument, Symbol):
+        return int
     return argument.dtype if isinstance(argument, Scalar) else type(argument)
 
 

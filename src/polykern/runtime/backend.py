@@ -102,12 +102,17 @@ class Step(NamedTuple):
 
     def packing(self, prefix: str) -> tuple[Callable[..., bytes], Callable[[Any], Any], bytes]:
         """How to fill the 8-byte slots: `pack(*prefix_values, *pick(values)) + numbers`."""
-        types = [param.type for param in self.function.params]
-        codes = "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
         count, places = len(self.places), self.places
+        pack, pack_numbers = _packers(self.function, prefix, count)
         pick = operator.itemgetter(*places) if count > 1 else lambda of: [of[p] for p in places]
-        numbers = struct.pack(codes[count:], *self.numbers)
-        return struct.Struct(prefix + codes[:count]).pack, pick, numbers
+        return pack, pick, pack_numbers(*self.numbers)
+
+
+@functools.lru_cache(256)
+def _packers(function: Function, prefix: str, count: int) -> list[Callable[..., bytes]]:
+    types = [param.type for param in function.params]
+    codes = "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
+    return [struct.Struct(part).pack for part in (prefix + codes[:count], codes[count:])]
 
 
 def _inside(part: View, whole: View) -> bool:

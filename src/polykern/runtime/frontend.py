@@ -66,6 +66,8 @@ class Prepared:
     """The array arguments that the gradient rule reads."""
     launch: Any = None
     """The front end's own, set by `Frontend.finish`."""
+    may_recur: bool = True
+    """False until its second use, if its shapes are likely never to come again."""
 
     def select(self, arrays: Sequence[Any]) -> Any:
         if isinstance(self.results, int):
@@ -131,6 +133,10 @@ class Frontend(ABC):
         They are a Python int, or one int64 on the device of `like`.
         """
 
+    def strides(self, array: Any) -> Sequence[int]:
+        """Those of its `view`."""
+        return self.view("", array).strides
+
     def trial_stream(self, like: Any) -> int | None:
         """Where autotuning may run kernels and wait for them. None during a graph's capture."""
         return 0 if self.device(like)[0] == "cpu" else None
@@ -171,6 +177,8 @@ class Frontend(ABC):
             prepared: Prepared | None = PREPARED.get(key)
         except TypeError:
             return None
+        if prepared is None and op.resizer is not None and not hooks.active:
+            return op.resizer(self, key, arguments, options)
         return prepared or self.prepare(key, op, arguments, options)
 
     def prepare(

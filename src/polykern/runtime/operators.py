@@ -72,6 +72,8 @@ class _Registered(NamedTuple):
 class Operator(Definition):
     """A function of arrays that runs as compiled kernels. Make one with `@operator`."""
 
+    resizer: Callable[..., frontend.Prepared] | None = None
+
     def __init__(
         self,
         declare: Callable[..., Any],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,12 @@ class Work(NamedTuple):
     dtype: str
 
 
+_TOTALS = 1200
+"""More than polykern remembers, so that going round them meets each as if it were new."""
+_CHANGING = (
+    Work("2048 scalars, new counts at each call", (2048,), 0, "changing", "float32"),
+    Work("2048 rows of 64, new counts at each call", (2048, 64), 0, "changing", "float32"),
+)
 _CPU = (
     Work("2^20 scalars, counts 0-7", (1 << 20,), 0, "small", "float32"),
     Work("65536 rows of 16, 0-7", (1 << 16, 16), 0, "small", "float32"),
@@ -30,12 +37,14 @@ _CPU = (
     Work("1024 x 1024, last axis, twice", (1024, 1024), 1, 2, "float32"),
     Work("8 x 2048 x 128 heads, 4 times", (8, 2048, 128), 0, 4, "float32"),
     Work("10000 scalars, counts of 100", (10_000,), 0, "hundreds", "float32"),
+    *_CHANGING,
 )
 _GPU = (
     Work("2^24 scalars, counts 0-7", (1 << 24,), 0, "small", "bfloat16"),
     Work("2^18 rows of 256, 0-7", (1 << 18, 256), 0, "small", "bfloat16"),
     Work("4096 scalars, one count of 2^24", (4096,), 0, "skewed", "float32"),
     Work("8 x 8 x 4096 x 128 heads, 4 times", (8, 8, 4096, 128), 1, 4, "bfloat16"),
+    *_CHANGING,
 )
 
 
@@ -56,15 +65,30 @@ class _Arrays:
                 self.repeats[len(self.repeats) // 3] = 1 << (14 if settings.quick else 24)
         self.dy = torch.repeat_interleave(self.x, self.repeats, work.axis)
         self.nbytes = self.x.nbytes + self.dy.nbytes + getattr(self.repeats, "nbytes", 0)
+        self.turns = [(self.repeats, self.dy)]
+        if work.counts == "changing":
+            places = torch.arange(len(self.x), device=settings.device)
+            longest = torch.cat([self.dy, self.x])
+            for more in range(1, min(_TOTALS, len(self.x))):
+                self.turns.append((self.repeats + (places < more), longest[: len(self.dy) + more]))
+
+    def repeating(self, function: Callable[..., Any], *, on_numpy: bool = False) -> timing.Job:
+        def given(array: Any) -> Any:
+            return array.numpy() if on_numpy and not isinstance(array, int) else array
+
+        x = given(self.x)
+        return _in_turn(
+            [functools.partial(function, x, given(c), self.axis) for c, _ in self.turns]
+        )
 
     def forward(self) -> dict[str, Callable[[], Any]]:
-        arguments, size = (self.x, self.repeats, self.axis), self.dy.shape[self.axis]
-        ours = functools.partial(pk.repeat_interleave, *arguments)
+        unchecked = functools.partial(pk.repeat_interleave, self.x, axis=self.axis, check=False)
+        sizes = [(counts, dy.shape[self.axis]) for counts, dy in self.turns]
         return _checked(
             self.dy,
-            polykern=ours,
-            unchecked=functools.partial(ours, output_size=size, check=False),
-            PyTorch=functools.partial(torch.repeat_interleave, *arguments),
+            polykern=self.repeating(pk.repeat_interleave),
+            unchecked=_in_turn([functools.partial(unchecked, c, output_size=n) for c, n in sizes]),
+            PyTorch=self.repeating(torch.repeat_interleave),
         )
 
     def gradient(self) -> dict[str, Callable[[], Any]]:
@@ -73,10 +97,22 @@ class _Arrays:
             y = torch.repeat_interleave(x, self.repeats, self.axis)
             return lambda: torch.autograd.grad(y, x, dy, retain_graph=True)[0]
 
-        ours = functools.partial(pk.repeat_interleave_grad, self.dy, self.repeats, self.axis)
+        def ours(check: bool) -> timing.Job:
+            summing = functools.partial(pk.repeat_interleave_grad, axis=self.axis, check=check)
+            return _in_turn([functools.partial(summing, dy, counts) for counts, dy in self.turns])
+
         expected = stock(self.dy.double())().to(self.dy.dtype)
-        jobs = _checked(expected, polykern=ours, unchecked=functools.partial(ours, check=False))
+        jobs = _checked(expected, polykern=ours(True), unchecked=ours(False))
         return jobs | {"PyTorch": stock(self.dy)}
+
+
+def _in_turn(jobs: list[Any]) -> timing.Job:
+    turns = itertools.cycle(jobs)
+
+    def job() -> Any:
+        return next(turns)()
+
+    return job
 
 
 def _checked(expected: torch.Tensor, **jobs: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
@@ -89,10 +125,8 @@ def _checked(expected: torch.Tensor, **jobs: Callable[[], Any]) -> dict[str, Cal
 def _cpu_row(arrays: _Arrays, jobs: dict[str, Any], forward: bool) -> dict[str, Any]:
     del jobs["unchecked"]
     if forward and arrays.x.dtype is not torch.bfloat16:
-        repeats = arrays.repeats if isinstance(arrays.repeats, int) else arrays.repeats.numpy()
-        arguments = arrays.x.numpy(), repeats, arrays.axis
-        jobs["on NumPy"] = functools.partial(pk.repeat_interleave, *arguments)
-        jobs["NumPy"] = functools.partial(np.repeat, *arguments)
+        jobs["on NumPy"] = arrays.repeating(pk.repeat_interleave, on_numpy=True)
+        jobs["NumPy"] = arrays.repeating(np.repeat, on_numpy=True)
         if not np.array_equal(jobs["on NumPy"](), jobs["NumPy"]()):
             raise WrongResultError(f"repeating a NumPy array of shape {arrays.x.shape} is wrong")
     times = timing.race(jobs)

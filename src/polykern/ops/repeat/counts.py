@@ -178,9 +178,9 @@ def slice_at(bounds: list[kl.Value], position: kl.Value) -> tuple[kl.Value, kl.V
     return found.load(0), found.load(1), found.load(2)
 
 
-def pieces(counts: Counts, span: int, *, merged: bool = False) -> int:
+def pieces(counts: Counts, span: int, *, merged: bool = False) -> Any:
     """How many pieces `Counts.piece` must be asked for."""
-    return int(counts.tiles + (counts.size + counts.length * merged - 1) // span)
+    return counts.tiles + (counts.size + counts.length * merged - 1) // span
 
 
 def summary_view(length: int) -> View:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import i64
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two
+from polykern.core.integers import ceil_div, clamp, common_factor, floor_power_of_two
 from polykern.core.targets import WARP, Target
 from polykern.ops import prefix
 from polykern.ops.repeat import staging
@@ -282,7 +282,7 @@ def _long_slices(
 @gradient.planner("simt")
 def by_teams(call: Call, target: Target) -> Plan:
     layout, counts = call.layout, call.counts
-    lanes = math.gcd(target.lanes(layout.read.dtype), layout.columns)
+    lanes = common_factor(target.lanes(layout.read.dtype), layout.columns)
     dy, dx = (view.aligned(lanes if layout.has_columns else 8) for view in layout[:2])
     depth = layout.depth
     across = min(floor_power_of_two(2 * layout.columns // lanes - 1), WARP)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import unsigned
+from polykern.core.integers import common_factor
 from polykern.core.views import View
 
 Axis = tuple[int, int, int]
@@ -84,7 +85,7 @@ def arrange(
 def _widened(layout: Layout) -> Layout:
     read, written, depth = layout
     itemsize = read.dtype.itemsize
-    parts = math.gcd(8 // itemsize, layout.columns, read.alignment(), written.alignment())
+    parts = common_factor(8 // itemsize, layout.columns, read.alignment(), written.alignment())
 
     def widen(view: View) -> View:
         shape, strides = [*view.shape[:-1]], [stride // parts for stride in view.strides[:-1]]
@@ -125,8 +126,8 @@ class Share(NamedTuple):
         )
 
     @property
-    def tasks(self) -> int:
-        return int(math.prod(self.groups) * self.stretches)
+    def tasks(self) -> Any:
+        return math.prod(self.groups) * self.stretches
 
 
 class Task(NamedTuple):

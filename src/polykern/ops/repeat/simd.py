@@ -159,6 +159,7 @@ def plan_shuffles(call: Call, kernel: Callable[..., Any]) -> Plan | Decline:
         return Decline(f"needs one count for all, of at most {_MOST_SHUFFLED}")
     if layout.has_columns or layout.read.ndim > layout.depth + 1:
         return Decline("needs the repeated axis to be the innermost")
+    each = int(each)
     share = cpu_share(layout, call.counts.size, each)
     bound = kernel(layout.read, layout.written, call.counts, share, depth=layout.depth, each=each)
     return Plan([Launch(bound, share.tasks)])

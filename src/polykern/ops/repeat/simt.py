@@ -7,10 +7,8 @@ ways, for a tile that has only short slices and for a piece that lies within a s
 
 from __future__ import annotations
 
-import math
-
 from polykern import lang as kl
-from polykern.core.integers import clamp, floor_power_of_two
+from polykern.core.integers import clamp, common_factor, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
@@ -170,7 +168,7 @@ def _plan(call: Call, x: View | None, target: Target) -> Plan:
     if long_scalars:
         kernel = repeat_scalars(x and x.aligned(8), y.aligned(lanes), counts, share, depth=depth)
     else:
-        lanes, run = math.gcd(lanes, layout.columns), 4 if span > THREADS else 1
+        lanes, run = common_factor(lanes, layout.columns), 4 if span > THREADS else 1
         x, y = x and x.aligned(lanes), y.aligned(lanes)
         kernel = repeat_items(x, y, counts, share, depth=depth, lanes=lanes, run=run)
     return with_counts(call, target, Launch(kernel, share.tasks, THREADS))
