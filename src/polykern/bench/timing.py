@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -64,17 +65,20 @@ def graph_time(jobs: Sequence[Job], repeats: int = 7) -> float:
         graph.capture_begin()
         results = [job() for job in jobs]
         graph.capture_end()
-    times = []
-    for _ in range(repeats + 1):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
-        if len(times) > 2 and sum(times) > _ENOUGH_MICROSECONDS:
-            break
+    (once,) = _replay_times(graph, 1)
+    times = _replay_times(graph, 1 + clamp(int(_ENOUGH_MICROSECONDS / max(once, 1)), 1, repeats))
     return float(statistics.median(times[1:])) / len(results)
+
+
+def _replay_times(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
+    """The replays are queued together, so only the first includes the host's time to launch it."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
 
 
 def synchronised_time(job: Job, calls: int = 20, repeats: int = 3) -> float:
