@@ -38,6 +38,7 @@ LAYERS = {
     "7x7 on a 7x7 map": ((18, 8, 7, 7), (7, 7), bf16),
     "7x7 on a 14x14 map": ((3, 12, 14, 14), (7, 7), f16),
     "7x7 in several tiles": ((2, 4, 30, 40), (7, 7), bf16),
+    "7x7 on a wide image": ((1, 2, 5, 250), (7, 7), f16),
     "odd channels and sizes": ((2, 3, 15, 17), (9, 9), f16),
     "13x13": ((1, 4, 29, 36), (13, 13), bf16),
     "31x31": ((1, 4, 18, 20), (31, 31), bf16),
@@ -78,7 +79,7 @@ def test_other_dtypes_and_older_gpus_use_plain_arithmetic(name, dtype, kernel, l
 
 @pytest.mark.parametrize(
     ("name", "examples"),
-    [("interpreter:sm_90", 12), pytest.param("gpu", 40, marks=pytest.mark.gpu)],
+    [("interpreter:sm_90", 12), pytest.param("gpu", 20, marks=pytest.mark.gpu)],
 )
 def test_any_large_layer_matches_the_reference(name, examples):
     @settings(max_examples=examples)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import WARP, Target
+from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.mma import Bands, mma_correlation, mma_filter
 from polykern.ops.depthwise.mma_tiles import OCTET, SLOTS, Share, Tile
@@ -51,8 +52,9 @@ def _refusal(conv: Convolution, target: Target, for_weights: bool) -> Decline | 
     dtype = conv.rounding
     if not dtype.is_half or {conv.image.dtype, conv.features.dtype} != {dtype} or conv.upstream:
         return Decline("takes arrays of one 16-bit float")
-    # The sliding kernels filter adjacent channels a little faster at 5x5.
-    fewest = _FEWEST_TAPS + (has_adjacent_channels(conv.image) and not for_weights)
+    # At 5x5 the sliding kernels are faster on tiny planes, and at filtering adjacent channels.
+    slides = not for_weights if has_adjacent_channels(conv.image) else _is_tiny(conv.image)
+    fewest = _FEWEST_TAPS + slides
     if conv.taps < fewest:
         return Decline(f"takes {fewest} taps or more")
     if len(conv.axes) == 1 and conv.batch < _FEWEST_SEQUENCES:
@@ -60,12 +62,18 @@ def _refusal(conv: Convolution, target: Target, for_weights: bool) -> Decline | 
     return None
 
 
-def _across_and_rows(work: Pass, group: int) -> tuple[int, int]:
+def _is_tiny(array: View) -> bool:
+    return array.shape[-2] <= 7 and array.shape[-1] <= 8
+
+
+def _across_and_rows(work: Pass, group: int, for_weights: bool) -> tuple[int, int]:
     """Few idle slots and little margin. Each choice is a kernel, so small filters have few."""
-    (batch, _, height, width), wide, pixels = work.dest.shape, work.taps[1], OCTET // group
-    if height <= 7 and width <= 8:
+    (batch, _, _, width), wide, pixels = work.dest.shape, work.taps[1], OCTET // group
+    if _is_tiny(work.dest):
         return 8 // pixels, 7
-    widths = [16, 32] + [64] * (wide > _SMALL_FILTER or width >= 128) + [128] * (width >= 128)
+    # Planes are written fastest in whole rows.
+    pays = wide > _SMALL_FILTER or width >= 128 or (group == 1 and not for_weights)
+    widths = [16, 32] + [64] * pays + [128] * (width >= 128)
 
     def cost(across: int) -> float:
         tiles = ceil_div(batch, SLOTS // across) * ceil_div(width, across * pixels)
@@ -78,7 +86,13 @@ def _best_shape(work: Pass, for_weights: bool) -> Shape:
     (_, channels, height, _), tall = work.dest.shape, work.taps[0]
     planar, small = not has_adjacent_channels(work.conv.image), max(work.taps) <= _SMALL_FILTER
     group = 1 if planar else 4 if small else 2
-    across, rows = _across_and_rows(work, group)
+    across, rows = _across_and_rows(work, group, for_weights)
+    if planar and small and for_weights:
+        # Tiny planes are staged an element at a time, so two warps share one for more threads.
+        return Shape(group, 1, across, rows, 1, 4 if across == 1 else 16)
+    if planar and small:
+        groups, bands = (1, 2) if across >= 4 else (2, 1)
+        return Shape(group, groups, across, rows, bands, 0)
     if planar:
         bands = 2 if tall > _SMALL_FILTER and height > rows else 1
         bands *= 2 if tall > _TALL_FILTER and height > 3 * rows and not for_weights else 1
