@@ -22,8 +22,8 @@ SCHEDULERS = 4
 _REGISTERS_A_SCHEDULER = 16384
 
 # In cycles.
-_BLOCK_LATENCY, _TURN_LATENCY, _LAUNCH_LATENCY = 4000, 1000, 4500
-_PER_PRODUCT, _PER_ELEMENT, _PER_SUM = 1.5, 8, 40
+_BLOCK_LATENCY, _TURN_LATENCY, _LAUNCH_LATENCY = 4000, 2500, 4500
+_PER_PRODUCT, _PER_ELEMENT, _PER_SUM = 1.5, 8, 20
 
 
 def registers(job: Job, tile: Tile) -> int:
@@ -47,7 +47,7 @@ def registers(job: Job, tile: Tile) -> int:
     # In unrolled code the assembler delays the loads that it has no room for.
     if job.correlation:
         return max(computing + overhead + in_flight, 96 if conv.taps <= 9 else 128)
-    return computing + overhead + in_flight * min(tile.ahead, 2) - 10
+    return max(computing + overhead + in_flight * min(tile.ahead, 2) - 10, 80 * (conv.taps > 9))
 
 
 def resident_blocks(job: Job, schedule: Schedule, tile: Tile, target: Target) -> int:
@@ -73,12 +73,15 @@ def cycles(job: Job, schedule: Schedule, tile: Tile, resident: int, target: Targ
     elements = tile.taps[0] * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     elements += tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes * job.passes
     step = _PER_PRODUCT * tile.products * job.passes + _PER_ELEMENT * elements
-    steps = schedule.band + (tile.depth - 1) / (2 if tile.unrolled or tile.branches else 1)
+    steps = schedule.band + (tile.depth - 1) / 2
+    if not tile.unrolled and not tile.branches:
+        steps = round_up(schedule.band + tile.depth - 1, max(tile.ahead, 1))
     thread = turns * steps * step + _PER_SUM * job.conv.taps * tile.lanes * bool(job.correlation)
 
     blocks = ceil_div(chunks * channel_blocks, target.processors)
-    warps = min(blocks, resident) * ceil_div(schedule.threads, WARP) / SCHEDULERS
-    # One warp alone cannot keep a scheduler busy, so it takes as long as two.
-    wave = _BLOCK_LATENCY + turns * _TURN_LATENCY + thread * max(warps, 2)
+    warps = ceil_div(schedule.threads, WARP) / SCHEDULERS
+    # With too few warps to hide its waits, a scheduler takes as long as with more.
+    sharers = max(min(blocks, resident) * warps, 0.8 * resident * warps, 2)
+    wave = _BLOCK_LATENCY + turns * _TURN_LATENCY + thread * sharers
     adds_partials = job.correlation is not None and chunks > 1
     return ceil_div(blocks, resident) * wave + _LAUNCH_LATENCY * adds_partials

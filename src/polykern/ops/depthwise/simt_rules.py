@@ -52,6 +52,7 @@ def _channel_shapes(job: Job) -> list[Schedule]:
     """Small filters want many loads in flight, and large ones few registers for each channel."""
     conv, is_strided = job.conv, job.conv.axes[-1].stride > 1
     divided, whole = (functools.partial(Schedule, fit=fit) for fit in (Fit.DIVIDED, Fit.WHOLE))
+    # A weight gradient has one shape fewer: the adding of partial sums is a kernel too.
     if job.rank == 1:
         shapes = [whole(8, 1, ahead=4, far=4), whole(4, 1, ahead=4, far=4), whole(2, 1, ahead=2)]
     elif is_strided and conv.taps <= 16:
@@ -60,10 +61,20 @@ def _channel_shapes(job: Job) -> list[Schedule]:
         shapes += [Schedule(4, 2, ahead=3, far=0, unrolled=2), Schedule(2, 2)]
     elif is_strided:
         shapes = [divided(4, 2), divided(2, 7), Schedule(2, 4), Schedule(2, 2)]
+    elif conv.taps > 27:
+        shapes = [
+            whole(1, 7),
+            divided(1, 7),
+            *[divided(1, 8)] * bool(job.filtering),
+            Schedule(1, 8),
+        ]
     elif conv.taps > 9:
-        channels = 2 if conv.taps <= 27 else 1
-        shapes = [] if job.correlation else [whole(channels, 7)]
-        shapes += [divided(channels, 7), divided(channels, 8), Schedule(channels, 8 // channels)]
+        shapes = [
+            *[whole(2, 7)] * bool(job.filtering),
+            divided(2, 7),
+            divided(2, 8),
+            Schedule(2, 4),
+        ]
     elif job.correlation:
         shapes = [divided(2, 7, ahead=3, far=0), divided(4, 4, ahead=2), Schedule(4, 4, ahead=2)]
         shapes += [divided(2, 4, ahead=3, far=0), Schedule(2, 4, ahead=3, far=0)]
@@ -89,7 +100,7 @@ def _planar_shapes(job: Job, target: Target) -> list[Schedule]:
         if conv.taps > 27 and job.rank == 2:
             return [shape._replace(columns=n, ahead=2) for n in (min(2 * columns, 8), columns)]
         shape = shape._replace(fit=Fit.DIVIDED if keeps_size and piece > 1 else Fit.ANY)
-        if job.folded and piece == 1:
+        if job.folded and piece == 1 and job.filtering:
             return [shape._replace(ahead=8, unrolled=8)]
         if down.taps == 1 or job.passes == 2 or (down.stride > 1 and conv.taps <= 9):
             return [shape._replace(ahead=6, unrolled=4)]
@@ -146,7 +157,8 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
         aheads = [*range(most, 0, -1)]
     for ahead in aheads:
         if registers(job, tile._replace(ahead=ahead, unrolled=shape.unrolled)) <= _MOST_REGISTERS:
-            return shape._replace(ahead=ahead)
+            # The cache takes the loads that the registers cannot.
+            return shape._replace(ahead=ahead, far=max(shape.far, shape.ahead - ahead))
     return None
 
 
@@ -204,7 +216,9 @@ def _stagings(job: Job, shape: Schedule, tile: Tile) -> list[Schedule]:
     """Blocks of as many planes as fit. Sums want many images, and other passes long runs."""
     conv, work, room = job.conv, work_of(job, shape, tile), staging_room(job, shape)
     plane_bytes = math.prod(conv.image.shape[2:]) * conv.image.dtype.itemsize
-    most = shape.threads // (work.bands * work.strips)
+    most, idle = divmod(shape.threads, work.bands * work.strips)
+    if 3 * idle > shape.threads:
+        return []
 
     def fullest(run_bytes: int) -> Schedule | None:
         channels = floor_power_of_two(max(run_bytes // plane_bytes, 1))
