@@ -2,11 +2,12 @@
 
 import itertools
 import subprocess
+import sys
 
 import pytest
 from catalogue_checks import EXAMPLES, USUAL, conforms, program, require
 from emulated import aarch64_engine
-from processes import LONG
+from processes import LONG, in_new_process
 
 from polykern import lang as kl
 from polykern.backends import ahead
@@ -85,6 +86,33 @@ def test_a_gpu_compiles_and_assembles(capability):
 
 def test_each_level_of_this_cpu_runs_every_cell(cpu_level):
     assert all(conforms(cpu_level, *cell) for cell in CELLS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="arranges Linux's address space")
+def test_code_links_when_the_free_pages_are_far_apart():
+    in_new_process('''
+        import ctypes, mmap
+        from polykern.backends.llvm import compiler, linker
+
+        code = linker.Stub("pick", """
+            @table = private constant [3 x i32] [i32 5, i32 17, i32 6]
+            define i32 @pick(i32 %at) nounwind {
+              %place = getelementptr i32, ptr @table, i32 %at
+              %value = load i32, ptr %place
+              ret i32 %value
+            }""").code(compiler.host_architecture())
+        linker.link(code, "pick")
+
+        libc, page = ctypes.CDLL(None), mmap.PAGESIZE
+        libc.mmap.restype, flags = ctypes.c_ssize_t, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        start = libc.mmap(None, ctypes.c_size_t(64 << 30), 0, flags, -1, 0)
+        assert start > 0
+        while libc.mmap(None, ctypes.c_size_t(page), 0, flags, -1, 0) > start:
+            pass
+        for hole in range(start + page, start + (64 << 30), 8 << 30):
+            libc.munmap(ctypes.c_void_p(hole), ctypes.c_size_t(page))
+        assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(linker.link(code, "pick"))(1) == 17
+    ''')
 
 
 def test_aarch64_runs_under_qemu(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -20,7 +21,9 @@ _library_numbers = itertools.count()
 @functools.cache
 def _linker() -> Any:
     compiler.initialize()
-    linker = llvm.create_lljit_compiler()
+    # The older linker maps an object's sections one by one, and ends the process if two land more
+    # than 2 GB apart. JITLink maps them together. llvmlite's is untried on Windows.
+    linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
     linker.close = lambda: None  # it owns the code, so it must outlive every thread
     return linker
 
