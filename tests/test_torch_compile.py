@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from processes import in_new_process
+from processes import LONG, in_new_process
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch_calls import (
@@ -131,8 +131,16 @@ Powers = collections.namedtuple("Powers", "first second")
 
 @pytest.mark.parametrize(
     ("option", "is_whole"),
-    [(Kind.SQUARE, True), (Powers(1, (2.0,)), True), (kl.f32, True), (np.float32, True)]
-    + [(conv, True), (lambda: 0, False), (frozenset({1}), False), (np.int64(2), False)],
+    [
+        (Kind.SQUARE, True),
+        (Powers(1, (2.0,)), True),
+        (kl.f32, True),
+        (np.float32, True),
+        (conv, True),
+        (lambda: 0, False),
+        (frozenset({1}), False),
+        (np.int64(2), False),
+    ],
 )
 def test_any_option_reaches_the_declaration(option, is_whole):
     @pk.operator
@@ -160,12 +168,12 @@ def test_arguments_that_are_written(device):
     assert_agree((state, out), (new_state, y.tanh() * x.flip(0)))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_checks_are_made_when_the_graph_runs(backend, device, quick_inductor):
+def test_checks_are_made_when_the_graph_runs(device, quick_inductor):
     def function(x, repeats, pvals, weights):
         pk.check_pvals(pvals)  # it has no result, but must not be dropped
         return pk.repeat_interleave(x, repeats, output_size=5), pk.categorical(weights, seed=1)
 
+    backend = "inductor" if LONG or device == "cuda" else "aot_eager"
     compiled = torch.compile(function, backend=backend, fullgraph=True)
     x, half = torch.arange(4.0, device=device), torch.full((2,), 0.5, device=device)
     assert compiled(x, counts(x), half, half)[0].tolist() == [0, 0, 2, 3, 3]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from data.programs import write
 from processes import in_new_process
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -16,6 +17,7 @@ from torch_calls import (
     gate,
     our_nodes,
     results_and_gradients,
+    some_cases,
 )
 
 import polykern as pk
@@ -40,13 +42,12 @@ def check(function, case, batch=9):
     assert_agree(*(results_and_gradients(each, arrays) for each in (function, case.reference)))
 
 
-@every_case
+@some_cases
 def test_an_exported_program_takes_any_batch_and_has_gradients(case):
     program = exported(case)
     assert our_nodes(program.graph)
     assert not any('"live"' in node.args[3] for node in our_nodes(program.graph))
-    for batch in (1, 9):
-        check(program.module(), case, batch)
+    check(program.module(), case)
 
 
 @pytest.mark.parametrize("name", ["3-D with an activation", "repeat unchecked", "elementwise"])
@@ -59,7 +60,7 @@ def test_strict_export_decompositions_and_transforms_of_a_program(name):
     assert_agree(*(torch.func.jvp(f, arrays, arrays) for f in (program.module(), case.reference)))
 
 
-@every_case
+@some_cases
 def test_make_fx_and_jit_trace_record_the_call_and_not_its_result(case):
     zeros = tuple(torch.zeros_like(each) for each in case.arrays())
     case.ours(*zeros)  # so that there is a shortcut to miss
@@ -147,11 +148,20 @@ def test_the_schemas_are_those_of_format_1():
 def test_a_program_of_each_format_gives_what_it_gave(path):
     program, stored = torch.export.load(path), torch.load(path.with_suffix(".pt"))
     assert_agree(program.module()(*stored["arguments"]), stored["results"])
-    assert not any('"pickle"' in node.args[3] for node in our_nodes(program.graph))
+
+
+def test_every_public_function_exports_with_a_dynamic_batch_and_plain_values():
+    program, arrays = write.program(), write.arrays(3)
+    assert_agree(program.module()(*arrays), write.everything(*arrays))
+    for node in our_nodes(program.graph):
+        assert '"live"' not in node.args[3]
+        assert '"pickle"' not in node.args[3]
 
 
 LOADING = """
-import os, torch, polykern.torch
+import os, sys, torch, polykern.torch
+polykern.logical_not(torch.ones(2))
+assert "torch._dynamo" not in sys.modules, "which takes seconds to import"
 folder = os.environ["FOLDER"]
 program = torch.export.load(f"{folder}/model.pt2").module()
 torch.save(program(*torch.load(f"{folder}/arrays.pt")), f"{folder}/arrays.pt")

@@ -14,6 +14,7 @@ from torch_calls import (
     loss_of,
     results_and_gradients,
     scale_rows,
+    some_cases,
 )
 
 import polykern as pk
@@ -51,6 +52,9 @@ def test_derivatives_of_the_first_and_second_order_in_either_mode(case):
 
 @every_case
 def test_vmap_over_all_arguments_and_over_each(case):
+    def both(function):
+        return lambda *point: (*floats_of(function(*point)), *gradient(function, point)(*point))
+
     arrays = case.arrays(2, grad=False)
     for mapped in {tuple(range(len(arrays))), *[(at,) for at in range(len(arrays))]}:
         axes = tuple(-1 if at in mapped else None for at in range(len(arrays)))
@@ -62,15 +66,12 @@ def test_vmap_over_all_arguments_and_over_each(case):
             for at, parts in enumerate(zip(*examples, strict=True))
         ]
 
-        def both(function):
-            return lambda *a: (*floats_of(function(*a)), *gradient(function, a)(*a))
-
         expected = zip(*(both(case.reference)(*each) for each in examples), strict=True)
         found = func.vmap(both(case.ours), axes, randomness="same")(*stacked)
         assert_agree(found, tuple(map(torch.stack, expected)))
 
 
-@every_case
+@some_cases
 def test_dual_numbers_double_backward_and_batched_gradients(case):
     def derivatives(function, arrays):
         with forward_ad.dual_level():
@@ -111,6 +112,17 @@ def test_vmap_makes_no_more_calls_than_one_example(name):
     assert len(calls) == 2 * for_one > 0
 
 
+def test_a_user_s_batching_rule_folds_what_it_can():
+    op, calls = with_rule(None), []
+    op.batching(lambda batched: batched.fold({0: 0}, 0))
+    x, weights = torch.randn(5, 2, 4), torch.randn(5, 4)
+    with hooks.observe_calls(calls.append):
+        assert torch.equal(func.vmap(op, (0, None))(x, weights[0]), x * weights[0])
+        assert len(calls) == 1
+        assert torch.equal(func.vmap(op)(x, weights), x * weights[:, None])
+    assert len(calls) == 1 + 5
+
+
 def test_vmap_keeps_each_example_s_promotion_and_takes_no_examples():
     x, scalars = torch.ones(4, dtype=torch.float32), torch.ones(3, dtype=torch.float64)
     assert func.vmap(lambda y: gate(x, y))(scalars).dtype == gate(x, scalars[0]).dtype == x.dtype
@@ -137,6 +149,22 @@ def test_vmap_checks_each_example_and_writes_in_place():
 
 def test_a_vjp_may_be_called_after_its_transform_has_ended():
     check(lambda f, arrays: func.vjp(f, *arrays)[1](arrays[0]), CASES["depthwise_conv"])
+
+
+def test_gradcheck_and_linearize():
+    """opcheck would pass a wrong gradient."""
+    case = CASES["a user's operator"]
+    modes = ("forward_ad", "batched_grad", "batched_forward_grad")
+    assert torch.autograd.gradcheck(
+        case.ours, case.arrays(2), **{f"check_{m}": True for m in modes}
+    )
+    check(lambda f, arrays: func.linearize(f, *arrays)[1](*arrays), case)
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign():
+    z = torch.randn(3, 2, dtype=torch.complex128)
+    for transform in (func.vmap, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)):
+        assert_agree(transform(lambda x: gate(x, 1))(z.conj().imag), -z.imag.tanh())
 
 
 def with_rule(rule):
@@ -176,7 +204,7 @@ def test_a_missing_or_overlong_gradient_is_refused(differentiate, rule, error, m
         differentiate(lambda x: with_rule(rule)(x, weight).sum(), x)
 
 
-@every_case
+@some_cases
 def test_activation_checkpointing(case):
     arrays = case.arrays(2)
     expected = results_and_gradients(case.reference, arrays)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import LONG
 
 import polykern as pk
 from polykern import lang as kl
@@ -271,6 +272,19 @@ CASES = {
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+_ONE_OF_EACH_KIND = [
+    "depthwise_conv",
+    "depthwise_conv_step in place",
+    "resize_grad",
+    "preprocess of a list",
+    "elementwise with three results",
+    "repeat to a size that the data decide",
+    "categorical",
+    "a user's operator",
+]
+_SOME = list(CASES) if LONG else _ONE_OF_EACH_KIND
+some_cases = pytest.mark.parametrize("case", [CASES[name] for name in _SOME], ids=_SOME)
 
 
 class Calling(torch.nn.Module):

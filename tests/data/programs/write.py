@@ -31,21 +31,25 @@ def everything(*arrays):
     )
 
 
-def main():
-    generator = torch.Generator().manual_seed(0)
+def arrays(batch):
+    generator = torch.Generator().manual_seed(batch)
+    shapes = [[batch if size is None else size for size in shape] for shape in SHAPES]
+    return tuple(torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes)
 
-    def arrays(batch):
-        shapes = [[batch if size is None else size for size in shape] for shape in SHAPES]
-        return tuple(torch.randn(s, dtype=torch.float64, generator=generator) for s in shapes)
 
+def program():
     batch = torch.export.Dim("batch")
     sizes = tuple({0: batch} if shape[0] is None else None for shape in SHAPES)
-    program = torch.export.export(Calling(everything), arrays(2), dynamic_shapes=(sizes,))
-    program.example_inputs = None
-    for node in program.graph.nodes:
+    return torch.export.export(Calling(everything), arrays(2), dynamic_shapes=(sizes,))
+
+
+def main():
+    exported = program()
+    exported.example_inputs = None
+    for node in exported.graph.nodes:
         node.meta.pop("stack_trace", None)  # it names the writer's folders
     path, arguments = Path(__file__).with_name(f"format-{VERSION}.pt2"), arrays(1)
-    torch.export.save(program, path)
+    torch.export.save(exported, path)
     torch.save({"arguments": arguments, "results": everything(*arguments)}, path.with_suffix(".pt"))
 
 

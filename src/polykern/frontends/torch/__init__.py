@@ -5,7 +5,6 @@ A call that PyTorch traces or transforms goes to `transforms.call`.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -39,10 +38,12 @@ class TorchFrontend(TensorFrontend):
         results = recall(key, arguments)
         if results is not None:
             return results
-        if tracing.is_traced(arguments):
+        if tracing.is_traced(*arguments):
             return self.call_abstract(op, arguments, options)
         prepared, values, launched = self.look_up(op, arguments, options, parts)
-        _remember(key, arguments, (op, options, prepared))
+        if prepared.may_recur:
+            _remember(key, arguments, (op, options, prepared))
+        prepared.may_recur = True
         if _is_grad_enabled() and any([getattr(a, "requires_grad", False) for a in arguments]):
             return _record(((op, options, prepared), launched, values), *arguments)
         return prepared.launch(launched, values)
@@ -50,8 +51,8 @@ class TorchFrontend(TensorFrontend):
     def remember(
         self, key: Hashable, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> None:
-        """Let `recall` repeat a call that has just been made. `key` must tell the autocast dtype."""
-        if not hooks.active and not tracing.is_traced(arguments):
+        """Let `recall` repeat a call that was just made. `key` must tell the autocast dtype."""
+        if not hooks.active and not tracing.is_traced(*arguments):
             options = self.with_autocast(op, arguments, options)
             prepared = self.look_up(op, arguments, options, key_parts(op, options))[0]
             _remember(key, arguments, (op, options, prepared))
@@ -69,8 +70,7 @@ class TorchFrontend(TensorFrontend):
                     break
         return options
 
-    def is_abstract(self, *arrays: Any) -> bool:
-        return tracing.is_traced(arrays)
+    is_abstract = staticmethod(tracing.is_traced)
 
     def call_abstract(
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
@@ -99,8 +99,10 @@ def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
 
 def _remember(key: Hashable, arguments: tuple[Any, ...], call: Any) -> None:
     if key is not None and not hooks.active and not _dispatch_modes():
-        with contextlib.suppress(TypeError):  # as in `recall`
+        try:
             shortcuts.add(key, arguments, call)
+        except TypeError:  # as in `recall`
+            return
 
 
 class _Recorded(torch.autograd.Function):

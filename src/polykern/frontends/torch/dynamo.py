@@ -7,8 +7,9 @@ traces today's gradient rule: PyTorch never caches that stage for a node of this
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -19,6 +20,11 @@ from polykern.lang.pickling import DEFINITIONS, Definition
 
 _PASSED = (bool, int, float, complex, str, torch.dtype, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OBJECT = "polykern object"
+
+_FunctionT = TypeVar("_FunctionT")
+_run_while_reading: Callable[[_FunctionT], _FunctionT] = torch.compiler.assume_constant_result
+_one_node: Callable[[_FunctionT], _FunctionT] = torch.compiler.allow_in_graph
+_never_read: Callable[[_FunctionT], _FunctionT] = torch.compiler.disable
 
 
 def call_as_node(owner: Any, method: str, arguments: Any, named: dict[str, Any]) -> Any:
@@ -61,29 +67,29 @@ def _unpacked(value: Any) -> Any:
     return tuple(map(_unpacked, value))
 
 
-@torch.compiler.assume_constant_result
+@_run_while_reading
 def _is_named(function: FunctionType) -> bool:
     """Dynamo does not tell apart two closures of one function."""
     return "<" not in function.__qualname__
 
 
-@torch.compiler.assume_constant_result
+@_run_while_reading
 def _token(value: Any) -> str:
     return stored.token(value)
 
 
-@torch.compiler.assume_constant_result
+@_run_while_reading
 def _token_of_definition(identity: int) -> str:
     """PyTorch 2.11 cannot pass the object itself."""
     return stored.token(DEFINITIONS[identity])
 
 
-@torch.compiler.assume_constant_result
+@_run_while_reading
 def _dual_level() -> int:
     return forward_ad._current_level
 
 
-@torch.compiler.assume_constant_result
+@_run_while_reading
 def is_in_subgraph() -> bool:
     """Whether dynamo is inside a checkpoint or the like, where it refuses to enter a mode."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -91,12 +97,12 @@ def is_in_subgraph() -> bool:
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
-@torch.compiler.allow_in_graph
+@_one_node
 def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision: str) -> Any:
     return _call_packed(packed, method, names, level)
 
 
-@torch.compiler.disable
+@_never_read
 def _call_packed(packed: Any, method: str, names: tuple[str, ...], level: int) -> Any:
     owner, arguments, values = _unpacked(packed)
     # A graph enters forward mode without telling Python, which would then see no tangents.
@@ -110,6 +116,6 @@ def _call_packed(packed: Any, method: str, names: tuple[str, ...], level: int) -
             forward_ad._current_level = outer
 
 
-@torch.compiler.disable
+@_never_read
 def _call_between_graphs(owner: Any, method: str, arguments: Any, named: dict[str, Any]) -> Any:
     return getattr(owner, method)(*arguments, **named)

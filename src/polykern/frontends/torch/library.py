@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
-from polykern.frontends.torch import FRONTEND, stored, tracing, transforms
+from polykern.frontends.torch import FRONTEND, recall, stored, tracing, transforms
 from polykern.frontends.torch.requests import Request, as_list, run_on_data
+from polykern.runtime.procedures import Procedure
 
 _SCHEMA = "(str name, Tensor[] tensors, SymInt[] sizes, str call, int version) -> Tensor[]"
 
+_any_autocast = torch._C._is_any_autocast_enabled
 _library = torch.library.Library("polykern", "DEF")
 
 
@@ -24,7 +26,15 @@ def _on_data(
     name: str, tensors: list[torch.Tensor], sizes: list[int], call: str, version: int
 ) -> list[torch.Tensor]:
     found = stored.read_cached(name, tuple(sizes), call, version)
-    return as_list(run_on_data(found.op, found.arguments(tensors), found.options, found.written))
+    op, arguments = found.op, found.arguments(tensors)
+    if found.written or isinstance(op, Procedure) or _any_autocast():
+        return as_list(run_on_data(op, arguments, found.options, found.written))
+    key = op, call, tensors[0].shape, *sizes  # quicker to look up than the options
+    results = recall(key, arguments)
+    if results is None:
+        results = FRONTEND.call(op, arguments, found.options)
+        FRONTEND.remember(key, op, arguments, found.options)
+    return as_list(results)
 
 
 def _request(
@@ -43,11 +53,11 @@ def _on_shapes(*node: Any) -> list[torch.Tensor]:
 
 def _above_autograd(own: Any, *node: Any) -> list[torch.Tensor]:
     """Reached by programs that were recorded before autograd, and by compiled code."""
-    tensors = node[1]
-    if not tracing.dispatch_modes() and not tracing.is_traced(tensors):
+    name, tensors, sizes, call, version = node
+    if not tracing.dispatch_modes() and not tracing.is_traced(*tensors):
         return _on_data(*node)  # an eager call records its own gradient
     if not any(map(tracing.is_old_batched, tensors)) and not transforms.is_differentiated(tensors):
-        found = stored.read(node[0], *node[2:])
+        found = stored.read(name, sizes, call, version)
         if FRONTEND.with_autocast(found.op, tensors, found.options) is found.options:
             with torch._C._AutoDispatchBelowAutograd():
                 results: list[torch.Tensor] = own(*node)

@@ -39,7 +39,7 @@ class Request:
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
         if tracing.is_recording() or any(map(tracing.has_no_data, tensors)):
             return self.record(arguments)
-        if tracing.is_traced(tensors):
+        if tracing.is_traced(*tensors):
             raise TypeError(f"{self.op.name}: a tensor has escaped from its torch.func transform")
         return as_list(run_on_data(self.op, arguments, self.options, [*self.written.values()]))
 

@@ -164,7 +164,7 @@ def read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
         return _referred(name, kind, content)
 
     entries = json.loads(text)
-    op = value(entries["operator"]) if "operator" in entries else _built_in(name)
+    op: Any = value(entries["operator"]) if "operator" in entries else _built_in(name)
     if "pattern" in entries:
         op = op.operator_for(Pattern.from_stored(*value(entries["pattern"])))
     options = {option: value(item) for option, item in entries["options"].items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import threading
 from collections.abc import Sequence
@@ -102,13 +103,19 @@ class TensorFrontend(Frontend):
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"must be a dense tensor, got layout {array.layout}")
         dtype, shape, strides = _dtype(array.dtype), tuple(array.shape), array.stride()
-        if not tracing.is_traced([array]):
+        if not tracing.is_traced(array):
             return View(name, dtype, shape, strides, 0, math.gcd(_address(array), ALIGNMENT))
         offset = array.storage_offset()
         alignment = math.gcd((offset if type(offset) is int else 1) * dtype.itemsize, ALIGNMENT)
-        return View(name, dtype, *sizes.for_declarations((shape, strides)), 0, alignment)
+        shape, strides = sizes.for_declarations((shape, strides))
+        return View(name, dtype, shape, strides, 0, alignment)
+
+    def strides(self, array: torch.Tensor) -> tuple[int, ...]:
+        return array.stride()
 
     def device(self, array: torch.Tensor) -> tuple[str, int]:
+        if array.is_cpu:
+            return "cpu", 0
         kind = array.device.type
         return "rocm" if kind == "cuda" and torch.version.hip else kind, array.device.index or 0
 
@@ -136,7 +143,7 @@ class TensorFrontend(Frontend):
             on_host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
             on_host = torch.from_numpy(array)
-        if like.is_cuda and not tracing.is_traced((like,)):
+        if like.is_cuda and not tracing.is_traced(like):
             return uploads.upload(on_host, like.device, wait=wait)
         return on_host.to(like.device)
 
@@ -146,7 +153,11 @@ class TensorFrontend(Frontend):
         return array.numpy(force=True)
 
     def read_bytes(self, array: torch.Tensor | Mailbox) -> bytes:
-        return array.read() if type(array) is Mailbox else super().read_bytes(array)
+        if isinstance(array, Mailbox):
+            return array.read()
+        if type(array) is _Tensor and array.is_cpu and (address := _address(array)):
+            return ctypes.string_at(address, array.nbytes)
+        return super().read_bytes(array)
 
     def trial_stream(self, like: torch.Tensor) -> int | None:
         if not like.is_cuda:

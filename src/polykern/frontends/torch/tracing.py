@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
-_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_AUTOGRAD, _PRE_DISPATCH = _C.DispatchKey.AutogradFunctionality, _C.DispatchKey.PreDispatch
 _Tensor = torch.Tensor
 _TRACING_MODES = [getattr(_C._TorchDispatchModeKey, key) for key in ("FAKE", "PROXY", "FUNCTIONAL")]
 
@@ -42,10 +42,12 @@ def has_no_data(tensor: torch.Tensor) -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    if forward_ad._current_level < 0 or _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def is_traced(arguments: Any) -> bool:
+def is_traced(*arguments: Any) -> bool:
     """Whether a call with these arguments cannot simply be launched."""
     if in_transform() or _in_jit_trace():
         return True

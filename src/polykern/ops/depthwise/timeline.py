@@ -16,7 +16,6 @@ from polykern.core.views import View
 from polykern.runtime.operators import Backward, Call, Operator
 from polykern.runtime.plans import Launch, Plan
 
-
 Stretch = tuple[int, DType, tuple[int, ...], tuple[int, ...] | None]
 """A result's start, dtype, shape and order. Exported programs hold it, so it is a plain tuple."""
 

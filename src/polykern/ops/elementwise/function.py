@@ -39,7 +39,7 @@ class Elementwise(Definition):
                 "pass out= to say where it goes"
             )
         self._declarations: dict[Pattern, Declaration] = {}
-        self._plain: dict[int, Callable[..., Any]] = {}
+        self._plain: dict[int, Operator] = {}
         if logical:
             self.__module__ = "polykern"
             self._declaration(Pattern(len(self._parameters)), listed=True)
@@ -58,7 +58,7 @@ class Elementwise(Definition):
                     break
             else:
                 if has_array:
-                    return operator(*arguments)
+                    return frontend.dispatch(operator, arguments, {})
         return self._call(arguments, named, out)
 
     def backward(self, dy: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
