@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -15,6 +16,10 @@ OLDEST_CAPABILITY = 75
 # PTX runs on every later GPU, so each device takes the newest of these that it can run.
 _PTX_VERSIONS = {75: 70, 80: 70, 90: 78}
 
+_STORE = re.compile(r"((?:@!?%\w+\s+)?\bst\.[\w.]+\.[bus](8|16|32)\s+\[[^]]*\],)([^;]*);")
+_REGISTER = re.compile(r"%(rs|r|rd)\d+")
+_REGISTER_BITS = {"rs": 16, "r": 32, "rd": 64}
+
 
 def machine(target: Target) -> compiler.Machine:
     capability = int(target.name.removeprefix("sm_"))
@@ -27,7 +32,26 @@ def llvm_ir(function: Function, target: Target) -> str:
 
 
 def ptx(function: Function, target: Target) -> str:
-    return compiler.assembly(llvm_ir(function, target), machine(target))
+    return _STORE.sub(_narrowed, compiler.assembly(llvm_ir(function, target), machine(target)))
+
+
+def _narrowed(store: re.Match[str]) -> str:
+    """A store that cuts its registers down to size first, which costs no instruction.
+
+    LLVM leaves that to the store. But if a register holds a float, ptxas then stores its value as
+    an integer, and not its low bits.
+    """
+    start, bits, cuts = store[1], int(store[2]), list[str]()
+
+    def narrow(register: re.Match[str]) -> str:
+        width, low = _REGISTER_BITS[register[1]], f"low{len(cuts)}"
+        if width <= bits:
+            return register[0]
+        cuts.append(f".reg .b{bits} {low}; cvt.u{bits}.u{width} {low}, {register[0]}; ")
+        return low
+
+    sources = _REGISTER.sub(narrow, store[3])
+    return f"{{ {''.join(cuts)}{start}{sources}; }}" if cuts else store[0]
 
 
 def forms(function: Function, target: Target) -> dict[str, Callable[[], str]]:
