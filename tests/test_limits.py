@@ -176,3 +176,13 @@ def test_an_argument_is_named_by_an_identifier():
 def test_a_hostile_name_on_a_gpu(name):
     for function in hostile_functions(name):
         assert Engine("gpu")(function, np.array([3.0])) == 6
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda x, n: pk.to_tensor(x, scale=n), lambda x, n: pk.normalize(x, n, 1)],
+    ids=["scale", "mean"],
+)
+def test_an_integer_too_large_for_a_float_is_refused(call):
+    with refused(ValueError, "finite"):
+        call(np.ones((1, 1, 1)), 10**400)

@@ -27,7 +27,7 @@ class Case:
 
 def _describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        strides = [stride // value.itemsize for stride in value.strides]
+        strides = [stride // max(value.itemsize, 1) for stride in value.strides]
         return f"{value.dtype}{list(value.shape)} with strides {strides}"
     return f"[{', '.join(map(_describe, value))}]" if isinstance(value, list) else repr(value)
 

@@ -16,7 +16,7 @@ from polykern.core import options
 from polykern.core.dtypes import FLOATS, KERNEL_DTYPES, DType, compute_dtype, f32, u8
 from polykern.core.views import View
 from polykern.ops.images.op import PIXELS, as_nhwc, check_image
-from polykern.ops.images.scaling import Statistics
+from polykern.ops.images.scaling import Statistics, as_float
 from polykern.runtime.operators import Backward, Operator, operator
 
 
@@ -36,7 +36,7 @@ def _scaled(x: View, y: View, last: bool, scale: Any) -> Rescaling:
     """A scale such as 1 / 255 is inexact, so it is applied as the division that it stands for."""
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"to_tensor: scale must be a number, got {scale!r}")
-    real, factor = compute_dtype(x.dtype, y.dtype), float(scale)
+    real, factor = compute_dtype(x.dtype, y.dtype), as_float(scale)
     if not abs(factor) <= float(np.finfo(real.numpy).max):
         raise ValueError(f"to_tensor: scale must be finite in {real}, got {scale!r}")
     divisor = round(1 / factor) if 2.0**-24 <= abs(factor) <= 1 else math.inf

@@ -63,14 +63,14 @@ def per_channel(caller: str, name: str, given: Any, channels: int, dtype: DType)
             f"got {len(values)}: {given!r}"
         )
     with np.errstate(over="ignore"):
-        rounded = np.array([_as_float(value) for value in values]).astype(dtype.numpy)
+        rounded = np.array([as_float(value) for value in values]).astype(dtype.numpy)
     if not np.isfinite(rounded).all() or (name == "std" and not rounded.all()):
         rule = "finite and not zero" if name == "std" else "finite"
         raise ValueError(f"{caller}: {name} must be {rule} in {dtype}, got {given!r}")
     return np.broadcast_to(rounded, channels)
 
 
-def _as_float(value: Any) -> float:
+def as_float(value: Any) -> float:
     return float(value) if abs(value) <= sys.float_info.max else math.inf
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +15,9 @@ from polykern.ops.sampling.tiles import BAD, EMPTY
 from polykern.runtime.frontend import Frontend
 
 Place = tuple[int, ...]
+NDArray = np.ndarray[Any, Any]
+
+_PIECE = 1 << 16
 
 RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "temperature": ("positive and finite (top_k=1 picks the greatest)", lambda t: 0 < t < math.inf),
@@ -56,27 +59,37 @@ def require_option_of_row(caller: str, name: str, front: Frontend, option: Any, 
         require_option(caller, name, values[place].item(), place)
 
 
+def _pieces(given: NDArray) -> Iterator[tuple[int, NDArray]]:
+    """As float64, which for the whole of a long row might not fit in memory."""
+    for start in range(0, len(given), _PIECE):
+        yield start, given[start : start + _PIECE].astype(np.float64)
+
+
 def _require_all(
-    caller: str, name: str, rule: str, values: np.ndarray[Any, Any], good: Any, row: Place
+    caller: str, name: str, rule: str, given: NDArray, least: float, row: Place
 ) -> None:
-    if not good.all():
-        column = int(np.argmin(good))
-        raise ValueError(
-            f"{caller}: {rule}, got {_named(name, (*row, column))} = {values[column]!s}"
-        )
+    for start, values in _pieces(given):
+        if not (good := (values >= least) & (values < math.inf)).all():
+            column = start + int(np.argmin(good))
+            raise ValueError(
+                f"{caller}: {rule}, got {_named(name, (*row, column))} = {given[column]!s}"
+            )
 
 
 def explain_pvals(caller: str, front: Frontend, pvals: Any, row: Place) -> NoReturn:
     given = front.to_host(pvals[row])
-    values, tolerance = given.astype(np.float64), TOLERANCES[as_dtype(given.dtype)]
-    rule = "pvals must be finite and not negative"
-    _require_all(caller, "pvals", rule, given, (values >= 0) & (values < math.inf), row)
-    with np.errstate(over="ignore"):
-        totals = np.cumsum(values)
-    column = min(int(np.searchsorted(totals, 1 + tolerance, "right")), len(values) - 1)
+    total, column, tolerance = 0.0, 0, TOLERANCES[as_dtype(given.dtype)]
+    _require_all(caller, "pvals", "pvals must be finite and not negative", given, 0, row)
+    for start, values in _pieces(given):
+        with np.errstate(over="ignore"):
+            totals = total + np.cumsum(values)
+        at = min(int(np.searchsorted(totals, 1 + tolerance, "right")), len(values) - 1)
+        total, column = totals[at], start + at
+        if total > 1 + tolerance:
+            break
     raise ValueError(
         f"{caller}: {given.dtype.name} pvals must total at most 1 + {tolerance:g}, got "
-        f"{totals[column]} by {_named('pvals', (*row, column))}"
+        f"{total} by {_named('pvals', (*row, column))}"
     )
 
 
@@ -84,13 +97,13 @@ def explain_weights(
     front: Frontend, weights: Any, row: Place, logits: bool, samples: int, **options: Any
 ) -> NoReturn:
     caller, given = "categorical", front.to_host(weights[row])
-    values, empty = given.astype(np.float64), -math.inf if logits else 0
+    empty = -math.inf if logits else 0
     rule = "logits must be finite or -inf" if logits else "weights must be finite and not negative"
-    _require_all(caller, "weights", rule, given, (values >= empty) & (values < math.inf), row)
+    _require_all(caller, "weights", rule, given, empty, row)
     for name, option in options.items():
         require_option_of_row(caller, name, front, option, row)
     where = f"row {row[0] if len(row) == 1 else row} of weights" if row else "weights"
-    possible = int((values > empty).sum())
+    possible = sum(int((values > empty).sum()) for _, values in _pieces(given))
     kind = "logits above -inf" if logits else "non-zero weights"
     if possible == 0:
         raise ValueError(f"{caller}: a row needs {kind}, but {where} is all {empty or 'zero'}")

@@ -1,0 +1,231 @@
+"""Any call of a public function gives a right result or an exception, and the process lives."""
+
+import contextlib
+import faulthandler
+import importlib
+import inspect
+import pkgutil
+import resource
+import sys
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from absurd_values import absurd, spoiled
+from call_references import judge_of
+from every_kernel import run_and_judge
+from processes import LONG, run_apart, seeds
+from random_calls import FUNCTIONS, Dice, least_times, random_call
+
+import polykern as pk
+from polykern import lang as kl
+from polykern.backends import ahead
+from polykern.core.dtypes import KERNEL_DTYPES
+from polykern.core.targets import CPU_TARGETS, cuda_target
+from polykern.ir.verifier import verify
+from polykern.testing import Case, Engine
+
+DOCUMENTED = ValueError, TypeError, MemoryError, pk.NoKernelError, pk.KernelError
+MODULES = "", ".lang", ".testing", ".devices", ".torch", ".transforms", ".flax"
+
+# The references take fewer spellings, and more memory, than the operators do.
+_BEYOND_A_REFERENCE = *DOCUMENTED, NotImplementedError, LookupError, AttributeError, ArithmeticError
+_SECONDS_A_CALL = 60
+_SPARE_BYTES = 1 << 30
+
+
+def public_functions(suffix):
+    module = importlib.import_module(f"polykern{suffix}")
+    found = {name: getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in found.items() if callable(value)}
+
+
+def survive(attempts, *arguments):
+    """Make each attempt, in a process that has little memory to spare and ends if one hangs."""
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    limit = pages * resource.getpagesize() + _SPARE_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)  # its threads did not survive the fork
+    warnings.simplefilter("ignore")
+    faults = 0
+    for label, attempt in attempts(*arguments):
+        print(f"{label:.400}", flush=True)  # for after a crash
+        faulthandler.dump_traceback_later(_SECONDS_A_CALL, exit=True, file=sys.__stderr__)
+        try:
+            attempt()
+        except Exception:
+            faults += 1
+            print(f"FAULT {label:.400}\n{traceback.format_exc(-2):.1200}", file=sys.stderr)
+    sys.exit(faults > 0)
+
+
+# Operators
+
+
+def right_or_refused(engine, name, case):
+    judge = judge_of(name, case)
+    try:
+        result = engine(FUNCTIONS[name], *case.arguments, **case.options)
+    except DOCUMENTED as error:
+        assert ": in " not in str(error) or type(error) is not pk.KernelError, "a kernel strayed"
+        return
+    with contextlib.suppress(*_BEYOND_A_REFERENCE):
+        judge(result)
+
+
+def spoiled_calls(engine, name, numbers):
+    for seed in numbers:
+        # Many spoil the same valid call, so that few need a new kernel.
+        case = spoiled(Dice(f"{name} {seed}"), FUNCTIONS[name], random_call(name, seed // 100))
+        yield f"{name} {seed} {case}", partial(right_or_refused, engine, name, case)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("engine", ["cpu", *["torch", "interpreter:sm_90"] * LONG])
+def test_an_operator(engine, name):
+    if engine == "torch":
+        importlib.import_module("polykern.frontends.torch")  # before memory is limited
+    assert run_apart(survive, spoiled_calls, Engine(engine), name, seeds(20, 200)) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_valid_calls_on_a_gpu(name):
+    """test_guard_pages.py makes them on a CPU."""
+    for seed in seeds(2, 12):
+        run_and_judge(Engine("gpu"), name, seed)
+
+
+# The language
+
+
+def _operand(dice, arrays):
+    kind, array = (
+        dice.pick(*["value"] * 5, "small", "small", "dtype", "array", None),
+        dice.choice(arrays),
+    )
+    if kind == "value":
+        return array.load(0, 0, lanes=dice.pick(1, 1, 4))
+    if kind == "small":
+        return dice.pick(0, 1, 2, 4, 0.5, 300)
+    return {"dtype": array.dtype, "array": array}[kind] if kind else absurd(dice)
+
+
+@kl.kernel
+def misuse(*arrays, function, seed):
+    dice = Dice(seed)
+    few = dice.sample(arrays, dice.pick(1, 1, 2))
+    least = sum(p.default is p.empty for p in inspect.signature(function).parameters.values())
+    operands = [_operand(dice, few) for _ in range(least + dice.pick(0, 0, 0, 1))]
+    if inspect.isclass(owner := getattr(kl, function.__qualname__.partition(".")[0], None)):
+        operands[:1] = {kl.Array: few[:1], kl.Value: [few[0].load(0, 0)]}.get(owner, operands[:1])
+    result = function(*operands)
+    if inspect.isgenerator(result):
+        list(result)
+    elif hasattr(result, "__enter__"):
+        with result:
+            pass
+    elif type(result) is kl.Value and isinstance(result.node, type(few[0].pointer(0, 0))):
+        next(a for a in arrays if a.dtype is result.dtype).store(1, 0, result)
+
+
+def compiles_or_is_refused(function, seed, compiler):
+    """Whatever passes the verifier must compile, since LLVM may end the process over the rest."""
+    views = [pk.View.dense(d.name, d, (2, 256)).pin(sizes=[0, 1]) for d in KERNEL_DTYPES]
+    target = compiler.target
+    try:
+        kernel = misuse(*views, function=function, seed=seed)
+        traced = kernel.trace(target, 64 if target.model == "simt" else 1, 1).function
+        verify(traced, target)
+    except Exception:
+        return
+    compiler.compile(traced)
+
+
+def misuses(numbers):
+    compilers = [ahead.compiler_for(t, None) for t in (CPU_TARGETS["avx2"], cuda_target(90))]
+    functions = public_functions(".lang")
+    for owner in (kl.Array, kl.Value):
+        methods = inspect.getmembers(owner, inspect.isfunction)
+        functions |= {method.__qualname__: method for _, method in methods}
+    for turn, (name, function) in enumerate(functions.items()):
+        for seed in numbers:
+            given = function, f"{name} {seed}", compilers[(turn + seed) % 2]
+            yield given[1], partial(compiles_or_is_refused, *given)
+
+
+def test_the_language():
+    assert run_apart(survive, misuses, seeds(2, 60)) == 0
+
+
+# Everything else
+
+
+def _transform(*arguments, **options):
+    from polykern.transforms import Preprocess
+
+    return Preprocess(*arguments, **options)(np.zeros((9, 8, 3), np.uint8))
+
+
+def valid_calls():
+    """Of the functions that users of operators call. Those for authors take Python's own errors."""
+    import torch
+
+    import polykern.torch
+    from polykern.transforms import Preprocess
+
+    layer = torch.nn.Conv2d(2, 2, 3, groups=2)
+    config = {"input_size": (3, 4, 4), "interpolation": "bilinear", "mean": 0.5, "std": 0.5}
+    return {
+        pk.set_num_threads: Case(1),
+        pk.set_autotune: Case(False),
+        pk.get_num_threads: Case(),
+        pk.elementwise: Case(lambda x: x),
+        pk.explain: Case(least_times, np.ones(2), np.ones(2)),
+        polykern.torch.accelerate: Case(layer),
+        polykern.torch.report: Case(layer),
+        polykern.torch.restore: Case(layer),
+        Preprocess: Case((6, 6), crop=4),
+        Preprocess(4): Case(np.zeros((9, 8, 3), np.uint8)),
+        Preprocess.from_timm: Case(config),
+        _transform: Case((6, 6), crop=4, fit="contain", pad=True, mean=0.5, std=[1, 2, 3]),
+    }
+
+
+def refused_or_not(function, case, errors):
+    with contextlib.suppress(errors):
+        function(*case.arguments, **case.options)
+
+
+def other_calls(valid, others, numbers):
+    for function in [*valid, *others]:
+        for seed in numbers:
+            dice = Dice(f"{getattr(function, '__name__', '')} {seed}")
+            if function in valid:
+                given = function, spoiled(dice, function, valid[function]), DOCUMENTED
+            else:
+                given = function, Case(*(absurd(dice) for _ in range(seed % 6))), Exception
+            yield f"{function} {seed} {given[1]}", partial(refused_or_not, *given)
+
+
+def test_every_other_public_function():
+    valid = valid_calls()
+    for function, case in valid.items():
+        function(*case.arguments, **case.options)
+    pk.set_autotune(None)
+    modules = [suffix for suffix in MODULES if suffix != ".lang"]
+    public = [function for suffix in modules for function in public_functions(suffix).values()]
+    others = [function for function in public if function not in [*valid, *FUNCTIONS.values()]]
+    functions = {function.__name__ for function in others if inspect.isfunction(function)}
+    assert functions == {"operator", "check", "example", "walk", "unpickle_module"}
+    assert run_apart(survive, other_calls, valid, others, seeds(12, 300)) == 0
+
+
+def test_no_public_module_is_left_out():
+    names = {f".{module.name}" for module in pkgutil.iter_modules(pk.__path__)} - {".__main__"}
+    private = {".backends", ".bench", ".cli", ".core", ".frontends", ".ir", ".ops", ".runtime"}
+    assert names - private == set(MODULES[1:])
