@@ -53,12 +53,7 @@ class _Emulator(CpuBackend):
 
     def bind(self, steps, memory):
         ready = [(self.entry(s.function), s.tasks, *s.packing("q" * HEADER_SLOTS)) for s in steps]
-        written = {
-            place
-            for step in steps
-            for param, place in zip(step.function.params, step.places, strict=False)
-            if param in step.function.written
-        }
+        written = {place for step in steps for place in step.written}
 
         def run(values, stream):
             image, moved, spans = bytearray(_BLOCK_BYTES), list(values), {}

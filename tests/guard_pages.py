@@ -33,12 +33,7 @@ class _GuardedBackend(CpuBackend):
     def bind(self, steps, memory):
         run = super().bind(steps, memory)
         new = range(memory.arguments, memory.arguments + memory.outputs + memory.scratch)
-        written = {
-            place
-            for step in steps
-            for param, place in zip(step.function.params, step.places, strict=False)
-            if param in step.function.written
-        }
+        written = {place for step in steps for place in step.written}
 
         def run_on_copies(values, stream):
             moved, copies = list(values), {}

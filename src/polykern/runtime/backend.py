@@ -100,6 +100,12 @@ class Step(NamedTuple):
                 raise KernelError(f"{function.name} is given a view that reaches outside {name!r}")
         return cls(function, launch.tasks, [places[o.buffer] for o in operands], numbers)
 
+    @property
+    def written(self) -> set[int]:
+        """The places of the buffers that it stores through."""
+        pairs = zip(self.function.params, self.places, strict=False)
+        return {place for param, place in pairs if param in self.function.written}
+
     def packing(self, prefix: str) -> tuple[Callable[..., bytes], Callable[[Any], Any], bytes]:
         """How to fill the 8-byte slots: `pack(*prefix_values, *pick(values)) + numbers`."""
         count, places = len(self.places), self.places

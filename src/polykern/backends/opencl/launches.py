@@ -60,12 +60,7 @@ class Kernel:
 
 
 def runner(steps: Sequence[tuple[Step, Kernel]]) -> Runner:
-    written = {
-        place
-        for step, _ in steps
-        for param, place in zip(step.function.params, step.places, strict=False)
-        if param in step.function.written
-    }
+    written = {place for step, _ in steps for place in step.written}
 
     def run(values: list[Any], stream: int) -> None:
         arrays = [value for value in values if isinstance(value, Array)]
