@@ -11,7 +11,7 @@ from polykern.runtime.frontend import Frontend
 def array_frontend(caller: str, name: str, array: Any) -> Frontend:
     """The front end of an argument that must be an array."""
     try:
-        return frontend.find(caller, [array])
+        return frontend.BY_TYPE.get(type(array)) or frontend.find(caller, [array])
     except TypeError:
         kind = type(array).__name__
         raise TypeError(f"{caller}: {name} must be {frontend.AN_ARRAY}, got {kind}") from None

@@ -149,9 +149,8 @@ def _replayed(
     front: Frontend, key: Hashable, recording: _Recording, steps: Any, recipes: Any, details: Any
 ) -> Prepared:
     _, model, engine = recording
-    call = type(model.call).__new__(type(model.call))
-    vars(call).update(vars(model.call))
-    vars(call).update(details)
+    call = type(model.call)(model.call.outputs)
+    vars(call).update(vars(model.call), **dict(details))
     run = engine.bind([*map(backend.Step._make, steps)], _UNREAD)
     shared = model.results, model.written, model.saved
     prepared = Prepared(call, model.choice, run, model.device, model.gpu, recipes, [], [], *shared)

@@ -133,6 +133,8 @@ class _Counts:
 
     def run(self, caller: str, front: Frontend, op: Operator, x: Any, how: dict[str, Any]) -> Any:
         """The kernels are safe with any counts, so the device need not idle during the check."""
+        if self.unread is None:
+            return front.call(op, (x, self.repeats, self.summary), how)
         try:
             return front.call(op, (x, self.repeats, self.summary), how)
         finally:
@@ -259,10 +261,11 @@ def _read_total(caller: str, front: Frontend, repeats: Any, report: Any, size: i
     total = int.from_bytes(front.read_bytes(report), sys.byteorder)
     if total == ENDLESS:
         _explain_total(caller, front.to_host(repeats), ENDLESS - 1, "any array")
-    if size is not None and total > size:
-        limit = f"{_wanted(caller)} {size} (they total {total})"
-        _explain_total(caller, front.to_host(repeats), size, limit)
-    _require_total(caller, total, size)
+    if size is not None and total != size:
+        if total > size:
+            limit = f"{_wanted(caller)} {size} (they total {total})"
+            _explain_total(caller, front.to_host(repeats), size, limit)
+        _require_total(caller, total, size)
     return total
 
 
