@@ -8,6 +8,7 @@ from fit import LIMIT, misfit
 
 import polykern as pk
 from polykern.backends.interpreter import Interpreter
+from polykern.backends.interpreter.memory import Ledger
 from polykern.core.targets import cuda_target
 from polykern.runtime import hooks
 from polykern.testing import Engine
@@ -20,6 +21,18 @@ def _awkward_rows(length):
     row = np.random.default_rng(0).normal(0, 2, length).astype(np.float32)
     crowded = np.where(np.arange(length) < 150, row, -np.inf)
     return np.stack([row, np.sort(row), row.round(), row * 0, crowded])
+
+
+@pytest.fixture(autouse=True)
+def _reports_are_written_once(monkeypatch):
+    """The host goes on after the first write, so a second could land in the next call's report."""
+    write = Ledger.write
+
+    def write_once(ledger, cells, touch):
+        assert ledger.name != "faults" or not ledger.initialised[cells].any()
+        write(ledger, cells, touch)
+
+    monkeypatch.setattr(Ledger, "write", write_once)
 
 
 @pytest.mark.parametrize("name", ["interpreter:sm_90", GPU])

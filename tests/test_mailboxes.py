@@ -1,5 +1,6 @@
 """Checks that wait only for a kernel's report."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,3 +65,18 @@ def test_a_wrong_size_is_named_although_the_work_was_queued():
         pk.repeat_interleave(x, counts, output_size=1 << 40)
     with pytest.raises(ValueError, match=r"dy's length 3 \(they total 6\) at repeats\[2\]"):
         pk.repeat_interleave_grad(x, counts)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error():
+    counts = torch.tensor([1, 2], device="cuda")
+    pk.repeats_to_index(counts)
+    if (child := os.fork()) == 0:
+        try:
+            pk.repeats_to_index(counts)
+        except RuntimeError as error:
+            os._exit(int("forked" not in str(error)))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert pk.repeats_to_index(counts).tolist() == [0, 1, 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import time
 
@@ -13,13 +14,16 @@ from polykern.runtime.reports import QUICK_BYTES
 
 _UNWRITTEN = 0xFF
 _MOST_SECONDS_POLLING = 1e-3
-"""Polling holds Python's lock and cannot notice a failed device, so a plain wait takes over."""
+"""Polling takes a core and cannot notice a failed device, so a plain wait takes over."""
 
 _thread = threading.local()
+if hasattr(os, "register_at_fork"):  # a child must not touch its parent's pinned memory
+    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())
 
 
 class Mailbox:
     def __init__(self) -> None:
+        torch.cuda.init()  # which refuses in a forked child
         self._pinned = torch.empty(QUICK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.data_ptr = self._pinned.data_ptr
         memory = (ctypes.c_char * QUICK_BYTES).from_address(self.data_ptr())
@@ -40,6 +44,7 @@ class Mailbox:
             if time.perf_counter() > end:
                 torch.cuda.current_stream(form.gpu).synchronize()
                 break
+            ctypes.memset(self.data_ptr(), 0, 0)  # any foreign call lets other threads run
         self._awaited = None
         return self._memory[form.whole].tobytes()
 
