@@ -360,26 +360,6 @@ def dispatch(op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) 
     return front.call(op, arguments, options)
 
 
-def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
-    """The start of a call's key."""
-    parts: list[Any] = [op]
-    for name, value in options.items():
-        parts += name, value, (kind := type(value))
-        if kind is tuple or kind is float:
-            _add_distinctions(parts, value if kind is tuple else (value,))
-    return parts
-
-
-def _add_distinctions(parts: list[Any], values: tuple[Any, ...]) -> None:
-    """What equality overlooks: 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
-    for value in values:
-        kind = type(value)
-        if kind is tuple:
-            _add_distinctions(parts, value)
-        else:
-            parts.append(value.hex() if kind is float else kind)
-
-
 def plain_scalar(argument: Any) -> Any:
     """NumPy's scalars and subclasses of Python's as plain numbers; anything else as it is."""
     if argument is None or type(argument) in _SCALAR_DTYPES:
@@ -396,26 +376,6 @@ def slot_value(op: Operator, integer: int) -> int:
     if not -(1 << 63) <= integer < 1 << 64:
         raise ValueError(f"{op.name}: an integer argument must fit 64 bits, got {integer}")
     return integer - (1 << 64) if integer >= 1 << 63 else integer
-
-
-def frozen_options(op: Operator, options: dict[str, Any]) -> dict[str, Any]:
-    """The options with lists and NumPy arrays as tuples, so that they can be part of a key."""
-
-    def freeze(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            value = value.tolist()
-        if isinstance(value, list) or type(value) is tuple:
-            return tuple(map(freeze, value))
-        try:
-            hash(value)
-        except TypeError:
-            raise TypeError(
-                f"{op.name}: an option must be a number, a string or a sequence of them, "
-                f"got {value!r}"
-            ) from None
-        return value
-
-    return {name: freeze(value) for name, value in options.items()}
 
 
 def forget_calls() -> None:

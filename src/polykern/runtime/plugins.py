@@ -15,11 +15,10 @@ from polykern.core.views import ALIGNMENT, View
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     Frontend,
-    frozen_options,
-    key_parts,
     plain_scalar,
     slot_value,
 )
+from polykern.runtime.keys import frozen_options, key_parts
 from polykern.runtime.operators import Operator
 
 

@@ -20,6 +20,7 @@ from polykern.frontends.strided import dtype_of
 from polykern.runtime import frontend, hooks
 from polykern.runtime.batching import apply_rule
 from polykern.runtime.frontend import PREPARED, Frontend
+from polykern.runtime.keys import frozen_options, key_parts
 from polykern.runtime.operators import Operator
 
 with jax.core.eval_context():
@@ -31,7 +32,7 @@ class JaxFrontend(Frontend):
     has_addresses = False
 
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        parts = [*frontend.key_parts(op, options), self, jax.enable_x64.value]
+        parts = [*key_parts(op, options), self, jax.enable_x64.value]
         given, arrays, numbers = list(arguments), [], []
         for position, argument in enumerate(arguments):
             if isinstance(argument, jax.Array):
@@ -50,7 +51,7 @@ class JaxFrontend(Frontend):
         try:
             site = PREPARED.get(key := tuple(parts))
         except TypeError:
-            return self.call(op, arguments, frontend.frozen_options(op, options))
+            return self.call(op, arguments, frozen_options(op, options))
         if site is None:
             site = Site(op, self.describe(op, given), options)
             frontend.remember(key, site)

@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 from polykern.frontends.torch import shortcuts, tracing
 from polykern.frontends.torch.tensors import TensorFrontend
 from polykern.runtime import dynamo, hooks
-from polykern.runtime.frontend import PREPARED, key_parts
+from polykern.runtime.frontend import PREPARED
+from polykern.runtime.keys import key_parts
 from polykern.runtime.operators import Backward, Operator
 
 _Tensor = torch.Tensor

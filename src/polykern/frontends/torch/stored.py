@@ -40,7 +40,7 @@ from polykern.core.dtypes import DType, as_dtype
 from polykern.frontends.torch import sizes
 from polykern.lang.pickling import Definition
 from polykern.ops.elementwise.declaration import Pattern, PatternOperator
-from polykern.runtime.frontend import frozen_options
+from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import BUILT_IN, Operator
 from polykern.runtime.procedures import Slot
 

@@ -20,11 +20,10 @@ from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     Frontend,
     Prepared,
-    frozen_options,
-    key_parts,
     plain_scalar,
     slot_value,
 )
+from polykern.runtime.keys import frozen_options, key_parts
 from polykern.runtime.operators import Operator
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
