@@ -99,11 +99,8 @@ def plain_filter(
     read, written = grid.own_windows(box, outputs.box)
     clear(shared, box.size + table_size)
     inputs.fetch(read)
-    filters.stage(
-        table.restride((tile.channels, height, tile.width, 1), (*table.strides, 1)),
-        read.channel,
-        tile.like,
-    )
+    entries = table.restride((tile.channels, height, tile.width, 1), (*table.strides, 1))
+    filters.stage(entries, read.channel, tile.like)
     channel, image, strip, row = kl.unravel(
         kl.thread_id(), tile.channels, tile.images, tile.strips, tile.rows
     )
@@ -137,9 +134,10 @@ def plain_filter(
 def plain_correlation(x: Walked, dy: Walked, out: Sums, grid: Grid, *, tile: Tile) -> None:
     """The weight and bias gradients. A thread holds one row of a filter."""
     box, lanes, terms = tile.source_box, tile.lanes, tile.terms(kl.thread_count())
-    shared = kl.local(tile.real, max(box.size + tile.dest_box.size, terms.size), aligned=lanes)
+    dy_box = tile.dest_box
+    shared = kl.local(tile.real, max(box.size + dy_box.size, terms.size), aligned=lanes)
     inputs = Stage(x, tile.source, box, shared)
-    gradients = Stage(dy, tile.dest, tile.dest_box, shared.at(box.size))
+    gradients = Stage(dy, tile.dest, dy_box, shared.at(box.size))
     correlation = Correlation(inputs, gradients, out, grid, terms)
     channel, team, down = kl.unravel(kl.thread_id(), tile.channels, terms.each, tile.height)
     has_work, zero = channel < tile.channels, kl.zeros(tile.real)
@@ -151,9 +149,7 @@ def plain_correlation(x: Walked, dy: Walked, out: Sums, grid: Grid, *, tile: Til
         for index in kl.loop(team, strips, terms.each):
             row, image, strip = kl.unravel(index, rows, tile.images, tile.strips)
             own_x = shared.at(box.offset(image, channel, row + down, strip * tile.strip))
-            own_dy = gradients.shared.at(
-                gradients.box.offset(image, channel, row, strip * tile.strip)
-            )
+            own_dy = gradients.shared.at(dy_box.offset(image, channel, row, strip * tile.strip))
             pixels = _scalars(own_x, tile.window, lanes)[tile.skew :]
             factors = _scalars(own_dy, tile.strip, lanes)
             totals = [pixel * factors[0] for pixel in pixels[: tile.width]]

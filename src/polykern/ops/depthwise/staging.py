@@ -17,8 +17,15 @@ from polykern.lang.copies import copies_in_background
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 
 _IMAGE, _CHANNEL, _ROW, _COLUMN = range(4)
+_PLANAR_ORDER, _ADJACENT_ORDER = (
+    (_COLUMN, _ROW, _CHANNEL, _IMAGE),
+    (_CHANNEL, _COLUMN, _IMAGE, _ROW),
+)
 _BYTES_IN_FLIGHT = 160
 _MOST_LOADS_IN_FLIGHT = 16
+
+_Spread = dict[int, tuple[kl.Value, int]]
+"""For each axis, a thread's first position and the step to its next."""
 
 
 class Window(NamedTuple):
@@ -153,62 +160,56 @@ class Stage:
             with kl.when(self._piece == piece) if len(pieces) > 1 else nullcontext():
                 yield from self._runs_of(piece, window, firsts, stops)
 
+    def _spread(self, piece: int, firsts: Sequence[kl.Index]) -> tuple[_Spread, kl.Value]:
+        """Lay the threads over the box in the array's order. Is this thread among those used?"""
+        box, spread, left, rest = self.box, {}, kl.thread_count(), kl.thread_id()
+        order = _PLANAR_ORDER if self._walk.planar else _ADJACENT_ORDER
+        for axis in order:
+            # Few columns of a box's margin are in the array, so those wait for another turn.
+            extent = box.columns - box.margin if axis == _COLUMN else box[axis]
+            unit, threads = 1, min(extent, left)
+            if axis == order[0]:
+                unit, threads = piece, math.gcd(extent // piece, left)
+            rest, own = kl.divmod(rest, threads)
+            spread[axis] = own * unit + firsts[axis], threads * unit
+            left //= threads
+        return spread, rest == 0
+
     def _runs_of(
         self, piece: int, window: Window, firsts: Sequence[kl.Index], stops: Sequence[kl.Value]
     ) -> Iterator[_Run]:
-        """Threads tile the box in the array's order. The axis with the most turns is unrolled."""
+        """A run goes along the images or the rows, whichever takes more turns."""
         box, array, planar = self.box, self.array, self._walk.planar
-        order = (_COLUMN, _ROW, _CHANNEL, _IMAGE) if planar else (_CHANNEL, _COLUMN, _IMAGE, _ROW)
-        starts, steps, left, rest = {}, {}, kl.thread_count(), kl.thread_id()
-        for axis in order:
-            unit = piece if axis == order[0] else 1
-            # Few columns of a box's margin are in the array, so those wait for another turn.
-            extent = box.columns - box.margin if axis == _COLUMN else box[axis]
-            threads = (
-                min(extent // unit, left) if axis != order[0] else math.gcd(extent // unit, left)
-            )
-            rest, own = kl.divmod(rest, threads)
-            starts[axis], steps[axis], left = (
-                own * unit + firsts[axis],
-                threads * unit,
-                left // threads,
-            )
-        along = max((_IMAGE, _ROW), key=lambda axis: ceil_div(box[axis], steps[axis]))
+        spread, is_used = self._spread(piece, firsts)
+        along = max((_IMAGE, _ROW), key=lambda axis: ceil_div(box[axis], spread[axis][1]))
+        start, step = spread.pop(along)
+        remaining = kl.where(is_used, stops[along] - start, 0)
 
         lanes = min(piece, box.group) if not planar else piece if box.group == 1 else 1
-        shape = ceil_div(box[along], steps[along]), piece // lanes, lanes
-        pitch = (box.row_pitch if along == _ROW else box.image_pitch) * steps[along]
-        pitches = pitch, box.group if planar else box.group_pitch, 1
-        remaining = kl.where(rest == 0, stops[along] - starts[along], 0)
-
-        def places(axes: Sequence[int]) -> Iterator[dict[int, kl.Value]]:
-            if not axes:
-                yield starts
-                return
-            axis = axes[0]
-            for at in _turns(starts[axis], stops[axis], steps[axis], box[axis]):
-                yield from (found | {axis: at} for found in places(axes[1:]))
-
-        for place in places([axis for axis in reversed(order) if axis != along]):
-            at = [place[axis] for axis in range(4)]
+        shape = ceil_div(box[along], step), piece // lanes, lanes
+        pitch = box.row_pitch if along == _ROW else box.image_pitch
+        pitches = pitch * step, box.group if planar else box.group_pitch, 1
+        for place in _places(spread, stops, box):
+            at = [place.get(axis, start) for axis in range(4)]
             offset = sum((a + b) * s for a, b, s in zip(at, window, array.strides, strict=False))
-            outside, stride = (
-                array.restride([1], [1]).at(offset),
-                array.strides[along] * steps[along],
-            )
+            outside = array.restride([1], [1]).at(offset)
             yield _Run(
-                outside.restride((shape[0], piece), (stride, 1), piece),
+                outside.restride((shape[0], piece), (array.strides[along] * step, 1), piece),
                 self.shared.at(box.offset(*at)).restride(shape, pitches, lanes),
-                lambda step: remaining > step * steps[along],
+                lambda turn: remaining > turn * step,
             )
 
 
-def _turns(start: kl.Value, stop: kl.Value, step: int, extent: int) -> Iterator[kl.Value]:
-    if step < extent:
-        yield from kl.loop(start, stop, step)
+def _places(spread: _Spread, stops: Sequence[kl.Value], box: Box) -> Iterator[dict[int, kl.Value]]:
+    """A thread's positions on these axes, with the last in the outermost loop."""
+    if not spread:
+        yield {}
         return
-    with kl.when(start < stop):
-        yield start
+    *inner, (axis, (start, step)) = spread.items()
+    is_single = step >= box[axis]
+    with kl.when(start < stops[axis]) if is_single else nullcontext():
+        for at in [start] if is_single else kl.loop(start, stops[axis], step):
+            yield from (place | {axis: at} for place in _places(dict(inner), stops, box))
 
 
 def await_fetches() -> None:
