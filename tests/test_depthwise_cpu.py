@@ -1,4 +1,4 @@
-"""The three CPU schedules: when each is chosen, and the edges of its tiles and tasks."""
+"""The CPU schedules: when each is chosen, and the edges of its tiles and tasks."""
 
 import numpy as np
 import pytest
@@ -207,3 +207,47 @@ def test_even_and_odd_channels_keep_their_own_special_values():
     x = laid_out(np.resize(bits, (1, 64, 1, 5)).view(bf16.numpy), "channels")
     y = pk.depthwise_conv(x, np.ones((64, 1, 1, 1), x.dtype))
     np.testing.assert_array_equal(y.astype(np.float32), x.astype(np.float32))
+
+
+# The shape of x, the filter and other options. Both cross the blocks of taps or of pixels.
+RUNS = {
+    "long filter": ((1, 2, 1500), (1100,), {"padding": ((1200, 3),), "activation": "silu"}),
+    "large stride": ((2, 2, 7, 1100), (3, 13), {"stride": (2, 10), "padding": 5, "multiplier": 2}),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_long_filters_and_large_strides_run_along_the_taps(name):
+    shape, kernel, options = RUNS[name]
+    assert schedules(check_layer(CPU, shape, kernel, **options)) == {"runs"}
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_runs_of_taps_stay_in_bounds_and_keep_an_infinity_in_its_window():
+    options = {"stride": 10, "padding": 4}
+    dy, x, weight, bias = make_layer((1, 2, 45), (19,), **options)
+    x[0, 0, 15] = dy[0, 1, 2] = np.inf
+    actual = get_engine("interpreter:avx512")(all_passes, dy, x, weight, bias, **options)
+    y = reference.convolve(x, weight, bias, **options)
+    expected = y, *reference.gradients(dy, x, weight, bias, **options)
+    for pair in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(*pair, 1e-4, 1e-4)
+
+
+def test_a_multiplier_may_fill_several_registers():
+    choices = check_layer(CPU, (1, 3, 4, 5), (1, 2), f64, ("channels",) * 2, multiplier=7)
+    assert schedules(choices) == {"in_place"}
+
+
+def test_sums_over_many_short_rows_are_blocked():
+    x = laid_out(np.full((200_000, 2, 4), 1.1, np.float32), "channels")
+    dw = pk.depthwise_conv_grad_weight(x, np.ones_like(x[..., :1]), (2, 1, 4))
+    np.testing.assert_allclose(dw, 220_000, rtol=3e-5)
+
+
+def test_the_sum_under_a_very_long_filter_does_not_drift():
+    taps = 1 << 17
+    x, weight = np.full((1, 1, taps), 1.1, np.float32), np.ones((1, 1, taps), np.float32)
+    np.testing.assert_allclose(pk.depthwise_conv(x, weight), taps * 1.1, rtol=1e-6)
+    dx = pk.depthwise_conv_grad_input(x, weight, (1, 1, 1), padding=taps - 1)
+    np.testing.assert_allclose(dx, taps * 1.1, rtol=1e-6)

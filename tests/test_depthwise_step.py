@@ -118,7 +118,7 @@ X, STATE, WEIGHT, _ = arrays(2, 5, 4, f64)
         ((STATE, STATE, WEIGHT), False, ValueError, r"x must have shape \(N, C\), got \(2, 5, 3\)"),
         ((X, STATE[..., 1:], WEIGHT), False, ValueError, r"state must have shape \(2, 5, 3\)"),
         ((X, STATE, WEIGHT[:, 0]), False, ValueError, r"\(5 \* M, 1, k\), got \(5, 4\)"),
-        ((X, STATE, WEIGHT[1:]), False, ValueError, r"weight must have shape .* \(4, 1, 4\)"),
+        ((X, STATE, WEIGHT[1:]), False, ValueError, r"\(5 \* M, 1, k\), got \(4, 1, 4\)"),
         ((X, STATE.astype("f4"), WEIGHT), False, TypeError, "state must be float64 like x"),
         ((X, None, WEIGHT), True, TypeError, "state must be an array, got None"),
         ((X, STATE, WEIGHT), "yes", TypeError, "inplace must be True or False, got 'yes'"),

@@ -7,6 +7,7 @@ from polykern.ops.depthwise import (
     plain_plans,
     simd_channels,
     simd_planes,
+    simd_taps,
     simt_plans,
     step_kernels,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "plain_plans",
     "simd_channels",
     "simd_planes",
+    "simd_taps",
     "simt_plans",
     "step_kernels",
 ]

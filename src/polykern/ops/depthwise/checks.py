@@ -108,6 +108,12 @@ def _check_rank(caller: str, x: tuple[int, ...], weight: tuple[int, ...], last: 
         )
 
 
+def has_filter_rows(weight: tuple[int, ...], channels: int) -> bool:
+    """Whether a shape starts with (channels * M, 1)."""
+    is_multiple = weight[0] > 0 and weight[0] % channels == 0 if channels else not weight[0]
+    return is_multiple and weight[1] == 1
+
+
 def _filters(
     caller: str, x: tuple[int, ...], weight: tuple[int, ...], last: bool, transposed: bool
 ) -> tuple[tuple[int, ...], int]:
@@ -123,8 +129,7 @@ def _filters(
         fits = fits and weight[0] == channels and weight[1] > 0
     else:
         wanted = f"({channels} * M, 1, {taps})"
-        fits = fits and weight[1] == 1
-        fits = fits and (weight[0] > 0 and weight[0] % channels == 0 if channels else not weight[0])
+        fits = fits and has_filter_rows(weight, channels)
     if not fits:
         raise ValueError(
             f"{caller}: for x of shape {x} and data_format {options.DATA_FORMATS[last]!r}, "

@@ -17,6 +17,7 @@ from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with
 from polykern.runtime.plans import Launch, Plan
 
 _TERMS_PER_BLOCK = 256
+_MOST_NARROW_TERMS = 4096
 _ITEMS_WANTED = 1 << 18
 
 
@@ -37,6 +38,14 @@ def _coordinates(item: kl.Value, array: kl.Array, order: Sequence[int]) -> list[
     return [found[order.index(axis)] for axis in range(array.ndim)]
 
 
+def _landing_taps(axis: Any, place: kl.Value) -> Iterator[kl.Value]:
+    """Those that may reach a pixel of x: without dilation, only one in each stride."""
+    step = kl.where(axis.dilation == 1, axis.stride, 1).to(kl.i64)
+    first = kl.divmod(place + axis.before.to(kl.i64), step)[1]
+    for index in kl.loop(kl.divmod(axis.taps.to(kl.i64) - first + step - 1, step)[0]):
+        yield (first + index * step).to(axis.taps.dtype)
+
+
 def _taps(
     axes: Sequence[Axis], places: Sequence[kl.Value], backward: bool
 ) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -45,9 +54,9 @@ def _taps(
         yield [], []
         return
     axis: Any = axes[0]
-    for tap in kl.loop(axis.taps):
+    place, stride = places[0].to(kl.i64), axis.stride.to(kl.i64)
+    for tap in _landing_taps(axis, place) if backward else kl.loop(axis.taps):
         offset = tap.to(kl.i64) * axis.dilation.to(kl.i64) - axis.before.to(kl.i64)
-        place, stride = places[0].to(kl.i64), axis.stride.to(kl.i64)
         if backward:
             other, rest = kl.divmod(kl.maximum(place - offset, 0), stride)
             inside = (place >= offset) & (rest == 0) & (other < axis.size.to(kl.i64))
@@ -70,17 +79,18 @@ def general_forward(
     *,
     order: Any,
     like: kl.DType,
+    real: kl.DType,
     activation: Activation | None,
 ) -> None:
-    real = kl.compute_dtype(like)
     for item in kl.each(math.prod(y.shape)):
         image, channel, copy, *pixel = _coordinates(item, y, order)
-        total = kl.var(_start(bias, channel, copy, like))
+        total = kl.var(_start(bias, channel, copy, like).to(real))
         for tap, source in _taps(axes, pixel, backward=False):
-            factor = rounded(weight.load(channel, copy, *tap), like)
+            factor = rounded(weight.load(channel, copy, *tap), like).to(real)
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
         place = image, channel, copy, *pixel
-        result = activate(activation, total.get(), upstream.load(*place) if upstream else None)
+        z = total.get().to(kl.compute_dtype(like))
+        result = activate(activation, z, upstream.load(*place) if upstream else None)
         y.store(*place, result.to(y.dtype))
 
 
@@ -94,14 +104,14 @@ def general_grad_input(
     *,
     order: Any,
     like: kl.DType,
+    real: kl.DType,
 ) -> None:
-    real = kl.compute_dtype(like)
     for item in kl.each(math.prod(dx.shape)):
         image, channel, *pixel = _coordinates(item, dx, order)
-        total = kl.var(_start(bias, channel, 0, like))
+        total = kl.var(_start(bias, channel, 0, like).to(real))
         for tap, source in _taps(axes, pixel, backward=True):
             for copy in kl.loop(weight.shape[1]):
-                factor = rounded(weight.load(channel, copy, *tap), like)
+                factor = rounded(weight.load(channel, copy, *tap), like).to(real)
                 total.set(
                     kl.fma(dy.load(image, channel, copy, *source).to(real), factor, total.get())
                 )
@@ -154,6 +164,11 @@ def _source(
     return source, inside
 
 
+def _sum_dtype(conv: Convolution, terms: int) -> kl.DType:
+    """One running float32 sum of many terms would drift."""
+    return kl.f64 if terms > _MOST_NARROW_TERMS else conv.real
+
+
 def _one_at_a_time(output: View, kernel: Any, target: Target) -> Plan:
     return Plan([Launch.over(output.size, kernel, target)])
 
@@ -170,6 +185,7 @@ def any_forward(conv: Convolution, target: Target) -> Plan:
         conv.axes,
         order=y.order,
         like=conv.rounding,
+        real=_sum_dtype(conv, conv.taps),
         activation=conv.activation,
     )
     return _one_at_a_time(y, kernel, target)
@@ -178,9 +194,9 @@ def any_forward(conv: Convolution, target: Target) -> Plan:
 @grad_input.planner()
 def any_grad_input(conv: Convolution, target: Target) -> Plan:
     dx, over_dy = conv.image, [axis._replace(size=axis.out) for axis in conv.axes]
-    kernel = general_grad_input(
-        conv.features, conv.weight, conv.bias, dx, over_dy, order=dx.order, like=conv.rounding
-    )
+    arguments = conv.features, conv.weight, conv.bias, dx, over_dy
+    real = _sum_dtype(conv, conv.taps * conv.multiplier)
+    kernel = general_grad_input(*arguments, order=dx.order, like=conv.rounding, real=real)
     return _one_at_a_time(dx, kernel, target)
 
 

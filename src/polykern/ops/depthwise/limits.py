@@ -10,17 +10,22 @@ _MOST_REACH = 1 << 16
 
 
 def beyond_tuning(
-    conv: Convolution, *, ranks: tuple[int, ...] = (1, 2, 3), activations: bool = True
+    conv: Convolution,
+    *,
+    ranks: tuple[int, ...] = (1, 2, 3),
+    activations: bool = True,
+    unrolled: bool = True,
 ) -> Decline | None:
-    """Tuned kernels unroll a stride's phases, and compute positions in 32 bits."""
+    """Tuned kernels compute positions in 32 bits, and most have a stride's phases `unrolled`."""
     if conv.is_empty:
         return Decline("an array is empty")
     if len(conv.axes) not in ranks:
         return Decline(f"takes {' or '.join(map(str, ranks))} spatial axes")
     if conv.activation is not None and not activations:
         return Decline("takes no activation")
-    if any(axis.stride > _MOST_STRIDE for axis in conv.axes):
-        return Decline(f"takes strides up to {_MOST_STRIDE}")
+    most_stride = _MOST_STRIDE if unrolled else _MOST_REACH
+    if any(axis.stride > most_stride for axis in conv.axes):
+        return Decline(f"takes strides up to {most_stride}")
     if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
         return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
     if any(axis.after < 0 for axis in conv.axes):

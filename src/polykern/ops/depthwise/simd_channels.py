@@ -39,6 +39,7 @@ _STAGED_STRIP_STEPS = 64
 _STRIP_BYTES = 48 << 10
 # Each end of a row is another copy of the unrolled tiles, which takes time to compile.
 _MOST_PRODUCTS_TO_CLIP = 200
+_MOST_REGISTERS_IN_A_VECTOR = 4
 
 
 class _Schedule(NamedTuple):
@@ -83,7 +84,7 @@ def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Tile:
     is_plain = conv.multiplier == 1 and conv.upstream is None
     dealt = fit and is_plain and conv.image.dtype is conv.features.dtype is bf16
     # Narrow registers go in pairs too, to use whole cache lines, if the rows are long.
-    is_long = across.stride == 1 and across.out > 2 * _PIXELS
+    is_long = (transposed or across.stride == 1) and across.out > 2 * _PIXELS
     paired = dealt or (fit and is_long and target.vector_bytes < CACHE_LINE)
     largest = 4 if paired and target.registers < 32 else _PIXELS
     tile = _tile(conv, target, transposed, (largest, 2, 1), 1 + paired)
@@ -124,7 +125,7 @@ def _schedule(
     conv = conv.with_unit_axis(0) if len(conv.axes) == 1 else conv
     if conv.axes[-1].taps > MOST_UNROLLED_TAPS:
         return Decline(f"takes up to {MOST_UNROLLED_TAPS} taps in a row")
-    if conv.multiplier > target.lanes(conv.real):
+    if conv.multiplier > _MOST_REGISTERS_IN_A_VECTOR * target.lanes(conv.real):
         return Decline(f"a depth multiplier of {conv.multiplier} overflows a vector")
     if any(has_uneven_taps(axis, transposed) for axis in conv.axes[:-1]):
         return Decline("takes a vertical stride or dilation, but not both")
@@ -185,8 +186,8 @@ def _share_out(
         per_task = max(min(per_task, _MOST_STAGED_PIXELS // pixels), 4 * conv.axes[-2].span - 3)
         per_task = per_task // height * height or ceil_div(height, height // per_task)
     if summing:
-        fewest, most = _FEWEST_PIXELS_IN_A_CHUNK, MOST_TILES_IN_A_SUM * _PIXELS
-        per_task = clamp(per_task, ceil_div(fewest, pixels), ceil_div(most, pixels))
+        most = ceil_div(MOST_TILES_IN_A_SUM, ceil_div(pixels, _PIXELS))
+        per_task = clamp(per_task, ceil_div(_FEWEST_PIXELS_IN_A_CHUNK, pixels), most)
         per_task = max(per_task, ceil_div(rows, most_chunks(conv) // strips))
     paddings = tuple(axis.before for axis in conv.axes[:-1])
     work = Work(per_task, strip, strips, blocks, vectors, paddings, columns)

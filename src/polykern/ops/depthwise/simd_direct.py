@@ -67,6 +67,9 @@ def _tiles(
     # What comes later is the next row, or if the filter has only one, further along this one.
     down = 0 if tile.is_flat else 1
     along = tile.sizes[0] + kl.divmod(_AHEAD_IN_A_LINE, channels)[0] if tile.is_flat else 0
+    # A filter that strides over most pixels would fetch them for nothing.
+    is_sparse = any(axis.source_step > 2 * axis.width for axis in (tile.outer[-1], tile.columns))
+    new_rows = 0 if is_sparse else tile.outer[-1].source_step
     for flat_row in kl.loop(*share.rows):
         row = Row(flat_row, source, dest, work, tile)
         next_top, next_dest_top = row.inside[-1].end + (down - 1), row.index[-1] + down
@@ -81,7 +84,7 @@ def _tiles(
             for vector in kl.loop(*share.vectors):
                 channel = first_channel(vector, tile.width, channels)
                 for _, sheet in row.sheets():
-                    for new in range(tile.outer[-1].source_step):
+                    for new in range(new_rows):
                         corner = source[sheet].at(next_top + new, next_left)
                         _prefetch(corner, channel, steps * columns.source_step, tile.fan_in, tile)
                 _prefetch(next_dest, channel, columns.dests, tile.fan_out, tile)

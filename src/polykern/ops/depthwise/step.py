@@ -15,7 +15,7 @@ from polykern.core.views import View
 from polykern.ops.arguments import array_frontend, beside
 from polykern.ops.depthwise import op
 from polykern.ops.depthwise.activations import Activation, read_activation
-from polykern.ops.depthwise.checks import check_dtypes, check_layer, result_dtype
+from polykern.ops.depthwise.checks import check_dtypes, check_layer, has_filter_rows, result_dtype
 from polykern.ops.depthwise.timeline import overlay, overwrite, stretch_like
 from polykern.ops.elementwise.overlap import Overlap, find_overlap, repeats_elements
 from polykern.runtime import dynamo, frontend
@@ -62,7 +62,7 @@ def step(
     if x.ndim != 2:
         raise ValueError(f"{caller}: x must have shape (N, C), got {x.shape}")
     batch, channels = x.shape
-    if weight.ndim != 3:
+    if weight.ndim != 3 or not has_filter_rows(weight.shape, channels):
         raise ValueError(
             f"{caller}: weight must have shape ({channels} * M, 1, k), got {weight.shape}"
         )
