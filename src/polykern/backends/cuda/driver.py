@@ -11,6 +11,7 @@ from typing import Any
 from polykern.backends.cuda import launches
 from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.core.errors import DeviceError
+from polykern.ir.nodes import Function
 from polykern.runtime.backend import Runner, Step
 
 _API_VERSION = 12000
@@ -54,6 +55,7 @@ class Device:
         self.capability = 10 * major + minor
         self.memory_bytes = int(checked("cuDeviceTotalMem", self._handle))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self._fixed: dict[Function, launches.Fixed] = {}
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -95,7 +97,12 @@ class Device:
         return launches.launcher(self.fixed(kernel, step), step, fail)
 
     def fixed(self, kernel: Any, step: Step) -> launches.Fixed:
-        if size := dynamic_bytes(step.function):
+        if step.function not in self._fixed:
+            self._fixed[step.function] = self._make_ready(kernel, step.function)
+        return self._fixed[step.function]
+
+    def _make_ready(self, kernel: Any, function: Function) -> launches.Fixed:
+        if size := dynamic_bytes(function):
             limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 checked("cuFuncSetAttribute", kernel, limit, size)

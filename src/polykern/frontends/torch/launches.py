@@ -20,6 +20,7 @@ current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
+@functools.cache
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
