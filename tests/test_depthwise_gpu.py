@@ -103,6 +103,23 @@ def test_long_sequences_are_folded_and_many_are_stacked(name, batch, length, opt
     assert not any(choice.general for choice in choices)
 
 
+@pytest.mark.parametrize("name", ON_A_GPU)
+@pytest.mark.parametrize(
+    ("shape", "kernel", "layout", "options"),
+    [
+        ((1, 2, 5, 6, 6), (7, 7, 7), "channels", {}),
+        ((1, 2, 5, 6, 8), (7, 7, 7), "planes", {"stride": 2}),
+        ((2, 2, 9, 8), (7, 7), "planes", {"stride": 2, "multiplier": 4}),
+        ((4, 3, 200), (101,), "planes", {"dilation": 2}),
+    ],
+    ids=["7x7x7", "stride 2", "multiplier 4", "101 taps"],
+)
+def test_filters_too_large_for_the_registers(name, shape, kernel, layout, options):
+    layer = shape, kernel, bf16, (layout,) * 2
+    choices = check_layer(get_engine(name), *layer, padding="same", **options)
+    assert not any(choice.general for choice in choices)
+
+
 def test_a_gpu_without_background_copies_slides_in_place():
     choices = check_layer(get_engine("interpreter:sm_75"), (2, 8, 7, 7), (3, 3), f16, padding=1)
     assert kernels_of(choices) - {"_total_simt"} == {"slide_filter", "slide_correlation"}

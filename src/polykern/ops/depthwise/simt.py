@@ -6,6 +6,7 @@ A block is `groups` threads across channels, by as many workers as fit across st
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -66,12 +67,15 @@ class _Thread:
 
     def load_filter(self, parameters: Parameters, like: kl.DType) -> Filter:
         tile = self._tile
-        if tile.source.planar:
+        if tile.source.planar and not tile.shared_taps:
             channel = self._first_group + self._group
             return load_own_filter(parameters, like, channel, tile.multiplier)
-        return load_block_filter(
+        tap, bias = load_block_filter(
             parameters, like, self.first_feature, self._group, self._groups, tile.lanes
         )
+        if tile.shared_taps:
+            return tap, bias
+        return [tap(number) for number in range(math.prod(tile.taps))].__getitem__, bias
 
 
 @kl.kernel

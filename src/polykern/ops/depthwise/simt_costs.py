@@ -38,7 +38,8 @@ def registers(job: Job, tile: Tile) -> int:
     dests = rows.dest_step * tile.columns.dests
     in_flight = while_loading(pixels, tile.source, arrays.source)
     in_flight += while_loading(dests, tile.dest, arrays.other)
-    held = (conv.taps + 1) * job.passes + dests * bool(conv.activation)
+    taps = 2 * min(tile.columns.taps, 8) if tile.shared_taps else conv.taps
+    held = (taps + 1) * job.passes + dests * bool(conv.activation)
     held += dests * (tile.depth * job.passes - bool(job.filtering))
     computing = (held * tile.lanes + pixels * tile.source.lanes) * conv.real.itemsize // 4
     overhead = (24 + 3 * min(dests, 7) if job.correlation else 26) + 4 * (tile.taps[0] - 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -14,8 +14,8 @@ from polykern.ops.depthwise.partials import store_total
 
 _LOADS_IN_FLIGHT = 16
 
-Filter = tuple[list[kl.Value], kl.Value]
-"""A thread's taps and its bias, each a vector across its features."""
+Filter = tuple[Callable[[int], kl.Value], kl.Value]
+"""A thread's taps, by number, and its bias, each a vector across its features."""
 
 
 class Parameters(NamedTuple):
@@ -37,7 +37,7 @@ def load_own_filter(
         return kl.vector([rounded(value, like) for value in copies])
 
     taps = [load(weight, *tap) for tap in itertools.product(*map(range, weight.shape[2:]))]
-    return taps, load(bias) if bias else kl.zeros(kl.compute_dtype(like), multiplier)
+    return taps.__getitem__, load(bias) if bias else kl.zeros(kl.compute_dtype(like), multiplier)
 
 
 def load_block_filter(
@@ -48,7 +48,10 @@ def load_block_filter(
     groups: int,
     lanes: int,
 ) -> Filter:
-    """The filters from feature `first` on pass through shared memory, which transposes them."""
+    """The filters from feature `first` on pass through shared memory, which transposes them.
+
+    Each call for a tap reads it from there.
+    """
     (weight, bias), real, features = parameters, kl.compute_dtype(like), groups * lanes
     channels, multiplier, *sizes = weight.shape
     taps = math.prod(sizes)
@@ -72,11 +75,14 @@ def load_block_filter(
     for top in range(0, features, kl.thread_count()) if bias else ():
         feature = kl.thread_id() + top
         loaded.append((taps, feature, feature < features, load(bias, feature, feature < features)))
-    for tap, feature, wanted, value in loaded:
-        staged.store(tap, feature, rounded(value, like), mask=wanted)
+    for place, feature, wanted, value in loaded:
+        staged.store(place, feature, rounded(value, like), mask=wanted)
     kl.barrier()
-    own = [staged.load(tap, group * lanes, lanes=lanes) for tap in range(taps + bool(bias))]
-    return own[:taps], own[taps] if bias else kl.zeros(real, lanes)
+
+    def own(tap: int) -> kl.Value:
+        return staged.load(tap, group * lanes, lanes=lanes)
+
+    return own, own(taps) if bias else kl.zeros(real, lanes)
 
 
 class Sums(NamedTuple):

@@ -22,6 +22,7 @@ from polykern.ops.depthwise.simt_schedules import (
     Job,
     Schedule,
     division_of,
+    sections,
     staged_planes,
     staging_room,
     tile_of,
@@ -33,9 +34,11 @@ from polykern.runtime.plans import Choice, Decline, Launch, Plan
 Binder = Callable[..., BoundKernel]
 """A kernel that still needs its filter, or the place for its sums."""
 
-_MOST_TAPS = 200
+_MOST_TAPS = 350
+_TAPS_OF_A_SECTION, _MOST_SECTIONS = 49, 16
 # Beyond this the arithmetic takes longer than reading dy twice.
 _MOST_FUSED_TAPS = 9
+_NO_STRIP = Decline("no strip both suits the rows and fits in a thread's registers")
 
 
 @forward.planner("simt")
@@ -85,7 +88,7 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
         return Decline(f"takes up to {_MOST_TAPS} taps")
     best = next(schedules(job, target), None)
     if best is None:
-        return Decline("no strip both suits the rows and fits in a thread's registers")
+        return _NO_STRIP if job.filtering else _in_sections(job, target)
     plan = plan_of(job, best, target)
 
     def alternatives() -> list[Plan]:
@@ -93,6 +96,21 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
         return [plan_of(job, other, target) for other in others if other != best]
 
     return Plan(plan.launches, plan.scratch, alternatives=alternatives)
+
+
+def _in_sections(job: Job, target: Target) -> Plan | Decline:
+    """A weight gradient with too many sums for the registers. The sections share their scratch."""
+    parts = sections(job, _TAPS_OF_A_SECTION)
+    if len(parts) > _MOST_SECTIONS:
+        return _NO_STRIP
+    plans = []
+    for part in parts:
+        best = next(schedules(part, target), None)
+        if best is None:
+            return _NO_STRIP
+        plans.append(plan_of(part, best, target))
+    largest = max(plans, key=lambda plan: plan.scratch_bytes)
+    return Plan([launch for plan in plans for launch in plan.launches], largest.scratch)
 
 
 def plan_of(job: Job, schedule: Schedule, target: Target) -> Plan:

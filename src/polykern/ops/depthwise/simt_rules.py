@@ -43,7 +43,7 @@ _CUTS_OF_A_SHAPE = 3
 def schedules(job: Job, target: Target) -> Iterator[Schedule]:
     """The rule's choice, and then others that are worth timing."""
     offers = _planar_shapes(job, target) if job.planar else _channel_shapes(job)
-    for offer in dict.fromkeys(offers):
+    for offer in dict.fromkeys(offers + _large_filter_shapes(job, target)):
         if shape := suits(job, offer) and fitted(job, offer):
             yield from ranked_cuts(job, shape, target)[:_CUTS_OF_A_SHAPE]
 
@@ -110,6 +110,17 @@ def _planar_shapes(job: Job, target: Target) -> list[Schedule]:
     return [*aligned, *_staged_shapes(job, target), *shapes(2, 1), Schedule(1, 2), Schedule(1, 1)]
 
 
+def _large_filter_shapes(job: Job, target: Target) -> list[Schedule]:
+    """Sums have no such shapes, since they are the ones that need the registers."""
+    conv = job.conv
+    size = (conv.taps + 1) * conv.multiplier
+    # The smallest block has the filters of four channels, and as many again for padding at most.
+    if job.correlation or size <= 64 or 8 * size * conv.real.itemsize > target.local_bytes:
+        return []
+    choices = (4, 1), (2, 1), (2, 0), (1, 0)
+    return [Schedule(1, columns, ahead, shared_taps=True) for columns, ahead in choices]
+
+
 def _is_dense(array: View) -> bool:
     """Whether each image is one run of memory, of whole aligned vectors."""
     dense = View.dense("", array.dtype, array.shape[1:])
@@ -153,8 +164,8 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
     if shape.unrolled:
         aheads = [shape.ahead]
     else:
-        most = clamp(budget // step, 1, min(shape.ahead, 4))
-        aheads = [*range(most, 0, -1)]
+        most = min(shape.ahead, clamp(budget // step, 1, 4))
+        aheads = [*range(most, 0, -1)] or [0]
     for ahead in aheads:
         if registers(job, tile._replace(ahead=ahead, unrolled=shape.unrolled)) <= _MOST_REGISTERS:
             # The cache takes the loads that the registers cannot.
@@ -202,7 +213,8 @@ def _block(job: Job, shape: Schedule, tile: Tile, target: Target) -> Schedule:
         return (1 if groups == count else contiguous) * busy * (1 - overhead)
 
     filter_bytes = (conv.taps + 1) * tile.lanes * conv.real.itemsize
-    most = clamp(target.local_bytes // 3 // filter_bytes, 1, min(count, 64, target.threads))
+    room = target.local_bytes // (2 if shape.shared_taps else 3)
+    most = clamp(room // filter_bytes, 1, min(count, 64, target.threads))
     sizes = [128] + [256] * (256 * tile.lanes * conv.real.itemsize <= target.local_bytes // 2)
     blocks = [
         shape._replace(groups=groups, threads=min(size, target.threads) // groups * groups)

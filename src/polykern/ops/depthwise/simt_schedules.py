@@ -67,6 +67,28 @@ class Job(NamedTuple):
         return Arrays(source, other if self.correlation else self.conv.merged_upstream, dest)
 
 
+def sections(job: Job, most_taps: int) -> list[Job]:
+    """A weight gradient as those of parts of the filter, cut across its outermost axis."""
+    conv = job.conv
+    at, axis = next((pair for pair in enumerate(conv.axes) if pair[1].taps > 1), (0, conv.axes[0]))
+    longest = max(most_taps // (conv.taps // axis.taps * conv.multiplier), 1)
+    length = ceil_div(axis.taps, ceil_div(axis.taps, longest))
+
+    def section(start: int) -> Job:
+        stop = min(start + length, axis.taps)
+        part = axis._replace(
+            taps=stop - start,
+            before=axis.before - start * axis.dilation,
+            usual_before=axis.usual_before - start * axis.dilation,
+            after=axis.after - (axis.taps - stop) * axis.dilation,
+        )
+        axes = (*conv.axes[:at], part, *conv.axes[at + 1 :])
+        weight, bias = conv.weight.slice(2 + at, start, stop), None if start else conv.bias
+        return job._replace(correlation=replace(conv, axes=axes, weight=weight, bias=bias))
+
+    return [section(start) for start in range(0, axis.taps, length)]
+
+
 def _as_images(conv: Convolution) -> Convolution:
     """Sequences, with rows to slide down, so that a thread reuses its filter."""
     if has_adjacent_channels(conv.image):
@@ -105,6 +127,7 @@ class Schedule(NamedTuple):
     ahead: int = 1
     far: int = 2
     unrolled: int = 0
+    shared_taps: bool = False
     fit: Fit = Fit.ANY
     piece: int = 1
     """The columns of x in one access to a plane. Those of y are fewer by the stride."""
@@ -176,7 +199,8 @@ def tile_of(job: Job, schedule: Schedule) -> Tile:
         schedule.ahead,
         schedule.far,
         schedule.unrolled,
-        False,
+        schedule.shared_taps,
+        branches=False,
     )
     branches = (
         down.taps >= _ROWS_WORTH_BRANCHING

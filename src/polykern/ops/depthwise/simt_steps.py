@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from polykern import lang as kl
@@ -46,11 +46,11 @@ class Filtering:
     def __init__(
         self,
         band: Band,
-        taps: Sequence[kl.Value],
+        tap: Callable[[int], kl.Value],
         bias: kl.Value,
         activation: Activation | None = None,
     ) -> None:
-        self._band, self._taps, self._bias, self._activation = band, taps, bias, activation
+        self._band, self._tap, self._bias, self._activation = band, tap, bias, activation
         tile = band.tile
         rows, columns = range(tile.rows.dest_step), range(tile.columns.dests)
         # unfinished[age][row][column] belongs to the step that began `age` steps ago.
@@ -67,8 +67,9 @@ class Filtering:
                 totals = [[self._bias] * tile.columns.dests for _ in range(tile.rows.dest_step)]
             for layer, down, first in _filter_rows(age, tile):
                 pixels, sums = rows[layer, down.source], totals[down.dest]
+                taps = [self._tap(first + tap) for tap in range(tile.columns.taps)]
                 for dest, source, tap in tile.column_links:
-                    sums[dest] = kl.fma(pixels[source], self._taps[first + tap], sums[dest])
+                    sums[dest] = kl.fma(pixels[source], taps[tap], sums[dest])
             for row, sums in enumerate(totals):
                 if age == tile.depth - 1:
                     results = self._finish(sums, rows.get((OTHER, row)))

@@ -53,6 +53,8 @@ class Tile(NamedTuple):
     """How many steps beyond those are being brought into the cache."""
     unrolled: int
     """The steps of a band, if they are unrolled, and otherwise 0."""
+    shared_taps: bool
+    """Whether the filter stays in shared memory, because the registers cannot hold it."""
     branches: bool
     """Whether to branch around the products that a band's first and last steps do not need."""
 
