@@ -93,14 +93,17 @@ def on_gpu(call, target):
     return pk.Plan([pk.Launch(block_per_row(*views, call.eps, lanes=lanes), rows, threads=256)])
 
 
+@pk.elementwise
+def widened(x):
+    return x.to(kl.compute_dtype(x.dtype))
+
+
 @rms_norm.gradient()
 def rms_norm_gradient(backward, dy):
-    x, weight = backward.arguments
-    real = torch.promote_types(x.dtype, torch.float32)
-    x, weight, dy = x.to(real), weight.to(real), dy.to(real)
-    scale = torch.rsqrt((x * x).mean(-1, keepdim=True) + backward.call.eps)
+    x, weight, dy = map(widened, (*backward.arguments, dy))
+    scale = ((x * x).mean(-1)[:, None] + backward.call.eps) ** -0.5
     normal, pull = x * scale, dy * weight
-    dx = scale * (pull - normal * (pull * normal).mean(-1, keepdim=True))
+    dx = scale * (pull - normal * (pull * normal).mean(-1)[:, None])
     return dx, (dy * normal).sum(0)
 
 

@@ -1,6 +1,8 @@
 """Every operator under each of JAX's transformations."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -221,3 +223,17 @@ def test_a_missing_or_misshapen_gradient_is_an_error(monkeypatch):
     monkeypatch.setattr(energy, "gradient_rule", lambda backward, dy: dy)
     with pytest.raises(ValueError, match=r"energy: the gradient of x must have shape \(4, 3\)"):
         total(x)
+
+
+def test_the_gradient_rule_of_the_tutorial_serves_jax(on_cpu):
+    rms_norm = runpy.run_path(str(Path(__file__).parents[1] / "examples/rms_norm.py"))["rms_norm"]
+    del REGISTRY[rms_norm.name]
+    x, weight = jnp.arange(10.0).reshape(2, 5), jnp.arange(5.0)
+
+    def reference(x, weight):
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *both: jnp.sin(function(*both)).sum(), (0, 1)))(x, weight)
+
+    assert_trees_close(gradients(rms_norm), gradients(reference))
