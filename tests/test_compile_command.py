@@ -211,6 +211,7 @@ def test_with_no_model_it_compiles_every_example_and_names_what_has_none(own_mod
         ("absent:Mixer -s 1,3,4,4", "cannot import 'absent'"),
         ("efficientnet_b00", "timm has no model"),
         ("-o own_models.py", "cannot make the directory"),
+        ("-o ~no-such-user/kernels", "no such home directory"),
     ],
 )
 def test_a_bad_request_is_explained(own_modules, arguments, message):

@@ -51,9 +51,12 @@ def targets(names: list[str]) -> list[Target]:
 @contextmanager
 def filling(folder: Path | None) -> Iterator[Path]:
     """Make the folder the cache. Anyone may read a new one, as a container's user must."""
-    before, chosen = os.environ.get(_VARIABLE), (folder or cache.directory()).expanduser()
+    before, chosen = os.environ.get(_VARIABLE), folder or cache.directory()
     try:
+        chosen = chosen.expanduser()
         chosen.mkdir(mode=0o755, parents=True, exist_ok=True)
+    except RuntimeError:
+        output.fail(f"cannot make the directory {chosen}: there is no such home directory")
     except OSError as error:
         output.fail(f"cannot make the directory {chosen}: {error.strerror}")
     os.environ[_VARIABLE] = str(chosen)
