@@ -74,6 +74,7 @@ def cycles(job: Job, schedule: Schedule, tile: Tile, resident: int, target: Targ
     elements = tile.taps[0] * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     elements += tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes * job.passes
     step = _PER_PRODUCT * tile.products * job.passes + _PER_ELEMENT * elements
+    step *= job.conv.real.itemsize // 4
     steps = schedule.band + (tile.depth - 1) / 2
     if not tile.unrolled and not tile.branches:
         steps = round_up(schedule.band + tile.depth - 1, max(tile.ahead, 1))

@@ -195,8 +195,10 @@ def _block(job: Job, shape: Schedule, tile: Tile, target: Target) -> Schedule:
     """Few idle threads, and runs of memory long enough to fill sectors."""
     conv = job.conv
     if job.planar:
+        # Blocks half as large keep float64 sums, with their many registers, in one wave.
+        threads = shape.threads * 4 // conv.real.itemsize if job.correlation else shape.threads
+        threads = min(threads, floor_power_of_two(target.threads))
         # Sequences may be too few and too short for a block, so each warp takes a channel.
-        threads = min(shape.threads, floor_power_of_two(target.threads))
         groups = ceil_div(threads, WARP) if job.rank == 1 else 1
         return shape._replace(threads=threads, groups=groups)
     count, lane_bytes = conv.channels // shape.channels, shape.channels * conv.image.dtype.itemsize
