@@ -18,6 +18,7 @@ from polykern.bench import run_suite
 from polykern.bench.tables import Settings
 from polykern.frontends.numpy import FRONTEND
 from polykern.ops.sampling import faults
+from polykern.runtime import hooks
 from polykern.testing import Case, Engine
 from polykern.testing.engines import map_arrays, to_numpy
 
@@ -196,6 +197,19 @@ def test_a_fault_in_a_long_row_is_explained_in_little_memory(last, message):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < row.nbytes
+
+
+@pytest.mark.parametrize("name", ["resize", "resize_grad", "preprocess"])
+def test_a_gpu_resamples_a_huge_batch_in_parts(name, monkeypatch):
+    monkeypatch.setattr("polykern.ops.images.resampling.NARROW_INDEX_LIMIT", 17 * 7 * 5 * 3)
+    backward = name == "resize_grad"
+    images = _dice.array(35, 7, 5, 3, dtype="float32" if backward else "uint8", low=0, high=256)
+    case, choices = Case(images, (35, 4, 6, 3) if backward else (4, 6)), []
+    with hooks.observe_calls(choices.append):
+        result = Engine("interpreter:sm_90")(FUNCTIONS[name], *case.arguments)
+    judge_of(name, case)(result)
+    launched = [launch.kernel.kernel.name for launch in choices[0].plan.launches]
+    assert launched.count("resample_tiles") == 3
 
 
 def test_the_scaling_suite_runs_and_memory_grows_in_proportion(device):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import DType, f32, f64, i32, u8
 from polykern.core.targets import Target
-from polykern.core.views import View
+from polykern.core.views import ALIGNMENT, View
+from polykern.lang.kernels import NARROW_INDEX_LIMIT
 from polykern.ops.images.passes import Batch, Inputs, Recipe
 from polykern.ops.images.placements import NDArray, Request, Survey
 from polykern.ops.images.scaling import Statistics
@@ -58,6 +59,19 @@ class Resampling:
     def group(self, most: int) -> int:
         """The most channels, up to a limit, that make whole groups."""
         return max(size for size in range(1, most + 1) if self.result.shape[3] % size == 0)
+
+    def parts(self) -> list[Resampling]:
+        """A batch cut so that a GPU can index each part in 32 bits. The parts have equal tables."""
+        source, result, count = self.source, self.result, self.result.shape[0]
+        if not isinstance(source, View) or isinstance(self.placements, View):
+            return [self]
+        each = max(source.size // count, abs(source.strides[0]), result.size // count)
+        step = (NARROW_INDEX_LIMIT - 1) // each // ALIGNMENT * ALIGNMENT or count
+        ranges = [(start, min(start + step, count)) for start in range(0, count, step)]
+        return [
+            replace(self, source=source.slice(0, *ends), result=result.slice(0, *ends))
+            for ends in ranges
+        ]
 
     def plan(self, target: Target, group: int, launch: Callable[[Inputs, Recipe], Launch]) -> Plan:
         """The tables, and then `launch(inputs, recipe)`."""

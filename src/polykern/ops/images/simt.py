@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
@@ -213,12 +214,17 @@ def resample_tiles(
 
 
 def in_tiles(call: Resampling, target: Target) -> Plan | Decline:
-    count, height, width, channels = call.result.shape
     if call.copies or not (call.request.filter.stretched_taps or call.backward):
         return Decline("neighbouring outputs share few pixels without antialiasing")
-    if channels > DEEP and call.result.is_dense(3):
+    if call.result.shape[3] > DEEP and call.result.is_dense(3):
         return Decline("there are channels enough for neighbouring threads to take one group each")
-    group = call.group(4)
+    # With 64-bit indices the kernel spills registers, and takes 1.7 times as long.
+    plans = [_plan_tiles(part, target) for part in call.parts()]
+    return replace(plans[0], launches=[launch for plan in plans for launch in plan.launches])
+
+
+def _plan_tiles(call: Resampling, target: Target) -> Plan:
+    (count, height, width, channels), group = call.result.shape, call.group(4)
     columns = count * (channels // group) * ceil_div(width, WARP)
     band, wanted = _WARPS * _ROWS_PER_THREAD, target.processors * _RESIDENT_BLOCKS
     while band > _WARPS and columns * ceil_div(height, band) < wanted:
