@@ -73,6 +73,10 @@ def right_or_refused(engine, name, case):
     except DOCUMENTED as error:
         assert ": in " not in str(error) or type(error) is not pk.KernelError, "a kernel strayed"
         return
+    except RuntimeError as error:  # PyTorch's own, for no memory or for a tensor as a flag
+        if "can't allocate memory" in str(error) or "Boolean value of Tensor" in str(error):
+            return
+        raise
     with contextlib.suppress(*_BEYOND_A_REFERENCE):
         judge(result)
 

@@ -128,7 +128,7 @@ def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
 
 def _off_grid(array: NDArray) -> bool:
     """Whether elements lie off multiples of their size, as only NumPy's can."""
-    return any(step % array.itemsize for step in (array.ctypes.data, *array.strides))
+    return any(step % (array.itemsize or 1) for step in (array.ctypes.data, *array.strides))
 
 
 def to_torch(array: NDArray, device: str) -> Any:
