@@ -62,7 +62,7 @@ class Problem(NamedTuple):
 
 def polykern_passes(layer: Layer, weight: torch.Tensor) -> dict[str, Pass]:
     """The three passes, and "backward", which is both gradients in one call."""
-    options = layer.geometry | ({"padding": "causal"} if layer.causal else {})
+    options: dict[str, Any] = layer.geometry | ({"padding": "causal"} if layer.causal else {})
     if layer.transposed:
         return {
             "forward": lambda x, dy: api.depthwise_conv_transpose(x, weight, **options),
@@ -78,8 +78,8 @@ def polykern_passes(layer: Layer, weight: torch.Tensor) -> dict[str, Pass]:
 
 
 def torch_passes(layer: Layer, weight: torch.Tensor) -> dict[str, Pass]:
-    options = *layer.geometry.values(), layer.transposed, [0] * layer.rank, layer.channels
-    crop = (..., *[slice(layer.out)] * layer.rank)
+    options: Any = *layer.geometry.values(), layer.transposed, [0] * layer.rank, layer.channels
+    crop: Any = (..., *[slice(layer.out)] * layer.rank)
 
     def gradient(which: int, x: torch.Tensor, dy: torch.Tensor) -> Any:
         wanted = [which == 0, which == 1, False]

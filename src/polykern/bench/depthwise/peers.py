@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from polykern.bench import timing
 from polykern.bench.depthwise.passes import PASSES, Problem, Reference, torch_passes
@@ -63,8 +64,8 @@ def jax_time(problem: Problem, reference: Reference) -> float:
         [jax.dlpack.from_dlpack(array.movedim(1, -1) if last else array) for array in pair]
         for pair in problem.inputs
     ]
-    program = jax.jit(lambda inputs, weight: [three_passes(*pair, weight) for pair in inputs])
-    y, dx, dw = map(torch.from_dlpack, program(inputs, weight)[0])
+    program = jax.jit(lambda inputs, weight: [three_passes(x, dy, weight) for x, dy in inputs])
+    y, dx, dw = map(from_dlpack, program(inputs, weight)[0])
     y, dx = (array.movedim(-1, 1) if last else array for array in (y, dx))
     reference.check("JAX", dict(zip(PASSES, (y, dx, dw), strict=True)))
     return _jax_call_time(lambda: program(inputs, weight)) / len(inputs)
@@ -78,7 +79,7 @@ def _jax_call_time(job: timing.Job) -> float:
         start = time.perf_counter()
         for _ in range(_JAX_CALLS):
             results = job()
-        jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+        jax.block_until_ready(results)
         times.append((time.perf_counter() - start) * 1e6 / _JAX_CALLS)
     return min(times)
 
