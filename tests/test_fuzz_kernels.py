@@ -35,8 +35,9 @@ def test_each_cpu_level(seed):
     assert_agree(recipe, "interpreter:avx512", *(f"cpu:{level}" for level in levels))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 100))
+@pytest.mark.parametrize("seed", sorted({*seeds(3, 100), 89}))
 def test_opencl(seed):
+    """In kernel 89, threads diverge after a barrier inside a branch."""
     require(backend.device_count("opencl"), "pyopencl and a driver, such as pocl-opencl-icd")
     assert_agree(Recipe(seed, cooperative=seed % 4 > 0, statements=12), "opencl")
 

@@ -233,11 +233,11 @@ class Emitter:
     def emit_loop(self, node: Node, start: Lanes, stop: Lanes, step: Lanes) -> None:
         (counter,) = self.values[node] = self.define_lanes(node, start)
         with self.block(f"for (; {counter} < {stop[0]}; {counter} += {step[0]})"):
-            self.emit_region(node.regions[0])
+            self._emit_body_of(node.regions[0])
 
     def emit_repeat(self, node: Node) -> None:
         with self.block("for (;;)"):
-            self.emit_region(node.regions[0])
+            self._emit_body_of(node.regions[0])
 
     def emit_leave_unless(self, node: Node, condition: Lanes) -> None:
         self.do(f"if (!{condition[0]}) break;")
@@ -246,4 +246,11 @@ class Emitter:
         for head, region in zip((f"if ({condition[0]})", "else"), node.regions, strict=True):
             if region or head != "else":
                 with self.block(head):
-                    self.emit_region(region)
+                    self._emit_body_of(region)
+
+    def _emit_body_of(self, region: list[Node]) -> None:
+        """PoCL has all threads follow the first one's branches from a body's last barrier on."""
+        self.emit_region(region)
+        barriers = [node for node in region if node.op == "barrier"]
+        if barriers and barriers[-1] is not region[-1]:
+            self.emit_barrier(barriers[-1])
