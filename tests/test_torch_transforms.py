@@ -226,3 +226,8 @@ def test_a_checkpoint_repeats_its_draws(reentrant, device):
     y = checkpoint.checkpoint(picked, x, use_reentrant=reentrant)
     y.sum().backward()
     assert torch.equal((x * x.grad).sum(1, keepdim=True), y)
+
+
+def test_a_tangent_of_the_mean_is_refused_rather_than_dropped():
+    with forward_ad.dual_level(), pytest.raises(TypeError, match="get no gradients"):
+        pk.normalize(torch.ones(3, 2, 2), forward_ad.make_dual(torch.ones(3), torch.ones(3)), 1.0)

@@ -141,6 +141,10 @@ class Frontend(ABC):
         """Where autotuning may run kernels and wait for them. None during a graph's capture."""
         return 0 if self.device(like)[0] == "cpu" else None
 
+    def has_tangent(self, array: Any) -> bool:
+        """Whether forward-mode differentiation is carrying one with the array."""
+        return False
+
     def is_abstract(self, *arrays: Any) -> bool:
         """Whether any is being traced, by a library whose programs can call back into Python."""
         return False

@@ -73,6 +73,9 @@ class TorchFrontend(TensorFrontend):
 
     is_abstract = staticmethod(tracing.is_traced)
 
+    def has_tangent(self, array: Any) -> bool:
+        return tracing.has_tangent(array)
+
     def call_abstract(
         self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from polykern import lang as kl
 from polykern.core.dtypes import DType
 from polykern.core.views import View
+from polykern.runtime.frontend import BY_TYPE
 
 NDArray = np.ndarray[Any, Any]
 
@@ -45,7 +46,8 @@ class Statistics(NamedTuple):
 
 def constants(caller: str, given: Any) -> Any:
     """A mean or std with any arrays in it as numbers or lists."""
-    if getattr(given, "requires_grad", False):
+    front = BY_TYPE.get(type(given))
+    if getattr(given, "requires_grad", False) or (front and front.has_tangent(given)):
         raise TypeError(f"{caller}: mean and std get no gradients, so must not require them")
     if isinstance(given, tuple | list) and not all(type(value) is float for value in given):
         return tuple(constants(caller, value) for value in given)
