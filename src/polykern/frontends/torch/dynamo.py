@@ -2,6 +2,7 @@
 
 Each becomes a node that dynamo does not look into. The next stage runs it on fake tensors, and so
 traces today's gradient rule: PyTorch never caches that stage for a node of this kind.
+Without fullgraph=True, a call that cannot be traced is made between graphs, as in eager code.
 """
 
 from __future__ import annotations
@@ -12,11 +13,16 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_current_node
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from polykern.core.dtypes import DType, as_dtype
-from polykern.frontends.torch import stored
+from polykern.frontends.torch import stored, tracing
 from polykern.lang.pickling import DEFINITIONS, Definition
+from polykern.runtime.procedures import Procedure
 
 _PASSED = (bool, int, float, complex, str, torch.dtype, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OBJECT = "polykern object"
@@ -29,6 +35,9 @@ _never_read: Callable[[_FunctionT], _FunctionT] = torch.compiler.disable
 
 def call_as_node(owner: Any, method: str, arguments: Any, named: dict[str, Any]) -> Any:
     """`owner.method(*arguments, **named)`. Dynamo reads this function, and those that it calls."""
+    seed = named.get("seed") if isinstance(owner, Procedure) else None
+    if type(seed) is int and guard_or_false(seed >= 1 << 63) and seed < 1 << 64:
+        named = {**named, "seed": seed - (1 << 64)}  # the same bits: a node's integers are signed
     seen: list[str] = []
     packed = _packed((owner, arguments, tuple(named.values())), seen)
     if "tensor" not in seen or "other" in seen:
@@ -40,7 +49,7 @@ def call_as_node(owner: Any, method: str, arguments: Any, named: dict[str, Any])
 def _packed(value: Any, seen: list[str]) -> Any:
     """A node takes only tensors and plain values, so objects that last are passed by a token."""
     if isinstance(value, torch.Tensor):
-        seen.append("tensor")
+        seen.append("other" if _is_left_out(type(value)) else "tensor")
         return value
     if value is None or type(value) in _PASSED:
         return value
@@ -73,6 +82,18 @@ def _is_named(function: FunctionType) -> bool:
     return "<" not in function.__qualname__
 
 
+def _may_break_graph() -> bool:
+    return not InstructionTranslator.current_tx().one_graph
+
+
+@_run_while_reading
+def _is_left_out(kind: type[torch.Tensor]) -> bool:
+    """PyTorch cannot run a custom operator's graph on a subclass such as torchvision's images."""
+    if kind is torch.Tensor or issubclass(kind, torch.nn.Parameter):
+        return False
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and _may_break_graph()
+
+
 @_run_while_reading
 def _token(value: Any) -> str:
     return stored.token(value)
@@ -92,17 +113,27 @@ def _dual_level() -> int:
 @_run_while_reading
 def is_in_subgraph() -> bool:
     """Whether dynamo is inside a checkpoint or the like, where it refuses to enter a mode."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
 @_one_node
 def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision: str) -> Any:
-    return _call_packed(packed, method, names, level)
+    return _try_packed(packed, method, names, level)
 
 
 @_never_read
+def _try_packed(*call: Any) -> Any:
+    if get_current_node() is None or not _may_break_graph():
+        return _call_packed(*call)
+    try:
+        with tracing.trying_gradient_rules():  # the next stage is too late for a break
+            return _call_packed(*call)
+    except TorchDynamoException:
+        raise
+    except Exception as error:  # the real call will raise it again, unless tracing was the cause
+        raise NotImplementedError(f"this call of polykern cannot be traced: {error}") from error
+
+
 def _call_packed(packed: Any, method: str, names: tuple[str, ...], level: int) -> Any:
     owner, arguments, values = _unpacked(packed)
     # A graph enters forward mode without telling Python, which would then see no tangents.

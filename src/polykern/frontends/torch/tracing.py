@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ is_old_batched = _C._functorch.is_legacy_batchedtensor
 _is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 _in_jit_trace = _C._is_tracing
 _any_function_mode = _C._is_torch_function_mode_enabled
+
+tries_gradient_rules = ContextVar("tries_gradient_rules", default=False)
 
 
 def is_saving() -> bool:
@@ -62,6 +65,16 @@ def is_traced(*arguments: Any) -> bool:
         ):
             return True
     return False
+
+
+@contextmanager
+def trying_gradient_rules() -> Iterator[None]:
+    """A traced call in here also raises whatever its backward pass would."""
+    before = tries_gradient_rules.set(True)
+    try:
+        yield
+    finally:
+        tries_gradient_rules.reset(before)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from polykern.frontends.torch import FRONTEND, sizes, tracing
 from polykern.frontends.torch.requests import Request, as_list
 from polykern.runtime import batching
 from polykern.runtime.frontend import plain_scalar
-from polykern.runtime.operators import Backward, Operator
+from polykern.runtime.operators import BUILT_IN, Backward, Operator
 
 _Tensor = torch.Tensor
 _OLD_VMAP_LEVELS = 64
@@ -25,6 +25,8 @@ def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
     options = {name: sizes.for_declarations(value) for name, value in options.items()}
     request = Request(op, arguments, options)
     results = request.record(arguments) if tracing.is_saving() else apply(request, arguments)
+    if tracing.tries_gradient_rules.get() and not tracing.in_transform():
+        _try_gradient_rule(op, results)
     if not request.outputs:  # a check, which would otherwise be dropped as dead code
         torch.ops.aten._assert_async.msg(results[0].all(), op.name)
     if not request.written:
@@ -36,6 +38,16 @@ def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
             for number, result in zip(numbers, results, strict=True)
         ]
     )
+
+
+def _try_gradient_rule(op: Operator, results: Sequence[torch.Tensor]) -> None:
+    """It may be missing, or read its data. Our own rules refuse only complex numbers."""
+    node: Any = next((each.grad_fn for each in results if each.grad_fn is not None), None)
+    is_ours = BUILT_IN.get(op.stored_name) is op
+    if node is not None and (not is_ours or results[0].is_complex()):
+        shapes: Any = torch._guards.detect_fake_mode(results)
+        with torch.no_grad(), shapes.shape_env.ignore_fresh_unbacked_symbols():
+            node.apply(*map(torch.zeros_like, results))
 
 
 def _number(argument: Any) -> Any:
