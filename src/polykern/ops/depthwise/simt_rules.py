@@ -117,6 +117,9 @@ def _large_filter_shapes(job: Job, target: Target) -> list[Schedule]:
     # The smallest block has the filters of four channels, and as many again for padding at most.
     if job.correlation or size <= 64 or 8 * size * conv.real.itemsize > target.local_bytes:
         return []
+    # Nearly all of a slide would go to rows that are never finished.
+    if not job.transposed and 8 * conv.axes[-2].out < conv.axes[-2].taps:
+        return []
     choices = (4, 1), (2, 1), (2, 0), (1, 0)
     return [Schedule(1, columns, ahead, shared_taps=True) for columns, ahead in choices]
 
