@@ -15,7 +15,7 @@ import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.core.targets import cuda_target
 from polykern.lang import kernels
-from polykern.ops.depthwise import reference
+from polykern.ops.depthwise import op, reference
 from polykern.runtime import frontend, hooks
 
 both_orders = pytest.mark.parametrize("layout", ORDERS)
@@ -136,6 +136,24 @@ def test_float32_parameters_are_rounded_as_they_load(gpu, layout):
     _, dw, db = gpu(pk.depthwise_conv_backward, dy, x, weight, bias, padding=3)
     for pair in zip((dw, db), reference.gradients(dy, x, weight, padding=3)[1:], strict=True):
         assert_close(*pair, f32)
+
+
+@both_orders
+def test_autocast_rounds_a_float32_x_as_pytorch_does(gpu, layout):
+    dy, x, weight, bias = make_layer((2, 8, 9, 12), (7, 7), f32, (layout,) * 2, padding=3)
+    x[0, 0, 4, 4] = np.inf
+    dy, rounded = dy.astype(bf16.numpy), x.astype(bf16.numpy)
+    geometry = {"geometry": (1, 3, 1, "channels_first")}
+    y = gpu(op.forward, x, weight, bias, autocast=bf16, **geometry)
+    gradients = gpu(op.backward, dy, x, weight, bias, needed=(True, True), **geometry)
+    expected = (
+        gpu(pk.depthwise_conv, rounded, weight, bias, padding=3),
+        *gpu(pk.depthwise_conv_backward, dy, rounded, weight, bias, padding=3),
+    )
+    assert [array.dtype for array in (y, *gradients)] == [bf16.numpy, *[np.float32] * 3]
+    # Adjacent channels go forward on the sliding kernels, which read x as it is.
+    for actual, wanted in list(zip((y, *gradients), expected, strict=True))[layout == "channels" :]:
+        np.testing.assert_array_equal(actual.astype(np.float32), wanted.astype(np.float32))
 
 
 @both_orders

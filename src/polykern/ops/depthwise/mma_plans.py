@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from polykern.core.dtypes import f32
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
@@ -46,14 +47,19 @@ class Shape(NamedTuple):
     """The most products whose sums a warp holds, for the weight gradient."""
 
 
-def _refusal(conv: Convolution, target: Target, for_weights: bool) -> Decline | None:
+def _refusal(conv: Convolution, target: Target, role: str) -> Decline | None:
     if "matrices" not in target.features:
         return Decline(f"{target.name} has no tensor cores that polykern uses")
-    dtype = conv.rounding
-    if not dtype.is_half or {conv.image.dtype, conv.features.dtype} != {dtype} or conv.upstream:
-        return Decline("takes arrays of one 16-bit float")
+    dtype, adjacent = conv.rounding, has_adjacent_channels(conv.image)
+    if not dtype.is_half or conv.features.dtype is not dtype or conv.upstream:
+        return Decline("takes y and dy in a 16-bit float")
+    # Under autocast x and dx may be float32, and are rounded in passing, as PyTorch rounds them.
+    # But an activation's gradient reads x as it is, and adjacent channels slide forward faster.
+    may_round = conv.taps > _FEWEST_TAPS and not (adjacent and role == "forward")
+    if conv.image.dtype not in ((dtype, f32) if may_round and not conv.activation else (dtype,)):
+        return Decline(f"takes x in {dtype}")
     # At 5x5 the sliding kernels are faster on tiny planes, and at filtering adjacent channels.
-    slides = not for_weights if has_adjacent_channels(conv.image) else _is_tiny(conv.image)
+    slides = role != "grad_weight" if adjacent else _is_tiny(conv.image)
     fewest = _FEWEST_TAPS + slides
     if conv.taps < fewest:
         return Decline(f"takes {fewest} taps or more")
@@ -184,7 +190,7 @@ def _even_share(total: int, most: int) -> int:
 
 def _plan(conv: Convolution, target: Target, role: str) -> Plan | Decline:
     for_weights = role == "grad_weight"
-    work = _refusal(conv, target, for_weights) or Pass.of(conv, role == "grad_input")
+    work = _refusal(conv, target, role) or Pass.of(conv, role == "grad_input")
     if isinstance(work, Decline):
         return work
     plan_of = _weight_plan if for_weights else _filter_plan
