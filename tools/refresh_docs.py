@@ -20,6 +20,7 @@ from polykern.runtime.operators import REGISTRY
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 PASSES = ("forward", "dx", "dw")
+SIDES = ("PyTorch", "polykern")
 
 
 def markdown(rows):
@@ -64,12 +65,26 @@ def layers(results, title, *columns):
             {
                 "layer": row["layer"],
                 "floor": row["floor us"],
-                **{contender: passes(row, contender) for contender in ("PyTorch", "polykern")},
+                **{side: passes(row, side) for side in SIDES},
                 **{column.removesuffix(" us"): row[column] for column in columns},
             }
             for row in table.rows
         ]
     )
+
+
+def sides(results, title):
+    """Several depthwise tables as one, with a layer's two layouts side by side."""
+    rows = {}
+    for table in find(results, title):
+        layout = re.search("NCHW|NHWC", table.title)[0]
+        for row in table.rows[:-1]:
+            cells = {side: passes(row, side) for side in SIDES} | {"speed-up": row["speed-up"]}
+            joined = rows.setdefault(
+                row["layer"], {"layer": row["layer"], "floor": row["floor us"]}
+            )
+            joined |= {f"{layout} {heading}": cell for heading, cell in cells.items()}
+    return markdown(list(rows.values()))
 
 
 def means(*results_and_title):
@@ -104,7 +119,7 @@ def support():
     )
 
 
-GENERATORS = {function.__name__: function for function in (plain, layers, means, support)}
+GENERATORS = {function.__name__: function for function in (plain, layers, sides, means, support)}
 
 
 def refreshed(text):
