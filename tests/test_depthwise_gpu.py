@@ -13,7 +13,9 @@ from test_depthwise_results import check_layer, make_layer
 import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.core.targets import cuda_target
-from polykern.ops.depthwise import op, reference, simt_plans, simt_rules
+from polykern.ops.depthwise import op, reference
+from polykern.ops.depthwise.simt import plans as simt_plans
+from polykern.ops.depthwise.simt import rules as simt_rules
 from polykern.runtime import frontend
 
 ORDERS = ["planes", "channels"]

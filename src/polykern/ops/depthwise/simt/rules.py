@@ -2,7 +2,7 @@
 
 A layer has a short list of shapes, which its filter, dtype and memory order fix. An image takes the
 first that suits it, so that all sizes share at most four kernels a pass, the adding of partial sums
-included. How the work is cut up changes no code, and follows from `simt_costs`.
+included. How the work is cut up changes no code, and follows from `costs`.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import ALIGNMENT, View
-from polykern.ops.depthwise.simt_costs import SCHEDULERS, cycles, registers, resident_blocks
-from polykern.ops.depthwise.simt_schedules import (
+from polykern.ops.depthwise.simt.costs import SCHEDULERS, cycles, registers, resident_blocks
+from polykern.ops.depthwise.simt.schedules import (
     Fit,
     Job,
     Schedule,
@@ -28,7 +28,7 @@ from polykern.ops.depthwise.simt_schedules import (
     tile_of,
     work_of,
 )
-from polykern.ops.depthwise.simt_strips import Tile
+from polykern.ops.depthwise.simt.strips import Tile
 
 _SECTOR_BYTES = 32
 _MOST_REGISTERS, _MOST_STAGED_REGISTERS = 250, 220

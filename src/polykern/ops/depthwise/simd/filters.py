@@ -7,7 +7,7 @@ from polykern.core.integers import ceil_div
 from polykern.core.views import View
 from polykern.ops.depthwise.general import rounded
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.simd_tiles import each_tap
+from polykern.ops.depthwise.simd.tiles import each_tap
 from polykern.runtime.plans import Launch
 
 _WEIGHTS_PER_TASK = 1 << 14

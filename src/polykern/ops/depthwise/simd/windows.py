@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import CACHE_LINE
-from polykern.ops.depthwise.simd_tiles import Reader, prefetch_run, sweep
+from polykern.ops.depthwise.simd.tiles import Reader, prefetch_run, sweep
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 
 WINDOW_BYTES = 160 << 10

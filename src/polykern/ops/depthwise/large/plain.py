@@ -13,8 +13,8 @@ from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.staged import Correlation, Filters, Grid, Sums, Terms
-from polykern.ops.depthwise.staging import Box, Stage, Walk, Walked, await_fetches, clear
+from polykern.ops.depthwise.large.staged import Correlation, Filters, Grid, Sums, Terms
+from polykern.ops.depthwise.large.staging import Box, Stage, Walk, Walked, await_fetches, clear
 
 
 class Tile(NamedTuple):

@@ -12,8 +12,8 @@ from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.partials import most_chunks
-from polykern.ops.depthwise.simt_planes import Planes
-from polykern.ops.depthwise.simt_strips import Arrays, Layout, Tile, Work
+from polykern.ops.depthwise.simt.planes import Planes
+from polykern.ops.depthwise.simt.strips import Arrays, Layout, Tile, Work
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
 
 _FEWEST_SEQUENCES_AS_ROWS = 4

@@ -9,14 +9,14 @@ from __future__ import annotations
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
-from polykern.ops.depthwise.simt_schedules import (
+from polykern.ops.depthwise.simt.schedules import (
     Job,
     Schedule,
     division_of,
     staging_room,
     tile_of,
 )
-from polykern.ops.depthwise.simt_strips import Layout, Tile
+from polykern.ops.depthwise.simt.strips import Layout, Tile
 
 SCHEDULERS = 4
 _REGISTERS_A_SCHEDULER = 16384

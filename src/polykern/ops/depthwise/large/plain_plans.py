@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from polykern.core.targets import Target
 from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.large.plain import Tile, plain_correlation, plain_filter
+from polykern.ops.depthwise.large.staged_plans import Pass, blocks_that_fit
+from polykern.ops.depthwise.large.staging import Walked
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
-from polykern.ops.depthwise.plain import Tile, plain_correlation, plain_filter
-from polykern.ops.depthwise.staged_plans import Pass, blocks_that_fit
-from polykern.ops.depthwise.staging import Walked
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.large.staging import Box, Stage, Window, await_fetches, clear
 from polykern.ops.depthwise.partials import store_total
-from polykern.ops.depthwise.staging import Box, Stage, Window, await_fetches, clear
 
 _LOADS_IN_FLIGHT = 8
 # With 32-bit indices there are fewer tiles than this allows, and a count's factor is an index too.

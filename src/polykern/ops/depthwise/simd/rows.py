@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from polykern import lang as kl
 from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.simd_tiles import (
+from polykern.ops.depthwise.simd.tiles import (
     Reader,
     TapsInside,
     add_to,
@@ -15,7 +15,7 @@ from polykern.ops.depthwise.simd_tiles import (
     correlate,
     multiply_into,
 )
-from polykern.ops.depthwise.simd_windows import (
+from polykern.ops.depthwise.simd.windows import (
     Band,
     Plane,
     Tile,

@@ -10,14 +10,15 @@ from dataclasses import replace
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.lang.kernels import BoundKernel
-from polykern.ops.depthwise import simt, simt_planes
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import Gradients, backward, forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import partial_sums, plan_with_total
-from polykern.ops.depthwise.simt_filters import Parameters, Sums
-from polykern.ops.depthwise.simt_rules import schedules
-from polykern.ops.depthwise.simt_schedules import (
+from polykern.ops.depthwise.simt import kernels as simt
+from polykern.ops.depthwise.simt import planes as simt_planes
+from polykern.ops.depthwise.simt.filters import Parameters, Sums
+from polykern.ops.depthwise.simt.rules import schedules
+from polykern.ops.depthwise.simt.schedules import (
     Division,
     Job,
     Schedule,
@@ -28,7 +29,7 @@ from polykern.ops.depthwise.simt_schedules import (
     tile_of,
     work_of,
 )
-from polykern.ops.depthwise.simt_strips import Arrays, Layout, Tile
+from polykern.ops.depthwise.simt.strips import Arrays, Layout, Tile
 from polykern.runtime.plans import Choice, Decline, Launch, Plan
 
 Binder = Callable[..., BoundKernel]

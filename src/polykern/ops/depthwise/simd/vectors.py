@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.simd_filters import first_channel, narrow_dealt, undeal, widen_dealt
-from polykern.ops.depthwise.simd_tiles import TapsInside
+from polykern.ops.depthwise.simd.filters import first_channel, narrow_dealt, undeal, widen_dealt
+from polykern.ops.depthwise.simd.tiles import TapsInside
 from polykern.ops.depthwise.stencils import Placement, Stencil, collapse
 
 

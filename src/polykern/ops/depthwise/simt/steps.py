@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from polykern import lang as kl
 from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.simt_strips import OTHER, Band, Pixels, Rows, Tile
+from polykern.ops.depthwise.simt.strips import OTHER, Band, Pixels, Rows, Tile
 from polykern.ops.depthwise.stencils import Link, collapse, spread
 
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, round_up
-from polykern.ops.depthwise.staged import Terms
-from polykern.ops.depthwise.staging import Box, Walk
+from polykern.ops.depthwise.large.staged import Terms
+from polykern.ops.depthwise.large.staging import Box, Walk
 
 OCTET = 8
 SLOTS = 16

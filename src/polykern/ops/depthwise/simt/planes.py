@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.lang.scheduling import keep_resident
 from polykern.ops.depthwise.activations import Activation
-from polykern.ops.depthwise.simt_filters import Parameters, Sums, add_across_block, load_own_filter
-from polykern.ops.depthwise.simt_steps import Correlation, Filtering
-from polykern.ops.depthwise.simt_strips import Arrays, Band, Fetcher, Spot, Tile, Work
+from polykern.ops.depthwise.simt.filters import Parameters, Sums, add_across_block, load_own_filter
+from polykern.ops.depthwise.simt.steps import Correlation, Filtering
+from polykern.ops.depthwise.simt.strips import Arrays, Band, Fetcher, Spot, Tile, Work
 
 
 class Planes(NamedTuple):

@@ -10,9 +10,9 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simd_filters import pack
-from polykern.ops.depthwise.simd_rows import correlate_planes, filter_planes
-from polykern.ops.depthwise.simd_tiles import (
+from polykern.ops.depthwise.simd.filters import pack
+from polykern.ops.depthwise.simd.rows import correlate_planes, filter_planes
+from polykern.ops.depthwise.simd.tiles import (
     MOST_TILES_IN_A_SUM,
     MOST_UNROLLED_TAPS,
     falling,
@@ -20,7 +20,7 @@ from polykern.ops.depthwise.simd_tiles import (
     simplified,
     task_count,
 )
-from polykern.ops.depthwise.simd_windows import WINDOW_BYTES, Tile, Work
+from polykern.ops.depthwise.simd.windows import WINDOW_BYTES, Tile, Work
 from polykern.ops.depthwise.stencils import Stencil
 from polykern.runtime.plans import Decline, Launch, Plan
 

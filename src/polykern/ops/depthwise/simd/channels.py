@@ -10,13 +10,14 @@ from polykern.core.dtypes import bf16
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
-from polykern.ops.depthwise import simd_direct, simd_staged
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simd_filters import pack
-from polykern.ops.depthwise.simd_tiles import (
+from polykern.ops.depthwise.simd import direct as simd_direct
+from polykern.ops.depthwise.simd import staged as simd_staged
+from polykern.ops.depthwise.simd.filters import pack
+from polykern.ops.depthwise.simd.tiles import (
     MOST_TILES_IN_A_SUM,
     MOST_UNROLLED_TAPS,
     falling,
@@ -24,7 +25,7 @@ from polykern.ops.depthwise.simd_tiles import (
     simplified,
     task_count,
 )
-from polykern.ops.depthwise.simd_vectors import Tile, Work
+from polykern.ops.depthwise.simd.vectors import Tile, Work
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 

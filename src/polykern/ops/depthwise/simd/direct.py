@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from polykern import lang as kl
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.geometry import Axis
-from polykern.ops.depthwise.simd_filters import first_channel
-from polykern.ops.depthwise.simd_tiles import (
+from polykern.ops.depthwise.simd.filters import first_channel
+from polykern.ops.depthwise.simd.tiles import (
     Reader,
     add_to,
     clear,
@@ -21,7 +21,7 @@ from polykern.ops.depthwise.simd_tiles import (
     sweep,
     vector_reader,
 )
-from polykern.ops.depthwise.simd_vectors import Results, Row, Share, Tile, Work
+from polykern.ops.depthwise.simd.vectors import Results, Row, Share, Tile, Work
 from polykern.ops.depthwise.stencils import Stencil, spread
 
 _SUMS_BYTES = 192 << 10

@@ -16,8 +16,8 @@ from polykern import lang as kl
 from polykern.core.integers import floor_power_of_two
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.geometry import Axis
-from polykern.ops.depthwise.simd_filters import first_channel
-from polykern.ops.depthwise.simd_tiles import (
+from polykern.ops.depthwise.simd.filters import first_channel
+from polykern.ops.depthwise.simd.tiles import (
     Reader,
     add_to,
     clear,
@@ -27,7 +27,7 @@ from polykern.ops.depthwise.simd_tiles import (
     sweep,
     vector_reader,
 )
-from polykern.ops.depthwise.simd_vectors import Results, Row, Share, Tile, Work
+from polykern.ops.depthwise.simd.vectors import Results, Row, Share, Tile, Work
 from polykern.ops.depthwise.stencils import Link, Stencil, spread
 
 _RUN = 4

@@ -18,12 +18,12 @@ from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.mma import Bands, mma_correlation, mma_filter
-from polykern.ops.depthwise.mma_tiles import OCTET, SLOTS, Share, Tile
+from polykern.ops.depthwise.large.mma import Bands, mma_correlation, mma_filter
+from polykern.ops.depthwise.large.mma_tiles import OCTET, SLOTS, Share, Tile
+from polykern.ops.depthwise.large.staged import Grid
+from polykern.ops.depthwise.large.staged_plans import Pass, blocks_that_fit
+from polykern.ops.depthwise.large.staging import Walked
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
-from polykern.ops.depthwise.staged import Grid
-from polykern.ops.depthwise.staged_plans import Pass, blocks_that_fit
-from polykern.ops.depthwise.staging import Walked
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 

@@ -8,7 +8,7 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.simd_tiles import each_tap
+from polykern.ops.depthwise.simd.tiles import each_tap
 from polykern.runtime.plans import Launch
 
 _SUMS_PER_TASK = 1 << 15

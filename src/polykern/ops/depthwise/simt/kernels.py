@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.lang.scheduling import keep_resident
 from polykern.ops.depthwise.activations import Activation
-from polykern.ops.depthwise.simt_filters import (
+from polykern.ops.depthwise.simt.filters import (
     Filter,
     Parameters,
     Sums,
@@ -20,8 +20,8 @@ from polykern.ops.depthwise.simt_filters import (
     load_block_filter,
     load_own_filter,
 )
-from polykern.ops.depthwise.simt_steps import Correlation, Filtering
-from polykern.ops.depthwise.simt_strips import Arrays, Band, Fetcher, Spot, Tile, Work
+from polykern.ops.depthwise.simt.steps import Correlation, Filtering
+from polykern.ops.depthwise.simt.strips import Arrays, Band, Fetcher, Spot, Tile, Work
 
 
 class Grid(NamedTuple):

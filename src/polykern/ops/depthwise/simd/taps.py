@@ -18,8 +18,8 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simd_filters import pack
-from polykern.ops.depthwise.simd_tiles import TapsInside, has_uneven_taps, simplified, task_count
+from polykern.ops.depthwise.simd.filters import pack
+from polykern.ops.depthwise.simd.tiles import TapsInside, has_uneven_taps, simplified, task_count
 from polykern.ops.depthwise.stencils import Stencil
 from polykern.runtime.plans import Decline, Launch, Plan
 

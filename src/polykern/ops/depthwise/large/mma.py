@@ -18,9 +18,9 @@ from polykern.core.integers import round_up
 from polykern.core.targets import WARP
 from polykern.lang.scheduling import keep_resident
 from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.mma_tiles import OCTET, SLOTS, Share, Tile, stretches, taps_under
-from polykern.ops.depthwise.staged import Correlation, Filters, Grid, Sums, inner_product
-from polykern.ops.depthwise.staging import Stage, Walked, await_fetches, clear
+from polykern.ops.depthwise.large.mma_tiles import OCTET, SLOTS, Share, Tile, stretches, taps_under
+from polykern.ops.depthwise.large.staged import Correlation, Filters, Grid, Sums, inner_product
+from polykern.ops.depthwise.large.staging import Stage, Walked, await_fetches, clear
 
 _MOST_UNROLLED_ROWS = 16
 

@@ -10,10 +10,10 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.kernels import BoundKernel
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.large.staged import Count, Filters, Grid, Sums
+from polykern.ops.depthwise.large.staging import Box
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.staged import Count, Filters, Grid, Sums
-from polykern.ops.depthwise.staging import Box
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _MOST_SIDE = 64

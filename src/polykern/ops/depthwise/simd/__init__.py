@@ -1,0 +1,1 @@
+"""The tuned CPU kernels, and their planners."""
