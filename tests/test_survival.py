@@ -142,6 +142,24 @@ def test_exit_with_work_in_flight(prelude):
     """)
 
 
+def test_exit_waits_for_a_daemon_thread_to_leave_the_compiler():
+    done = in_new_process("""
+        import threading, time
+        from polykern.runtime.backend import COMPILING
+
+        def compile_slowly():
+            with COMPILING:
+                inside.set()
+                time.sleep(0.5)
+                print("finished", flush=True)
+
+        inside = threading.Event()
+        threading.Thread(target=compile_slowly, daemon=True).start()
+        inside.wait()
+    """)
+    assert done.stdout == "finished\n"
+
+
 @pytest.mark.gpu
 def test_exit_with_work_queued_on_the_gpu():
     in_new_process("""

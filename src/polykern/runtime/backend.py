@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
 import operator
@@ -52,6 +53,8 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=COMPILING.release,
         after_in_child=COMPILING.release,
     )
+# At exit LLVM destroys its tables, and would crash a daemon thread that was still compiling.
+atexit.register(COMPILING.acquire)
 
 _opened: dict[tuple[str, int], Backend] = {}
 
