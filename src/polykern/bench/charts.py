@@ -57,7 +57,7 @@ def _draw_panel(axes: Any, hardware: str, table: Table) -> None:
         axes.bar_label(drawn, fmt="{:.3g}x", padding=2, fontsize=7)
     for column in charted_columns(table).keys() - bars.keys():
         floors = _series(table, column)
-        axes.scatter([*floors.values()], [*floors], 120, "black", marker="|", label="floor")
+        axes.barh([*floors], [*floors.values()], 0.84, color="#e4e8ee", zorder=0, label="floor")
     labels = [" ".join(c for c in row.values() if isinstance(c, str)) for row in table.rows]
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.5, -0.5)
