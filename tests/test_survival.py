@@ -1,5 +1,8 @@
 """Threads, forks, signals and exits: no hang, no crash and no wrong result."""
 
+import os
+import sys
+
 import pytest
 from processes import LONG, in_new_process
 
@@ -128,6 +131,67 @@ def test_ctrl_c_at_any_moment_leaves_the_library_usable(prelude):
     """)
 
 
+def test_ctrl_c_at_each_place_in_a_first_call():
+    """A random signal seldom hits the few instructions between taking a lock and guarding it."""
+    holding_state = ["llvmlite", "contextlib", "threading", "compiling", "backend.py", "teams.py"]
+    in_new_process(
+        f"""{CHECK}
+        import itertools
+        from interrupts import interrupt_everywhere
+        from polykern.lang import tracer
+
+        def first_call():
+            n = next(numbers)
+            assert (pk.elementwise(lambda x: x * n)(np.ones(3, "i4")) == n).all()
+            assert len(pk.repeats_to_index(np.array([n, 1]))) == n + 1
+            check(0, batch=12)
+
+        numbers = itertools.count()
+        first_call()
+        # As at an interactive prompt, the tracebacks stay alive.
+        errors = []
+        for error in interrupt_everywhere(first_call, {[""] if LONG else holding_state}):
+            errors.append(error)
+            assert not tracer.is_tracing() and not tracer.is_recording()
+        assert len(errors) > 50
+        in_threads(1, lambda _: first_call())[0].join()  # no lock is still held
+        """,
+        seconds=1200 if LONG else 120,
+        PYTHONPATH=os.pathsep.join(sys.path),
+    )
+
+
+def test_a_fork_and_the_exit_wait_for_a_compile_that_ctrl_c_left_running():
+    done = in_new_process("""
+        import atexit, os, signal, time
+        atexit.register(lambda: print(quick(), flush=True))  # runs after the library's own
+        from polykern.runtime.compiling import calls_llvm
+
+        @calls_llvm
+        def slow():
+            os.kill(os.getpid(), signal.SIGUSR1)
+            time.sleep(0.3)
+            print("finished", flush=True)
+
+        def interrupt():
+            try:
+                slow()
+            except KeyboardInterrupt:
+                pass
+
+        quick = calls_llvm(lambda: "usable")
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        interrupt()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            print(quick(), flush=True)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        interrupt()
+    """)
+    assert done.stdout.split() == ["finished", "usable"] * 2
+
+
 @TEAMS
 def test_exit_with_work_in_flight(prelude):
     in_new_process(f"""
@@ -145,13 +209,13 @@ def test_exit_with_work_in_flight(prelude):
 def test_exit_waits_for_a_daemon_thread_to_leave_the_compiler():
     done = in_new_process("""
         import threading, time
-        from polykern.runtime.backend import COMPILING
+        from polykern.runtime.compiling import calls_llvm
 
+        @calls_llvm
         def compile_slowly():
-            with COMPILING:
-                inside.set()
-                time.sleep(0.5)
-                print("finished", flush=True)
+            inside.set()
+            time.sleep(0.5)
+            print("finished", flush=True)
 
         inside = threading.Event()
         threading.Thread(target=compile_slowly, daemon=True).start()

@@ -18,7 +18,7 @@ from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function, Node, Type
 from polykern.lang.memory import Array
 from polykern.lang.pickling import Definition
-from polykern.lang.tracer import Tracer, definition_line, is_tracing, kernel_error, tracing
+from polykern.lang.tracer import Tracer, definition_line, is_tracing, kernel_error, trace
 from polykern.lang.values import Value
 
 # GPUs index in 32 bits below this, which leaves room for tiles that overhang an array.
@@ -86,25 +86,25 @@ class Kernel(Definition):
         function = self._functions.get(key)
         if function is None:
             tracer = Tracer(self.name, target, threads, index)
-            function = self._functions.setdefault(key, self._record(tracer, bound, operands))
+            recorded = trace(lambda: self._record(tracer, bound, operands), tracer)
+            function = self._functions.setdefault(key, recorded)
         return Traced(function, operands, fixed)
 
     def _record(
         self, tracer: Tracer, bound: BoundKernel, operands: list[View | Scalar]
     ) -> Function:
-        with tracing(tracer):
-            params = iter([tracer.param(_operand_type(operand)) for operand in operands])
-            declared = [*self._declared, *[None] * len(bound.arguments)]
-            arguments = [
-                _receive(argument, dtype, params, tracer)
-                for argument, dtype in zip(bound.arguments, declared, strict=False)
-            ]
-            if self._body(*arguments, **bound.constants) is not None:
-                raise KernelError(
-                    f"{definition_line(self._body)}: {self.name} returns a value; store results "
-                    "in an array"
-                )
-            tracer.require_closed()
+        params = iter([tracer.param(_operand_type(operand)) for operand in operands])
+        declared = [*self._declared, *[None] * len(bound.arguments)]
+        arguments = [
+            _receive(argument, dtype, params, tracer)
+            for argument, dtype in zip(bound.arguments, declared, strict=False)
+        ]
+        if self._body(*arguments, **bound.constants) is not None:
+            raise KernelError(
+                f"{definition_line(self._body)}: {self.name} returns a value; store results "
+                "in an array"
+            )
+        tracer.require_closed()
         return tracer.function
 
 

@@ -7,8 +7,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 from polykern.core.dtypes import DType
@@ -21,6 +20,7 @@ MAX_OPERATIONS = 200_000
 MAX_DEPTH = 256  # every pass over the IR recurses into blocks
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
+_T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Recorder: TypeAlias = Callable[[str, tuple[Any, ...]], Any]
@@ -153,12 +153,12 @@ def current() -> Tracer:
     )
 
 
-@contextmanager
-def tracing(tracer: Tracer | None, recorder: Recorder | None = None) -> Iterator[None]:
+def trace(body: Callable[[], _T], tracer: Tracer | None, recorder: Recorder | None = None) -> _T:
+    # Not a context manager, whose own methods Ctrl-C can interrupt, leaving the thread tracing.
     previous = _state.tracer, _state.recorder
-    _state.tracer, _state.recorder = tracer, recorder
     try:
-        yield
+        _state.tracer, _state.recorder = tracer, recorder
+        return body()
     finally:
         _state.tracer, _state.recorder = previous
 

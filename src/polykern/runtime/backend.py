@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import importlib
 import operator
 import os
 import struct
 import sys
-import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,6 +22,7 @@ from polykern.ir.nodes import Function
 from polykern.ir.printer import format_function
 from polykern.ir.verifier import verify
 from polykern.runtime import cache, dump, hooks
+from polykern.runtime.compiling import COMPILING
 from polykern.runtime.plans import Launch
 
 Runner = Callable[[list[Any], int], None]
@@ -44,17 +43,6 @@ DEVICES = {
 }
 
 PLUGIN_GROUP = "polykern.devices"
-
-# LLVM holds a lock of its own while it compiles, which a forked child would inherit for ever.
-COMPILING = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=COMPILING.acquire,
-        after_in_parent=COMPILING.release,
-        after_in_child=COMPILING.release,
-    )
-# At exit LLVM destroys its tables, and would crash a daemon thread that was still compiling.
-atexit.register(COMPILING.acquire)
 
 _opened: dict[tuple[str, int], Backend] = {}
 

@@ -199,8 +199,8 @@ class Frontend(ABC):
         for view in fresh:
             require_room(op, view, engine)
         hooks.announce_planning(op, call)
-        with hooks.preparing((self, engine, next(iter(arrays.values())))):
-            choice = op.choose(call, engine.target)
+        like = next(iter(arrays.values()))
+        choice = hooks.choose_at((self, engine, like), lambda: op.choose(call, engine.target))
         plan = choice.plan
 
         allocated = [*fresh, *plan.scratch]
@@ -209,7 +209,6 @@ class Frontend(ABC):
         results = tuple(None if view is None else places[view.buffer] for view in outputs)
         written = [place for place in results if place is not None and place < len(names)]
         steps = steps_of(op, described, fresh, plan, engine.target, written)
-        like = next(iter(arrays.values()))
         tables = [
             self.from_host(np.array(data, view.dtype.numpy, order="C").reshape(view.shape), like)
             for view, data in plan.tables.items()

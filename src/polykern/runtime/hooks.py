@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any
 
 from polykern.runtime.plans import Choice
@@ -69,14 +69,11 @@ def use_backend(backend: Backend) -> Iterator[None]:
         _host_backend.reset(token)
 
 
-@contextmanager
-def preparing(site: Site) -> Iterator[None]:
+def choose_at(site: Site, choose: Callable[[], Choice]) -> Choice:
     """Say where the call that this thread is planning will run, for autotuning."""
-    token = PREPARING.set(site)
-    try:
-        yield
-    finally:
-        PREPARING.reset(token)
+    context = copy_context()  # so that there is nothing to undo after Ctrl-C
+    context.run(PREPARING.set, site)
+    return context.run(choose)
 
 
 def host_backend() -> Backend | None:

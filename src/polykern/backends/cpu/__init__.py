@@ -6,8 +6,6 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from polykern.backends.cpu import machines, teams
 from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS, CpuEmitter
 from polykern.backends.llvm import compiler, linker
@@ -24,7 +22,7 @@ class CpuBackend(CompilingBackend):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
-        self.description = f"{llvm.get_host_cpu_name()} CPU, {target.name}"
+        self.description = f"{compiler.host_cpu()} CPU, {target.name}"
         self._machine = machines.machine(target)
 
     @property

@@ -6,9 +6,7 @@ import functools
 import os
 import platform
 
-import llvmlite.binding as llvm
-
-from polykern.backends.llvm.compiler import Machine, host_architecture, triple
+from polykern.backends.llvm.compiler import Machine, host_architecture, host_features, triple
 from polykern.core.errors import DeviceError
 from polykern.core.targets import CPU_TARGETS, Target
 
@@ -34,8 +32,7 @@ def machine(target: Target) -> Machine:
 def host_levels() -> tuple[str, ...]:
     """The levels that this CPU runs, best last."""
     architecture = host_architecture()
-    reported = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
-    present = {feature for feature, has in reported.items() if has}
+    present = host_features() if architecture == "x86_64" else set()
     return tuple(
         name for name, level in _LEVELS.items() if level[0] == architecture and level[3] <= present
     )

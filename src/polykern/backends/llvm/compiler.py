@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from polykern.runtime.backend import COMPILING
+from polykern.runtime.compiling import calls_llvm
 
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 
@@ -28,6 +28,19 @@ def host_architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 
+@functools.cache
+@calls_llvm
+def host_cpu() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
+@calls_llvm
+def host_features() -> set[str]:
+    return {feature for feature, has in llvm.get_host_cpu_features().items() if has}
+
+
+@functools.cache
+@calls_llvm
 def triple(architecture: str) -> str:
     """This system for its own architecture, and Linux for any other.
 
@@ -72,11 +85,11 @@ def _optimized(source: str, machine: Machine) -> Any:
     return module
 
 
+@calls_llvm
 def assembly(source: str, machine: Machine) -> str:
-    with COMPILING:
-        return str(_target_machine(machine).emit_assembly(_optimized(source, machine)))
+    return str(_target_machine(machine).emit_assembly(_optimized(source, machine)))
 
 
+@calls_llvm
 def object_code(source: str, machine: Machine) -> bytes:
-    with COMPILING:
-        return bytes(_target_machine(machine).emit_object(_optimized(source, machine)))
+    return bytes(_target_machine(machine).emit_object(_optimized(source, machine)))

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from polykern.backends.llvm import compiler
 from polykern.runtime import cache
-from polykern.runtime.backend import COMPILING
+from polykern.runtime.compiling import calls_llvm
 
 STUBS: list[Stub] = []
 
@@ -28,13 +28,13 @@ def _linker() -> Any:
     return linker
 
 
+@calls_llvm
 def link(code: bytes, symbol: str) -> int:
     """The address of a function. It is never unloaded: a daemon thread may be inside at exit."""
-    with COMPILING:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
-        library = builder.link(_linker(), f"library{next(_library_numbers)}")
-        library.detach()
-        return int(library[symbol])
+    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    library = builder.link(_linker(), f"library{next(_library_numbers)}")
+    library.detach()
+    return int(library[symbol])
 
 
 class Stub:

@@ -20,7 +20,7 @@ import jax
 
 from polykern.frontends.jax import handler
 from polykern.runtime import threads
-from polykern.runtime.backend import COMPILING
+from polykern.runtime.compiling import COMPILING
 
 TARGET = "polykern"
 NO_BUFFER = -1

@@ -11,7 +11,7 @@ from polykern import lang
 from polykern.lang.formulas.elements import Element, as_element, held_as, read, record
 from polykern.lang.formulas.graph import Builder, Formula
 from polykern.lang.formulas.promotion import Kind
-from polykern.lang.tracer import tracing
+from polykern.lang.tracer import trace
 
 kl: Any = lang  # its functions take elements while they are being recorded
 
@@ -92,8 +92,9 @@ def differentiate(
         if seed is not None and values[place].dtype.is_float:
             pending.setdefault(place, []).append(_Only(read(builder, seed, values[place].kind)))
 
-    found = {}
-    with tracing(None, functools.partial(record, builder)):
+    found: dict[int, Any] = {}
+
+    def walk_back() -> None:
         for place, step in reversed(list(enumerate(formula.steps))):
             if place not in pending or step.op in _FLAT:
                 continue
@@ -106,6 +107,8 @@ def differentiate(
             for operand, part in zip(step.operands, parts, strict=True):
                 if part is not None and values[operand].dtype.is_float:
                     pending.setdefault(operand, []).append(_passed(part, total, values[operand]))
+
+    trace(walk_back, None, functools.partial(record, builder))
     return builder.formula([as_element(builder, found.get(at, 0.0)).place for at in wanted])
 
 

@@ -11,7 +11,7 @@ from polykern.core.errors import KernelError
 from polykern.lang.formulas.elements import Element, as_element, held_as, read, record
 from polykern.lang.formulas.graph import Builder, Formula
 from polykern.lang.formulas.promotion import Kind, Standing, promote
-from polykern.lang.tracer import definition_line, tracing
+from polykern.lang.tracer import definition_line, trace
 
 
 class Recording(NamedTuple):
@@ -26,8 +26,8 @@ def record_function(
 ) -> Recording:
     """`call` is given an element for each kind. Errors that no line caused point at `source`."""
     builder = Builder()
-    with tracing(None, functools.partial(record, builder)):
-        returned = call([kind and read(builder, at, kind) for at, kind in enumerate(kinds)])
+    elements = [kind and read(builder, at, kind) for at, kind in enumerate(kinds)]
+    returned = trace(lambda: call(elements), None, functools.partial(record, builder))
     is_tuple = isinstance(returned, tuple | list)
     items = list(returned) if is_tuple else [returned]
     if not items or not all(isinstance(item, Element | int | float) for item in items):

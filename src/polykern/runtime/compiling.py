@@ -1,0 +1,80 @@
+"""Keeps compilation safe from other threads, from forks, from signals and from the exit."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+COMPILING = threading.RLock()
+"""Held while a kernel is looked up, built and loaded, so that each is built once."""
+
+_IN_LLVM = threading.RLock()
+_exiting = False
+
+
+def calls_llvm(function: Callable[P, T]) -> Callable[P, T]:
+    """Runs one such function at a time, where no signal handler can raise inside it.
+
+    llvmlite takes its lock and frees its objects in Python code, so Ctrl-C there could leave the
+    lock held for ever. Only the main thread runs handlers: it waits while another does the work.
+    The function must not take `COMPILING`, or let an object of llvmlite's reach its caller.
+    """
+
+    @functools.wraps(function)
+    def shielded(*args: P.args, **kwargs: P.kwargs) -> T:
+        def work() -> T:
+            with _IN_LLVM:
+                return function(*args, **kwargs)
+
+        if _exiting or threading.get_ident() != threading.main_thread().ident:
+            return work()
+        return _on_another_thread(work)
+
+    return shielded
+
+
+def _on_another_thread(work: Callable[[], T]) -> T:
+    # `Thread` and `Future` also handle their locks in Python code. These two are written in C.
+    outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def report() -> None:
+        try:
+            outcome.put((work(), None))
+        except BaseException as error:
+            outcome.put((None, error))
+
+    try:
+        _thread.start_new_thread(report, ())
+    except RuntimeError:  # at a thread limit
+        return work()
+    result: T
+    result, error = outcome.get()
+    if error is not None:
+        raise error
+    return result
+
+
+@atexit.register
+def _let_compiles_finish() -> None:
+    """At exit LLVM destroys its tables, and would crash a daemon thread that was using them."""
+    global _exiting
+    _exiting = True
+    COMPILING.acquire()
+    _IN_LLVM.acquire()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child would inherit a held lock for ever. The last to be registered is taken first.
+    for _lock in (_IN_LLVM, COMPILING):
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
