@@ -20,7 +20,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            show_bases: false
+            merge_init_into_class: true
             docstring_options: { warn_missing_types: false }
 nav:
   - Quick start: index.md
