@@ -14,6 +14,7 @@ from torch_calls import (
     CASES,
     MEAN,
     STD,
+    Calling,
     assert_agree,
     conv,
     counts,
@@ -257,14 +258,18 @@ def test_transforms_and_checkpoints_inside_a_graph(name):
     assert_agree(*(results_and_gradients(f, arrays) for f in (compiled, case.reference)))
 
 
+@pytest.mark.parametrize("exported", [False, True])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_dual_numbers_inside_a_graph_keep_their_tangents(backend):
+def test_dual_numbers_inside_a_graph_keep_their_tangents(backend, exported):
     def function(x, weight):
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, x.cos())
-            return forward_ad.unpack_dual(scale_rows(dual, weight) + dual).tangent
+            return forward_ad.unpack_dual(scale(dual, weight) + dual).tangent
 
     x, weight = CASES["a user's operator"].arrays(grad=False)
+    scale = (
+        torch.export.export(Calling(scale_rows), (x, weight)).module() if exported else scale_rows
+    )
     assert_agree(whole(function, backend)[0](x, weight), x.cos() * (weight + 1))
 
 

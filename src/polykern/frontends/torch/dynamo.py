@@ -136,15 +136,8 @@ def _try_packed(*call: Any) -> Any:
 
 def _call_packed(packed: Any, method: str, names: tuple[str, ...], level: int) -> Any:
     owner, arguments, values = _unpacked(packed)
-    # A graph enters forward mode without telling Python, which would then see no tangents.
-    outer = forward_ad._current_level
-    if level > outer:
-        forward_ad._current_level = level
-    try:
-        return getattr(owner, method)(*arguments, **dict(zip(names, values, strict=True)))
-    finally:
-        if level > outer:
-            forward_ad._current_level = outer
+    named = dict(zip(names, values, strict=True))
+    return tracing.at_dual_level(level, lambda: getattr(owner, method)(*arguments, **named))
 
 
 @_never_read

@@ -54,6 +54,9 @@ def _on_shapes(*node: Any) -> list[torch.Tensor]:
 def _above_autograd(own: Any, *node: Any) -> list[torch.Tensor]:
     """Reached by programs that were recorded before autograd, and by compiled code."""
     name, tensors, sizes, call, version = node
+    if stored.is_portable(call) and tracing.has_hidden_tangent(tensors):
+        duals: list[torch.Tensor] = tracing.at_dual_level(0, lambda: _transformed(*node))
+        return duals
     if not tracing.dispatch_modes() and not tracing.is_traced(*tensors):
         return _on_data(*node)  # an eager call records its own gradient
     if not any(map(tracing.is_old_batched, tensors)) and not transforms.is_differentiated(tensors):

@@ -175,6 +175,12 @@ read_cached = functools.lru_cache(4096)(read)
 """For sizes that are a tuple of integers."""
 
 
+@functools.lru_cache(4096)
+def is_portable(text: str) -> bool:
+    """Whether a node was written to be saved, and so before autograd saw it."""
+    return "results" not in json.loads(text)
+
+
 def _referred(name: str, kind: str, text: str) -> Any:
     if text not in LIVE:
         if kind == "live":

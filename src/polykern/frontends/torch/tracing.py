@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -48,6 +48,26 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     if forward_ad._current_level < 0 or _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
         return False
     return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def has_hidden_tangent(tensors: Sequence[torch.Tensor]) -> bool:
+    """A graph enters forward mode without telling Python. Looking costs microseconds a tensor."""
+    if forward_ad._current_level >= 0 or in_transform() or not _C._is_fwd_grad_enabled():
+        return False
+    plain = (each for each in tensors if not is_old_batched(each) and each.layout is torch.strided)
+    return any(forward_ad.unpack_dual(each, level=0).tangent is not None for each in plain)
+
+
+def at_dual_level(level: int, call: Callable[[], Any]) -> Any:
+    """Tell Python of the level that a graph has entered."""
+    outer = forward_ad._current_level
+    if level <= outer:
+        return call()
+    try:
+        forward_ad._current_level = level
+        return call()
+    finally:
+        forward_ad._current_level = outer
 
 
 def is_traced(*arguments: Any) -> bool:
