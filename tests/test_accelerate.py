@@ -92,6 +92,24 @@ def test_autocast(device):
     torch.testing.assert_close(y.float(), exact, rtol=0, atol=0.03)
 
 
+@pytest.mark.parametrize("make", [depthwise, Functional, lambda: depthwise().requires_grad_(False)])
+def test_autocast_keeps_no_more_for_the_backward_pass_than_stock(make, device):
+    model, x = make().to(device), image(device=device).requires_grad_()
+
+    def bytes_kept():
+        kept = []
+        with torch.autocast(device, torch.bfloat16):
+            for grad in (False, False, True, True):  # a call that repeats takes a shorter path
+                hooks = torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None)
+                with torch.set_grad_enabled(grad), hooks:
+                    model(x)
+        return [tensor.nbytes for tensor in kept if tensor.shape == x.shape]
+
+    stock = bytes_kept()
+    accelerate(model)
+    assert stock and bytes_kept() == stock
+
+
 def test_second_derivatives():
     x = image(1)[..., :4, :3].double().requires_grad_()
     assert torch.autograd.gradgradcheck(accelerate(Functional().double()), x, fast_mode=True)

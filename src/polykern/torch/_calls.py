@@ -79,6 +79,10 @@ def unsupported(tensor: Any) -> str | None:
     return None
 
 
+def _kind(x: torch.Tensor) -> str:
+    return "cuda" if x.is_cuda else "cpu"
+
+
 def convolve(
     module: nn.Module,
     x: Any,
@@ -94,7 +98,7 @@ def convolve(
     y = key = None
     if reason is None and type(x) is _Tensor and not x.is_nested:
         # Inference is often bound by the host, so a repeated call skips every check.
-        region = _any_autocast() and _autocast_dtype("cuda" if x.is_cuda else "cpu")
+        region = _any_autocast() and (_autocast_dtype(_kind(x)), torch.is_grad_enabled())
         key = settings, x.shape, x.device, region
         y = recall(key, (x, weight, bias))
     if y is None:
@@ -175,7 +179,7 @@ def _declined(x: Any, weight: Any, bias: Any, settings: Settings) -> str | None:
     # polykern would accept the rest, but PyTorch does not.
     dtype = x.dtype
     mixed = weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)
-    if mixed and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+    if mixed and not torch.is_autocast_enabled(_kind(x)):
         return "its dtypes differ outside autocast"
     if not isinstance(padding, str) or padding == "valid":
         return None
@@ -185,6 +189,8 @@ def _declined(x: Any, weight: Any, bias: Any, settings: Settings) -> str | None:
 
 def _run(x: Any, weight: Any, bias: Any, settings: Settings, key: Any) -> Any:
     rank, stride, padding, dilation, _, output_padding = settings
+    if x.dtype is torch.float32 and _saves_a_cast(x, weight):
+        x, key = x.to(_autocast_dtype(_kind(x))), None
     unbatched = x.dim() == rank + 1
     if unbatched:
         x = x.unsqueeze(0)
@@ -207,6 +213,12 @@ def _run(x: Any, weight: Any, bias: Any, settings: Settings, key: Any) -> Any:
     elif key is not None and not unbatched:
         FRONTEND.remember(key, layer, (x, weight, bias), options)
     return y.squeeze(0) if unbatched else y
+
+
+def _saves_a_cast(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Kernels can read a float32 x, but autograd would keep twice what the stock layer does."""
+    learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return learns and torch.is_autocast_enabled(_kind(x))
 
 
 def _counts_as_channels_last(tensor: torch.Tensor) -> bool:
