@@ -1,6 +1,6 @@
 """Preprocess a folder of photos for a network, on a Dask cluster, with a progress bar.
 
-    pip install polykern pillow 'dask[distributed]'
+    pip install . pillow 'dask[distributed]'   # in a clone
     python examples/dask_preprocess.py PHOTOS OUTPUT
 
 OUTPUT gets batch-00000.npz and so on, each with `pixels` (N, 3, crop, crop) and their `names`.

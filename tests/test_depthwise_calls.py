@@ -189,6 +189,7 @@ DY = np.ones((2, 4, 6, 6), np.float32)
         ((X, W), {"dilation": 9}, ValueError, "spans 19 and the padded input 8"),
         ((X, W), {"padding": -1}, ValueError, "padding must be at least 0, got -1"),
         ((X, W), {"padding": "full"}, ValueError, "'valid', 'same', 'causal', got 'full'"),
+        ((X[:, :, 0], W[:, :, 0]), {"padding": (3, 0)}, ValueError, r"write \[\(3, 0\)\]"),
         ((X, W), {"padding": 2**30}, ValueError, "too large to allocate"),
         ((X, W), {"data_format": "NHWC"}, ValueError, "data_format .* got 'NHWC'"),
         ((X, W), {"activation": "tanh"}, ValueError, "activation"),

@@ -35,7 +35,9 @@ class Preprocess:
     torchvision does, and gives a tensor (C, H, W) on the same device. A list or a batch gives
     (N, C, H, W). It pickles, so DataLoader workers can use it however they are started.
 
-    The arguments are those of `polykern.preprocess`; `method` may also be an InterpolationMode.
+    Arguments that `polykern.preprocess` has too mean the same; `method` may also be an
+    InterpolationMode.
+
     `fit` says what a `size` of (height, width) means. "stretch" resizes to exactly that. "cover"
     and "contain" keep the ratio, so that the image covers that size or fits inside it. They need a
     `crop`, which "contain" fills out with the mean colour. With `pad`, the others fill out a crop

@@ -50,10 +50,10 @@ def check(
         function: An operator, or any function that calls operators.
         reference: Takes the same arguments, with float arrays as float64. Its results must have
             the function's shapes and dtypes, except that float64 stands for any float that is
-                no narrower than every float input, or that an option names.
+            no narrower than every float input, or that an option names.
         sample: `sample(draw, size)` gives a `Case`, a tuple of arguments, or None to skip one.
-        engines: Names of `Engine`s; by default all that this machine has. On a device that an
-            operator has no kernel for, it must raise NoKernelError.
+        engines: Names of `Engine`s; by default this machine's CPU and GPU, and the interpreter. On
+            a device that an operator has no kernel for, it must raise NoKernelError.
         dtypes: What `draw` draws; by default the operator's `dtypes`, or the four floats.
         sizes: What `sample` is given.
         layouts: Keys of `LAYOUTS`.

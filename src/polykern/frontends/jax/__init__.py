@@ -101,8 +101,8 @@ class JaxFrontend(Frontend):
         except jax.errors.ConcretizationTypeError:
             raise TracedError(
                 "the values of a traced array cannot be read, as under jax.jit or vmap; a call "
-                "that checks its data needs check=False there, and what decides a shape or a box "
-                "must be Python numbers"
+                "that checks its data needs check=False there, check_pvals belongs outside, and "
+                "what decides a shape or a box must be Python numbers"
             ) from None
 
     def random_seed(self, like: Any) -> int:

@@ -112,6 +112,11 @@ def _unpadded(
     """Each axis with no padding, and the padding that was given for it."""
     strides = _integers(caller, "stride", stride, len(sizes), 1)
     dilations = _integers(caller, "dilation", dilation, len(sizes), 1)
+    if len(sizes) == 1 and isinstance(padding, tuple) and len(padding) == 2:
+        raise ValueError(
+            f"{caller}: padding needs one value for the one axis, got {padding!r}; "
+            f"write [{padding!r}] for a (before, after) pair"
+        )
     paddings = options.per_axis(caller, "padding", padding, len(sizes))
     each = zip(sizes, kernel, strides, dilations, paddings, strict=True)
     return [(Axis(size, taps, step, gap, 0, 0, 0), pad) for size, taps, step, gap, pad in each]
