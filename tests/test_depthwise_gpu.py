@@ -8,7 +8,7 @@ import pytest
 from conftest import GPU, get_engine
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_depthwise_results import check_layer, make_layer
+from test_depthwise_results import assert_close, check_layer, make_layer
 
 import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
@@ -141,6 +141,33 @@ def test_one_kernel_gives_all_gradients_and_keeps_infinities_apart(name, layout,
     results = engine(pk.depthwise_conv_backward, *arrays, padding=1)
     for actual, wanted in zip(results, reference.gradients(*arrays, padding=1), strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+@pytest.mark.parametrize(
+    ("batch", "step"), [(2, 0), (5, 0), (5, 1)], ids=["few", "many", "overlapping windows"]
+)
+def test_sequences_whose_gradient_has_another_memory_order(name, batch, step):
+    """x has adjacent channels and repeats along its length, so dx is laid out in planes."""
+    dy, x, weight, bias = make_layer((batch, 8, 16), (3,), padding=1)
+    x = np.lib.stride_tricks.as_strided(x, strides=(x.strides[0], x.itemsize, step * x.itemsize))
+    results = get_engine(name)(pk.depthwise_conv_backward, dy, x, weight, bias, padding=1)
+    for pair in zip(results, reference.gradients(dy, x, weight, bias, padding=1), strict=True):
+        assert_close(*pair, f32)
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_padding_that_spans_more_than_32_bits_of_memory(name):
+    """Only the last tap meets the image, from 65535 columns of 33000 elements away."""
+    _, wide, weight, _ = make_layer((1, 33000, 1, 2), (1, 2), f32, ("channels",) * 2)
+    x, weight, geometry = wide[:, :4], weight[:4], {"dilation": (1, 65535), "padding": "causal"}
+    y = get_engine(name)(pk.depthwise_conv, x, weight, **geometry)
+    assert_close(y, reference.convolve(x, weight, **geometry), f32)
+
+
+def test_a_dilation_far_beyond_the_image_fits_in_a_grid():
+    for choice in choices_for((64, 2048, 16, 16), (1, 3), "planes", dilation=(1 << 22, 1)):
+        assert max(launch.tasks for launch in choice.plan.launches) < 1 << 31
 
 
 OTHER_FORMS = {

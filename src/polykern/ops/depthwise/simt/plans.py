@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
-from polykern.lang.kernels import BoundKernel
+from polykern.lang.kernels import NARROW_INDEX_LIMIT, BoundKernel
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import Gradients, backward, forward, grad_input, grad_weight
@@ -30,12 +30,14 @@ from polykern.ops.depthwise.simt.schedules import (
     work_of,
 )
 from polykern.ops.depthwise.simt.strips import Arrays, Layout, Tile
+from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Choice, Decline, Launch, Plan
 
 Binder = Callable[..., BoundKernel]
 """A kernel that still needs its filter, or the place for its sums."""
 
 _MOST_TAPS = 350
+_MOST_BLOCKS = (1 << 31) - 1
 _TAPS_OF_A_SECTION, _MOST_SECTIONS = 49, 16
 # Beyond this the arithmetic takes longer than reading dy twice.
 _MOST_FUSED_TAPS = 9
@@ -67,6 +69,10 @@ def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
         return Decline(f"takes up to {_MOST_FUSED_TAPS} taps in two axes, and multiplier 1")
     if any((axis.stride, axis.dilation, axis.out) != (1, 1, axis.size) for axis in conv.axes):
         return Decline("takes stride 1, dilation 1, and padding that keeps the size")
+    # Memory order decides how sequences become images, and a broadcast x has another than dx.
+    orders = {has_adjacent_channels(each.image) for each in (conv, call.for_input)}
+    if len(conv.axes) == 1 and len(orders) > 1:
+        return Decline("takes sequences whose channels are adjacent in both x and dx, or neither")
     plan = _choose(Job.of(call.for_input, conv, transposed=True), target)
     if isinstance(plan, Decline):
         return plan
@@ -87,10 +93,18 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
         return declined
     if job.conv.taps > _MOST_TAPS:
         return Decline(f"takes up to {_MOST_TAPS} taps")
+    # A strip's corner may lie in the padding, which the choice of 32-bit indices does not count.
+    across = job.conv.axes[-1]
+    overhang = max(across.before, across.span - 1, across.stride - 1)
+    if any(overhang * abs(a.strides[-1]) >= NARROW_INDEX_LIMIT for a in job.arrays if a):
+        return Decline("the filter or the padding of a row spans 2^30 elements of memory")
     best = next(schedules(job, target), None)
     if best is None:
         return _NO_STRIP if job.filtering else _in_sections(job, target)
     plan = plan_of(job, best, target)
+    # Each of a dilation's interleaved images has its threads, even if it has no rows.
+    if plan.launches[0].tasks > _MOST_BLOCKS:
+        return Decline(f"needs more than {_MOST_BLOCKS} blocks")
 
     def alternatives() -> list[Plan]:
         others = dict.fromkeys(schedules(job, target))
