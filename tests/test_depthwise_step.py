@@ -109,6 +109,13 @@ def test_a_step_is_one_tuned_launch_with_no_scratch(assemble):
     assert " 0 bytes spill stores" in assemble(launch.trace(target).function, target)
 
 
+def test_a_step_s_arrays_may_interleave_in_one_buffer():
+    buffer = testing.Draw(f32, 0)(5, 9).copy()
+    arguments = buffer[None, :, 0], buffer[None, :, 1:4], buffer[:, None, 4:8], buffer[:, 8]
+    expected = reference.step(*arguments)
+    assert_agrees(step_in_place(*arguments), expected, None)
+
+
 X, STATE, WEIGHT, _ = arrays(2, 5, 4, f64)
 
 
@@ -123,6 +130,8 @@ X, STATE, WEIGHT, _ = arrays(2, 5, 4, f64)
         ((X, None, WEIGHT), True, TypeError, "state must be an array, got None"),
         ((X, STATE, WEIGHT), "yes", TypeError, "inplace must be True or False, got 'yes'"),
         ((STATE[..., 0], STATE, WEIGHT), True, ValueError, "x must not share memory with state"),
+        ((X, STATE, STATE.reshape(5, 1, 6)[..., :4]), True, ValueError, "weight must not share"),
+        ((X, STATE, WEIGHT, STATE[1, :, 2]), True, ValueError, "bias must not share"),
         ((X, arranged(STATE, None), WEIGHT), True, ValueError, "state .*(read-only|writ)"),
         ((X, arranged(STATE, "broadcast_first"), WEIGHT), True, ValueError, "must not repeat"),
     ],

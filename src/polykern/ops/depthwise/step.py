@@ -95,8 +95,10 @@ def in_place(arguments: tuple[Any, ...], activation: object, inplace: object) ->
             # The gradient reads the old state, so the step is given a copy of it.
             y, new_state = step(x, state.clone(), *arguments[2:], activation=activation)
             return y, state.copy_(new_state) if traced else overwrite(state, new_state)[0]
-    if inplace and _overlap(x, state):
-        raise ValueError(f"{step.name}: with inplace=True, x must not share memory with state")
+    if inplace and _overlap(state, x, *arguments[2:]):
+        others = zip(("x", "weight", "bias"), (x, *arguments[2:]), strict=True)
+        name = next(name for name, other in others if _overlap(state, other))
+        raise ValueError(f"{step.name}: with inplace=True, {name} must not share memory with state")
     return frontend.dispatch(step, arguments, {"activation": activation, "inplace": inplace})
 
 
@@ -104,11 +106,12 @@ def _is_tracked(argument: Any) -> bool:
     return getattr(argument, "requires_grad", False)
 
 
-def _overlap(x: Any, state: Any) -> bool:
+def _overlap(state: Any, *others: Any) -> bool:
     if not (hasattr(state, "stride") or hasattr(state, "strides")):
         return False  # it is no array, or one that cannot be written
-    front = frontend.find(step.name, (x, state))
-    return find_overlap(step.name, front, (x, state), 1) != Overlap()
+    arrays = *others, state
+    front = frontend.find(step.name, arrays)
+    return find_overlap(step.name, front, arrays, len(others)) != Overlap()
 
 
 def checked_gradients(dy: Any, dstate: Any, arguments: tuple[Any, ...], activation: object) -> Any:
