@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from polykern.backends.cpu import machines
 from polykern.backends.cuda import ptx
@@ -22,6 +24,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of imported modules, which depend on the tests that ran before.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_configure(config):
@@ -40,6 +44,12 @@ def pytest_runtest_setup(item):
 def _default_thread_count():
     yield
     threads.set_num_threads(None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_pytorch():
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
 
 
 get_engine = Engine

@@ -1,5 +1,6 @@
 """Running code in another process, and the longer mode of tests."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -36,7 +37,12 @@ def in_new_process(script, seconds=120, **environment):
 
 def run_apart(function, *arguments, seconds=1200):
     """The exit code of a forked child that makes the call, and so may crash. It has one thread."""
-    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+
+    def call():
+        gc.freeze()  # finalisers of other tests' garbage may wait for threads that are gone
+        function(*arguments)
+
+    child = multiprocessing.get_context("fork").Process(target=call)
     with warnings.catch_warnings(action="ignore"):  # of threads, which the child does not use
         child.start()
     child.join(seconds)

@@ -19,6 +19,9 @@ IMPORTS = """
     import numpy as np, polykern as pk, polykern.backends.cpu
     from polykern.runtime import hooks
 
+    # Under a limit on the size of files, Python would leave truncated bytecode for every process.
+    sys.dont_write_bytecode = True
+
     def call():
         compiled = []
         with hooks.observe_compiles(compiled.append):
@@ -156,15 +159,12 @@ def test_a_full_disk_leaves_nothing_behind(cache_dir):
 
 
 def test_a_kill_in_mid_write_leaves_no_entry(cache_dir):
-    killed = start(
-        f"""{IMPORTS}
+    killed = start(f"""{IMPORTS}
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
     call()
-    """,
-        PYTHONDONTWRITEBYTECODE="1",
-    )
+    """)
     killed.communicate(timeout=120)
     assert killed.returncode == -signal.SIGXFSZ
     assert [(path.suffix, status.st_size) for path, status in cache.entries().items()] == [
@@ -199,14 +199,17 @@ def test_a_directory_that_disappears_is_made_again(cache_dir):
 
 
 def test_sixteen_processes_share_an_empty_cache(cache_dir):
-    script = f"{IMPORTS}\n    print(flush=True)\n    sys.stdin.read()\n    call()"
+    script = f"""{IMPORTS}
+    with hooks.observe_compiles(lambda _: (print(flush=True), sys.stdin.read())):
+        call()
+    """
     processes = [start(script, stdin=subprocess.PIPE) for _ in range(16)]
-    for process in processes:
+    for process in processes:  # each has missed the cache, and waits to compile
         process.stdout.readline()
     for process in processes:
         process.stdin.close()
     compiles = [int(process.stdout.read()) for process in processes]
     assert [process.wait() for process in processes] == [0] * 16
-    assert sum(count > 0 for count in compiles) > 1, "they did not overlap"
+    assert min(compiles) > 0
     assert [path.suffix for path in cache_dir.iterdir()] == [".kernel"] * max(compiles)
     assert int(in_new_process(f"{IMPORTS}\n    call()").stdout) == 0

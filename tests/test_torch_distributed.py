@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,11 +18,9 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "train_distributed.py"
 
 
 def torchrun(processes, *command):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    loopback = "--master-addr=127.0.0.1", f"--master-port={port}"
+    # A port chosen here could be taken before the launcher has started.
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [*launcher, *loopback, *command],
