@@ -6,6 +6,8 @@ the next, of row t // 4.
 
 from __future__ import annotations
 
+import operator
+
 from polykern.lang.memory import Array
 from polykern.lang.tracer import current
 from polykern.lang.values import Index, Value, apply
@@ -16,7 +18,8 @@ def load_matrices(array: Array, *indices: Index, count: int, transposed: bool = 
 
     Thread 8 * b + r gives the indices of row r of block b: eight adjacent elements, aligned.
     """
-    return Value(current().emit("load_matrices", array.pointer(*indices), attr=(count, transposed)))
+    form = operator.index(count), bool(transposed)
+    return Value(current().emit("load_matrices", array.pointer(*indices), attr=form))
 
 
 def mma(left: Value, right: Value, addend: Value) -> Value:

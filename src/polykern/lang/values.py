@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from polykern.core.dtypes import DType, boolean, f32, unsigned
 from polykern.ir.nodes import Node, Type
+from polykern.ir.operations import MAX_LANES
 from polykern.lang.symbols import Holder, Symbol
 from polykern.lang.tracer import current, kernel_error
 
@@ -21,6 +23,8 @@ Condition: TypeAlias = "Value | bool"
 # Constants that leave the other operand of an integer operation as it is, on the right.
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0, "or": 0, "xor": 0}
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
+# Enough to be refused, where listing all the lanes that were asked for could fill the memory.
+_TOO_MANY_LANES = MAX_LANES + 1
 
 
 class Value(Symbol):
@@ -59,7 +63,7 @@ class Value(Symbol):
 
     def pick(self, lanes: Sequence[int]) -> Value:
         """A vector of the given lanes of this one."""
-        lanes = tuple(lanes)
+        lanes = tuple(map(operator.index, lanes))
         return self if lanes == tuple(range(self.lanes)) else apply("pick", self, attr=lanes)
 
     def __getitem__(self, lanes: int | slice) -> Value:
@@ -194,7 +198,7 @@ def _encode(number: Number, dtype: DType) -> int:
 def constant(number: Number | Sequence[Number], dtype: DType, lanes: int = 1) -> Value:
     """A number in every lane, or one number for each lane."""
     if isinstance(number, list | tuple | range):
-        encoded = tuple(_encode(each, dtype) for each in number)
+        encoded = tuple(_encode(each, dtype) for each in number[:_TOO_MANY_LANES])
         lanes, bits = len(encoded), encoded[0] if len(set(encoded)) == 1 else encoded
         return apply("const", attr=(Type(dtype, lanes), bits))
     return apply("const", attr=(Type(dtype, lanes), _encode(number, dtype)))  # type: ignore[arg-type]
@@ -216,7 +220,7 @@ def splat(value: Value, lanes: int) -> Value:
         return value
     if value.lanes != 1:
         raise kernel_error(f"a vector of {value.lanes} lanes does not match one of {lanes}")
-    return value.pick([0] * lanes)
+    return value.pick([0] * min(lanes, _TOO_MANY_LANES))
 
 
 def unify(*operands: Operand) -> list[Value]:
