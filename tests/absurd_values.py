@@ -60,17 +60,17 @@ def _read_only(array):
     return np.broadcast_to(array, array.shape)
 
 
-def _changed(dice, value):
+def _changed(dice, value, other):
     if isinstance(value, np.ndarray) and value.dtype.kind != "O" and dice.random() < 0.7:
         return _damaged(dice, value)
     if isinstance(value, list | tuple) and value and dice.random() < 0.6:
         items, at = list(value), dice.randrange(len(value))
-        items[at] = _changed(dice, items[at])
+        items[at] = _changed(dice, items[at], other)
         return items
-    return absurd(dice)
+    return other(dice)
 
 
-def spoiled(dice, function, case):
+def spoiled(dice, function, case, other=absurd):
     """The call with one or two of its parameters changed, whether or not it gave them."""
     arguments, options = list(case.arguments), dict(case.options)
     parameters = list(inspect.signature(function).parameters.values())[len(arguments) :]
@@ -78,7 +78,7 @@ def spoiled(dice, function, case):
     places = [*range(len(arguments)), *sorted(names)]
     for place in dice.sample(places, min(len(places), dice.pick(1, 1, 1, 2))):
         if isinstance(place, int):
-            arguments[place] = _changed(dice, arguments[place])
+            arguments[place] = _changed(dice, arguments[place], other)
         else:
-            options[place] = _changed(dice, options.get(place))
+            options[place] = _changed(dice, options.get(place), other)
     return Case(*arguments, **options)

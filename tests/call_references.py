@@ -14,7 +14,7 @@ from polykern.testing.engines import map_arrays
 def _geometry(data_format="channels_first", dtype=None, **options):
     if data_format.lower() != "channels_first":
         raise NotImplementedError
-    return options
+    return map_arrays(np.ndarray.tolist, options)
 
 
 def _backward(gradients, dy, x, weight, bias=None, **options):
@@ -45,7 +45,7 @@ def _least_times_backward(dy, x, y):
 
 def _logical(function):
     def logical(*operands, out=None):
-        result = function(*operands)
+        result = function(*(bool(x) if type(x) is int else x for x in operands))
         return result if out is None else np.broadcast_to(result, out.shape).astype(out.dtype)
 
     return logical
@@ -55,7 +55,14 @@ def _each(repeats):
     return np.asarray(repeats).astype(np.int64).ravel()
 
 
+def _require_sound(repeats, check):
+    """Unchecked, faulty counts may give any result."""
+    if not ((_each(repeats) >= 0) & (_each(repeats) < 2**40)).all() and not check:
+        raise NotImplementedError
+
+
 def _repeat(x, repeats, axis=None, *, output_size=None, check=True):
+    _require_sound(repeats, check)
     result = np.repeat(x, _each(repeats), axis)
     if output_size not in (None, result.shape[axis or 0]) and not check:
         raise NotImplementedError
@@ -63,6 +70,7 @@ def _repeat(x, repeats, axis=None, *, output_size=None, check=True):
 
 
 def _repeat_grad(dy, repeats, axis=None, *, check=True):
+    _require_sound(repeats, check)
     lines, counts = dy.ravel() if axis is None else np.moveaxis(dy, axis, 0), _each(repeats)
     if len(counts) == 1:
         counts = np.repeat(counts, len(lines) // counts[0])
@@ -78,9 +86,18 @@ def _to_index(repeats, **options):
     return index.astype(np.int32 if getattr(repeats, "dtype", None) == np.int32 else np.int64)
 
 
+def _flat(value):
+    is_nested = isinstance(value, list | tuple)
+    return np.concatenate([*map(_flat, value)]) if is_nested else np.ravel(value)
+
+
+def _sides(size):
+    return np.broadcast_to(_flat(size), 2).tolist()
+
+
 def _normalize(x, mean, std, data_format="channels_first"):
     trailing = (1, 1) if data_format.lower() == "channels_first" else ()
-    mean, std = (np.array(value, float).reshape(-1, *trailing) for value in (mean, std))
+    mean, std = (_flat(value).astype(float).reshape(-1, *trailing) for value in (mean, std))
     return (x - mean) / std
 
 
@@ -92,7 +109,9 @@ def _has_reference(dtype, /, method="bilinear", convention="pillow", **others):
 def _resize(image, size, *, convention="pillow", **options):
     """Other conventions have peers in their own tests. Here they must match a plain call."""
     if _has_reference(image.dtype, convention=convention, **options):
-        return image_references.resize(image, size, **options)
+        if np.ndim(size) == 0:  # the shorter side, which the tests of images check
+            raise NotImplementedError
+        return image_references.resize(image, _sides(size), **options)
     return pk.resize(np.ascontiguousarray(image), size, convention=convention, **options)
 
 
@@ -110,6 +129,14 @@ def _preprocess(images, size, **options):
     if not _has_reference(images[0].dtype, **options) or images[0].ndim != 3:
         plain = map_arrays(np.ascontiguousarray, images)
         return pk.preprocess(plain, size, **options | {"dtype": "float64"})
+    spellings = {
+        "crop": _sides,
+        "flip": lambda flip: np.broadcast_to(flip, len(images)),
+        **dict.fromkeys(("mean", "std"), _flat),
+    }
+    for name in spellings.keys() & options.keys():
+        options[name] = None if options[name] is None else spellings[name](options[name])
+    size = int(_flat(size)[0]) if len(_flat(size)) == 1 else _sides(size)
     return widened(image_references.preprocess(images, size, **options))
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import re
 import sys
 from unittest import mock
 
@@ -19,6 +20,8 @@ SMALL_GPU = cuda_target(90, 2)
 """With so few processors, small arrays are split as large ones would be."""
 
 _MOST_SEEDS = 200
+_NEVER_ON_A_CPU = re.compile("simt|large|shortlist|step_(staged|threads)|resample_pixels")
+_NEVER_ON_A_GPU = re.compile("simd|step_blocks|resample_(deep|rows)")
 
 
 def _name_of(kernel):
@@ -49,14 +52,16 @@ def kernels_in(choices):
 def covering(level, *, seeds=4, times=1):
     """For a CPU level and for a GPU, {(function's name, seed): the kernels that it launches}.
 
-    Every function gets `seeds` tries, and more while its family has a kernel that neither device
-    has launched. A call is kept if one of its kernels has been launched fewer than `times` times.
+    Every function gets `seeds` tries, and more while its family has a kernel that a device has
+    yet to launch. A call is kept if one of its kernels has been launched fewer than `times` times.
     """
     targets = CPU_TARGETS[level], SMALL_GPU
     chosen, launched = ({}, {}), (collections.Counter(), collections.Counter())
-    missing, families = all_kernels(), collections.defaultdict(set)
+    families, missing = collections.defaultdict(set), set()
+    for target, never in zip(targets, (_NEVER_ON_A_CPU, _NEVER_ON_A_GPU), strict=True):
+        missing |= {(kernel, target.name) for kernel in all_kernels() if not never.search(kernel)}
     for seed, name in itertools.product(range(_MOST_SEEDS), FUNCTIONS):
-        if seed >= seeds and families[name].isdisjoint(map(_family, missing)):
+        if seed >= seeds and families[name].isdisjoint(_family(k) for k, _ in missing):
             continue
         case = random_call(name, seed)
         for target, calls, counts in zip(targets, chosen, launched, strict=True):
@@ -68,7 +73,7 @@ def covering(level, *, seeds=4, times=1):
                 counts.update(kernels)
                 calls[name, seed] = kernels
             families[name] |= set(map(_family, kernels))
-            missing -= kernels
+            missing -= {(kernel, target.name) for kernel in kernels}
     assert not missing, f"no call of random_calls.py reaches {sorted(missing)}"
     return chosen
 
@@ -85,7 +90,11 @@ def _family(kernel):
 
 
 def run_and_judge(engine, name, seed):
-    case = random_call(name, seed)
+    """Returns the kernels that the call launched."""
+    case, choices = random_call(name, seed), []
     print(f"{name} {seed}: {case!r:.300}", file=sys.stderr, flush=True)  # for after a crash
     judge = judge_of(name, case)
-    judge(engine(FUNCTIONS[name], *case.arguments, **case.options))
+    with hooks.observe_calls(choices.append):
+        result = engine(FUNCTIONS[name], *case.arguments, **case.options)
+    judge(result)
+    return kernels_in(choices)

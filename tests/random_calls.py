@@ -170,7 +170,7 @@ def _repeat(dice, backward=False):
 
 
 def _to_index(dice):
-    counts = _counts(dice, dice.size(50_000))
+    counts = _counts(dice, dice.pick(dice.size(50_000), 65_536 + dice.size(50_000)))
     return Case(counts, output_size=int(counts.sum()), check=dice.pick(True, False))
 
 
@@ -191,6 +191,8 @@ def _multinomial(dice):
 
 def _categorical(dice):
     *batch, items = dice.shape(*[600] * dice.pick(0, 1, 1, 2), 300_000, elements=300_000)
+    if dice.random() < 0.1:  # a CPU shares out only so long a row
+        batch, items = [], 2**18 + dice.size(30_000)
     options = dice.some(0.4, replacement=True, logits=True, temperature=0.7)
     options |= dice.some(0.3, top_k=dice.size(items), top_p=dice.pick(0.3, 0.9))
     most = 60_000 // math.prod(batch)

@@ -24,6 +24,7 @@ _BITWISE = operator.and_, operator.or_, operator.xor
 _EXTREMES = kl.minimum, kl.maximum
 _ARITHMETIC = operator.add, operator.sub, operator.mul, *_EXTREMES
 _DIVISIONS = operator.floordiv, operator.mod
+_OF_INTEGERS = *_ARITHMETIC, *_BITWISE, *_DIVISIONS, operator.lshift, operator.rshift
 _UNARY = operator.neg, kl.abs, kl.sign, kl.floor, kl.ceil, kl.trunc, kl.round
 _MATHS = kl.exp, kl.exp2, kl.expm1, kl.log, kl.log2, kl.log1p, kl.tanh, kl.sigmoid, kl.erf, kl.sin
 
@@ -33,6 +34,8 @@ class Recipe(NamedTuple):
     cooperative: bool = False
     """Whether threads work together, as only a GPU's can."""
     statements: int = 24
+    sweeps: bool = False
+    """Whether it starts with each binary operator on each dtype, since chance misses some."""
 
     @property
     def fuses(self):
@@ -168,13 +171,19 @@ class _Author:
 
     # Arithmetic
 
+    def sweep(self):
+        for dtype in (d for d in DTYPES if d is not kl.boolean and not d.is_half):
+            operands = [self.inputs[dtype].load(self.item, at, lanes=2) for at in (0, 2)]
+            others = _OF_INTEGERS if dtype.is_integer else (*_ARITHMETIC, operator.truediv)
+            for functions in (_COMPARISONS, others):
+                self.record(kl.concat([function(*operands) for function in functions]))
+
     def binary(self):
         left = self.value()
         if left.dtype is kl.boolean:
             function = self.pick(*_BITWISE, *_EXTREMES)
         elif left.dtype.is_integer:
-            shifts = operator.lshift, operator.rshift
-            function = self.pick(*_ARITHMETIC, *_BITWISE, *_DIVISIONS, *shifts)
+            function = self.pick(*_OF_INTEGERS)
         elif self.recipe.fuses and self.dice.random() < 0.3:
             return kl.fma(left, self.like(left), self.like(left))
         elif self.dice.random() < 0.1:
@@ -314,6 +323,8 @@ class _Author:
 @kl.kernel
 def random_kernel(inputs, outputs, totals, *, recipe):
     author = _Author(recipe, inputs, outputs, totals)
+    if recipe.sweeps:
+        author.sweep()
     while author.left > 0:
         author.left -= 1
         author.statement()

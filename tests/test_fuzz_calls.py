@@ -31,8 +31,8 @@ from polykern.testing import Case, Engine
 DOCUMENTED = ValueError, TypeError, MemoryError, pk.NoKernelError, pk.KernelError
 MODULES = "", ".lang", ".testing", ".devices", ".torch", ".transforms", ".flax"
 
-# The references take fewer spellings, and more memory, than the operators do.
-_BEYOND_A_REFERENCE = *DOCUMENTED, NotImplementedError, LookupError, AttributeError, ArithmeticError
+# Any other error of a reference means that the operator took a call that it should have refused.
+_BEYOND_A_REFERENCE = NotImplementedError, MemoryError
 _SECONDS_A_CALL = 60
 _SPARE_BYTES = 1 << 30
 
@@ -71,7 +71,8 @@ def right_or_refused(engine, name, case):
     try:
         result = engine(FUNCTIONS[name], *case.arguments, **case.options)
     except DOCUMENTED as error:
-        assert ": in " not in str(error) or type(error) is not pk.KernelError, "a kernel strayed"
+        if type(error) is pk.KernelError:  # only for what reaches the caller's own function
+            assert "random_calls.py" in str(error) and ": in " not in str(error), error
         return
     except RuntimeError as error:  # PyTorch's own, for no memory or for a tensor as a flag
         if "can't allocate memory" in str(error) or "Boolean value of Tensor" in str(error):
@@ -119,15 +120,57 @@ def _operand(dice, arrays):
     return {"dtype": array.dtype, "array": array}[kind] if kind else absurd(dice)
 
 
-@kl.kernel
-def misuse(*arrays, function, seed):
-    dice = Dice(seed)
-    few = dice.sample(arrays, dice.pick(1, 1, 2))
+def _of(arrays, dtype, lanes=1):
+    return next(a for a in arrays if a.dtype is dtype).load(0, 0, lanes=lanes)
+
+
+def _staging(dtype):
+    return kl.local(dtype, 8, 16, aligned=8)
+
+
+# Random operands would never suit these. Each is given one of the arrays, and then all of them.
+_SUITABLE = {
+    kl.Array.atomic: lambda x, every: Case(x, "max", 0, 1, x.load(0, 0)),
+    kl.Array.store: lambda x, every: Case(x, 0, kl.Span(1, 4, _of(every, kl.i32)), x.load(0, 0)),
+    kl.Value.__getitem__: lambda x, every: Case(x.load(0, 0, lanes=4), slice(1, 3)),
+    kl.Value.pick: lambda x, every: Case(x.load(0, 0, lanes=4), [3, 0, 0]),
+    kl.array_at: lambda x, every: Case(_of(every, kl.i64), x.dtype, [2, 8], [8, 1], 2),
+    kl.constant: lambda x, every: Case([0, 1], x.dtype),
+    kl.copy_async: lambda x, every: Case(_staging(x.dtype), x, 8, _of(every, kl.boolean)),
+    kl.interleave: lambda x, every: Case([x.load(row, 0, lanes=2) for row in (0, 1)]),
+    kl.iota: lambda x, every: Case(x.dtype, 2),
+    kl.load_matrices: lambda x, every: Case(_staging(kl.f16), 0, 0, count=2, transposed=True),
+    kl.local: lambda x, every: Case(x.dtype, 2, 8, aligned=4),
+    kl.loop_while: lambda x, every: Case(lambda: _of(every, kl.boolean)),
+    kl.mma: lambda x, every: Case(*map(partial(_of, every), (kl.f16, kl.f16, kl.f32), (8, 4, 4))),
+    kl.philox: lambda x, every: Case([_of(every, kl.u32, 4), 0, 1, 2], [_of(every, kl.u32), 3]),
+}
+
+
+def _random_case(dice, function, few):
     least = sum(p.default is p.empty for p in inspect.signature(function).parameters.values())
     operands = [_operand(dice, few) for _ in range(least + dice.pick(0, 0, 0, 1))]
     if inspect.isclass(owner := getattr(kl, function.__qualname__.partition(".")[0], None)):
         operands[:1] = {kl.Array: few[:1], kl.Value: [few[0].load(0, 0)]}.get(owner, operands[:1])
-    result = function(*operands)
+    return Case(*operands)
+
+
+@kl.kernel
+def misuse(*arrays, function, seed):
+    """With no seed, the call is a suitable one."""
+    dice = Dice(seed or 0)
+    few = dice.sample(arrays, dice.pick(1, 1, 2))
+    if seed is None:
+        case = _SUITABLE[function](next(a for a in arrays if a.dtype is kl.i32), arrays)
+    elif function in _SUITABLE:
+        case = spoiled(
+            dice, function, _SUITABLE[function](few[0], arrays), partial(_operand, arrays=few)
+        )
+    else:
+        case = _random_case(dice, function, few)
+    result = function(*case.arguments, **case.options)
+    if isinstance(result, kl.Array):
+        result = result.load(*[0] * result.ndim, lanes=2)
     if inspect.isgenerator(result):
         list(result)
     elif hasattr(result, "__enter__"):
@@ -139,13 +182,15 @@ def misuse(*arrays, function, seed):
 
 def compiles_or_is_refused(function, seed, compiler):
     """Whatever passes the verifier must compile, since LLVM may end the process over the rest."""
-    views = [pk.View.dense(d.name, d, (2, 256)).pin(sizes=[0, 1]) for d in KERNEL_DTYPES]
+    views = [pk.View.dense(d.name, d, (2, 256)).aligned(8).pin(sizes=[0, 1]) for d in KERNEL_DTYPES]
     target = compiler.target
     try:
         kernel = misuse(*views, function=function, seed=seed)
         traced = kernel.trace(target, 64 if target.model == "simt" else 1, 1).function
         verify(traced, target)
     except Exception:
+        if seed is None:
+            raise
         return
     compiler.compile(traced)
 
@@ -156,6 +201,8 @@ def misuses(numbers):
     for owner in (kl.Array, kl.Value):
         methods = inspect.getmembers(owner, inspect.isfunction)
         functions |= {method.__qualname__: method for _, method in methods}
+    for function in _SUITABLE:
+        yield function.__name__, partial(compiles_or_is_refused, function, None, compilers[1])
     for turn, (name, function) in enumerate(functions.items()):
         for seed in numbers:
             given = function, f"{name} {seed}", compilers[(turn + seed) % 2]
@@ -164,6 +211,18 @@ def misuses(numbers):
 
 def test_the_language():
     assert run_apart(survive, misuses, seeds(2, 60)) == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda: kl.zeros(kl.f32, 4).pick([3, 0.5]),
+        lambda: kl.load_matrices(_staging(kl.f16), 0, 0, count=2.0),
+    ],
+)
+def test_a_float_for_an_integer_does_not_reach_llvm(body):
+    with pytest.raises(TypeError, match="integer"):
+        kl.kernel(body)().trace(cuda_target(90), 32, 1)
 
 
 # Everything else

@@ -30,7 +30,7 @@ def assert_agree(recipe, *names):
 
 @pytest.mark.parametrize("seed", seeds(9, 200))
 def test_each_cpu_level(seed):
-    recipe = Recipe(seed)
+    recipe = Recipe(seed, sweeps=seed % 9 == 0)
     levels = [level for level in machines.host_levels() if level != "sse2" or not recipe.fuses]
     assert_agree(recipe, "interpreter:avx512", *(f"cpu:{level}" for level in levels))
 
@@ -39,7 +39,7 @@ def test_each_cpu_level(seed):
 def test_opencl(seed):
     """In kernel 89, threads diverge after a barrier inside a branch."""
     require(backend.device_count("opencl"), "pyopencl and a driver, such as pocl-opencl-icd")
-    assert_agree(Recipe(seed, cooperative=seed % 4 > 0, statements=12), "opencl")
+    assert_agree(Recipe(seed, seed % 4 > 0, statements=12, sweeps=seed % 9 == 0), "opencl")
 
 
 @pytest.mark.gpu

@@ -16,17 +16,17 @@ from polykern import lang as kl
 from polykern.backends.cpu import machines
 
 
-def run_guarded(level, calls):
+def run_guarded(level, calls, expected=()):
     engine = GuardedEngine(level)
-    for call in calls:
-        for engine.stand_in.side in SIDES:
-            run_and_judge(engine, *call)
+    for engine.stand_in.side in SIDES:
+        launched = [run_and_judge(engine, *call) for call in calls]
+        assert not set(expected).difference(*launched), engine.stand_in.side
 
 
 @pytest.mark.parametrize("level", machines.host_levels() if LONG else [machines.host_target().name])
 def test_every_kernel(level):
     calls, _ = covering(level)
-    assert run_apart(run_guarded, level, list(calls)) == 0
+    assert run_apart(run_guarded, level, list(calls), set().union(*calls.values())) == 0
 
 
 @pytest.mark.parametrize("name", FUNCTIONS if LONG else ["logical_xor"])

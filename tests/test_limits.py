@@ -17,7 +17,7 @@ from polykern.runtime import backend, hooks
 from polykern.testing import Engine
 
 
-def operator_of(body, name="user"):
+def operator_of(body, name="user", threads=1):
     """y = body(x, y), as one task."""
     kernel = kl.kernel(body)
 
@@ -25,7 +25,7 @@ def operator_of(body, name="user"):
         return pk.Call(pk.View.dense(f"{name} y", x.dtype, x.shape), x=x)
 
     op = pk.Operator(declare, name=name, listed=False)
-    op.planner()(lambda call, target: pk.Plan([pk.Launch(kernel(call.x, call.outputs), 1)]))
+    op.planner()(lambda call, _: pk.Plan([pk.Launch(kernel(call.x, call.outputs), 1, threads)]))
     return op
 
 
@@ -70,6 +70,40 @@ def test_a_filter_has_up_to_2_to_the_30_taps():
         pk.depthwise_conv_grad_weight(x, x, shape, padding="same")
 
 
+@pytest.mark.parametrize("name", ["stride", "dilation", "padding"])
+def test_a_step_is_below_2_to_the_31(name):
+    x, weight, most = np.ones((1, 1, 1)), np.ones((1, 1, 1)), 2**31 - 1
+    y = pk.depthwise_conv(x, weight, stride=most, dilation=most, padding=most)
+    assert y.ravel().tolist() == [0, 1, 0]
+    with refused(ValueError, f"{name} must be at most {most}"):
+        pk.depthwise_conv(x, weight, **{name: most + 1})
+
+
+def test_an_integer_has_up_to_64_bits():
+    add, zero = pk.elementwise(lambda x, n: x + n), np.zeros(1)
+    assert [add(zero, n)[0] for n in (-(2**63), 2**64 - 1)] == [-(2.0**63), 2.0**64]
+    for n in (-(2**63) - 1, 2**64):
+        with refused(ValueError, "must fit 64 bits"):
+            add(zero, n)
+
+
+def test_a_cpu_has_up_to_1024_threads():
+    pk.set_num_threads(1024)
+    with refused(ValueError, "count must be 1 to 1024"):
+        pk.set_num_threads(1025)
+    assert pk.get_num_threads() == 1024
+
+
+def test_a_gpu_task_has_up_to_1024_threads():
+    def count(x, y):
+        y.store(kl.thread_id(), kl.thread_id().to(y.dtype))
+
+    engine = Engine("interpreter:sm_90")
+    assert engine(operator_of(count, threads=1024), np.zeros(1024)).tolist() == [*range(1024)]
+    with refused(pk.KernelError, "1025 threads a task, but .* 1 to 1024"):
+        engine(operator_of(count, threads=1025), np.zeros(1025))
+
+
 def test_a_result_must_fit_the_device():
     with refused(pk.TooLargeError, "too large to allocate"):
         pk.repeat_interleave(np.ones(4), 2**38)
@@ -89,6 +123,21 @@ def test_an_endless_trace_is_stopped(monkeypatch):
     for function in (operator_of(lambda x, y: endless(x.load(0))), pk.elementwise(endless)):
         with refused(pk.KernelError, rf"test_limits.py:\d+: .* has at most {limit} operations"):
             function(np.ones(1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda x, n: kl.iota(kl.f64, n), lambda x, n: kl.splat(x.load(0), n)],
+    ids=["iota", "splat"],
+)
+def test_a_vector_has_up_to_256_lanes(make):
+    def last_of(lanes):
+        return operator_of(lambda x, y: y.store(0, make(x, lanes)[-1]))(np.array([255.0]))
+
+    assert last_of(256) == 255
+    for lanes in (257, 2**62):
+        with refused(pk.KernelError, "1 to 256 lanes"):
+            last_of(lanes)
 
 
 def nested(depth):
@@ -139,6 +188,7 @@ def test_a_name_reaches_no_code_or_path_unescaped(name, tmp_path, monkeypatch):
         "interpreter:sm_90": ahead.compiler_for(cuda_target(90), None),
         "opencl": backend.get("opencl"),
     }
+    escaped = "polykern_" + re.sub("[^A-Za-z0-9]", "_", name)[:64]
     for engine, compiler in engines.items():
         choices = []
         with hooks.observe_calls(choices.append):
@@ -147,10 +197,8 @@ def test_a_name_reaches_no_code_or_path_unescaped(name, tmp_path, monkeypatch):
         for choice in choices:
             traced = choice.plan.launches[0].trace(choice.target).function
             for form in compiler.forms(traced).values():
-                assert set(re.findall(r"\w*hazard\S?", form())) <= {
-                    "polykern_hazard_",
-                    "polykern_hazardx",
-                }
+                for found in re.findall(r"\w*hazard[^\s(,]*", form()):
+                    assert escaped.startswith(re.sub(r"_param_\d.*", "", found))
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert files
     assert all(cache in path.parents and "hazard" not in path.name for path in files)

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import every_kernel
 
-from polykern.runtime import backend, hooks
+from polykern.runtime import backend
 from polykern.testing import Engine
 
 _SANITIZER = (
@@ -31,10 +31,7 @@ def launch(calls: list[tuple[str, int, list[str]]], engine: Engine) -> None:
         gpu = backend.get("cuda")
         gpu.target = replace(gpu.target, processors=every_kernel.SMALL_GPU.processors)
     for name, seed, expected in calls:
-        choices: list[object] = []
-        with hooks.observe_calls(choices.append):
-            every_kernel.run_and_judge(engine, name, seed)
-        if missing := set(expected) - every_kernel.kernels_in(choices):
+        if missing := set(expected) - every_kernel.run_and_judge(engine, name, seed):
             sys.exit(f"{name} {seed} did not launch {sorted(missing)}")
 
 
