@@ -136,7 +136,7 @@ def test_ctrl_c_at_each_place_in_a_first_call():
     holding_state = ["llvmlite", "contextlib", "threading", "compiling", "backend.py", "teams.py"]
     in_new_process(
         f"""{CHECK}
-        import itertools
+        import gc, itertools
         from interrupts import interrupt_everywhere
         from polykern.lang import tracer
 
@@ -152,13 +152,45 @@ def test_ctrl_c_at_each_place_in_a_first_call():
         errors = []
         for error in interrupt_everywhere(first_call, {[""] if LONG else holding_state}):
             errors.append(error)
-            assert not tracer.is_tracing() and not tracer.is_recording()
+            assert gc.isenabled() and not tracer.is_tracing() and not tracer.is_recording()
         assert len(errors) > 50
         in_threads(1, lambda _: first_call())[0].join()  # no lock is still held
         """,
         seconds=1200 if LONG else 120,
         PYTHONPATH=os.pathsep.join(sys.path),
     )
+
+
+def test_the_main_thread_never_takes_llvmlite_s_lock():
+    in_new_process(f"""{CHECK}
+        entered = set()
+        sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
+        check(0)
+        sys.setprofile(None)
+        assert any("polykern" in file for file in entered)
+        assert sys.modules["llvmlite.binding.ffi"].__file__ not in entered
+    """)
+
+
+def test_a_first_call_after_another_library_kept_llvmlite_s_lock():
+    in_new_process(f"""{CHECK}
+        from llvmlite.binding import ffi
+        ffi.lib._lock.__enter__()
+        check(0)
+    """)
+
+
+def test_a_finaliser_never_runs_beside_a_waiting_compile():
+    """It might make a first call, or want any other lock that the caller holds."""
+    in_new_process(f"""{CHECK}
+        import gc
+        collectors = set()
+        gc.callbacks.append(lambda *_: collectors.add(threading.get_ident()))
+        gc.set_threshold(10, 10**6)
+        pk.set_num_threads(1)
+        check(0)
+        assert collectors == {{threading.get_ident()}} and gc.isenabled()
+    """)
 
 
 def test_a_fork_and_the_exit_wait_for_a_compile_that_ctrl_c_left_running():

@@ -5,8 +5,10 @@ from __future__ import annotations
 import _thread
 import atexit
 import functools
+import gc
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -18,7 +20,7 @@ COMPILING = threading.RLock()
 """Held while a kernel is looked up, built and loaded, so that each is built once."""
 
 _IN_LLVM = threading.RLock()
-_exiting = False
+_exiting = _collections_paused = False
 
 
 def calls_llvm(function: Callable[P, T]) -> Callable[P, T]:
@@ -35,11 +37,34 @@ def calls_llvm(function: Callable[P, T]) -> Callable[P, T]:
             with _IN_LLVM:
                 return function(*args, **kwargs)
 
-        if _exiting or threading.get_ident() != threading.main_thread().ident:
+        is_main = threading.get_ident() == threading.main_thread().ident
+        if not is_main or _exiting or _holds_llvmlite_s_lock():
             return work()
-        return _on_another_thread(work)
+        return _without_collections(lambda: _on_another_thread(work))
 
     return shielded
+
+
+def _holds_llvmlite_s_lock() -> bool:
+    """Ctrl-C in another of its users, such as Numba, may have left it with this thread."""
+    try:
+        return bool(sys.modules["llvmlite.binding.ffi"].lib._lock._lock._is_owned())
+    except (KeyError, AttributeError):
+        return False
+
+
+def _without_collections(work: Callable[[], T]) -> T:
+    """A finaliser that ran on the other thread could wait for a lock that this one holds."""
+    global _collections_paused
+    if not gc.isenabled():
+        return work()
+    try:
+        _collections_paused = True
+        gc.disable()
+        return work()
+    finally:
+        _collections_paused = False
+        gc.enable()
 
 
 def _on_another_thread(work: Callable[[], T]) -> T:
@@ -73,6 +98,7 @@ def _let_compiles_finish() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _collections_paused and gc.enable())
     # A child would inherit a held lock for ever. The last to be registered is taken first.
     for _lock in (_IN_LLVM, COMPILING):
         os.register_at_fork(

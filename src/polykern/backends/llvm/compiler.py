@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import platform
 import re
 from typing import Any, NamedTuple
 
 import llvmlite
-import llvmlite.binding as llvm
 
 from polykern.runtime.compiling import calls_llvm
+
+llvm: Any = calls_llvm(importlib.import_module)("llvmlite.binding")  # which starts LLVM
 
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 

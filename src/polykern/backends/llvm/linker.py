@@ -7,8 +7,6 @@ import itertools
 import sys
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from polykern.backends.llvm import compiler
 from polykern.runtime import cache
 from polykern.runtime.compiling import calls_llvm
@@ -23,7 +21,7 @@ def _linker() -> Any:
     compiler.initialize()
     # The older linker maps an object's sections one by one, and ends the process if two land more
     # than 2 GB apart. JITLink maps them together. llvmlite's is untried on Windows.
-    linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    linker = compiler.llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
     linker.close = lambda: None  # it owns the code, so it must outlive every thread
     return linker
 
@@ -31,7 +29,7 @@ def _linker() -> Any:
 @calls_llvm
 def link(code: bytes, symbol: str) -> int:
     """The address of a function. It is never unloaded: a daemon thread may be inside at exit."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    builder = compiler.llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
     library = builder.link(_linker(), f"library{next(_library_numbers)}")
     library.detach()
     return int(library[symbol])
