@@ -98,7 +98,7 @@ def _let_compiles_finish() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _collections_paused and gc.enable())
+    os.register_at_fork(after_in_child=lambda: gc.enable() if _collections_paused else None)
     # A child would inherit a held lock for ever. The last to be registered is taken first.
     for _lock in (_IN_LLVM, COMPILING):
         os.register_at_fork(
