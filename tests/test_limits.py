@@ -104,6 +104,21 @@ def test_a_gpu_task_has_up_to_1024_threads():
         engine(operator_of(count, threads=1025), np.zeros(1025))
 
 
+def test_a_gpu_kernel_has_up_to_544_parameters(assemble):
+    @kl.kernel
+    def last(y, *numbers):
+        y.store(numbers[-1].to(y.dtype))
+
+    def assembled(parameters):
+        kernel = last(pk.View.dense("y", kl.i64, ()), *[1] * (parameters - 2))  # y takes two
+        return assemble(pk.Launch(kernel, 1).trace(target).function, target)
+
+    target = cuda_target(90)
+    assert "Compiling entry function" in assembled(544)
+    with pytest.raises(pk.DeviceError, match=r"last takes 545 .* can have 544"):
+        assembled(545)
+
+
 def test_a_result_must_fit_the_device():
     with refused(pk.TooLargeError, "too large to allocate"):
         pk.repeat_interleave(np.ones(4), 2**38)

@@ -11,6 +11,7 @@ from polykern.core.dtypes import DType
 CACHE_LINE = 64
 WARP = 32
 MAX_THREADS = 1024
+MAX_BLOCKS = (1 << 31) - 1
 
 Model = Literal["simd", "simt"]
 MODELS: tuple[Model, ...] = get_args(Model)

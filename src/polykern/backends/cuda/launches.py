@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.backends.llvm import linker
+from polykern.core.targets import MAX_BLOCKS
 from polykern.runtime.backend import Runner, Step
-
-_MOST_BLOCKS = (1 << 31) - 1
 
 
 class Fixed(NamedTuple):
@@ -84,8 +83,8 @@ def _native_launch() -> Callable[[bytes, bytes], int]:
 def native(fixed: Fixed, step: Step) -> tuple[Callable[[bytes, bytes], int], bytes]:
     """The native function that launches a step, and its first block."""
     function = step.function
-    if step.tasks > _MOST_BLOCKS:
-        raise ValueError(f"{function.name} needs {step.tasks} blocks; a GPU takes {_MOST_BLOCKS}")
+    if step.tasks > MAX_BLOCKS:
+        raise ValueError(f"{function.name} needs {step.tasks} blocks; a GPU takes {MAX_BLOCKS}")
     sizes = step.tasks, function.threads, dynamic_bytes(function), 8 * len(function.params)
     return _native_launch(), struct.pack("10Q", *fixed, *sizes)
 

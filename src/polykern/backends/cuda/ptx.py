@@ -8,6 +8,7 @@ from functools import partial
 
 from polykern.backends.cuda.emitter import CudaEmitter
 from polykern.backends.llvm import compiler
+from polykern.core.errors import DeviceError
 from polykern.core.targets import Target
 from polykern.ir.nodes import Function
 
@@ -15,6 +16,7 @@ OLDEST_CAPABILITY = 75
 
 # PTX runs on every later GPU, so each device takes the newest of these that it can run.
 _PTX_VERSIONS = {75: 70, 80: 70, 90: 78}
+_MOST_PARAMETERS = 4352 // 8  # in those versions
 
 _STORE = re.compile(r"((?:@!?%\w+\s+)?\bst\.[\w.]+\.[bus](8|16|32)\s+\[[^]]*\],)([^;]*);")
 _REGISTER = re.compile(r"%(rs|r|rd)\d+")
@@ -28,6 +30,11 @@ def machine(target: Target) -> compiler.Machine:
 
 
 def llvm_ir(function: Function, target: Target) -> str:
+    if len(function.params) > _MOST_PARAMETERS:
+        raise DeviceError(
+            f"{function.name} takes {len(function.params)} addresses, sizes, strides and numbers, "
+            f"but a GPU kernel can have {_MOST_PARAMETERS}; pass fewer arrays"
+        )
     return CudaEmitter(function, target).module()
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from polykern.core.targets import WARP, Target
+from polykern.core.targets import MAX_BLOCKS, WARP, Target
 from polykern.core.views import View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT, BoundKernel
 from polykern.ops.depthwise.geometry import Convolution
@@ -37,7 +37,6 @@ Binder = Callable[..., BoundKernel]
 """A kernel that still needs its filter, or the place for its sums."""
 
 _MOST_TAPS = 350
-_MOST_BLOCKS = (1 << 31) - 1
 _TAPS_OF_A_SECTION, _MOST_SECTIONS = 49, 16
 # Beyond this the arithmetic takes longer than reading dy twice.
 _MOST_FUSED_TAPS = 9
@@ -103,8 +102,8 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
         return _NO_STRIP if job.filtering else _in_sections(job, target)
     plan = plan_of(job, best, target)
     # Each of a dilation's interleaved images has its threads, even if it has no rows.
-    if plan.launches[0].tasks > _MOST_BLOCKS:
-        return Decline(f"needs more than {_MOST_BLOCKS} blocks")
+    if plan.launches[0].tasks > MAX_BLOCKS:
+        return Decline(f"needs more than {MAX_BLOCKS} blocks")
 
     def alternatives() -> list[Plan]:
         others = dict.fromkeys(schedules(job, target))
