@@ -75,7 +75,27 @@ def test_partial_sums_of_long_rows_stay_small(shape, kernel, layout):
         assert choice.plan.scratch_bytes < np.prod(shape) * 2 / 10 + 8e6
 
 
-# The schedule, the layout, the filter, other options, and shapes that share the layer's kernels.
+@pytest.mark.parametrize("level", CPU_TARGETS)
+@pytest.mark.parametrize("width", [7, 8, 14, 16, 24, 28, 32])
+def test_tiles_divide_multiples_of_seven_and_of_eight(level, width):
+    for choice in choose(level, (8, 96, width, width), (7, 7), "channels"):
+        constants = [launch.kernel.constants for launch in choice.plan.launches]
+        (sizes,) = [each["tile"].sizes for each in constants if "tile" in each]
+        assert (8 if width % 8 == 0 else 7) in sizes
+
+
+def test_whole_cache_lines_are_read_where_pixels_crowd_one_set():
+    def parts(channels):
+        x = pk.View.dense("x", f32, (8, channels, 14, 14), (0, 2, 3, 1))
+        weight = pk.View.dense("weight", f32, (channels, 1, 3, 3))
+        call = op.forward.declare(x, weight, geometry=(2, 1, 1, "channels_first"))
+        launches = op.forward.choose(call, CPU_TARGETS["avx2"]).plan.launches
+        return launches[-1].kernel.constants["tile"].parts
+
+    assert [parts(channels) for channels in (256, 512, 576, 960, 1024)] == [2, 2, 1, 1, 2]
+
+
+# The schedule, the layout, the filter, other options, and shapes that share a few kernels.
 WIDTHS = [(2, 19, 11, width) for width in (1, 3, 4, 6, 7, 8, 9, 13, 14, 17, 20, 23, 28)]
 EDGES = {
     "staged planes": ("staged", "planes", (5, 5), {"padding": 2}, WIDTHS),
@@ -93,6 +113,7 @@ EDGES = {
         {"padding": "same", "stride": 2, "multiplier": 2, "activation": "silu"},
         [(2, 9, 5, 21, 19), (1, 9, 2, 3, 8)],
     ),
+    "in place, short rows": ("in_place", "channels", (3, 3), {"padding": 1}, WIDTHS[:9]),
     "in place, several strips": (
         "in_place",
         "channels",
@@ -128,6 +149,7 @@ def test_every_remainder_of_a_tile_or_task(name):
 SMALL = {
     "transposing": ((1, 17, 3, 16), (2, 5), bf16, "planes", {"padding": (1, 2)}),
     "staged": ((1, 32, 2, 15), (4, 5), f32, "channels", {"padding": 2}),
+    "staged in sevens": ((1, 16, 1, 28), (4, 5), f32, "channels", {"padding": 2}),
     "even and odd channels": ((1, 63, 2, 10), (2, 3), bf16, "channels", {"padding": 1}),
     "volume": ((1, 2, 3, 3, 17), (2, 2, 3), f32, "planes", {"padding": 1, "stride": (2, 1, 1)}),
     "line": ((1, 1, 290), (19,), f64, "planes", {"padding": 9, "stride": 2}),

@@ -43,12 +43,15 @@ _ODD_LAYERS = [
     Layer(1152, 7, 5),
     Layer(96, 56, 3, dilation=4),
 ]
+# As in networks for 256 pixels. They test a CPU's tiles, and the sets of its cache.
+_POWERS_OF_TWO = [Layer(512, 16, 3, 2), Layer(1024, 8, 3), Layer(768, 8, 7)]
 
 
 def run(settings: Settings) -> Iterator[Table]:
+    odd_layers = _ODD_LAYERS + _POWERS_OF_TWO * (settings.device == "cpu")
     groups = {
         "Other forms": _QUICK_FORMS if settings.quick else _FORMS[settings.device],
-        "Other depthwise layers": _ODD_LAYERS[:1] if settings.quick else _ODD_LAYERS,
+        "Other depthwise layers": odd_layers[:1] if settings.quick else odd_layers,
     }
     for dtype in settings.dtypes or ("bfloat16" if settings.device == "cuda" else "float32",):
         for title, layers in groups.items():

@@ -23,14 +23,17 @@ from polykern.ops.depthwise.simd.tiles import (
     falling,
     has_uneven_taps,
     simplified,
+    swept,
     task_count,
 )
 from polykern.ops.depthwise.simd.vectors import Tile, Work
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 
-# Seven or fourteen pixels divide the usual image sizes.
+# The usual image sizes are multiples of seven or of eight, and there are tiles for both.
 _PIXELS = 7
+# Of the first cache, on the CPUs whose registers are narrower than its lines.
+_WAYS, _BYTES_IN_A_WAY = 8, 4096
 # Clearing and adding up a chunk's sums costs as much as a few hundred pixels.
 _FEWEST_PIXELS_IN_A_CHUNK = 384
 # So that the second cache holds what one vector leaves of its cache lines for the next.
@@ -60,13 +63,23 @@ class _Schedule(NamedTuple):
 
 
 def _tile(
-    conv: Convolution, target: Target, transposed: bool, pixels: Sequence[int], parts: int
+    conv: Convolution,
+    target: Target,
+    transposed: bool,
+    choices: Sequence[Sequence[int]],
+    parts: int,
+    exact: bool,
 ) -> Tile:
-    """Tiles of about that many results. Their margins are left to fill in."""
+    """Tiles of about so many results, by the choice that needs fewest. Margins are left to fill in.
+
+    A small tile takes nearly as long as a full one, since its sums wait for one another.
+    """
     *outer, columns = (Stencil.of(axis, 1, transposed) for axis in conv.axes)
-    steps = [(count + (columns.dest_step > 1)) // columns.dest_step for count in pixels]
+    spare, steps = columns.dest_step > 1, columns.place(conv.axes[-1]).steps
+    each = (falling(*[(n + spare) // columns.dest_step for n in pixels]) for pixels in choices)
+    sizes = min(each, key=lambda sizes: swept(steps, sizes, exact))
     width = _register_width(conv, target) * parts
-    return Tile(tuple(outer), columns, falling(*steps), width, conv.multiplier, (0, 0), parts)
+    return Tile(tuple(outer), columns, sizes, width, conv.multiplier, (0, 0), parts)
 
 
 def _register_width(conv: Convolution, target: Target) -> int:
@@ -80,27 +93,40 @@ def _pairs_fit(conv: Convolution, target: Target) -> bool:
     return has_adjacent_channels(conv.image) and conv.channels >= max(2 * width, 10 * waste)
 
 
+def _crowds_the_cache(conv: Convolution) -> bool:
+    """Whether a tile's pixels, a multiple of a power of two apart, overflow their cache sets."""
+    (down, across), image = conv.axes[-2:], conv.image
+    pixels = down.taps * ((_PIXELS - 1) * across.stride + across.taps)
+    sets = _BYTES_IN_A_WAY // math.gcd(image.strides[-1] * image.dtype.itemsize, _BYTES_IN_A_WAY)
+    return pixels > _WAYS * sets
+
+
 def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Tile:
     across, fit = conv.axes[-1], _pairs_fit(conv, target)
     is_plain = conv.multiplier == 1 and conv.upstream is None
     dealt = fit and is_plain and conv.image.dtype is conv.features.dtype is bf16
-    # Narrow registers go in pairs too, to use whole cache lines, if the rows are long.
+    # Narrow registers go in pairs too, to use a whole cache line that may not last until the next.
     is_long = (transposed or across.stride == 1) and across.out > 2 * _PIXELS
-    paired = dealt or (fit and is_long and target.vector_bytes < CACHE_LINE)
-    largest = 4 if paired and target.registers < 32 else _PIXELS
-    tile = _tile(conv, target, transposed, (largest, 2, 1), 1 + paired)
+    is_fleeting = is_long or _crowds_the_cache(conv)
+    paired = dealt or (fit and is_fleeting and target.vector_bytes < CACHE_LINE)
+    is_tight = paired and target.registers < 32
+    choices = [(4, 2, 1), (4, 3, 1)] if is_tight else [(7, 2, 1), (8, 4, 1)]
+    tile = _tile(conv, target, transposed, choices, 1 + paired, exact=True)
     return tile._replace(margins=simd_direct.margins(across, transposed), dealt=dealt)
 
 
 def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: bool) -> Tile:
     across = conv.axes[-1]
-    pixels = [_PIXELS, 3, 1] if summing else [_PIXELS, 2]
+    sevens, eights = ([7, 3, 1], [8, 4, 1]) if summing else ([7, 2], [8, 4])
     if target.registers >= 32:
-        pixels.append(2 * _PIXELS)
-    elif across.taps > _PIXELS and not summing:
-        pixels[0] = 8  # over so long a row, seven sums would leave the multipliers waiting
+        sevens, eights = [14, *sevens], [16, *eights]
+    choices = [sevens, eights]
+    if (
+        across.taps > _PIXELS
+    ):  # Seven sums would leave the multipliers waiting; sixteen would spill.
+        choices = [sevens if summing or target.registers >= 32 else [8, 2]]
     paired = _pairs_fit(conv, target) and target.vector_bytes < CACHE_LINE
-    tile = _tile(conv, target, transposed, pixels, 1 + paired)
+    tile = _tile(conv, target, transposed, choices, 1 + paired, exact=summing)
     if sum(tile.sizes) * across.taps > _MOST_PRODUCTS_TO_CLIP:
         return tile
     return tile._replace(margins=simd_staged.margins(across, transposed))

@@ -109,13 +109,27 @@ def falling(*sizes: int) -> tuple[int, ...]:
 def sweep(stop: kl.Value, sizes: Sequence[int], exact: bool) -> Iterator[tuple[kl.Value, int]]:
     """Cover [0, stop) with tiles of falling sizes. Unless `exact`, the last may overhang."""
     start: kl.Index = 0
-    for size, smaller in zip(sizes, [*sizes[1:], 0], strict=True):
-        left = size - 1 if exact else smaller
-        tiles = kl.divmod(kl.maximum(stop - start + (size - 1 - left), 0), size)[0]
+    for size, spare in _with_spares(sizes, exact):
+        tiles = kl.divmod(kl.maximum(stop - start + spare, 0), size)[0]
         end = start + tiles * size
         for at in kl.loop(start, end, size):
             yield at, size
         start = end
+
+
+def swept(stop: int, sizes: Sequence[int], exact: bool) -> tuple[int, int]:
+    """How many tiles `sweep` takes, and how many steps they cover."""
+    count = covered = 0
+    for size, spare in _with_spares(sizes, exact):
+        tiles = max(stop - covered + spare, 0) // size
+        count, covered = count + tiles, covered + tiles * size
+    return count, covered
+
+
+def _with_spares(sizes: Sequence[int], exact: bool) -> Iterator[tuple[int, int]]:
+    """Each size, and how far its last tile may overhang: only if no smaller one would do."""
+    for size, smaller in zip(sizes, [*sizes[1:], 0], strict=True):
+        yield size, 0 if exact else size - 1 - smaller
 
 
 def prefetch_run(start: kl.Array, elements: int) -> None:
