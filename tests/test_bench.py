@@ -1,12 +1,14 @@
 """The depthwise suites, and saved results: showing them again and drawing them."""
 
 import json
+import types
 import xml.etree.ElementTree as ElementTree
 
 import pytest
 import torch
 from command_runner import run
 
+from polykern.bench import timing
 from polykern.bench.depthwise import comparison, passes
 from polykern.bench.depthwise.shapes import Layer
 from polykern.bench.tables import Settings, WrongResultError
@@ -119,3 +121,18 @@ def test_the_floor_counts_the_products_that_miss_the_padding(layer):
     x = torch.ones(1, layer.channels, *[layer.size] * layer.rank)
     y = forward(x, None)
     assert (layer.products(), layer.elements()) == (y.sum(), x.numel() + y.numel())
+
+
+@pytest.mark.parametrize(("system_share", "least", "runs"), [(0.9, 1, 5), (0, 50, 3)])
+def test_page_faults_do_not_use_up_a_job_s_time(system_share, least, runs, monkeypatch):
+    clock, durations = {"wall": 0, "system": 0}, [50, 50, 50, 50, 1, 1]
+
+    def job():
+        taken = durations.pop(0)
+        clock["wall"] += taken
+        clock["system"] += taken * system_share * (taken > 1)
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock["wall"]))
+    monkeypatch.setattr(timing, "_system_seconds", lambda: clock["system"])
+    assert timing.race({"job": job}, seconds=120) == {"job": least * 1e6}
+    assert len(durations) == 6 - runs

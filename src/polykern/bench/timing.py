@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -33,19 +34,27 @@ def _keep_heap_mapped() -> None:
 def race(jobs: Mapping[str, Job], seconds: float = 0.25, rounds: int = 7) -> dict[str, float]:
     """The least wall time of each CPU job, taking turns so that noise falls on all alike.
 
-    A job stops after `seconds`, once it has run twice, or once if that took ten times as long.
+    A job stops after `seconds`, once a run besides its first has spent little time in the system,
+    which faults pages in while the heap grows. Otherwise it stops after ten times as long.
     """
     _keep_heap_mapped()
     times: dict[str, list[float]] = {name: [] for name in jobs}
+    settled = set()
     for _ in range(rounds):
         for name, job in jobs.items():
             for _ in range(5):
-                if sum(times[name]) > seconds * (1 if len(times[name]) > 1 else 10):
+                if sum(times[name]) > seconds * (1 if name in settled else 10):
                     break
-                start = time.perf_counter()
+                system, start = _system_seconds(), time.perf_counter()
                 job()
                 times[name].append(time.perf_counter() - start)
+                if len(times[name]) > 1 and _system_seconds() - system < times[name][-1] / 4:
+                    settled.add(name)
     return {name: min(taken) * 1e6 for name, taken in times.items()}
+
+
+def _system_seconds() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_stime
 
 
 def copies_beyond_cache(nbytes: int) -> int:
