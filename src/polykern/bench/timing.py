@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import resource
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -54,7 +54,7 @@ def race(jobs: Mapping[str, Job], seconds: float = 0.25, rounds: int = 7) -> dic
 
 
 def _system_seconds() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_stime
+    return os.times().system
 
 
 def copies_beyond_cache(nbytes: int) -> int:
