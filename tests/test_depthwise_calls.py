@@ -10,7 +10,7 @@ from test_depthwise_results import check_layer, laid_out, make_layer
 
 import polykern as pk
 from polykern.backends.cpu import CpuBackend
-from polykern.core.dtypes import FLOATS, bf16, f32
+from polykern.core.dtypes import FLOATS, as_dtype, bf16, f32
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.ops.depthwise import op, reference
 
@@ -47,6 +47,23 @@ def test_a_hundred_sizes_share_four_kernels_a_pass(target, layout, kernel, strid
         least = 1 if padding else kernel
         shape = int(rng.integers(1, 65)), 24, int(rng.integers(least, 120)), size + least
         passes = plans(target, shape, kernel, ORDERS[layout], stride=stride, padding=padding)
+        for found, plan in zip(seen, passes, strict=True):
+            found |= functions(plan, target)
+    assert max(map(len, seen)) <= 4
+
+
+@pytest.mark.parametrize("level", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "dtype"),
+    [(96, 3, 1, "float32"), (96, 3, 2, "float32"), (512, 3, 1, "float32"), (96, 5, 1, "bfloat16")],
+)
+def test_so_do_the_widths_of_a_layer_with_many_adjacent_channels(
+    level, channels, kernel, stride, dtype
+):
+    target, seen = CPU_TARGETS[level], [set(), set(), set()]
+    for width in range(1, 66):
+        layer = (2, channels, 9, width), kernel, ORDERS["channels"], as_dtype(dtype)
+        passes = plans(target, *layer, stride=stride, padding=kernel // 2)
         for found, plan in zip(seen, passes, strict=True):
             found |= functions(plan, target)
     assert max(map(len, seen)) <= 4

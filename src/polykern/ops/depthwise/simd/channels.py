@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from polykern.core.dtypes import bf16
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
+from polykern.core.integers import ceil_div, clamp, round_up
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
@@ -16,7 +16,7 @@ from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.simd import direct as simd_direct
 from polykern.ops.depthwise.simd import staged as simd_staged
-from polykern.ops.depthwise.simd.filters import pack
+from polykern.ops.depthwise.simd.filters import pack, register_width, shares_filters
 from polykern.ops.depthwise.simd.tiles import (
     MOST_TILES_IN_A_SUM,
     MOST_UNROLLED_TAPS,
@@ -39,6 +39,7 @@ _FEWEST_PIXELS_IN_A_CHUNK = 384
 # So that the second cache holds what one vector leaves of its cache lines for the next.
 _MOST_STAGED_PIXELS = 3200
 _STAGED_STRIP_STEPS = 64
+_FEWEST_STAGED_COLUMNS = 4
 # So that the second cache holds the rows under the filter.
 _STRIP_BYTES = 48 << 10
 # Each end of a row is another copy of the unrolled tiles, which takes time to compile.
@@ -78,17 +79,13 @@ def _tile(
     spare, steps = columns.dest_step > 1, columns.place(conv.axes[-1]).steps
     each = (falling(*[(n + spare) // columns.dest_step for n in pixels]) for pixels in choices)
     sizes = min(each, key=lambda sizes: swept(steps, sizes, exact))
-    width = _register_width(conv, target) * parts
+    width = register_width(conv, target) * parts
     return Tile(tuple(outer), columns, sizes, width, conv.multiplier, (0, 0), parts)
-
-
-def _register_width(conv: Convolution, target: Target) -> int:
-    return floor_power_of_two(clamp(target.lanes(conv.real) // conv.multiplier, 1, conv.channels))
 
 
 def _pairs_fit(conv: Convolution, target: Target) -> bool:
     """Whether vectors of two registers waste few more lanes than those of one."""
-    width = _register_width(conv, target)
+    width = register_width(conv, target)
     waste = round_up(conv.channels, 2 * width) - round_up(conv.channels, width)
     return has_adjacent_channels(conv.image) and conv.channels >= max(2 * width, 10 * waste)
 
@@ -101,16 +98,27 @@ def _crowds_the_cache(conv: Convolution) -> bool:
     return pixels > _WAYS * sets
 
 
+def _reads_pixels_often(conv: Convolution) -> bool:
+    """With fewer products for each pixel than this, staging costs more than it saves."""
+    down, across = conv.axes[-2:]
+    return down.taps * across.taps * conv.multiplier // (down.stride * across.stride) >= 20
+
+
 def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Tile:
+    """All the sizes of image share three tiles, staged ones included, to bound the compiling."""
     across, fit = conv.axes[-1], _pairs_fit(conv, target)
-    is_plain = conv.multiplier == 1 and conv.upstream is None
+    is_leftover = _reads_pixels_often(conv) and across.out < _FEWEST_STAGED_COLUMNS
+    is_plain = conv.multiplier == 1 and conv.upstream is None and not is_leftover
     dealt = fit and is_plain and conv.image.dtype is conv.features.dtype is bf16
     # Narrow registers go in pairs too, to use a whole cache line that may not last until the next.
+    may_pair = fit and target.vector_bytes < CACHE_LINE
+    always_paired = dealt or (may_pair and _crowds_the_cache(conv))
     is_long = (transposed or across.stride == 1) and across.out > 2 * _PIXELS
-    is_fleeting = is_long or _crowds_the_cache(conv)
-    paired = dealt or (fit and is_fleeting and target.vector_bytes < CACHE_LINE)
+    paired = always_paired or (may_pair and is_long)
     is_tight = paired and target.registers < 32
     choices = [(4, 2, 1), (4, 3, 1)] if is_tight else [(7, 2, 1), (8, 4, 1)]
+    if is_leftover or (paired and not always_paired):
+        del choices[1:]
     tile = _tile(conv, target, transposed, choices, 1 + paired, exact=True)
     return tile._replace(margins=simd_direct.margins(across, transposed), dealt=dealt)
 
@@ -125,6 +133,8 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
         across.taps > _PIXELS
     ):  # Seven sums would leave the multipliers waiting; sixteen would spill.
         choices = [sevens if summing or target.registers >= 32 else [8, 2]]
+    elif not shares_filters(conv):  # a pass has four kernels at most, and two would then pack
+        del choices[1:]
     paired = _pairs_fit(conv, target) and target.vector_bytes < CACHE_LINE
     tile = _tile(conv, target, transposed, choices, 1 + paired, exact=summing)
     if sum(tile.sizes) * across.taps > _MOST_PRODUCTS_TO_CLIP:
@@ -135,9 +145,8 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
 def _gains_from_staging(conv: Convolution, transposed: bool) -> bool:
     (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(transposed)
     if has_adjacent_channels(source):
-        # With fewer products for each pixel than this, the copy costs more than it saves.
-        uses = down.taps * across.taps * conv.multiplier // (down.stride * across.stride)
-        return (uses >= 20 and across.out >= 4) or not has_adjacent_channels(dest)
+        is_worth_it = _reads_pixels_often(conv) and across.out >= _FEWEST_STAGED_COLUMNS
+        return is_worth_it or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
     widest = 128 if down.size == 1 else 28 if across.taps >= 5 else 20
     return conv.channels >= 8 and across.out <= widest
@@ -228,7 +237,7 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     conv, tile, staged, work, chunks = schedule
     source, dest = map(schedule.arrange, conv.source_and_dest(transposed))
     upstream = conv.merged_upstream and schedule.arrange(conv.merged_upstream)
-    packed, packing = pack(conv, tile.width, tile.dealt)
+    packed, packing = pack(conv, tile.width, tile.parts, tile.dealt)
     chosen = simd_staged.filter_staged if staged else simd_direct.filter_in_place
     kernel = chosen(source, packed, upstream, dest, work, tile=tile, activation=conv.activation)
     return Plan([packing, Launch(kernel, chunks * work.blocks)], [packed])

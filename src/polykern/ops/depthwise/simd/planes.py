@@ -10,7 +10,7 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
-from polykern.ops.depthwise.simd.filters import pack
+from polykern.ops.depthwise.simd.filters import pack, register_width, shares_filters
 from polykern.ops.depthwise.simd.rows import correlate_planes, filter_planes
 from polykern.ops.depthwise.simd.tiles import (
     MOST_TILES_IN_A_SUM,
@@ -86,10 +86,11 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     source, dest = conv.source_and_dest(transposed)
     bands = math.prod(dest.shape[:-2]) * work.bands
     per_task = ceil_div(bands, ceil_div(task_count(conv), work.blocks))
-    packed, packing = pack(conv, 1)
+    width = register_width(conv, target) if shares_filters(conv) else 1
+    packed, packing = pack(conv, width)
     kernel = filter_planes(
         source,
-        packed.pin(sizes=[2], strides=[0, 1]),
+        packed.split(2, width, conv.multiplier).pin(sizes=[2, 3], strides=[0, 1, 2]),
         conv.merged_upstream,
         dest,
         work._replace(bands_per_task=per_task),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from polykern import lang as kl
 from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.simd.filters import first_channel
 from polykern.ops.depthwise.simd.tiles import (
     Reader,
     TapsInside,
@@ -39,17 +40,24 @@ def _sheets(
         yield tap, (depth,)
 
 
+def _filters_of(packed: kl.In, channel: kl.Value, channels: kl.Value) -> kl.In:
+    """One channel's (taps + 1, multiplier), out of (vectors, taps + 1, width, multiplier)."""
+    width = packed.shape[2]
+    vector = kl.divmod(channel, width)[0]
+    return packed[vector].permute(1, 0, 2)[channel - first_channel(vector, width, channels)]
+
+
 def _sources(
-    source: kl.In, packed: kl.In, index: _Index, work: Work, tile: Tile
+    source: kl.In, filters: kl.In, index: _Index, work: Work, tile: Tile
 ) -> Iterator[tuple[kl.Index, _Index, kl.In]]:
     """Each plane that feeds a destination's: its copy in the window, its index and its weights."""
-    (image, feature, *_), multiplier = index, packed.shape[2]
+    (image, feature, *_), multiplier = index, filters.shape[1]
     for copy in kl.loop(multiplier if tile.rows.transposed else 1):
         if tile.rows.transposed:
-            channel, weights = feature * multiplier + copy, packed[feature].at(0, copy)
+            channel, weights = feature * multiplier + copy, filters.at(0, copy)
         else:
             channel, own = kl.divmod(feature, multiplier)
-            weights = packed[channel].at(0, own)
+            weights = filters.at(0, own)
         for tap, depth in _sheets(source, index, work, tile):
             first_tap = tap * tile.sheet_taps
             yield copy * tile.sheets + tap, (image, channel, *depth), weights.at(first_tap)
@@ -67,7 +75,7 @@ def filter_planes(
     activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
-    multiplier = packed.shape[2]
+    multiplier, channels = packed.shape[3], (dest if tile.rows.transposed else source).shape[1]
     fan_in = multiplier if tile.rows.transposed else 1
     chunk, block = kl.divmod(kl.task_id(), work.blocks)
     window = Window(packed.dtype, block, fan_in * tile.sheets, work, tile)
@@ -75,15 +83,16 @@ def filter_planes(
     for plane in each_plane(chunk, math.prod(dest.shape[:-2]), work):
         index = tuple(kl.unravel(plane, None, *dest.shape[1:-2]))
         channel, copy = kl.divmod(index[1], multiplier // fan_in)
-        bias = kl.splat(packed.load(channel, tile.taps, copy), tile.lanes)
+        filters = _filters_of(packed, channel, channels)
+        bias = kl.splat(filters.load(tile.taps, copy), tile.lanes)
         for band in each_band(chunk, plane, work):
-            for slot, at, _ in _sources(source, packed, index, work, tile):
+            for slot, at, _ in _sources(source, filters, index, work, tile):
                 window.stage(Plane(source, at, axis, jump), band, slot)
             for row_step, (step, *_), size in window.tiles(band, exact=False):
                 window.prefetch(Plane(dest, index, axis), band.first_step + row_step, step, size)
                 rows = range(size * tile.rows.dest_step)
                 sums = [[kl.var(bias) for _ in rows] for _ in range(tile.columns.dests)]
-                for slot, _, weights in _sources(source, packed, index, work, tile):
+                for slot, _, weights in _sources(source, filters, index, work, tile):
                     for phase, own in enumerate(sums):
                         for column, tap, links in tile.filter_columns(size, phase):
                             pixel_at = window.reader(slot, row_step, step, column)
