@@ -41,9 +41,10 @@ def test_conformance(opencl, turn, example):
     if not LONG:
         dtypes = [dtypes[turn % len(dtypes)]]
         layouts = [layouts[turn // 3 % len(layouts)]] * (turn % 3 == 0)
+    least = 3 if example.name == "categorical" else 1  # one example draws three, all different
     for dtype in dtypes:
         assert conforms(
-            opencl, example, dtype, sizes=[1, 12, 17] if LONG else [12], layouts=layouts
+            opencl, example, dtype, sizes=[least, 12, 17] if LONG else [12], layouts=layouts
         )
 
 
