@@ -36,20 +36,24 @@ def functions(plan, target):
     return {launch.trace(target).function for launch in plan.launches}
 
 
+def most_kernels(target, shapes, *layer):
+    """How many kernels these shapes take between them, in the pass that takes most."""
+    passes = zip(*[plans(target, shape, *layer) for shape in shapes], strict=True)
+    return max(len(set().union(*[functions(plan, target) for plan in each])) for each in passes)
+
+
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, "same"), (5, 2, 0), (7, 1, 3)]
 )
 def test_a_hundred_sizes_share_four_kernels_a_pass(target, layout, kernel, stride, padding):
-    rng, seen = np.random.default_rng(0), [set(), set(), set()]
-    for size in range(100):
-        least = 1 if padding else kernel
-        shape = int(rng.integers(1, 65)), 24, int(rng.integers(least, 120)), size + least
-        passes = plans(target, shape, kernel, ORDERS[layout], stride=stride, padding=padding)
-        for found, plan in zip(seen, passes, strict=True):
-            found |= functions(plan, target)
-    assert max(map(len, seen)) <= 4
+    rng, least = np.random.default_rng(0), 1 if padding else kernel
+    shapes = [
+        (int(rng.integers(1, 65)), 24, int(rng.integers(least, 120)), size + least)
+        for size in range(100)
+    ]
+    assert most_kernels(target, shapes, kernel, ORDERS[layout], bf16, stride, padding) <= 4
 
 
 @pytest.mark.parametrize("level", ["avx2", "avx512", "neon"])
@@ -60,13 +64,9 @@ def test_a_hundred_sizes_share_four_kernels_a_pass(target, layout, kernel, strid
 def test_so_do_the_widths_of_a_layer_with_many_adjacent_channels(
     level, channels, kernel, stride, dtype
 ):
-    target, seen = CPU_TARGETS[level], [set(), set(), set()]
-    for width in range(1, 66):
-        layer = (2, channels, 9, width), kernel, ORDERS["channels"], as_dtype(dtype)
-        passes = plans(target, *layer, stride=stride, padding=kernel // 2)
-        for found, plan in zip(seen, passes, strict=True):
-            found |= functions(plan, target)
-    assert max(map(len, seen)) <= 4
+    shapes = [(2, channels, 9, width) for width in range(1, 66)]
+    layer = kernel, ORDERS["channels"], as_dtype(dtype), stride, kernel // 2
+    assert most_kernels(CPU_TARGETS[level], shapes, *layer) <= 4
 
 
 @pytest.mark.parametrize("layout", ORDERS)

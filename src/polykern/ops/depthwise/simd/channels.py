@@ -16,7 +16,12 @@ from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.simd import direct as simd_direct
 from polykern.ops.depthwise.simd import staged as simd_staged
-from polykern.ops.depthwise.simd.filters import pack, register_width, shares_filters
+from polykern.ops.depthwise.simd.filters import (
+    FEWEST_TRANSPOSED_CHANNELS,
+    pack,
+    register_width,
+    shares_filters,
+)
 from polykern.ops.depthwise.simd.tiles import (
     MOST_TILES_IN_A_SUM,
     MOST_UNROLLED_TAPS,
@@ -90,6 +95,11 @@ def _pairs_fit(conv: Convolution, target: Target) -> bool:
     return has_adjacent_channels(conv.image) and conv.channels >= max(2 * width, 10 * waste)
 
 
+def _may_pair(conv: Convolution, target: Target) -> bool:
+    """Narrow registers can go in pairs, to use a whole cache line while it lasts."""
+    return _pairs_fit(conv, target) and target.vector_bytes < CACHE_LINE
+
+
 def _crowds_the_cache(conv: Convolution) -> bool:
     """Whether a tile's pixels, a multiple of a power of two apart, overflow their cache sets."""
     (down, across), image = conv.axes[-2:], conv.image
@@ -106,12 +116,11 @@ def _reads_pixels_often(conv: Convolution) -> bool:
 
 def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Tile:
     """All the sizes of image share three tiles, staged ones included, to bound the compiling."""
-    across, fit = conv.axes[-1], _pairs_fit(conv, target)
+    across, may_pair = conv.axes[-1], _may_pair(conv, target)
     is_leftover = _reads_pixels_often(conv) and across.out < _FEWEST_STAGED_COLUMNS
     is_plain = conv.multiplier == 1 and conv.upstream is None and not is_leftover
-    dealt = fit and is_plain and conv.image.dtype is conv.features.dtype is bf16
-    # Narrow registers go in pairs too, to use a whole cache line that may not last until the next.
-    may_pair = fit and target.vector_bytes < CACHE_LINE
+    is_bfloat16 = conv.image.dtype is conv.features.dtype is bf16
+    dealt = is_plain and is_bfloat16 and _pairs_fit(conv, target)
     always_paired = dealt or (may_pair and _crowds_the_cache(conv))
     is_long = (transposed or across.stride == 1) and across.out > 2 * _PIXELS
     paired = always_paired or (may_pair and is_long)
@@ -129,14 +138,12 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
     if target.registers >= 32:
         sevens, eights = [14, *sevens], [16, *eights]
     choices = [sevens, eights]
-    if (
-        across.taps > _PIXELS
-    ):  # Seven sums would leave the multipliers waiting; sixteen would spill.
+    if across.taps > _PIXELS:
+        # Here seven sums would leave the multipliers waiting and sixteen would spill.
         choices = [sevens if summing or target.registers >= 32 else [8, 2]]
     elif not shares_filters(conv):  # a pass has four kernels at most, and two would then pack
-        del choices[1:]
-    paired = _pairs_fit(conv, target) and target.vector_bytes < CACHE_LINE
-    tile = _tile(conv, target, transposed, choices, 1 + paired, exact=summing)
+        choices = [sevens]
+    tile = _tile(conv, target, transposed, choices, 1 + _may_pair(conv, target), exact=summing)
     if sum(tile.sizes) * across.taps > _MOST_PRODUCTS_TO_CLIP:
         return tile
     return tile._replace(margins=simd_staged.margins(across, transposed))
@@ -149,7 +156,7 @@ def _gains_from_staging(conv: Convolution, transposed: bool) -> bool:
         return is_worth_it or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
     widest = 128 if down.size == 1 else 28 if across.taps >= 5 else 20
-    return conv.channels >= 8 and across.out <= widest
+    return conv.channels >= FEWEST_TRANSPOSED_CHANNELS and across.out <= widest
 
 
 def _schedule(

@@ -13,6 +13,9 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.simd.tiles import each_tap
 from polykern.runtime.plans import Launch
 
+FEWEST_TRANSPOSED_CHANNELS = 8
+"""Planes with fewer are never turned into vectors of channels."""
+
 _MOST_SHARED_TAPS = 64
 _WEIGHTS_PER_TASK = 1 << 14
 
@@ -22,7 +25,7 @@ def shares_filters(conv: Convolution) -> bool:
 
     That saves compiling a second kernel to pack them, but spreads each over more cache lines.
     """
-    return conv.channels >= 8 and conv.taps <= _MOST_SHARED_TAPS
+    return conv.channels >= FEWEST_TRANSPOSED_CHANNELS and conv.taps <= _MOST_SHARED_TAPS
 
 
 def register_width(conv: Convolution, target: Target) -> int:
