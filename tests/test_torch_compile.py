@@ -298,6 +298,20 @@ def test_inductor_is_told_the_real_strides(device, quick_inductor):
         assert_agree(found, results_and_gradients(lambda *a: function(False, *a), arrays))
 
 
+def test_inductor_skips_the_dispatcher_unless_a_profiler_runs(device, quick_inductor):
+    from torch._inductor.utils import run_and_get_code
+
+    case = CASES["depthwise_conv"]
+    arrays = case.arrays(device=device)
+    compiled = torch.compile(case.ours, fullgraph=True)
+    found, sources = run_and_get_code(results_and_gradients, compiled, arrays)
+    assert_agree(found, results_and_gradients(case.reference, arrays))
+    assert [".default.direct(" in source for source in sources] == [True, True]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(*arrays)
+    assert any(event.name.startswith("polykern::") for event in profile.events())
+
+
 # The same names in each run, with another kernel, result and gradient. No C++ needs compiling.
 EDITED = """
 import os, torch, polykern as pk

@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from polykern.core.dtypes import DType, as_dtype
-from polykern.frontends.torch import stored, tracing
+from polykern.frontends.torch import inductor, stored, tracing
 from polykern.lang.pickling import DEFINITIONS, Definition
 from polykern.runtime.procedures import Procedure
 
@@ -31,6 +31,8 @@ _FunctionT = TypeVar("_FunctionT")
 _run_while_reading: Callable[[_FunctionT], _FunctionT] = torch.compiler.assume_constant_result
 _one_node: Callable[[_FunctionT], _FunctionT] = torch.compiler.allow_in_graph
 _never_read: Callable[[_FunctionT], _FunctionT] = torch.compiler.disable
+
+inductor.register()
 
 
 def call_as_node(owner: Any, method: str, arguments: Any, named: dict[str, Any]) -> Any:

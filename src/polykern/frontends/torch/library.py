@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 
 from polykern.frontends.torch import FRONTEND, recall, stored, tracing, transforms
 from polykern.frontends.torch.requests import Request, as_list, run_on_data
@@ -35,6 +36,11 @@ def _on_data(
         results = FRONTEND.call(op, arguments, found.options)
         FRONTEND.remember(key, op, arguments, found.options)
     return as_list(results)
+
+
+def _direct(own: Any, *node: Any) -> list[torch.Tensor]:
+    """Inductor's code calls this. The profiler sees only what the dispatcher does."""
+    return (own if profiler._is_profiler_enabled else _on_data)(*node)
 
 
 def _request(
@@ -76,7 +82,7 @@ def _transformed(*node: Any) -> list[torch.Tensor]:
     return transforms.apply(*_request(*node))
 
 
-def _define(name: str, *tags: torch.Tag) -> None:
+def _define(name: str, *tags: torch.Tag) -> Any:
     _library.define(name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, *tags))
     own = getattr(torch.ops.polykern, name).default
     _library.impl(name, _on_data, "CompositeExplicitAutograd")
@@ -84,10 +90,14 @@ def _define(name: str, *tags: torch.Tag) -> None:
     _library.impl(name, _transformed, "FuncTorchDynamicLayerFrontMode")
     _library.impl(name, _transformed, "Batched")
     torch.library.register_fake(own, _on_shapes, lib=_library)
+    own.direct = functools.partial(_direct, own)  # code in inductor's cache uses this name
+    return own
 
 
-_define("call", torch.Tag.needs_exact_strides)
-# The host reads from the device, or feeds it.
-_define("call_and_wait", torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
-# Inductor may put a whole network in channels-last order. It then asks for the results' strides.
-_define("call_in_any_layout", torch.Tag.flexible_layout)
+NODES = (
+    _define("call", torch.Tag.needs_exact_strides),
+    # The host reads from the device, or feeds it.
+    _define("call_and_wait", torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe),
+    # Inductor may put a whole network in channels-last order, and then asks for results' strides.
+    _define("call_in_any_layout", torch.Tag.flexible_layout),
+)

@@ -46,8 +46,10 @@ class Request:
     def record(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """Call the PyTorch operator, which whatever is tracing then sees."""
         portable = tracing.is_saving() or torch.compiler.is_exporting()
-        # Inductor's cache is keyed on the graph's code, which does not show what a node returns.
-        digest = None if portable else hashlib.sha256(repr(self.outputs).encode()).hexdigest()[:12]
+        # Inductor's cache is keyed on the graph's code, which shows neither what a node returns
+        # nor how it is called.
+        unseen = f"direct {self.outputs!r}".encode()
+        digest = None if portable else hashlib.sha256(unseen).hexdigest()[:12]
         node = stored.Writer(portable=portable).node_arguments(
             self.op, arguments, self.options, written=[*self.written.values()], results=digest
         )
