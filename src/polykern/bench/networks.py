@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,7 +16,7 @@ from polykern.torch import accelerate
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 
-_GPU_CALLS = 4
+_GPU_CALLS, _LEAST_GPU_ROUNDS = 4, 2
 _ROOM_FOR_LARGE_BATCH = 40 << 30
 
 
@@ -89,16 +90,16 @@ def side_by_side(
     return Network(model, first, dtype), Network(accelerate(copy.deepcopy(model)), last, dtype)
 
 
-def wall_times(
-    jobs: Mapping[str, Job], device: str, seconds: float, gpu_rounds: int = 3
-) -> dict[str, float]:
-    """Each job's best time in milliseconds, host work included. On a CPU it gets `seconds`."""
+def wall_times(jobs: Mapping[str, Job], device: str, seconds: float) -> dict[str, float]:
+    """Each job's best time in milliseconds, host work included.
+
+    On a CPU each gets `seconds`. On a GPU they share them, in turns of a few queued calls.
+    """
     if device == "cpu":
-        return {name: time / 1e3 for name, time in race(jobs, seconds).items()}
-    rounds = [
-        {name: synchronised_time(job, _GPU_CALLS, repeats=1) for name, job in jobs.items()}
-        for _ in range(gpu_rounds)
-    ]
+        return {name: taken / 1e3 for name, taken in race(jobs, seconds).items()}
+    rounds, end = list[dict[str, float]](), time.perf_counter() + seconds
+    while len(rounds) < _LEAST_GPU_ROUNDS or time.perf_counter() < end:
+        rounds.append({name: synchronised_time(job, _GPU_CALLS, 1) for name, job in jobs.items()})
     return {name: min(times[name] for times in rounds) / 1e3 for name in jobs}
 
 

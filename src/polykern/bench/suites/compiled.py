@@ -28,9 +28,10 @@ from polykern.runtime.plans import Choice
 SIDES = ("PyTorch", "polykern")
 
 _BATCHES = {"cuda": 64, "cpu": 8}
+_QUICK_SHAPE = 4, 3, 64, 64  # a batch norm over fewer values magnifies rounding beyond the check
 _GPU_BYTES_FOR_A_ROW = 11 << 30
 _ROUNDS = 3
-_SECONDS = 1.0
+_SECONDS = {"cuda": 0.4, "cpu": 1.0}
 _ERROR_OVER_EAGER, _LEAST_ERROR = 3, 5e-3
 """Logits may be this far from those computed with no autocast. The last allows for TF32."""
 
@@ -46,7 +47,7 @@ class Row(NamedTuple):
 def run(settings: Settings) -> Iterator[Table]:
     device = settings.device
     usual = "float32" if device == "cpu" else "bfloat16" if has_fast_bfloat16(device) else "float16"
-    shape = (2, 3, 32, 32) if settings.quick else (_BATCHES[device], 3, 224, 224)
+    shape = _QUICK_SHAPE if settings.quick else (_BATCHES[device], 3, 224, 224)
     for name in settings.dtypes or (usual,):
         dtype = getattr(torch, name)
         rows = [Row(model, layout, shape, dtype, device) for model in MODELS for layout in LAYOUTS]
@@ -133,7 +134,7 @@ def _compile(row: Row, side: str, threads: int, helpers: int) -> None:
 def _times(row: Row, side: str, quick: bool) -> dict[str, float]:
     network = _network(row, side)
     jobs = {"step": network.train, "inference": network.infer}
-    times = wall_times(jobs, row.device, 0.01 if quick else _SECONDS, gpu_rounds=2)
+    times = wall_times(jobs, row.device, 0.01 if quick else _SECONDS[row.device])
     if row.device == "cuda":
         for work, job in jobs.items():
             torch.cuda.empty_cache()  # a capture cannot reclaim the memory of earlier graphs itself

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import timm
 import torch
@@ -22,7 +22,7 @@ from polykern.bench.networks import (
     wall_times,
 )
 from polykern.bench.tables import Settings, Table, WrongResultError
-from polykern.bench.timing import graph_time, race
+from polykern.bench.timing import Job, graph_time, race, synchronised_race
 from polykern.torch import accelerate
 
 MODELS = ("efficientnet_b0", "mobilenetv2_100", "convnext_tiny")
@@ -30,7 +30,6 @@ MODELS = ("efficientnet_b0", "mobilenetv2_100", "convnext_tiny")
 _SECONDS = 2.0
 _SLOW_SECONDS = 8.0  # a step can take a second, and one or two samples are mostly noise
 _HOST_CALLS = 200
-_SINGLE_ROUNDS = 10
 
 
 def run(settings: Settings) -> Iterator[Table]:
@@ -86,7 +85,7 @@ def _measure(
     measured = {"step": whole["training step"], "inference": whole["inference"]}
     sides = {"PyTorch": stock, "polykern": accelerated}
     singles = {side: Network(n.model, n.batch[:1], dtype).infer for side, n in sides.items()}
-    measured["batch-1"] = wall_times(singles, settings.device, seconds / 4, _SINGLE_ROUNDS)
+    measured["batch-1"] = _single_times(singles, settings.device, seconds)
     row: dict[str, float] = {}
     if batch.is_cuda:
         row |= {f"{side} peak MB": _peak_bytes(n) / 1e6 for side, n in sides.items()}
@@ -95,6 +94,13 @@ def _measure(
         row |= {f"{side} {work} ms": time for side, time in times.items()}
         row[f"{work} speed-up"] = times["PyTorch"] / times["polykern"]
     return row
+
+
+def _single_times(jobs: Mapping[str, Job], device: str, seconds: float) -> dict[str, float]:
+    """On a GPU the host is the limit, and only turns of one call are shorter than its noise."""
+    if device == "cpu":
+        return wall_times(jobs, device, seconds / 4)
+    return {side: time / 1e3 for side, time in synchronised_race(jobs, seconds).items()}
 
 
 def _peak_bytes(network: Network) -> int:
