@@ -9,7 +9,6 @@ from typing import Any
 from polykern.backends.cuda import driver, images, launches, ptx
 from polykern.backends.cuda.emitter import entry_name
 from polykern.core.errors import DeviceError, NoKernelError
-from polykern.core.targets import cuda_target
 from polykern.ir.nodes import Function
 from polykern.runtime.backend import Memory, Runner, Step
 
@@ -22,7 +21,7 @@ class CudaBackend(images.ImageMaker):
                 f"{device.name} is sm_{device.capability}; polykern has kernels for cpu, "
                 f"and for cuda from sm_{ptx.OLDEST_CAPABILITY}"
             )
-        super().__init__(cuda_target(device.capability, device.processors))
+        super().__init__(device.target)
         self.description = f"{device.name}, {self.target.name}"
 
     @property

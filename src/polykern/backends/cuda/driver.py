@@ -11,10 +11,12 @@ from typing import Any
 from polykern.backends.cuda import launches
 from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.core.errors import DeviceError
+from polykern.core.targets import cuda_target
 from polykern.ir.nodes import Function
 from polykern.runtime.backend import Runner, Step
 
 _API_VERSION = 12000
+_CAPTURES_OVERLAP = 12030  # an older driver cannot put an overlapped launch in a graph
 _LEGACY_DEFAULT_STREAM = 1
 
 
@@ -54,7 +56,9 @@ class Device:
         )
         self.capability = 10 * major + minor
         self.memory_bytes = int(checked("cuDeviceTotalMem", self._handle))
-        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.target = cuda_target(self.capability, self._attribute("MULTIPROCESSOR_COUNT"))
+        is_recent = checked("cuDriverGetVersion") >= _CAPTURES_OVERLAP
+        self._overlaps = is_recent and "overlap" in self.target.features
         self._fixed: dict[Function, launches.Fixed] = {}
 
     def _attribute(self, name: str) -> int:
@@ -106,14 +110,15 @@ class Device:
             limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 checked("cuFuncSetAttribute", kernel, limit, size)
-        return launches.Fixed(*_launch_functions(), int(self._context), int(kernel))
+        return launches.Fixed(*_launch_functions(), int(self._context), int(kernel), self._overlaps)
 
 
 @functools.cache
 def _launch_functions() -> tuple[int, int, int, int]:
+    names = b"cuCtxGetCurrent", b"cuCtxPushCurrent", b"cuCtxPopCurrent", b"cuLaunchKernelEx"
     get, push, pop, launch = (
         int(checked("cuGetProcAddress", name, _API_VERSION, _LEGACY_DEFAULT_STREAM)[0])
-        for name in (b"cuCtxGetCurrent", b"cuCtxPushCurrent", b"cuCtxPopCurrent", b"cuLaunchKernel")
+        for name in names
     )
     if not all((get, push, pop, launch)):
         raise DeviceError("the NVIDIA driver is too old: polykern needs one for CUDA 12 or later")

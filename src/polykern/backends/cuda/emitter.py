@@ -20,6 +20,7 @@ define ptx_kernel void @{entry}({params}) nounwind convergent
     "nvvm.maxntid"="{threads}"{resident} {{
 entry:
 {allocas}
+{wait}
 {body}
   ret void
 }}
@@ -29,6 +30,16 @@ entry:
 !0 = !{{ptr @{entry}, !"maxntidx", i32 {threads}{resident_annotation}}}
 !1 = !{{}}
 """
+
+# Both compilers feel free to move a read-only load above the wait, but not above a branch. Grids
+# have one row, so this one is never taken.
+_WAIT_FOR_EARLIER_KERNELS = """\
+  %row = call i32 asm sideeffect "griddepcontrol.wait; mov.u32 $0, %ctaid.y;", "=r,~{memory}"()
+  %stray = icmp ne i32 %row, 0
+  br i1 %stray, label %leave, label %begin
+leave:
+  ret void
+begin:"""
 
 
 def entry_name(function: Function) -> str:
@@ -62,6 +73,7 @@ class CudaEmitter(Emitter):
             params=", ".join(map(str, slots)),
             threads=self.function.threads,
             allocas="\n".join(self.allocas),
+            wait=_WAIT_FOR_EARLIER_KERNELS * ("overlap" in self.target.features),
             body="\n".join(self.lines),
         )
 

@@ -28,18 +28,24 @@ class Fixed(NamedTuple):
     launch_kernel: int
     context: int
     kernel: int
+    overlaps: bool
+    """Whether the kernel may start early, because it waits for those ahead of it by itself."""
 
 
 _SIZES = ("blocks", "threads", "shared")
-_SLOTS = [*dict.fromkeys(Fixed._fields, "ptr").items(), *dict.fromkeys(_SIZES, "i32").items()]
+_SLOTS = dict.fromkeys(Fixed._fields, "ptr") | dict.fromkeys(("overlaps", *_SIZES), "i32")
 _LOADS = "\n".join(
     f"  %{name}.slot = getelementptr i64, ptr %fixed, i64 {place}\n"
     f"  %{name} = load {held}, ptr %{name}.slot"
-    for place, (name, held) in enumerate(_SLOTS)
+    for place, (name, held) in enumerate(_SLOTS.items())
 )
 
-# In cuLaunchKernel's `extra` list, 1 tags the parameters, 2 their size, and 0 ends it.
+# In cuLaunchKernelEx's `extra` list, 1 tags the parameters, 2 their size, and 0 ends it. Its
+# attribute 6 is PROGRAMMATIC_STREAM_SERIALIZATION.
 _SOURCE = f"""
+%Config = type {{[3 x i32], [3 x i32], i32, ptr, ptr, i32}}
+@overlap = private constant {{i64, i64, [7 x i64]}} {{i64 6, i64 1, [7 x i64] zeroinitializer}}
+
 define i32 @polykern_launch(ptr %fixed, ptr %call) nounwind {{
 {_LOADS}
   %size = getelementptr i64, ptr %fixed, i64 {len(_SLOTS)}
@@ -51,6 +57,15 @@ define i32 @polykern_launch(ptr %fixed, ptr %call) nounwind {{
   %list = insertvalue [5 x ptr] %tags, ptr %size, 3
   %extra = alloca [5 x ptr]
   store [5 x ptr] %list, ptr %extra
+  %ones = insertvalue %Config
+    {{[3 x i32] [i32 1, i32 1, i32 1], [3 x i32] [i32 1, i32 1, i32 1], i32 0, ptr null,
+      ptr @overlap, i32 0}}, i32 %blocks, 0, 0
+  %shaped = insertvalue %Config %ones, i32 %threads, 1, 0
+  %sized = insertvalue %Config %shaped, i32 %shared, 2
+  %queued = insertvalue %Config %sized, ptr %stream, 3
+  %whole = insertvalue %Config %queued, i32 %overlaps, 5
+  %config = alloca %Config
+  store %Config %whole, ptr %config
   %held = alloca ptr
   store ptr null, ptr %held
   call i32 %get_context(ptr %held)
@@ -61,8 +76,7 @@ push:
   call i32 %push_context(ptr %context)
   br label %launch
 launch:
-  %status = call i32 %launch_kernel(ptr %kernel, i32 %blocks, i32 1, i32 1, i32 %threads, i32 1,
-                                    i32 1, i32 %shared, ptr %stream, ptr null, ptr %extra)
+  %status = call i32 %launch_kernel(ptr %config, ptr %kernel, ptr null, ptr %extra)
   br i1 %foreign, label %pop, label %done
 pop:
   call i32 %pop_context(ptr %held)
@@ -86,7 +100,7 @@ def native(fixed: Fixed, step: Step) -> tuple[Callable[[bytes, bytes], int], byt
     if step.tasks > MAX_BLOCKS:
         raise ValueError(f"{function.name} needs {step.tasks} blocks; a GPU takes {MAX_BLOCKS}")
     sizes = step.tasks, function.threads, dynamic_bytes(function), 8 * len(function.params)
-    return _native_launch(), struct.pack("10Q", *fixed, *sizes)
+    return _native_launch(), struct.pack(f"{len(_SLOTS) + 1}Q", *fixed, *sizes)
 
 
 def launcher(fixed: Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
