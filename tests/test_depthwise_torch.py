@@ -1,5 +1,7 @@
 """Depthwise convolution on PyTorch tensors."""
 
+import functools
+import itertools
 import threading
 import warnings
 
@@ -96,6 +98,30 @@ def test_a_repeated_call_notices_every_difference(device):
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(lambda x: pk.depthwise_conv(x, weight), x)
     assert torch.equal(traced(-x), -pk.depthwise_conv(x, weight))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_repeated_backward_pass_notices_every_difference(device, transposed):
+    """From the second time on, the gradient rule is not asked."""
+    x, weight, bias = leaves(device, torch.float64)
+    ours = pk.depthwise_conv_transpose if transposed else pk.depthwise_conv
+    stock = functools.partial(F.conv_transpose2d if transposed else F.conv2d, groups=8)
+    dense = torch.randn_like(x)
+    seeds = [
+        dense,
+        dense.contiguous(memory_format=torch.channels_last),
+        dense[:1].expand_as(x),
+        torch.cat([dense.flatten()] * 2)[1 : 1 + x.numel()].view_as(x),
+    ]
+    calls = [(x, weight, bias), (x, weight), (x.detach(), weight, bias), (x, weight.detach(), bias)]
+    for given, dy, again in itertools.product(calls, seeds, [False, False, True, True]):
+        wanted, sides = [each for each in given if each.requires_grad], []
+        for convolve in (ours, stock):
+            found = torch.autograd.grad(convolve(*given, padding=1), wanted, dy, create_graph=again)
+            if again and len(given) == len(wanted):
+                found += torch.autograd.grad(found[0].square().sum(), weight)
+            sides.append(found)
+        torch.testing.assert_close(*sides)
 
 
 def test_lazily_negated_tensors(device):

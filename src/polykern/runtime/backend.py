@@ -105,10 +105,15 @@ class Step(NamedTuple):
         return pack, pick, pack_numbers(*self.numbers)
 
 
+def slot_codes(function: Function) -> str:
+    """For each parameter, the code of `struct` that fills its slot."""
+    types = [param.type for param in function.params]
+    return "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
+
+
 @functools.lru_cache(256)
 def _packers(function: Function, prefix: str, count: int) -> list[Callable[..., bytes]]:
-    types = [param.type for param in function.params]
-    codes = "".join("d" if t.dtype is f64 and t.holder == "value" else "q" for t in types)
+    codes = slot_codes(function)
     return [struct.Struct(part).pack for part in (prefix + codes[:count], codes[count:])]
 
 

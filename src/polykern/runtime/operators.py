@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
@@ -53,6 +54,22 @@ class Backward(NamedTuple):
     options: dict[str, Any]
     needed: tuple[bool, ...]
     """For each positional argument, whether its gradient is wanted."""
+
+
+@dataclass(frozen=True, eq=False)
+class OneCall:
+    """A gradient rule that is one call, on the results' gradients and the saved arrays.
+
+    Those must be the first `saved` arguments. The options may depend on anything but data, so a
+    front end can repeat the call without running the rule.
+    """
+
+    op: Operator
+    saved: int
+    options: Callable[[Backward], dict[str, Any]]
+
+    def __call__(self, backward: Backward, *of_outputs: Any) -> Any:
+        return self.op(*of_outputs, *backward.arguments[: self.saved], **self.options(backward))
 
 
 class _Registered(NamedTuple):

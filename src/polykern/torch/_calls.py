@@ -6,7 +6,7 @@ import operator
 import sys
 import warnings
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from polykern.core.errors import DeviceError, NoKernelError
-from polykern.frontends.torch import FRONTEND, recall
+from polykern.frontends.torch import FRONTEND
+from polykern.frontends.torch.shortcuts import recall
 from polykern.ops.depthwise import op, transposed
 from polykern.runtime import dynamo
 
@@ -35,7 +36,7 @@ _PARAMETERS = "input", "weight", "bias", "stride", "padding", "dilation", "group
 _TRANSPOSED_PARAMETERS = *_PARAMETERS[:5], "output_padding", "groups", "dilation"
 
 # By id, because a module may define its own equality.
-_OUTCOMES: dict[int, Counter[str | None]] = {}
+_OUTCOMES: dict[int, dict[str | None, int]] = {}
 
 TRACED = "it is being traced"
 NOT_DEPTHWISE = "not depthwise"
@@ -47,7 +48,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _C = torch._C
 _Tensor = torch.Tensor
 _any_autocast, _autocast_dtype = _C._is_any_autocast_enabled, torch.get_autocast_dtype
-_is_compiling = torch.compiler.is_dynamo_compiling
+_is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 
 
 class Settings(NamedTuple):
@@ -88,25 +89,31 @@ def convolve(
     x: Any,
     weight: Any,
     bias: Any,
-    settings: Settings,
+    settings: tuple[Any, ...],
     reason: str | None = None,
 ) -> torch.Tensor | None:
     """polykern's result for a convolution's arguments, or None if the caller must ask PyTorch.
 
-    A faulty call is left too, so that it raises what it would have raised.
+    A faulty call is left too, so that it raises what it would have raised. `settings` are the
+    fields of `Settings`, which takes longer to make.
     """
     y = key = None
     if reason is None and type(x) is _Tensor and not x.is_nested:
         # Inference is often bound by the host, so a repeated call skips every check.
-        region = _any_autocast() and (_autocast_dtype(_kind(x)), torch.is_grad_enabled())
-        key = settings, x.shape, x.device, region
+        gpu = x.get_device()
+        region = _any_autocast() and (
+            _autocast_dtype("cpu" if gpu < 0 else "cuda"),
+            _is_grad_enabled(),
+        )
+        key = settings, x.shape, gpu, region
         y = recall(key, (x, weight, bias))
     if y is None:
-        y, reason = _attempt(x, weight, bias, settings, reason, key)
-    if id(module) not in _OUTCOMES:
-        _OUTCOMES.setdefault(id(module), Counter())
+        y, reason = _attempt(x, weight, bias, Settings(*settings), reason, key)
+    counts = _OUTCOMES.get(id(module))
+    if counts is None:
+        counts = _OUTCOMES.setdefault(id(module), defaultdict(int))
         weakref.finalize(module, _OUTCOMES.pop, id(module), None)
-    _OUTCOMES[id(module)][reason] += 1
+    counts[reason] += 1
     return y
 
 
@@ -141,9 +148,9 @@ def _attempt(
         return None, str(error)
 
 
-def outcomes(module: nn.Module) -> Counter[str | None]:
+def outcomes(module: nn.Module) -> dict[str | None, int]:
     """How many of the module's calls were left for each reason, or under None were taken."""
-    return _OUTCOMES.get(id(module), Counter())
+    return _OUTCOMES.get(id(module), {})
 
 
 def _transformed() -> str | None:

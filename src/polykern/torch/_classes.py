@@ -142,11 +142,12 @@ def _replacement(original: FunctionType, rank: int) -> FunctionType:
         self: nn.Conv1d | nn.Conv2d | nn.Conv3d, input: Any, weight: Any, bias: Any
     ) -> Any:
         """What PyTorch's own does is known, so its usual case needs no watching."""
-        if self.padding_mode != "zeros" or (not is_compiling() and function_modes()):
+        compiling = is_compiling()
+        if self.padding_mode != "zeros" or (not compiling and function_modes()):
             return run_watched(self, original, (input, weight, bias), {})
-        settings = settings_of(rank, self.stride, self.padding, self.dilation, self.groups)
-        if is_compiling():
-            return convolve_in_graph(input, weight, bias, settings)
+        settings = rank, self.stride, self.padding, self.dilation, self.groups
+        if compiling:
+            return convolve_in_graph(input, weight, bias, settings_of(*settings))
         y = convolve(self, input, weight, bias, settings)
         return original(self, input, weight, bias) if y is None else y
 

@@ -38,7 +38,7 @@ class CudaBackend(images.ImageMaker):
                 return self._device.load(machine_code, entry_name(function))
         return self._device.load(self.assemble(text), entry_name(function))
 
-    def native_launch(self, step: Step) -> tuple[Any, bytes]:
+    def native_launch(self, step: Step) -> tuple[int, bytes]:
         """For callers that launch with no Python: a C function, and the first of its two blocks."""
         return launches.native(self._device.fixed(self.entry(step.function), step), step)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from polykern.backends.cuda import launches
+from polykern.backends.cuda import launches, runners
 from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.core.errors import DeviceError
 from polykern.core.targets import cuda_target
@@ -98,7 +98,7 @@ class Device:
             reason = api().CUresult(status).name
             raise DeviceError(f"launching {step.function.name} failed: {reason}")
 
-        return launches.launcher(self.fixed(kernel, step), step, fail)
+        return runners.runner(self.fixed(kernel, step), step, fail)
 
     def fixed(self, kernel: Any, step: Step) -> launches.Fixed:
         if step.function not in self._fixed:

@@ -1,22 +1,19 @@
 """Launching a kernel through a few native instructions.
 
 Checking the context and launching through the Python bindings takes longer than PyTorch's whole
-call. This takes one foreign call with two blocks of 8-byte slots: what is fixed for a launch, and
+call. This takes one call with two blocks of 8-byte slots: what is fixed for a launch, and
 the stream followed by the kernel's parameters.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polykern.backends.cuda.emitter import dynamic_bytes
 from polykern.backends.llvm import linker
 from polykern.core.targets import MAX_BLOCKS
-from polykern.runtime.backend import Runner, Step
+from polykern.runtime.backend import Step
 
 
 class Fixed(NamedTuple):
@@ -34,6 +31,8 @@ class Fixed(NamedTuple):
 
 _SIZES = ("blocks", "threads", "shared")
 _SLOTS = dict.fromkeys(Fixed._fields, "ptr") | dict.fromkeys(("overlaps", *_SIZES), "i32")
+FIXED_SLOTS = len(_SLOTS) + 1
+"""The last holds the bytes of the parameters."""
 _LOADS = "\n".join(
     f"  %{name}.slot = getelementptr i64, ptr %fixed, i64 {place}\n"
     f"  %{name} = load {held}, ptr %{name}.slot"
@@ -42,7 +41,7 @@ _LOADS = "\n".join(
 
 # In cuLaunchKernelEx's `extra` list, 1 tags the parameters, 2 their size, and 0 ends it. Its
 # attribute 6 is PROGRAMMATIC_STREAM_SERIALIZATION.
-_SOURCE = f"""
+SOURCE = f"""
 %Config = type {{[3 x i32], [3 x i32], i32, ptr, ptr, i32}}
 @overlap = private constant {{i64, i64, [7 x i64]}} {{i64 6, i64 1, [7 x i64] zeroinitializer}}
 
@@ -85,30 +84,17 @@ done:
   ret i32 %status
 }}
 """
-_STUB = linker.Stub("polykern_launch", _SOURCE)
+_STUB = linker.Stub("polykern_launch", SOURCE)
 
 
-@functools.cache
-def _native_launch() -> Callable[[bytes, bytes], int]:
-    # With no argument types declared, ctypes passes bytes as pointers and converts nothing.
-    return ctypes.CFUNCTYPE(ctypes.c_int)(_STUB.address)
-
-
-def native(fixed: Fixed, step: Step) -> tuple[Callable[[bytes, bytes], int], bytes]:
-    """The native function that launches a step, and its first block."""
+def fixed_slots(fixed: Fixed, step: Step) -> bytes:
     function = step.function
     if step.tasks > MAX_BLOCKS:
         raise ValueError(f"{function.name} needs {step.tasks} blocks; a GPU takes {MAX_BLOCKS}")
     sizes = step.tasks, function.threads, dynamic_bytes(function), 8 * len(function.params)
-    return _native_launch(), struct.pack(f"{len(_SLOTS) + 1}Q", *fixed, *sizes)
+    return struct.pack(f"{FIXED_SLOTS}Q", *fixed, *sizes)
 
 
-def launcher(fixed: Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
-    """`fail` is given the driver's status, unless that is success."""
-    (pack, pick, numbers), (launch, header) = step.packing("Q"), native(fixed, step)
-
-    def run(values: list[Any], stream: int) -> None:
-        if status := launch(header, pack(stream, *pick(values)) + numbers):
-            fail(status)
-
-    return run
+def native(fixed: Fixed, step: Step) -> tuple[int, bytes]:
+    """The address of the function that launches a step, and its first block."""
+    return _STUB.address, fixed_slots(fixed, step)

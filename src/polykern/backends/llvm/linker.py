@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
+import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from polykern.backends.llvm import compiler
@@ -27,9 +30,11 @@ def _linker() -> Any:
 
 
 @calls_llvm
-def link(code: bytes, symbol: str) -> int:
+def link(code: bytes, symbol: str, from_python: Iterable[str] = ()) -> int:
     """The address of a function. It is never unloaded: a daemon thread may be inside at exit."""
     builder = compiler.llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    for name in from_python:
+        builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     library = builder.link(_linker(), f"library{next(_library_numbers)}")
     library.detach()
     return int(library[symbol])
@@ -38,7 +43,8 @@ def link(code: bytes, symbol: str) -> int:
 class Stub:
     """A function written in LLVM IR, which the disk cache keeps as it keeps kernels.
 
-    Make it when its module is imported, so that `polykern compile` finds it.
+    Make it when its module is imported, so that `polykern compile` finds it. It may declare and
+    call functions of Python's C API.
     """
 
     def __init__(self, symbol: str, source: str) -> None:
@@ -56,4 +62,5 @@ class Stub:
 
     @functools.cached_property
     def address(self) -> int:
-        return link(self.code(compiler.host_architecture()), self._symbol)
+        from_python = re.findall(r"^declare .*@(Py\w+)", self._source, re.MULTILINE)
+        return link(self.code(compiler.host_architecture()), self._symbol, from_python)

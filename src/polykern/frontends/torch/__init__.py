@@ -9,19 +9,17 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from polykern.frontends.torch import shortcuts, tracing
+from polykern.frontends.torch.shortcuts import recall
 from polykern.frontends.torch.tensors import TensorFrontend
 from polykern.runtime import dynamo, hooks
-from polykern.runtime.frontend import PREPARED
 from polykern.runtime.keys import key_parts
-from polykern.runtime.operators import Backward, Operator
+from polykern.runtime.operators import Backward, OneCall, Operator
 
 _Tensor = torch.Tensor
 _any_autocast = torch._C._is_any_autocast_enabled
 _is_compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = tracing.dispatch_modes
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -43,7 +41,7 @@ class TorchFrontend(TensorFrontend):
             return self.call_abstract(op, arguments, options)
         prepared, values, launched = self.look_up(op, arguments, options, parts)
         if prepared.may_recur:
-            _remember(key, arguments, (op, options, prepared))
+            shortcuts.add(key, arguments, (op, options, prepared), _record)
         prepared.may_recur = True
         if _is_grad_enabled() and any([getattr(a, "requires_grad", False) for a in arguments]):
             return _record(((op, options, prepared), launched, values), *arguments)
@@ -56,7 +54,7 @@ class TorchFrontend(TensorFrontend):
         if not hooks.active and not tracing.is_traced(*arguments):
             options = self.with_autocast(op, arguments, options)
             prepared = self.look_up(op, arguments, options, key_parts(op, options))[0]
-            _remember(key, arguments, (op, options, prepared))
+            shortcuts.add(key, arguments, (op, options, prepared), _record)
 
     def with_autocast(
         self, op: Operator, arguments: Any, options: dict[str, Any]
@@ -84,31 +82,6 @@ class TorchFrontend(TensorFrontend):
         return transforms.call(op, arguments, options)
 
 
-def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
-    """The results of a call like one that was remembered under this key, or else None."""
-    if hooks.active or _dispatch_modes() or forward_ad._current_level >= 0:
-        return None  # a shortcut's guard notices every other way of being watched
-    try:
-        known = PREPARED.get(key, ())
-    except TypeError:  # a list among the options, or a symbolic size
-        return None
-    for addresses, launch, requires_grad, call in known:
-        values = addresses(arguments)
-        if values is not None:
-            if requires_grad and _is_grad_enabled():
-                return _record((call, arguments, values), *arguments)
-            return launch(arguments, values)
-    return None
-
-
-def _remember(key: Hashable, arguments: tuple[Any, ...], call: Any) -> None:
-    if key is not None and not hooks.active and not _dispatch_modes():
-        try:
-            shortcuts.add(key, arguments, call)
-        except TypeError:  # as in `recall`
-            return
-
-
 class _Recorded(torch.autograd.Function):
     """A call in the autograd graph. With `setup_context` it would cost 10 us more."""
 
@@ -128,11 +101,20 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         op, options, prepared, plain = ctx.request
+        rule, saved, needed = op.gradient_rule, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        key = None
+        if type(rule) is OneCall and not _is_compiling():
+            key = rule, prepared.launch, needed
+            if (results := recall(key, gradients + saved)) is not None:
+                return None, *results
         arguments = [*plain]
-        for position, tensor in zip(prepared.saved, ctx.saved_tensors, strict=True):
+        for position, tensor in zip(prepared.saved, saved, strict=True):
             arguments[position] = tensor
-        backward = Backward(prepared.call, tuple(arguments), options, ctx.needs_input_grad[1:])
-        return None, *op.gradients(backward, gradients)
+        backward = Backward(prepared.call, tuple(arguments), options, needed)
+        results = op.gradients(backward, gradients)
+        if key is not None:
+            FRONTEND.remember(key, rule.op, gradients + saved, rule.options(backward))
+        return None, *results
 
 
 # Function.apply spends microseconds preparing for torch.func before it calls this.

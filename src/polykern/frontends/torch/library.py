@@ -7,14 +7,15 @@ schemas are part of the stored format.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import profiler
 
-from polykern.frontends.torch import FRONTEND, recall, stored, tracing, transforms
+from polykern.frontends.torch import FRONTEND, stored, tracing, transforms
 from polykern.frontends.torch.requests import Request, as_list, run_on_data
+from polykern.frontends.torch.shortcuts import recall
 from polykern.runtime.procedures import Procedure
 
 _SCHEMA = "(str name, Tensor[] tensors, SymInt[] sizes, str call, int version) -> Tensor[]"
@@ -28,19 +29,23 @@ def _on_data(
 ) -> list[torch.Tensor]:
     found = stored.read_cached(name, tuple(sizes), call, version)
     op, arguments = found.op, found.arguments(tensors)
-    if found.written or isinstance(op, Procedure) or _any_autocast():
-        return as_list(run_on_data(op, arguments, found.options, found.written))
     key = op, call, tensors[0].shape, *sizes  # quicker to look up than the options
     results = recall(key, arguments)
     if results is None:
-        results = FRONTEND.call(op, arguments, found.options)
-        FRONTEND.remember(key, op, arguments, found.options)
+        results = run_on_data(op, arguments, found.options, found.written)
+        if not (found.written or isinstance(op, Procedure) or _any_autocast()):
+            FRONTEND.remember(key, op, arguments, found.options)
     return as_list(results)
 
 
-def _direct(own: Any, *node: Any) -> list[torch.Tensor]:
-    """Inductor's code calls this. The profiler sees only what the dispatcher does."""
-    return (own if profiler._is_profiler_enabled else _on_data)(*node)
+def _direct(own: Any) -> Callable[..., list[torch.Tensor]]:
+    """What inductor's code calls. The profiler sees only what the dispatcher does."""
+
+    def direct(name: str, tensors: Any, sizes: Any, call: str, version: int) -> list[torch.Tensor]:
+        run = own if profiler._is_profiler_enabled else _on_data
+        return run(name, tensors, sizes, call, version)
+
+    return direct
 
 
 def _request(
@@ -90,7 +95,7 @@ def _define(name: str, *tags: torch.Tag) -> Any:
     _library.impl(name, _transformed, "FuncTorchDynamicLayerFrontMode")
     _library.impl(name, _transformed, "Batched")
     torch.library.register_fake(own, _on_shapes, lib=_library)
-    own.direct = functools.partial(_direct, own)  # code in inductor's cache uses this name
+    own.direct = _direct(own)  # code in inductor's cache uses this name
     return own
 
 

@@ -6,67 +6,89 @@ requires_grad and dispatch keys of all the tensors. Any other call takes the ord
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from polykern.core.views import ALIGNMENT
-from polykern.frontends.torch.launches import Launcher
+from polykern.frontends.torch.tracing import dispatch_modes
+from polykern.runtime import hooks
 from polykern.runtime.frontend import PREPARED, Prepared
 from polykern.runtime.operators import Operator
 
 _MOST_FOR_ONE_KEY = 8
+_MISALIGNED = ALIGNMENT - 1
 _PLAIN = (type(None), bool, int, float)
 
 _Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _address_of = torch.Tensor.data_ptr
+_is_grad_enabled = torch.is_grad_enabled
+
+Call = tuple[Operator, dict[str, Any], Prepared]
 
 
-class Shortcut(NamedTuple):
-    addresses: Callable[[Sequence[Any]], list[Any] | None]
-    """Gives None unless the arguments are like those that the shortcut was made for."""
-    launch: Launcher
-    requires_grad: bool
-    call: tuple[Operator, dict[str, Any], Prepared]
+def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
+    """The results of a call like one that was remembered under this key, or else None."""
+    if hooks.active or dispatch_modes() or forward_ad._current_level >= 0:
+        return None  # a shortcut's guard notices every other way of being watched
+    try:
+        known = PREPARED.get(key, ())
+    except TypeError:  # a list among the options, or a symbolic size
+        return None
+    for shortcut in known:
+        if (results := shortcut(arguments)) is not None:
+            return results
+    return None
 
 
-def add(
-    key: Any, arguments: Sequence[Any], call: tuple[Operator, dict[str, Any], Prepared]
-) -> None:
+def add(key: Hashable, arguments: Sequence[Any], call: Call, record: Callable[..., Any]) -> None:
     """Remember a call of aligned tensors, read as they are, Python numbers and None."""
-    others, prepared = PREPARED.get(key, ()), call[2]
-    if _Guards is None or len(others) >= _MOST_FOR_ONE_KEY:
+    if key is None or _Guards is None or hooks.active or dispatch_modes():
         return
-    plain = [(at, type(a)) for at, a in enumerate(arguments) if type(a) in _PLAIN]
-    present = [at for at, argument in enumerate(arguments) if type(argument) not in _PLAIN]
-    if not all(_is_plain_tensor(arguments[position]) for position in present):
+    try:
+        others = PREPARED.get(key, ())
+    except TypeError:  # as in `recall`
         return
-    written = [at for at in prepared.written if not arguments[at].is_inference()]
+    if len(others) < _MOST_FOR_ONE_KEY and all(
+        type(each) in _PLAIN or _is_plain_tensor(each) for each in arguments
+    ):
+        PREPARED[key] = (*others, _shortcut(arguments, call, record))
+
+
+def _shortcut(
+    model: Sequence[Any], call: Call, record: Callable[..., Any]
+) -> Callable[[Sequence[Any]], Any]:
+    """Gives the results for arguments like those of `model`, and otherwise None."""
+    plain = [(at, type(each)) for at, each in enumerate(model) if type(each) in _PLAIN]
+    present = [at for at, each in enumerate(model) if type(each) not in _PLAIN]
+    written = [at for at in call[2].written if not model[at].is_inference()]
     tensors_of = operator.itemgetter(*present if len(present) > 1 else [slice(1)])
-    fits = _Guards(*tensors_of(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    fits = _Guards(*tensors_of(model), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    launch, requires_grad = call[2].launch, any(model[at].requires_grad for at in present)
 
-    def addresses(arguments: Sequence[Any]) -> list[Any] | None:
-        tensors = tensors_of(arguments)
-        if not fits(*tensors):
+    # Plain loops, because with cold caches each further built-in function costs microseconds.
+    def shortcut(arguments: Sequence[Any]) -> Any:
+        if not fits(*tensors_of(arguments)):
             return None
-        found: list[Any] = [*map(_address_of, tensors)]
-        if 0 in found or math.gcd(*found) % ALIGNMENT:
-            return None
-        for position, kind in plain:
-            value = arguments[position]
-            if type(value) is not kind or (kind is int and value.bit_length() > 63):
+        values = [*arguments]
+        for at in present:
+            values[at] = address = _address_of(arguments[at])
+            if not address or address & _MISALIGNED:
                 return None
-            found.insert(position, value)
+        for at, kind in plain:
+            if type(values[at]) is not kind or (kind is int and values[at].bit_length() > 63):
+                return None
         if written:
-            increment_version([arguments[position] for position in written])
-        return found
+            increment_version([arguments[at] for at in written])
+        if requires_grad and _is_grad_enabled():
+            return record((call, arguments, values), *arguments)
+        return launch(arguments, values)
 
-    requires_grad = any(tensor.requires_grad for tensor in tensors_of(arguments))
-    PREPARED[key] = (*others, Shortcut(addresses, prepared.launch, requires_grad, call))
+    return shortcut
 
 
 def _is_plain_tensor(tensor: Any) -> bool:

@@ -7,6 +7,7 @@ float32, or float64 for float64, passed through the activation, and rounded once
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ from polykern.ops.depthwise.chains import chain
 from polykern.ops.depthwise.checks import Geometry, Layer, check_dtypes, check_layer, result_dtype
 from polykern.ops.depthwise.geometry import Convolution, arrange
 from polykern.ops.depthwise.second_order import Arrays, second_order
-from polykern.runtime.operators import Backward, Operator, operator
+from polykern.runtime.operators import Backward, OneCall, Operator, operator
 from polykern.runtime.plans import Plan
 
 
@@ -185,20 +186,20 @@ def needed_gradients(context: Backward) -> tuple[bool, bool]:
     return context.needed[0], any(context.needed[1:])
 
 
-def linear_gradients(gradients: Operator, context: Backward, dy: Any, bias: View | None) -> Any:
-    """The gradient rule of a layer with no activation, which saves only x and the weight."""
-    return gradients(
-        dy,
-        *context.arguments[:2],
-        geometry=context.options["geometry"],
-        needed=needed_gradients(context),
-        bias_dtype=bias and bias.dtype,
-    )
+def give_linear_gradient(
+    layer: Operator, gradients: Operator, bias_of: Callable[[Any], Any]
+) -> None:
+    """A layer with no activation saves only x and the weight. `bias_of` reads its declared call."""
+
+    def chosen(context: Backward) -> dict[str, Any]:
+        bias, geometry = bias_of(context.call), context.options["geometry"]
+        needed = needed_gradients(context)
+        return {"geometry": geometry, "needed": needed, "bias_dtype": bias and bias.dtype}
+
+    layer.gradient(saves=("x", "weight"))(OneCall(gradients, 2, chosen))
 
 
-@forward.gradient(saves=("x", "weight"))
-def _forward_gradient(context: Backward, dy: Any) -> Any:
-    return linear_gradients(backward, context, dy, context.call.bias)
+give_linear_gradient(forward, backward, lambda conv: conv.bias)
 
 
 @activated.gradient()

@@ -64,9 +64,7 @@ def backward(
     return Transposition(outputs, arrays, layer)
 
 
-@forward.gradient(saves=("x", "weight"))
-def _forward_gradient(context: Backward, dy: Any) -> Any:
-    return op.linear_gradients(backward, context, dy, context.call.arrays.bias)
+op.give_linear_gradient(forward, backward, lambda call: call.arrays.bias)
 
 
 @backward.gradient(saves=("dy", "x", "weight"), zeros_for_unused=False)

@@ -1,0 +1,128 @@
+"""A launch as a built-in function of Python, `run(values, stream)`.
+
+Inside a model, each call finds the caches cold, and pays for all the code that it passes through.
+Going by `struct` and `ctypes` would then cost as much as the driver does.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+from polykern.backends.cuda import launches
+from polykern.backends.llvm import linker
+from polykern.ir.nodes import Function
+from polykern.runtime.backend import Runner, Step, slot_codes
+
+_METH_FASTCALL = 128
+
+# The function's `self` is a block of slots and a function to call with a failed status. The block
+# has the launch's fixed slots, two counts, and a slot for each parameter. Those that are picked
+# come first, and hold twice the place of their value, plus one for a float.
+_SOURCE = f"""{launches.SOURCE}
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyList_GetItem(ptr, i64)
+declare ptr @PyBytes_AsString(ptr)
+declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
+declare double @PyFloat_AsDouble(ptr)
+declare ptr @PyErr_Occurred()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare ptr @PyBool_FromLong(i64)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+
+@name = private constant [4 x i8] c"run\\00"
+@one_int = private constant [2 x i8] c"i\\00"
+@polykern_method = constant {{ptr, ptr, i32, ptr}}
+  {{ptr @name, ptr @run, i32 {_METH_FASTCALL}, ptr null}}
+
+define private ptr @run(ptr %self, ptr %arguments, i64 %two) nounwind {{
+entry:
+  %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %fixed = call ptr @PyBytes_AsString(ptr %bytes)
+  %counts.slot = getelementptr i64, ptr %fixed, i64 {launches.FIXED_SLOTS}
+  %counts = load {{i64, i64}}, ptr %counts.slot
+  %picked = extractvalue {{i64, i64}} %counts, 0
+  %parameters = extractvalue {{i64, i64}} %counts, 1
+  %recipe = getelementptr i64, ptr %counts.slot, i64 2
+  %given = load {{ptr, ptr}}, ptr %arguments
+  %values = extractvalue {{ptr, ptr}} %given, 0
+  %stream.object = extractvalue {{ptr, ptr}} %given, 1
+  %stream = call i64 @PyLong_AsUnsignedLongLongMask(ptr %stream.object)
+  %slots = add i64 %parameters, 1
+  %call = alloca i64, i64 %slots
+  store i64 %stream, ptr %call
+  br label %next
+next:
+  %at = phi i64 [0, %entry], [%after, %place]
+  %more = icmp ult i64 %at, %parameters
+  br i1 %more, label %read, label %filled
+read:
+  %slot = getelementptr i64, ptr %recipe, i64 %at
+  %held = load i64, ptr %slot
+  %is_picked = icmp ult i64 %at, %picked
+  br i1 %is_picked, label %pick, label %place
+pick:
+  %position = lshr i64 %held, 1
+  %object = call ptr @PyList_GetItem(ptr %values, i64 %position)
+  %is_float = trunc i64 %held to i1
+  br i1 %is_float, label %float, label %integer
+float:
+  %real = call double @PyFloat_AsDouble(ptr %object)
+  %bits = bitcast double %real to i64
+  br label %place
+integer:
+  %whole = call i64 @PyLong_AsUnsignedLongLongMask(ptr %object)
+  br label %place
+place:
+  %value = phi i64 [%held, %read], [%bits, %float], [%whole, %integer]
+  %after = add i64 %at, 1
+  %destination = getelementptr i64, ptr %call, i64 %after
+  store i64 %value, ptr %destination
+  br label %next
+filled:
+  %error = call ptr @PyErr_Occurred()
+  %raised = icmp ne ptr %error, null
+  br i1 %raised, label %raise, label %launch
+raise:
+  ret ptr null
+launch:
+  %thread = call ptr @PyEval_SaveThread()
+  %status = call i32 @polykern_launch(ptr %fixed, ptr %call)
+  call void @PyEval_RestoreThread(ptr %thread)
+  %failed = icmp ne i32 %status, 0
+  br i1 %failed, label %report, label %done
+report:
+  %fail = call ptr @PyTuple_GetItem(ptr %self, i64 1)
+  %reported = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %fail, ptr @one_int, i32 %status)
+  ret ptr %reported
+done:
+  %nothing = call ptr @PyBool_FromLong(i64 0)
+  ret ptr %nothing
+}}
+"""
+_STUB = linker.Stub("polykern_method", _SOURCE)
+
+
+@functools.cache
+def _new_builtin() -> Callable[[object], Runner]:
+    kinds = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    make, method = ctypes.PYFUNCTYPE(*kinds)(("PyCFunction_NewEx", ctypes.pythonapi)), _STUB.address
+    return lambda self: make(method, self, None)
+
+
+@functools.lru_cache(256)
+def _layout(function: Function, places: tuple[int, ...]) -> tuple[bytes, Callable[..., bytes]]:
+    """The counts and the picked slots, and how to pack the other numbers."""
+    codes, picked = slot_codes(function), len(places)
+    picks = [2 * place + (code == "d") for place, code in zip(places, codes, strict=False)]
+    start = struct.pack(f"{picked + 2}q", picked, len(codes), *picks)
+    return start, struct.Struct(codes[picked:]).pack
+
+
+def runner(fixed: launches.Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
+    """`fail` is given the driver's status, unless that is success."""
+    start, pack = _layout(step.function, tuple(step.places))
+    return _new_builtin()((launches.fixed_slots(fixed, step) + start + pack(*step.numbers), fail))
