@@ -100,12 +100,9 @@ def convolve(
     y = key = None
     if reason is None and type(x) is _Tensor and not x.is_nested:
         # Inference is often bound by the host, so a repeated call skips every check.
-        gpu = x.get_device()
-        region = _any_autocast() and (
-            _autocast_dtype("cpu" if gpu < 0 else "cuda"),
-            _is_grad_enabled(),
-        )
-        key = settings, x.shape, gpu, region
+        kind = "cuda" if x.is_cuda else "cpu"
+        region = _any_autocast() and (_autocast_dtype(kind), _is_grad_enabled())
+        key = settings, x.shape, x.device, region
         y = recall(key, (x, weight, bias))
     if y is None:
         y, reason = _attempt(x, weight, bias, Settings(*settings), reason, key)
