@@ -74,7 +74,7 @@ def fail(status):
 @pytest.mark.parametrize(("current", "overlaps"), [(OURS, True), (0, False), (0x3000, True)])
 def test_a_launch_runs_in_its_own_context_and_restores_the_callers(current, overlaps):
     gpu = StandIn(current)
-    gpu.runner(overlaps)([-0.25, 0x7F0000000040, -3], 9)
+    assert gpu.runner(overlaps)([-0.25, 0x7F0000000040, -3], 9) is None
     described = [KERNEL, 3, 1, 1, 64, 1, 1, 0, 9, None]
     attributes = [("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", 1)] * overlaps
     parameters = struct.pack("qdqqqd", 0x7F0000000040, -0.25, -3, 0, 5, 2.5)
@@ -94,6 +94,8 @@ def test_values_that_fit_no_slot_launch_nothing(values):
     gpu = StandIn()
     with pytest.raises((TypeError, SystemError)):
         gpu.runner()(values, 0)
+    with pytest.raises(TypeError):
+        gpu.runner()(values)
     assert gpu.launches == []
 
 

@@ -124,6 +124,16 @@ def test_a_repeated_backward_pass_notices_every_difference(device, transposed):
         torch.testing.assert_close(*sides)
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_a_repeated_backward_pass_drops_the_gradient_of_a_frozen_weight():
+    x, weight, bias = leaves("cpu", torch.float32)
+    x, weight = torch.full_like(x, torch.nan), weight.detach()
+    with torch.autograd.detect_anomaly():
+        for _ in range(3):
+            (db,) = torch.autograd.grad(pk.depthwise_conv(x, weight, bias).sum(), bias)
+            assert (db == 2 * 7 * 8).all()
+
+
 def test_lazily_negated_tensors(device):
     z = torch.randn(1, 2, 4, 4, dtype=torch.complex64, device=device)
     weight = torch.ones(2, 1, 1, 1, device=device)

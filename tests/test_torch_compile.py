@@ -312,6 +312,12 @@ def test_inductor_skips_the_dispatcher_unless_a_profiler_runs(device, quick_indu
     assert any(event.name.startswith("polykern::") for event in profile.events())
 
 
+def test_the_only_tensor_may_follow_a_number():
+    minus, x = pk.elementwise(lambda a, b: a - b), torch.arange(4.0)
+    compiled = torch.compile(lambda x: minus(2.0, x), fullgraph=True, backend="aot_eager")
+    assert [compiled(x).tolist() for _ in range(3)] == [[2, 1, 0, -1]] * 3
+
+
 # The same names in each run, with another kernel, result and gradient. No C++ needs compiling.
 EDITED = """
 import os, torch, polykern as pk

@@ -60,16 +60,16 @@ class Backward(NamedTuple):
 class OneCall:
     """A gradient rule that is one call, on the results' gradients and the saved arrays.
 
-    Those must be the first `saved` arguments. The options may depend on anything but data, so a
+    It suits an operator that takes no numbers. The options may depend on anything but data, so a
     front end can repeat the call without running the rule.
     """
 
     op: Operator
-    saved: int
     options: Callable[[Backward], dict[str, Any]]
 
     def __call__(self, backward: Backward, *of_outputs: Any) -> Any:
-        return self.op(*of_outputs, *backward.arguments[: self.saved], **self.options(backward))
+        saved = [each for each in backward.arguments if each is not None]
+        return self.op(*of_outputs, *saved, **self.options(backward))
 
 
 class _Registered(NamedTuple):

@@ -27,19 +27,26 @@ declare ptr @PyList_GetItem(ptr, i64)
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
 declare double @PyFloat_AsDouble(ptr)
+declare i32 @PyErr_BadArgument()
 declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
-declare ptr @PyBool_FromLong(i64)
+declare void @Py_IncRef(ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 
+@_Py_NoneStruct = external global i8
 @name = private constant [4 x i8] c"run\\00"
 @one_int = private constant [2 x i8] c"i\\00"
 @polykern_method = constant {{ptr, ptr, i32, ptr}}
   {{ptr @name, ptr @run, i32 {_METH_FASTCALL}, ptr null}}
 
-define private ptr @run(ptr %self, ptr %arguments, i64 %two) nounwind {{
-entry:
+define private ptr @run(ptr %self, ptr %arguments, i64 %count) nounwind {{
+  %has_two = icmp eq i64 %count, 2
+  br i1 %has_two, label %start, label %refuse
+refuse:
+  call i32 @PyErr_BadArgument()
+  br label %raise
+start:
   %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %fixed = call ptr @PyBytes_AsString(ptr %bytes)
   %counts.slot = getelementptr i64, ptr %fixed, i64 {launches.FIXED_SLOTS}
@@ -56,7 +63,7 @@ entry:
   store i64 %stream, ptr %call
   br label %next
 next:
-  %at = phi i64 [0, %entry], [%after, %place]
+  %at = phi i64 [0, %start], [%after, %place]
   %more = icmp ult i64 %at, %parameters
   br i1 %more, label %read, label %filled
 read:
@@ -99,8 +106,8 @@ report:
   %reported = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %fail, ptr @one_int, i32 %status)
   ret ptr %reported
 done:
-  %nothing = call ptr @PyBool_FromLong(i64 0)
-  ret ptr %nothing
+  call void @Py_IncRef(ptr @_Py_NoneStruct)
+  ret ptr @_Py_NoneStruct
 }}
 """
 _STUB = linker.Stub("polykern_method", _SOURCE)

@@ -44,7 +44,7 @@ class Stub:
     """A function written in LLVM IR, which the disk cache keeps as it keeps kernels.
 
     Make it when its module is imported, so that `polykern compile` finds it. It may declare and
-    call functions of Python's C API.
+    use Python's C API.
     """
 
     def __init__(self, symbol: str, source: str) -> None:
@@ -62,5 +62,5 @@ class Stub:
 
     @functools.cached_property
     def address(self) -> int:
-        from_python = re.findall(r"^declare .*@(Py\w+)", self._source, re.MULTILINE)
+        from_python = set(re.findall(r"@(_?Py\w+)", self._source))
         return link(self.code(compiler.host_architecture()), self._symbol, from_python)

@@ -106,7 +106,8 @@ class _Recorded(torch.autograd.Function):
         if type(rule) is OneCall and not _is_compiling():
             key = rule, prepared.launch, needed
             if (results := recall(key, gradients + saved)) is not None:
-                return None, *results
+                pairs = zip(results, needed, strict=False)
+                return None, *[result if need else None for result, need in pairs]
         arguments = [*plain]
         for position, tensor in zip(prepared.saved, saved, strict=True):
             arguments[position] = tensor

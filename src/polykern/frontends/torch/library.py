@@ -21,6 +21,7 @@ from polykern.runtime.procedures import Procedure
 _SCHEMA = "(str name, Tensor[] tensors, SymInt[] sizes, str call, int version) -> Tensor[]"
 
 _any_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = tracing.dispatch_modes
 _library = torch.library.Library("polykern", "DEF")
 
 
@@ -29,7 +30,8 @@ def _on_data(
 ) -> list[torch.Tensor]:
     found = stored.read_cached(name, tuple(sizes), call, version)
     op, arguments = found.op, found.arguments(tensors)
-    key = op, call, tensors[0].shape, *sizes  # quicker to look up than the options
+    # Quicker to look up than the options. Under autocast, a guard refuses what is kept here.
+    key = op, call, tensors[0].shape, *sizes
     results = recall(key, arguments)
     if results is None:
         results = run_on_data(op, arguments, found.options, found.written)
@@ -39,12 +41,13 @@ def _on_data(
 
 
 def _direct(own: Any) -> Callable[..., list[torch.Tensor]]:
-    """What inductor's code calls. The profiler sees only what the dispatcher does."""
+    """What inductor's code calls. Profilers and modes see only what the dispatcher does."""
 
     def direct(name: str, tensors: Any, sizes: Any, call: str, version: int) -> list[torch.Tensor]:
-        run = own if profiler._is_profiler_enabled else _on_data
+        run = own if profiler._is_profiler_enabled or _dispatch_modes() else _on_data
         return run(name, tensors, sizes, call, version)
 
+    vars(direct)["_schema"] = own._schema  # a C++ wrapper may be made from the same graph
     return direct
 
 

@@ -66,7 +66,8 @@ def _shortcut(
     plain = [(at, type(each)) for at, each in enumerate(model) if type(each) in _PLAIN]
     present = [at for at, each in enumerate(model) if type(each) not in _PLAIN]
     written = [at for at in call[2].written if not model[at].is_inference()]
-    tensors_of = operator.itemgetter(*present if len(present) > 1 else [slice(1)])
+    only = slice(present[0], present[0] + 1)  # one index would give the tensor, not a sequence
+    tensors_of = operator.itemgetter(*present if len(present) > 1 else [only])
     fits = _Guards(*tensors_of(model), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     launch, requires_grad = call[2].launch, any(model[at].requires_grad for at in present)
 

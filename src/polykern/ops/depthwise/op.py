@@ -196,7 +196,7 @@ def give_linear_gradient(
         needed = needed_gradients(context)
         return {"geometry": geometry, "needed": needed, "bias_dtype": bias and bias.dtype}
 
-    layer.gradient(saves=("x", "weight"))(OneCall(gradients, 2, chosen))
+    layer.gradient(saves=("x", "weight"))(OneCall(gradients, chosen))
 
 
 give_linear_gradient(forward, backward, lambda conv: conv.bias)
