@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import polykern as pk
+from polykern.bench.tables import PASSES, SIDES
 from polykern.cli.info import in_brief
 from polykern.cli.output import figure
 from polykern.cli.results import Run
@@ -19,8 +20,6 @@ from polykern.runtime.operators import REGISTRY
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
-PASSES = ("forward", "dx", "dw")
-SIDES = ("PyTorch", "polykern")
 
 
 def markdown(rows):
@@ -133,7 +132,7 @@ def refreshed(text):
 def main():
     for page in DOCS.glob("*.md"):
         page.write_text(refreshed(page.read_text()))
-    saved = ["--load", DOCS / "results" / "gpu.json", "--dtype", "bfloat16"]
+    saved = ["--load", DOCS / "results" / "h200.json", "--dtype", "bfloat16"]
     command = [sys.executable, "-m", "polykern", "bench", "depthwise", *saved]
     chart = ["--chart", DOCS / "pictures" / "depthwise.svg"]
     subprocess.run([*command, *chart], check=True, stdout=subprocess.DEVNULL)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 LAYOUT_NAMES = ("NCHW", "NHWC")
 """At any rank: channels before the spatial axes in memory, or after them."""
+PASSES = ("forward", "dx", "dw")
+SIDES = ("PyTorch", "polykern")
 
 
 class WrongResultError(Exception):

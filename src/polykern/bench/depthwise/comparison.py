@@ -11,15 +11,9 @@ import torch
 from polykern.bench import timing
 from polykern.bench.arithmetic_peak import arithmetic_floor
 from polykern.bench.depthwise import peers
-from polykern.bench.depthwise.passes import (
-    PASSES,
-    Problem,
-    Reference,
-    polykern_passes,
-    torch_passes,
-)
+from polykern.bench.depthwise.passes import Problem, Reference, polykern_passes, torch_passes
 from polykern.bench.depthwise.shapes import Layer
-from polykern.bench.tables import Settings, Table
+from polykern.bench.tables import PASSES, Settings, Table
 
 Row = dict[str, Any]
 

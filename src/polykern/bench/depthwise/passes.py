@@ -10,10 +10,9 @@ import torch
 
 from polykern.bench import timing
 from polykern.bench.depthwise.shapes import Layer
-from polykern.bench.tables import WrongResultError
+from polykern.bench.tables import PASSES, WrongResultError
 from polykern.ops.depthwise import api
 
-PASSES = ("forward", "dx", "dw")
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 Pass = Callable[[torch.Tensor, torch.Tensor], Any]

@@ -12,7 +12,8 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from polykern.bench import timing
-from polykern.bench.depthwise.passes import PASSES, Problem, Reference, torch_passes
+from polykern.bench.depthwise.passes import Problem, Reference, torch_passes
+from polykern.bench.tables import PASSES
 
 _JAX_CALLS, _JAX_REPEATS = 10, 3
 # Mode "max-autotune", less Triton's convolution template. On depthwise layers that is tens of times

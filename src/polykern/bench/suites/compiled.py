@@ -20,12 +20,10 @@ import torch
 
 from polykern.bench.networks import LAYOUTS, Network, has_fast_bfloat16, side_by_side, wall_times
 from polykern.bench.suites.models import MODELS
-from polykern.bench.tables import Settings, Table, WrongResultError
+from polykern.bench.tables import SIDES, Settings, Table, WrongResultError
 from polykern.bench.timing import graph_time
 from polykern.runtime import hooks
 from polykern.runtime.plans import Choice
-
-SIDES = ("PyTorch", "polykern")
 
 _BATCHES = {"cuda": 64, "cpu": 8}
 _QUICK_SHAPE = 4, 3, 64, 64  # a batch norm over fewer values magnifies rounding beyond the check

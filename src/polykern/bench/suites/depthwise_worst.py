@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from polykern.bench.depthwise.comparison import Row, measure
-from polykern.bench.depthwise.passes import PASSES
 from polykern.bench.depthwise.shapes import COMMON, TINY
-from polykern.bench.tables import LAYOUT_NAMES, Settings, Table
+from polykern.bench.tables import LAYOUT_NAMES, PASSES, Settings, Table
 
 _BATCHES = {"cuda": (1, 8, 64), "cpu": (1,)}
 _DTYPES = {"cuda": ("bfloat16", "float16", "float32", "float64"), "cpu": ("float32", "float64")}
