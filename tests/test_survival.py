@@ -193,6 +193,30 @@ def test_a_finaliser_never_runs_beside_a_waiting_compile():
     """)
 
 
+def test_ctrl_c_does_not_end_a_fork_s_wait_for_a_compile():
+    in_new_process("""
+        import os, signal, threading, time
+        from polykern.runtime.compiling import COMPILING
+
+        def compile_slowly():
+            with COMPILING:
+                begun.set()
+                forking.wait()
+                time.sleep(0.2)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.2)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        begun, forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=forking.set)
+        threading.Thread(target=compile_slowly).start()
+        begun.wait()
+        if (child := os.fork()) == 0:
+            os._exit(not COMPILING.acquire(timeout=2))
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_a_fork_and_the_exit_wait_for_a_compile_that_ctrl_c_left_running():
     done = in_new_process("""
         import atexit, os, signal, time

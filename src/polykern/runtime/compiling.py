@@ -97,10 +97,22 @@ def _let_compiles_finish() -> None:
     _IN_LLVM.acquire()
 
 
+def _acquire_despite_signals(lock: Any) -> None:
+    """Python would ignore what a handler raises here, and fork without the lock."""
+    taken: list[bool] = []
+    while not taken:
+        try:  # noqa: SIM105 - `suppress` is Python code, where a handler could run too
+            taken.extend(map(lock.acquire, [True]))  # no handler runs between taking and noting
+        except BaseException:
+            pass
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: gc.enable() if _collections_paused else None)
     # A child would inherit a held lock for ever. The last to be registered is taken first.
     for _lock in (_IN_LLVM, COMPILING):
         os.register_at_fork(
-            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+            before=functools.partial(_acquire_despite_signals, _lock),
+            after_in_parent=_lock.release,
+            after_in_child=_lock.release,
         )
