@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from processes import LONG, in_new_process
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_calls import (
     CASES,
     MEAN,
@@ -316,6 +318,20 @@ def test_the_only_tensor_may_follow_a_number():
     minus, x = pk.elementwise(lambda a, b: a - b), torch.arange(4.0)
     compiled = torch.compile(lambda x: minus(2.0, x), fullgraph=True, backend="aot_eager")
     assert [compiled(x).tolist() for _ in range(3)] == [[2, 1, 0, -1]] * 3
+
+
+def test_a_node_s_strings_are_safe_inside_a_c_literal():
+    """Inductor's C++ wrapper does not escape them."""
+
+    def double(x):
+        return x * 2
+
+    double.__name__ = double.__qualname__ = 'a");\\\n%22\u00e9'
+    function, x = pk.elementwise(double), torch.ones(2)
+    graph = make_fx(lambda x: function(x) + 0)(x)
+    name, call = [each for node in graph.graph.nodes for each in node.args if type(each) is str]
+    assert re.fullmatch(r"[\w%{}\[\]:,.~-]+", name + call, re.ASCII)
+    assert graph(x + 1).tolist() == [4, 4]
 
 
 # The same names in each run, with another kernel, result and gradient. No C++ needs compiling.

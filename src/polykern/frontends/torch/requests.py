@@ -15,9 +15,6 @@ from polykern.runtime.frontend import outputs_of, written_by
 from polykern.runtime.operators import Operator
 from polykern.runtime.procedures import Procedure
 
-_CALLING_CONVENTION = "direct"
-"""Keeps code in inductor's cache from a release whose nodes are called in another way."""
-
 
 class Request:
     """A declared call. It holds no tensors, so it also serves those that a transform unwraps."""
@@ -50,8 +47,7 @@ class Request:
         """Call the PyTorch operator, which whatever is tracing then sees."""
         portable = tracing.is_saving() or torch.compiler.is_exporting()
         # Inductor's cache is keyed on the graph's code, which does not show what a node returns.
-        unseen = f"{_CALLING_CONVENTION} {self.outputs!r}".encode()
-        digest = None if portable else hashlib.sha256(unseen).hexdigest()[:12]
+        digest = None if portable else hashlib.sha256(repr(self.outputs).encode()).hexdigest()[:12]
         node = stored.Writer(portable=portable).node_arguments(
             self.op, arguments, self.options, written=[*self.written.values()], results=digest
         )

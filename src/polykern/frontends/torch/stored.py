@@ -17,6 +17,9 @@ A value is null, a bool, a number, a string, a list (for a tuple), or an object 
     "record"           [class, fields] of a named tuple or dataclass that holds varying sizes
     "live"             an object of this process, in graphs that are compiled and not saved
 
+In graphs that are compiled and not saved, the name and the JSON are percent-encoded, because
+inductor pastes them into C++ as they are.
+
 Every later release must read version 1, and so keep the names and options of the operators that
 public functions call. A change to them takes a new version, and an upgrade in `read`.
 """
@@ -32,6 +35,7 @@ import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import torch
 
@@ -95,7 +99,10 @@ class Writer:
         elif BUILT_IN.get(op.stored_name) is not op:
             entries["operator"] = self._value(op)
         text = json.dumps(entries, separators=(",", ":"))
-        return op.stored_name, self._tensors, self._sizes, text, VERSION
+        name = op.stored_name
+        if not self._portable:
+            name, text = (quote(part, "{}[]:,", errors="replace") for part in (name, text))
+        return name, self._tensors, self._sizes, text, VERSION
 
     def _value(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -163,7 +170,7 @@ def read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
                 return value(content[0])(**{k: value(field) for k, field in content[1].items()})
         return _referred(name, kind, content)
 
-    entries = json.loads(text)
+    entries = json.loads(text if '"' in text else unquote(text))
     op: Any = value(entries["operator"]) if "operator" in entries else _built_in(name)
     if "pattern" in entries:
         op = op.operator_for(Pattern.from_stored(*value(entries["pattern"])))
@@ -175,10 +182,9 @@ read_cached = functools.lru_cache(4096)(read)
 """For sizes that are a tuple of integers."""
 
 
-@functools.lru_cache(4096)
 def is_portable(text: str) -> bool:
     """Whether a node was written to be saved, and so before autograd saw it."""
-    return "results" not in json.loads(text)
+    return '"' in text
 
 
 def _referred(name: str, kind: str, text: str) -> Any:
