@@ -142,6 +142,7 @@ def test_every_public_operator_has_a_suite():
         ("us", float("inf"), "inf"),
         ("kernels", 1234567, "1234567"),
         ("step speed-up", 1.996, "2.00x"),
+        ("step speed-up", 0.9998, "1.00x"),
         ("y error", 0.00391, "3.9e-03"),
     ],
 )

@@ -64,7 +64,8 @@ def figure(heading: str, value: str | float | None) -> str:
         return f"{value:g}{suffix}" if isinstance(value, float) else f"{value}{suffix}"
     if size < 1e-3 or "error" in heading:
         return f"{value:.1e}{suffix}"
-    return f"{value:.{max(0, 2 - math.floor(math.log10(size)))}f}{suffix}"
+    decimals = max(0, 2 - math.floor(math.log10(float(f"{size:.3g}"))))
+    return f"{value:.{decimals}f}{suffix}"
 
 
 def show_table(table: Table) -> None:
