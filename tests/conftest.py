@@ -5,14 +5,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from polykern.backends.cpu import machines
-from polykern.backends.cuda import ptx
+from polykern.backends.cuda import images, ptx
 from polykern.runtime import backend, threads
 from polykern.testing import Engine, engines
 
@@ -77,14 +76,8 @@ def device(request):
 @pytest.fixture
 def assemble(tmp_path):
     """Runs ptxas on a traced function, and returns its report of registers and spills."""
-    import importlib.util
-
     engines._stand_in.cache_clear()  # so that an interpreter lists only this test's functions
-    places = [os.environ["PATH"]]
-    triton = importlib.util.find_spec("triton")  # PyTorch's Linux wheels bring a ptxas with it
-    if triton is not None:
-        places.append(str(Path(triton.origin).parent / "backends" / "nvidia" / "bin"))
-    ptxas = shutil.which("ptxas", path=os.pathsep.join(places))
+    ptxas = shutil.which("ptxas") or shutil.which("ptxas", path=images.triton_tools())
     if ptxas is None and not os.environ.get("CI"):
         pytest.skip("needs ptxas, from the CUDA toolkit or Triton")
 

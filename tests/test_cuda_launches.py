@@ -1,11 +1,9 @@
 """The native launcher, against a stand-in for the driver, and launches that overlap."""
 
 import ctypes
-import importlib.util
 import re
 import struct
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -125,8 +123,7 @@ def test_a_process_may_end_while_a_thread_is_inside_the_driver():
 
 def test_machine_code_waits_for_earlier_kernels_before_it_touches_memory(tmp_path):
     target = cuda_target(90)
-    triton = require(importlib.util.find_spec("triton"), "Triton's ptxas and nvdisasm")
-    tools = Path(triton.origin).parent / "backends" / "nvidia" / "bin"
+    tools = require(images.triton_tools(), "Triton's ptxas and nvdisasm")
     maker, listings = images.ImageMaker(target, tools / "ptxas"), []
     for example in USUAL[::3]:
         case = next(iter(example.cases(example.dtypes[0])))

@@ -100,8 +100,7 @@ def convolve(
     y = key = None
     if reason is None and type(x) is _Tensor and not x.is_nested:
         # Inference is often bound by the host, so a repeated call skips every check.
-        kind = "cuda" if x.is_cuda else "cpu"
-        region = _any_autocast() and (_autocast_dtype(kind), _is_grad_enabled())
+        region = _any_autocast() and (_autocast_dtype(_kind(x)), _is_grad_enabled())
         key = settings, x.shape, x.device, region
         y = recall(key, (x, weight, bias))
     if y is None:

@@ -31,7 +31,7 @@ entry:
 !1 = !{{}}
 """
 
-# Both compilers feel free to move a read-only load above the wait, but not above a branch. Grids
+# Either compiler may move a read-only load above the wait, but not above a branch. Grids
 # have one row, so this one is never taken.
 _WAIT_FOR_EARLIER_KERNELS = """\
   %row = call i32 asm sideeffect "griddepcontrol.wait; mov.u32 $0, %ctaid.y;", "=r,~{memory}"()

@@ -28,12 +28,17 @@ def split(image: bytes) -> tuple[str, bytes]:
     return text.decode(), machine_code
 
 
-def find_ptxas(gpu: str) -> str | None:
-    """An assembler that knows a GPU, from PATH or from Triton, which PyTorch's wheels bring."""
-    found = [shutil.which("ptxas")]
+def triton_tools() -> Path | None:
+    """The folder of NVIDIA's programs in Triton, which PyTorch's wheels bring."""
     triton = importlib.util.find_spec("triton")
-    if triton is not None and triton.origin:
-        found += map(str, sorted(Path(triton.origin).parent.glob("backends/nvidia/bin/ptxas*")))
+    return Path(triton.origin).parent / "backends/nvidia/bin" if triton and triton.origin else None
+
+
+def find_ptxas(gpu: str) -> str | None:
+    """An assembler that knows a GPU, from PATH or from Triton."""
+    found = [shutil.which("ptxas")]
+    if tools := triton_tools():
+        found += map(str, sorted(tools.glob("ptxas*")))
     for ptxas in filter(None, found):
         command = [ptxas, f"-arch={gpu}", "--version"]
         if subprocess.run(command, capture_output=True, check=False).returncode == 0:

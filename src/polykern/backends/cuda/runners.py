@@ -121,15 +121,14 @@ def _new_builtin() -> Callable[[object], Runner]:
 
 
 @functools.lru_cache(256)
-def _layout(function: Function, places: tuple[int, ...]) -> tuple[bytes, Callable[..., bytes]]:
-    """The counts and the picked slots, and how to pack the other numbers."""
-    codes, picked = slot_codes(function), len(places)
+def _picks(function: Function, places: tuple[int, ...]) -> bytes:
+    """The counts and the picked slots."""
+    codes = slot_codes(function)
     picks = [2 * place + (code == "d") for place, code in zip(places, codes, strict=False)]
-    start = struct.pack(f"{picked + 2}q", picked, len(codes), *picks)
-    return start, struct.Struct(codes[picked:]).pack
+    return struct.pack(f"{len(picks) + 2}q", len(picks), len(codes), *picks)
 
 
 def runner(fixed: launches.Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
     """`fail` is given the driver's status, unless that is success."""
-    start, pack = _layout(step.function, tuple(step.places))
-    return _new_builtin()((launches.fixed_slots(fixed, step) + start + pack(*step.numbers), fail))
+    picks, numbers = _picks(step.function, tuple(step.places)), step.packing("")[2]
+    return _new_builtin()((launches.fixed_slots(fixed, step) + picks + numbers, fail))

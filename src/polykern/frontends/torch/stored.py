@@ -170,7 +170,7 @@ def read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
                 return value(content[0])(**{k: value(field) for k, field in content[1].items()})
         return _referred(name, kind, content)
 
-    entries = json.loads(text if '"' in text else unquote(text))
+    entries = json.loads(text if is_portable(text) else unquote(text))
     op: Any = value(entries["operator"]) if "operator" in entries else _built_in(name)
     if "pattern" in entries:
         op = op.operator_for(Pattern.from_stored(*value(entries["pattern"])))
