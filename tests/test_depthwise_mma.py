@@ -140,7 +140,8 @@ def test_float32_parameters_are_rounded_as_they_load(gpu, layout):
 
 @both_orders
 def test_autocast_rounds_a_float32_x_as_pytorch_does(gpu, layout):
-    dy, x, weight, bias = make_layer((2, 8, 9, 12), (7, 7), f32, (layout,) * 2, padding=3)
+    # With these channels, x takes the same kernel in either dtype.
+    dy, x, weight, bias = make_layer((2, 12, 9, 12), (7, 7), f32, (layout,) * 2, padding=3)
     x[0, 0, 4, 4] = np.inf
     dy, rounded = dy.astype(bf16.numpy), x.astype(bf16.numpy)
     geometry = {"geometry": (1, 3, 1, "channels_first")}

@@ -78,6 +78,8 @@ class Function:
     """The roots of the pointers that are stored through."""
     resident: int = 0
     """How many blocks should fit a GPU's processor at once, or 0 to leave it to the assembler."""
+    whole_lines: bool = False
+    """Whether a GPU's read of part of a cache line should fetch the rest too."""
 
     def __repr__(self) -> str:
         return f"<function {self.name}>"

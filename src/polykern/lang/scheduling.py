@@ -19,3 +19,8 @@ def settle(value: Value) -> Value:
 def keep_resident(blocks: int) -> None:
     """Have a GPU ration registers so that this many blocks fit a processor, even if it spills."""
     current().function.resident = blocks
+
+
+def fetch_whole_lines() -> None:
+    """Have a GPU bring all 128 bytes into its cache, where other blocks will want the rest."""
+    current().function.whole_lines = True

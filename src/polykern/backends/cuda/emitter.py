@@ -58,6 +58,7 @@ class CudaEmitter(Emitter):
         super().__init__(function, target)
         self._is_dynamic = bool(dynamic_bytes(function))
         self._bytes_placed = 0
+        self._fetch = ".L2::128B" * function.whole_lines
         self._registers: dict[Node, list[Operand]] = {}
 
     def module(self) -> str:
@@ -177,7 +178,8 @@ class CudaEmitter(Emitter):
             self._address(node.args[0]),
         )
         # Only whole 16 bytes may go round the first-level cache.
-        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0+{offset}], [$1], {size}"
+        name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{self._fetch}"
+        text = f"{name} [$0+{offset}], [$1], {size}"
         if guard is None:
             self.ptx(f"{text};", [], [base, source], ordered=True)
         else:
@@ -246,7 +248,7 @@ class CudaEmitter(Emitter):
         else:
             # Clearing only half of a register would cost a further instruction.
             clear = "".join(f"mov.b32 ${i}, 0; " for i in range(words))
-            access = f"ld.{_space(node)}{'.nc' * read_only}{_shape(word, words)}"
+            access = f"ld.{_space(node)}{f'.nc{self._fetch}' * read_only}{_shape(word, words)}"
             base, offset = self._address(node.args[0])
             text = f"{clear}@${words + 1} {access} {_braces(0, words)}, [${words}+{offset}];"
             parts = self.ptx(text, ["i32"] * words, [base, guard], ordered=not read_only)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.targets import WARP
-from polykern.lang.scheduling import keep_resident
+from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.large.mma_tiles import OCTET, SLOTS, Share, Tile, stretches, taps_under
 from polykern.ops.depthwise.large.staged import Correlation, Filters, Grid, Sums, inner_product
@@ -81,6 +81,7 @@ def mma_filter(
 ) -> None:
     """The forward pass, or with the filter flipped the input gradient."""
     keep_resident(resident)
+    fetch_whole_lines()
     box, table_size = tile.source_box, Bands.size(tile)
     shared = kl.local(tile.like, box.size + table_size, aligned=OCTET)
     inputs, bands = Stage(source, tile.source, box, shared), Bands(tile, shared.at(box.size))
@@ -161,6 +162,7 @@ def mma_correlation(
 ) -> None:
     """The weight and bias gradients."""
     keep_resident(resident)
+    fetch_whole_lines()
     shared, box = kl.local(tile.like, share.elements(tile), aligned=OCTET), share.source_box(tile)
     inputs = Stage(x, tile.source, box, shared)
     gradients = Stage(dy, tile.dest, tile.dest_box, shared.at(box.size))

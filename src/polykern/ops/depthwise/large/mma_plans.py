@@ -16,12 +16,16 @@ from typing import NamedTuple
 from polykern.core.dtypes import f32
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import WARP, Target
-from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.large.mma import Bands, mma_correlation, mma_filter
 from polykern.ops.depthwise.large.mma_tiles import OCTET, SLOTS, Share, Tile
 from polykern.ops.depthwise.large.staged import Grid
-from polykern.ops.depthwise.large.staged_plans import Pass, blocks_that_fit
+from polykern.ops.depthwise.large.staged_plans import (
+    Pass,
+    blocks_that_fit,
+    is_tiny,
+    tensor_core_refusal,
+)
 from polykern.ops.depthwise.large.staging import Walked
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.stencils import has_adjacent_channels
@@ -48,18 +52,16 @@ class Shape(NamedTuple):
 
 
 def _refusal(conv: Convolution, target: Target, role: str) -> Decline | None:
-    if "matrices" not in target.features:
-        return Decline(f"{target.name} has no tensor cores that polykern uses")
+    if declined := tensor_core_refusal(conv, target):
+        return declined
     dtype, adjacent = conv.rounding, has_adjacent_channels(conv.image)
-    if not dtype.is_half or conv.features.dtype is not dtype or conv.upstream:
-        return Decline("takes y and dy in a 16-bit float")
     # Under autocast x and dx may be float32, and are rounded in passing, as PyTorch rounds them.
     # But an activation's gradient reads x as it is, and adjacent channels slide forward faster.
     may_round = conv.taps > _FEWEST_TAPS and not (adjacent and role == "forward")
     if conv.image.dtype not in ((dtype, f32) if may_round and not conv.activation else (dtype,)):
         return Decline(f"takes x in {dtype}")
     # At 5x5 the sliding kernels are faster on tiny planes, and at filtering adjacent channels.
-    slides = role != "grad_weight" if adjacent else _is_tiny(conv.image)
+    slides = role != "grad_weight" if adjacent else is_tiny(conv.image)
     fewest = _FEWEST_TAPS + slides
     if conv.taps < fewest:
         return Decline(f"takes {fewest} taps or more")
@@ -68,14 +70,10 @@ def _refusal(conv: Convolution, target: Target, role: str) -> Decline | None:
     return None
 
 
-def _is_tiny(array: View) -> bool:
-    return array.shape[-2] <= 7 and array.shape[-1] <= 8
-
-
 def _across_and_rows(work: Pass, group: int, for_weights: bool) -> tuple[int, int]:
     """Few idle slots and little margin. Each choice is a kernel, so small filters have few."""
     (batch, _, _, width), wide, pixels = work.dest.shape, work.taps[1], OCTET // group
-    if _is_tiny(work.dest):
+    if is_tiny(work.dest):
         return 8 // pixels, 7
     # Planes are written fastest in whole rows.
     pays = wide > _SMALL_FILTER or width >= 128 or (group == 1 and not for_weights)

@@ -99,3 +99,15 @@ def blocks_that_fit(nbytes: int, target: Target) -> int:
     """How many blocks with this much shared memory a processor holds."""
     most = max(target.local_bytes, target.most_local_bytes)
     return (most + _BYTES_KEPT_FOR_A_BLOCK) // (nbytes + _BYTES_KEPT_FOR_A_BLOCK)
+
+
+def tensor_core_refusal(conv: Convolution, target: Target) -> Decline | None:
+    if "matrices" not in target.features:
+        return Decline(f"{target.name} has no tensor cores that polykern uses")
+    if not conv.rounding.is_half or conv.features.dtype is not conv.rounding or conv.upstream:
+        return Decline("takes y and dy in a 16-bit float")
+    return None
+
+
+def is_tiny(array: View) -> bool:
+    return array.shape[-2] <= 7 and array.shape[-1] <= 8

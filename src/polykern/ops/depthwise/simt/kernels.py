@@ -10,7 +10,7 @@ import math
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.lang.scheduling import keep_resident
+from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.simt.filters import (
     Filter,
@@ -114,6 +114,7 @@ def slide_correlation(
     with_bias: bool,
 ) -> None:
     """The weight and bias gradients, and given `parameters` the input gradient too."""
+    fetch_whole_lines()
     thread, real = _Thread(grid, work, tile, block), kl.compute_dtype(like)
     correlation = Correlation(tile, real, with_bias)
     own = parameters and thread.load_filter(parameters, like)

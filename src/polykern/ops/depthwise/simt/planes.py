@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.lang.scheduling import keep_resident
+from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.simt.filters import Parameters, Sums, add_across_block, load_own_filter
 from polykern.ops.depthwise.simt.steps import Correlation, Filtering
@@ -171,6 +171,7 @@ def stage_correlation(
     with_bias: bool,
 ) -> None:
     """The weight and bias gradients. Staging dx as well would leave too few blocks resident."""
+    fetch_whole_lines()
     thread, real = _Thread(arrays, grid, work, block), kl.compute_dtype(like)
     correlation = Correlation(block.tiles[0], real, with_bias)
     for band in thread.bands(for_sums=True):

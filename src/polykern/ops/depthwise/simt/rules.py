@@ -191,7 +191,21 @@ def ranked_cuts(job: Job, shape: Schedule, target: Target) -> list[Schedule]:
         for cut in (block._replace(band=band) for band in _bands(job, block, tile))
         for turns in _turns(job, cut, tile, resident, target)
     ]
-    return sorted(cuts, key=lambda cut: cycles(job, cut, tile, resident, target))
+
+    def rank(cut: Schedule) -> tuple[bool, float]:
+        chosen = job, cut, tile, resident, target
+        return not _streams(*chosen), cycles(*chosen)
+
+    return sorted(cuts, key=rank)
+
+
+def _streams(job: Job, cut: Schedule, tile: Tile, resident: int, target: Target) -> bool:
+    """Memory limits a small filter, and serves many waves of short bands faster than a few long."""
+    if job.correlation or job.planar or job.rank != 2 or job.conv.taps > 9 or tile.pitch > 1:
+        return False
+    division, bands = division_of(job, cut, tile), (7, 8) if job.conv.image.dtype.is_half else (4,)
+    waves = division.chunks * division.channel_blocks // (resident * target.processors)
+    return resident > 1 and waves >= 3 and cut.band in bands
 
 
 def _block(job: Job, shape: Schedule, tile: Tile, target: Target) -> Schedule:

@@ -1,0 +1,169 @@
+"""Where the tensor-core kernels work in patches, and the mosaic that they work on.
+
+The rules are fitted to a sweep of random layers on an H100.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.targets import WARP, Target
+from polykern.core.views import View
+from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.large.mma_patches import (
+    RESIDENT_WARPS,
+    Tile,
+    patch_correlation,
+    patch_filter,
+)
+from polykern.ops.depthwise.large.mosaic import PIECE, STRIP, Mosaic
+from polykern.ops.depthwise.large.staged import Count
+from polykern.ops.depthwise.large.staged_plans import Pass, is_tiny, tensor_core_refusal
+from polykern.ops.depthwise.op import forward, grad_input, grad_weight
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.runtime.plans import Decline, Launch, Plan
+
+_SIDES = range(2, 8)
+# These tables are by whether the pass is the weight gradient.
+_FEWEST_TAPS = {False: 25, True: 9}
+_STEPS_TO_START = {False: 5, True: 8}
+_SMALL_FILTER = 25
+_SECTOR = 16
+"""In channels."""
+_FEWEST_WARPS_PAID = 6
+# Tensor cores truncate, and a band's weight gradient is one chain of products.
+_LONGEST_BAND = 128
+_MOST_IMAGES_DOWN, _MOST_COLUMNS = 64, 1 << 28
+_CUTS_WORTH_TIMING = 6
+
+
+class Cut(NamedTuple):
+    """A mosaic with so many images `across`, and the blocks of each few channels."""
+
+    across: int
+    strips: int
+    steps: int
+    bands: int = 1
+
+    def in_bands(self, most: int) -> Cut:
+        """Of equal length, with none empty."""
+        return self._replace(bands=ceil_div(self.steps, ceil_div(self.steps, most)))
+
+
+def _arranged(array: View) -> View:
+    return array.permute(0, 2, 3, 1).aligned(PIECE)
+
+
+def _refusal(work: Pass, for_weights: bool) -> Decline | None:
+    conv, arrays = work.conv, (_arranged(work.source), _arranged(work.dest))
+    if any(side not in _SIDES for side in work.taps) or conv.taps < _FEWEST_TAPS[for_weights]:
+        return Decline(f"takes {_FEWEST_TAPS[for_weights]} taps or more, with 2 to 7 on each axis")
+    if any(array.dtype is not conv.rounding for array in arrays):
+        return Decline(f"takes x in {conv.rounding}")
+    if conv.channels % PIECE or any(array.vector < PIECE for array in arrays):
+        return Decline(f"takes adjacent channels, in aligned groups of {PIECE}")
+    if is_tiny(work.dest) and not (for_weights and conv.taps <= _SMALL_FILTER):
+        return Decline("the gaps between tiny images would cost too much")
+    # Blocks that share a sector each move all of it, which the sliding kernels avoid.
+    if conv.channels % _SECTOR and conv.taps < _SMALL_FILTER + (not for_weights):
+        return Decline(f"takes so small a filter only over a multiple of {_SECTOR} channels")
+    return None
+
+
+def _cell(work: Pass, axis: int) -> int:
+    """An image and its gap. It is even, so that all images fall into patches alike."""
+    size, out, taps = work.source.shape[2 + axis], work.dest.shape[2 + axis], work.taps[axis]
+    before = (work.top, work.left)[axis]
+    after = out + taps - 1 - size - before
+    return round_up(out + taps - 1 - clamp(min(before, after), 0, taps - 1), 2)
+
+
+def _whole(work: Pass, across: int) -> Cut:
+    batch, _, height, width = work.dest.shape
+    rows = (ceil_div(batch, across) - 1) * _cell(work, 0) + height
+    return Cut(across, ceil_div((across - 1) * _cell(work, 1) + width, STRIP), ceil_div(rows, 2))
+
+
+def _cuts(work: Pass, tile: Tile, target: Target) -> Iterator[Cut]:
+    """Each mosaic, in as many bands as give every processor some whole number of blocks."""
+    batch, channel_blocks = work.dest.shape[0], ceil_div(work.conv.channels, tile.channels)
+    for across in {ceil_div(batch, down) for down in range(1, _MOST_IMAGES_DOWN + 1)}:
+        cut = _whole(work, across)
+        for load in (1, 2, 4, 6, 8, 12, 16) if cut.strips * STRIP < _MOST_COLUMNS else ():
+            bands = load * target.processors // (channel_blocks * cut.strips)
+            yield cut.in_bands(max(bands, ceil_div(cut.steps, _LONGEST_BAND)))
+
+
+def _cost(cut: Cut, work: Pass, tile: Tile, target: Target, for_weights: bool) -> int:
+    """In steps of one warp. Blocks run in waves, and only a lone one is quicker for being small."""
+    blocks = ceil_div(work.conv.channels, tile.channels) * cut.strips * cut.bands
+    warps = ceil_div(blocks, target.processors) * tile.warps
+    paid = round_up(warps, RESIDENT_WARPS) if warps > _FEWEST_WARPS_PAID else _FEWEST_WARPS_PAID
+    return paid * (ceil_div(cut.steps, cut.bands) + tile.lag) + warps * _STEPS_TO_START[for_weights]
+
+
+def _plan_of(work: Pass, tile: Tile, cut: Cut, target: Target, for_weights: bool) -> Plan:
+    conv, channel_blocks = work.conv, ceil_div(work.conv.channels, tile.channels)
+    mosaic = Mosaic(
+        Count.of(channel_blocks),
+        Count.of(cut.strips),
+        ceil_div(cut.steps, cut.bands),
+        cut.steps,
+        cut.across,
+        Count.of(_cell(work, 0) // 2),
+        Count.of(_cell(work, 1)),
+        work.top,
+        work.left,
+    )
+    source, dest, chunks = _arranged(work.source), _arranged(work.dest), cut.strips * cut.bands
+    sizes = chunks * channel_blocks, tile.warps * WARP
+    if not for_weights:
+        kernel = patch_filter(
+            source, work.filters, dest, mosaic, tile=tile, activation=conv.activation
+        )
+        return Plan([Launch(kernel, *sizes)])
+    partials = partial_sums(conv, chunks)
+    kernel = patch_correlation(
+        source, dest, partials.aligned(4), mosaic, tile=tile, with_bias=conv.bias is not None
+    )
+    return plan_with_total(conv, target, partials, Launch(kernel, *sizes))
+
+
+def _plan(conv: Convolution, target: Target, role: str) -> Plan | Decline:
+    for_weights = role == "grad_weight"
+    work = tensor_core_refusal(conv, target) or Pass.of(conv, role == "grad_input")
+    if isinstance(work, Decline):
+        return work
+    if declined := _refusal(work, for_weights):
+        return declined
+    warps = 4 if conv.channels > 2 * PIECE else conv.channels // PIECE
+    tile = Tile(conv.rounding, *work.taps, warps, ahead=3 if for_weights else 4)
+    cuts = set(_cuts(work, tile, target))
+    if for_weights:
+        cuts = {cut for cut in cuts if cut.strips * cut.bands <= most_chunks(conv)}
+    if not cuts:
+        return Decline("no mosaic has few enough strips")
+    ranked = sorted(cuts, key=lambda c: (_cost(c, work, tile, target, for_weights), c.bands, c))
+    best, *others = ranked[:_CUTS_WORTH_TIMING]
+    return replace(
+        _plan_of(work, tile, best, target, for_weights),
+        alternatives=lambda: [_plan_of(work, tile, cut, target, for_weights) for cut in others],
+    )
+
+
+@forward.planner("simt")
+def matrix_patches_forward(conv: Convolution, target: Target) -> Plan | Decline:
+    return _plan(conv, target, "forward")
+
+
+@grad_input.planner("simt")
+def matrix_patches_grad_input(conv: Convolution, target: Target) -> Plan | Decline:
+    return _plan(conv, target, "grad_input")
+
+
+@grad_weight.planner("simt")
+def matrix_patches_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
+    return _plan(conv, target, "grad_weight")
