@@ -68,6 +68,7 @@ FORMS = {
     "elementwise": activated(mish, F.mish),
     "transposed 1-D": transposed(1, 3, stride=2, dilation=3, output_padding=2),
     "transposed 2-D": transposed(2, 1, stride=2, padding=1, output_padding=(0, 1)),
+    "transposed 3-D": transposed(3, 1, stride=(1, 2, 2), padding=1),
     "step": (functools.partial(pk.depthwise_conv_step, activation="silu"), stock_step, STEP_SHAPES),
     "step in place": (step_in_place, stock_step, STEP_SHAPES),
 }

@@ -72,7 +72,8 @@ def test_so_do_the_widths_of_a_layer_with_many_adjacent_channels(
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_scratch_is_a_small_part_of_the_input(target, layout):
-    for shape in [(64, 960, 7, 7), (256, 32, 112, 112), (1, 8, 4000, 4000), (9000, 2048, 3, 3)]:
+    usual = (64, 960, 7, 7), (256, 32, 112, 112)
+    for shape in [*usual, (1, 8, 4000, 4000), (9000, 2048, 3, 3), (1, 2048, 2, 3001)]:
         for kernel in (3, 7, 13, 25):
             for plan in plans(target, shape, kernel, ORDERS[layout], padding="same"):
                 assert plan.scratch_bytes < np.prod(shape) * 2 / 10 + 8e6

@@ -13,6 +13,7 @@ from test_depthwise_gpu import kernels_of
 from test_depthwise_results import assert_close, check_layer, laid_out, make_layer, pairs
 
 import polykern as pk
+from polykern.backends.cuda import ptx
 from polykern.core.dtypes import bf16, f16, f32
 from polykern.core.targets import cuda_target
 from polykern.lang import kernels
@@ -34,6 +35,21 @@ def replanned():
     frontend.forget_calls()
     yield
     frontend.forget_calls()
+
+
+@pytest.fixture
+def force_mosaic(monkeypatch, replanned):
+    """The planner's own choice for a small layer would be one row of images, in bands of a step."""
+
+    def force(across, band):
+        def one_cut(work, *_):
+            cut = mma_patch_plans._whole(work, min(across, work.dest.shape[0]))
+            return [cut.in_bands(max(cut.steps // band, 1))]
+
+        monkeypatch.setattr(mma_patch_plans, "_cuts", one_cut)
+        frontend.forget_calls()
+
+    return force
 
 
 def check_every_pass(gpu, dy, x, weight, bias, **geometry):
@@ -83,9 +99,7 @@ def test_the_weight_gradient_of_a_smaller_filter_does_too(gpu, kernel):
     ("name", "examples"),
     [("interpreter:sm_90", 15), pytest.param("gpu", 40, marks=pytest.mark.gpu)],
 )
-def test_any_mosaic_of_any_layer_matches_the_reference(monkeypatch, name, examples):
-    """The planner's own choice for so small a layer would be bands of one step."""
-
+def test_any_mosaic_of_any_layer_matches_the_reference(force_mosaic, name, examples):
     @settings(max_examples=examples)
     @given(
         shape=st.tuples(
@@ -98,36 +112,49 @@ def test_any_mosaic_of_any_layer_matches_the_reference(monkeypatch, name, exampl
     )
     def check(shape, kernel, padding, across, band):
         assume(min(np.add(shape[2:], np.sum(padding, 1)) - kernel) >= 0)
-
-        def one_cut(work, tile, target):
-            cut = mma_patch_plans._whole(work, min(across, shape[0]))
-            return [cut.in_bands(max(cut.steps // band, 1))]
-
-        monkeypatch.setattr(mma_patch_plans, "_cuts", one_cut)
-        frontend.forget_calls()
+        force_mosaic(across, band)
         choices = check_layer(get_engine(name), shape, kernel, bf16, ADJACENT, padding=padding)
         assert "patch_filter" in kernels_of(choices)
 
     check()
-    frontend.forget_calls()
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("processors", [1, 132])
-@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize(("across", "band"), [(4, 1), (2, 6)])
 def test_an_infinity_reaches_neither_the_next_image_nor_the_next_channel(
-    monkeypatch, replanned, gpu, activation, processors
+    force_mosaic, gpu, across, band
 ):
-    cuts, target = mma_patch_plans._cuts, cuda_target(90, processors)
-    monkeypatch.setattr(mma_patch_plans, "_cuts", lambda work, tile, _: cuts(work, tile, target))
-    dy, x, weight, bias = make_layer((4, 8, 9, 10), (7, 7), bf16, ADJACENT, padding=3)
-    x[0, 0, -1, -1], x[3, 3, 0, 0], x[1, 4, 5, 9] = np.inf, -np.inf, np.nan
-    if activation is None:
-        dy[2, 7, 4, 4] = np.inf
-        check_every_pass(gpu, dy, x, weight, bias, padding=3)
-    y = gpu(pk.depthwise_conv, x, weight, bias, padding=3, activation=activation)
-    expected = reference.convolve(x, weight, bias, padding=3, activation=activation)
+    force_mosaic(across, band)
+    padding = (1, 3), (4, 2)
+    dy, x, weight, bias = make_layer((4, 40, 9, 10), (5, 7), bf16, ADJACENT, padding=padding)
+    x[0, 0, -1, -1], x[3, 35, 0, 0], x[1, 36, 5, 9] = np.inf, -np.inf, np.nan
+    x[2, 33, 0, 0], dy[2, 39, 4, 4] = np.inf, np.inf
+    check_every_pass(gpu, dy, x, weight, bias, padding=padding)
+    options = {"padding": padding, "activation": "relu"}
+    y = gpu(pk.depthwise_conv, x, weight, bias, **options)
+    expected = reference.convolve(x, weight, bias, **options)
     np.testing.assert_allclose(y.astype(np.float64), expected, 4e-3, 1e-3)
+
+
+def test_the_longest_band_loses_little_to_truncation(force_mosaic, gpu):
+    (plan,) = plans(cuda_target(90), (4096, 64, 56, 56), 3, ORDERS["channels"], padding=1)[2:]
+    force_mosaic(1, plan.launches[0].kernel.arguments[-1].band_steps)
+    dy, x, weight, _ = make_layer((1, 16, 256, 32), (3, 3), f16, ADJACENT, padding=1)
+    dy, x = np.abs(dy) + 1, np.abs(x) + 1
+    dw = gpu(pk.depthwise_conv_grad_weight, x, dy, weight.shape, padding=1, dtype=f32)
+    np.testing.assert_allclose(dw, reference.gradients(dy, x, weight, padding=1)[1], 1e-5)
+
+
+def test_every_plan_that_autotuning_may_choose_keeps_its_sums_short():
+    plan = plans(cuda_target(90), (4096, 64, 56, 56), 7, ORDERS["channels"], padding=3)[2]
+    mosaics = [each.launches[0].kernel.arguments[-1] for each in (plan, *plan.alternatives())]
+    assert len(set(mosaics)) == len(mosaics) > 1
+    assert max(mosaic.band_steps for mosaic in mosaics) <= 64
+
+
+def test_channels_that_are_not_aligned_go_to_other_kernels(gpu):
+    choices = check_layer(gpu, (2, 16, 9, 10), (7, 7), bf16, ("channel slice",) * 2, padding=3)
+    assert kernels_of(choices) & BOTH <= {"_total_simt"}
 
 
 def test_an_aligned_slice_leaves_its_neighbours_unread(gpu):
@@ -173,7 +200,7 @@ def test_64_bit_indices(monkeypatch, replanned, gpu):
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("kernel", [5, 7])
-def test_nothing_spills(assemble, capability, kernel):
+def test_nothing_spills_and_whole_lines_are_fetched(assemble, capability, kernel):
     target = cuda_target(capability)
     forward, _, for_weights = plans(
         target, (64, 96, 56, 56), kernel, ORDERS["channels"], padding="same"
@@ -181,4 +208,5 @@ def test_nothing_spills(assemble, capability, kernel):
     for plan in (forward, for_weights):
         function = plan.launches[0].trace(target).function
         assert function.name in BOTH
+        assert "cp.async.cg.shared.global.L2::128B" in ptx.ptx(function, target)
         assert re.search(r"\b0 bytes spill stores", assemble(function, target))

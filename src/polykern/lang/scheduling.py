@@ -22,5 +22,8 @@ def keep_resident(blocks: int) -> None:
 
 
 def fetch_whole_lines() -> None:
-    """Have a GPU bring all 128 bytes into its cache, where other blocks will want the rest."""
+    """Have a GPU bring all 128 bytes into its cache, where other blocks will want the rest.
+
+    It applies to copies in the background, and to masked loads of arrays that are only read.
+    """
     current().function.whole_lines = True

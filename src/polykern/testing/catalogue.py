@@ -81,6 +81,7 @@ _LAYERS: list[Sample] = [
     partial(_layer, last=True),
     partial(_layer, last=True, taps=(5, 5), stride=2),
     partial(_layer, taps=(7, 7)),
+    partial(_layer, taps=(7, 7), last=True),
     partial(_layer, taps=(13, 13), last=True),
     partial(_layer, taps=(4,), activation="silu"),
     partial(_layer, taps=(3, 3, 3)),

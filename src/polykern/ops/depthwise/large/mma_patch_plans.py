@@ -27,17 +27,29 @@ from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _SIDES = range(2, 8)
-# These tables are by whether the pass is the weight gradient.
-_FEWEST_TAPS = {False: 25, True: 9}
-_STEPS_TO_START = {False: 5, True: 8}
 _SMALL_FILTER = 25
 _SECTOR = 16
 """In channels."""
 _FEWEST_WARPS_PAID = 6
-# Tensor cores truncate, and a band's weight gradient is one chain of products.
-_LONGEST_BAND = 128
 _MOST_IMAGES_DOWN, _MOST_COLUMNS = 64, 1 << 28
 _CUTS_WORTH_TIMING = 6
+
+
+class Rules(NamedTuple):
+    """What differs between filtering and the weight gradient."""
+
+    for_weights: bool
+    fewest_taps: int
+    fewest_taps_if_split: int
+    """Blocks that split a sector each move all of it, which the sliding kernels avoid."""
+    ahead: int
+    steps_to_start: int
+    longest_band: int
+    """Tensor cores truncate, and a band's weight gradient is one chain of products."""
+
+
+_FILTERING = Rules(False, 25, 26, ahead=4, steps_to_start=5, longest_band=128)
+_SUMMING = Rules(True, 9, 25, ahead=3, steps_to_start=8, longest_band=64)
 
 
 class Cut(NamedTuple):
@@ -57,19 +69,17 @@ def _arranged(array: View) -> View:
     return array.permute(0, 2, 3, 1).aligned(PIECE)
 
 
-def _refusal(work: Pass, for_weights: bool) -> Decline | None:
+def _refusal(work: Pass, rules: Rules) -> Decline | None:
     conv, arrays = work.conv, (_arranged(work.source), _arranged(work.dest))
-    if any(side not in _SIDES for side in work.taps) or conv.taps < _FEWEST_TAPS[for_weights]:
-        return Decline(f"takes {_FEWEST_TAPS[for_weights]} taps or more, with 2 to 7 on each axis")
+    if conv.channels % PIECE or any(array.vector < PIECE for array in arrays):
+        return Decline(f"takes adjacent 16-bit channels, in aligned groups of {PIECE}")
     if any(array.dtype is not conv.rounding for array in arrays):
         return Decline(f"takes x in {conv.rounding}")
-    if conv.channels % PIECE or any(array.vector < PIECE for array in arrays):
-        return Decline(f"takes adjacent channels, in aligned groups of {PIECE}")
-    if is_tiny(work.dest) and not (for_weights and conv.taps <= _SMALL_FILTER):
+    fewest = rules.fewest_taps_if_split if conv.channels % _SECTOR else rules.fewest_taps
+    if any(side not in _SIDES for side in work.taps) or conv.taps < fewest:
+        return Decline(f"takes {fewest} taps or more, with 2 to 7 on each axis")
+    if is_tiny(work.dest) and not (rules.for_weights and conv.taps <= _SMALL_FILTER):
         return Decline("the gaps between tiny images would cost too much")
-    # Blocks that share a sector each move all of it, which the sliding kernels avoid.
-    if conv.channels % _SECTOR and conv.taps < _SMALL_FILTER + (not for_weights):
-        return Decline(f"takes so small a filter only over a multiple of {_SECTOR} channels")
     return None
 
 
@@ -87,25 +97,25 @@ def _whole(work: Pass, across: int) -> Cut:
     return Cut(across, ceil_div((across - 1) * _cell(work, 1) + width, STRIP), ceil_div(rows, 2))
 
 
-def _cuts(work: Pass, tile: Tile, target: Target) -> Iterator[Cut]:
+def _cuts(work: Pass, tile: Tile, target: Target, rules: Rules) -> Iterator[Cut]:
     """Each mosaic, in as many bands as give every processor some whole number of blocks."""
     batch, channel_blocks = work.dest.shape[0], ceil_div(work.conv.channels, tile.channels)
     for across in {ceil_div(batch, down) for down in range(1, _MOST_IMAGES_DOWN + 1)}:
         cut = _whole(work, across)
         for load in (1, 2, 4, 6, 8, 12, 16) if cut.strips * STRIP < _MOST_COLUMNS else ():
             bands = load * target.processors // (channel_blocks * cut.strips)
-            yield cut.in_bands(max(bands, ceil_div(cut.steps, _LONGEST_BAND)))
+            yield cut.in_bands(max(bands, ceil_div(cut.steps, rules.longest_band)))
 
 
-def _cost(cut: Cut, work: Pass, tile: Tile, target: Target, for_weights: bool) -> int:
+def _cost(cut: Cut, work: Pass, tile: Tile, target: Target, rules: Rules) -> int:
     """In steps of one warp. Blocks run in waves, and only a lone one is quicker for being small."""
     blocks = ceil_div(work.conv.channels, tile.channels) * cut.strips * cut.bands
     warps = ceil_div(blocks, target.processors) * tile.warps
     paid = round_up(warps, RESIDENT_WARPS) if warps > _FEWEST_WARPS_PAID else _FEWEST_WARPS_PAID
-    return paid * (ceil_div(cut.steps, cut.bands) + tile.lag) + warps * _STEPS_TO_START[for_weights]
+    return paid * (ceil_div(cut.steps, cut.bands) + tile.lag) + warps * rules.steps_to_start
 
 
-def _plan_of(work: Pass, tile: Tile, cut: Cut, target: Target, for_weights: bool) -> Plan:
+def _plan_of(work: Pass, tile: Tile, cut: Cut, target: Target, rules: Rules) -> Plan:
     conv, channel_blocks = work.conv, ceil_div(work.conv.channels, tile.channels)
     mosaic = Mosaic(
         Count.of(channel_blocks),
@@ -120,7 +130,7 @@ def _plan_of(work: Pass, tile: Tile, cut: Cut, target: Target, for_weights: bool
     )
     source, dest, chunks = _arranged(work.source), _arranged(work.dest), cut.strips * cut.bands
     sizes = chunks * channel_blocks, tile.warps * WARP
-    if not for_weights:
+    if not rules.for_weights:
         kernel = patch_filter(
             source, work.filters, dest, mosaic, tile=tile, activation=conv.activation
         )
@@ -133,24 +143,24 @@ def _plan_of(work: Pass, tile: Tile, cut: Cut, target: Target, for_weights: bool
 
 
 def _plan(conv: Convolution, target: Target, role: str) -> Plan | Decline:
-    for_weights = role == "grad_weight"
+    rules = _SUMMING if role == "grad_weight" else _FILTERING
     work = tensor_core_refusal(conv, target) or Pass.of(conv, role == "grad_input")
     if isinstance(work, Decline):
         return work
-    if declined := _refusal(work, for_weights):
+    if declined := _refusal(work, rules):
         return declined
     warps = 4 if conv.channels > 2 * PIECE else conv.channels // PIECE
-    tile = Tile(conv.rounding, *work.taps, warps, ahead=3 if for_weights else 4)
-    cuts = set(_cuts(work, tile, target))
-    if for_weights:
+    tile = Tile(conv.rounding, *work.taps, warps, rules.ahead)
+    cuts = set(_cuts(work, tile, target, rules))
+    if rules.for_weights:
         cuts = {cut for cut in cuts if cut.strips * cut.bands <= most_chunks(conv)}
     if not cuts:
         return Decline("no mosaic has few enough strips")
-    ranked = sorted(cuts, key=lambda c: (_cost(c, work, tile, target, for_weights), c.bands, c))
+    ranked = sorted(cuts, key=lambda c: (_cost(c, work, tile, target, rules), c.bands, c))
     best, *others = ranked[:_CUTS_WORTH_TIMING]
     return replace(
-        _plan_of(work, tile, best, target, for_weights),
-        alternatives=lambda: [_plan_of(work, tile, cut, target, for_weights) for cut in others],
+        _plan_of(work, tile, best, target, rules),
+        alternatives=lambda: [_plan_of(work, tile, cut, target, rules) for cut in others],
     )
 
 

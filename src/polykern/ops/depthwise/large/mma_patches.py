@@ -43,15 +43,15 @@ class Tile(NamedTuple):
         return self.height // 2
 
     @property
-    def across(self) -> int:
+    def patches(self) -> int:
         """How many patches it depends on in each."""
         return self.width // 2 + 1
 
     @property
     def products(self) -> list[range]:
         """The one or two of those in each product. Neighbours would put a register in it twice."""
-        count = (self.across + 1) // 2
-        return [range(first, self.across, count) for first in range(count)]
+        count = (self.patches + 1) // 2
+        return [range(first, self.patches, count) for first in range(count)]
 
     @property
     def channels(self) -> int:
@@ -59,12 +59,12 @@ class Tile(NamedTuple):
 
     def layouts(self, for_weights: bool) -> tuple[Layout, Layout]:
         """Of the source, and of the destination or dy."""
-        source = Layout(self.warps, self.ahead + 1, 8 if for_weights else 4, 2 * (self.across - 1))
+        source = Layout(self.warps, self.ahead + 1, 8 if for_weights else 4, 2 * (self.patches - 1))
         return source, source._replace(depth=source.depth if for_weights else 2, margin=0)
 
     @property
     def terms(self) -> tuple[int, int, int]:
-        """A tap's gradient has a float32 term for each pixel of a patch. This is in halves."""
+        """A tap's gradient has a term for each pixel of a patch, in two 16-bit elements."""
         return self.height * self.width + 1, _PIXELS, 2 * (self.channels + PIECE)
 
     def elements(self, for_weights: bool) -> int:
@@ -107,7 +107,10 @@ def _joined(words: Sequence[kl.Value], like: kl.DType) -> kl.Value:
 
 
 def _hidden_zero(band: Band, number: int) -> kl.Value:
-    """The assembler repeats a plain copy for each product that uses it, but not an or with this."""
+    """The top bits of a short band's length, which the assembler cannot know to be zeros.
+
+    It would repeat a plain copy of an operand for each product, but does an or with this once.
+    """
     return (band.steps >> (31 - number)).to(kl.u32)
 
 
@@ -119,7 +122,7 @@ def _blocks(filters: Filters, channel: kl.Value, tile: Tile) -> dict[tuple[int, 
     _, result, member, source = kl.unravel(kl.thread_id(), tile.warps, _PIXELS, 2, _PIXELS)
     channel = kl.minimum(channel, filters.weight.shape[0] - PIECE) + member
     own, blocks = filters.weight.at(channel, *tile.tap(0, 0, source, result)[:2]), {}
-    for age, patch in itertools.product(range(tile.lag + 1), range(tile.across)):
+    for age, patch in itertools.product(range(tile.lag + 1), range(tile.patches)):
         exists = tile.tap(age, patch, source, result)[2]
         taps = [own.load(2 * pair, 2 * age, 2 * patch, mask=exists) for pair in range(_PAIRS)]
         words = kl.vector([tap.to(tile.like).bitcast(kl.u16).to(kl.u32) for tap in taps])
@@ -160,7 +163,7 @@ def patch_filter(
     unfinished = [[kl.var(start) for _ in range(lag)] for start in starts]
     first_spoilt, last_spoilt = kl.var(band.steps + lag), kl.var(kl.zeros(band.steps.dtype))
     for step in _steps(band, tile, fetch):
-        pieces = inputs.pieces(row, column, warp, tile.across + 1)
+        pieces = inputs.pieces(row, column, warp, tile.patches + 1)
         pixels = [piece.load(0, lanes=PIECE).bitcast(kl.u32) for piece in pieces]
         outputs.deliver(step > lag)
         finished = []
@@ -178,7 +181,7 @@ def patch_filter(
         for half, piece in enumerate(outputs.pieces(row, column, warp, 2)):
             totals = kl.concat([total[2 * half : 2 * half + 2] for total in finished])
             piece.store(0, activate(activation, totals).to(like))
-        # An infinity spoils both channels of a pair, so one tells.
+        # An infinity in the source spoils both channels of a pair, so one tells.
         with kl.when(~kl.isfinite(kl.sum(kl.concat(finished)[::2]))):
             first_spoilt.set(kl.minimum(first_spoilt.get(), step))
             last_spoilt.set(step)
@@ -232,7 +235,7 @@ def patch_correlation(
     bias_sums = [kl.var(zero) for _ in range(_PAIRS)]
     earlier = [[kl.var(kl.zeros(kl.u32, 2)) for _ in range(tile.lag)] for _ in range(_PAIRS)]
     for _ in _steps(band, tile, fetch):
-        xs, dys = words(inputs, tile.across + 1), words(gradients, 2)
+        xs, dys = words(inputs, tile.patches + 1), words(gradients, 2)
         for pair in range(_PAIRS):
             recent = [kl.vector(dys[pair]), *(variable.get() for variable in earlier[pair])]
             for patches in tile.products:
