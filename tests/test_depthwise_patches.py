@@ -19,6 +19,7 @@ from polykern.core.targets import cuda_target
 from polykern.lang import kernels
 from polykern.ops.depthwise import reference
 from polykern.ops.depthwise.large import mma_patch_plans
+from polykern.ops.depthwise.large.staged_plans import blocks_that_fit
 from polykern.runtime import frontend, hooks
 
 ADJACENT = ("channels",) * 2
@@ -139,17 +140,17 @@ def test_an_infinity_reaches_neither_the_next_image_nor_the_next_channel(
 def test_the_longest_band_loses_little_to_truncation(force_mosaic, gpu):
     (plan,) = plans(cuda_target(90), (4096, 64, 56, 56), 3, ORDERS["channels"], padding=1)[2:]
     force_mosaic(1, plan.launches[0].kernel.arguments[-1].band_steps)
-    dy, x, weight, _ = make_layer((1, 16, 256, 32), (3, 3), f16, ADJACENT, padding=1)
+    dy, x, weight, _ = make_layer((1, 16, 192, 32), (3, 3), f16, ADJACENT, padding=1)
     dy, x = np.abs(dy) + 1, np.abs(x) + 1
     dw = gpu(pk.depthwise_conv_grad_weight, x, dy, weight.shape, padding=1, dtype=f32)
-    np.testing.assert_allclose(dw, reference.gradients(dy, x, weight, padding=1)[1], 1e-5)
+    np.testing.assert_allclose(dw, reference.gradients(dy, x, weight, padding=1)[1], 2e-5)
 
 
 def test_every_plan_that_autotuning_may_choose_keeps_its_sums_short():
     plan = plans(cuda_target(90), (4096, 64, 56, 56), 7, ORDERS["channels"], padding=3)[2]
     mosaics = [each.launches[0].kernel.arguments[-1] for each in (plan, *plan.alternatives())]
     assert len(set(mosaics)) == len(mosaics) > 1
-    assert max(mosaic.band_steps for mosaic in mosaics) <= 64
+    assert max(mosaic.band_steps for mosaic in mosaics) <= 96
 
 
 def test_channels_that_are_not_aligned_go_to_other_kernels(gpu):
@@ -198,9 +199,9 @@ def test_64_bit_indices(monkeypatch, replanned, gpu):
     assert kernels_of(check_layer(gpu, (2, 8, 9, 8), (7, 7), bf16, ADJACENT, padding=3)) == BOTH
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 86, 90])
 @pytest.mark.parametrize("kernel", [5, 7])
-def test_nothing_spills_and_whole_lines_are_fetched(assemble, capability, kernel):
+def test_two_blocks_fit_a_processor_unspilled_and_fetch_whole_lines(assemble, capability, kernel):
     target = cuda_target(capability)
     forward, _, for_weights = plans(
         target, (64, 96, 56, 56), kernel, ORDERS["channels"], padding="same"
@@ -208,5 +209,6 @@ def test_nothing_spills_and_whole_lines_are_fetched(assemble, capability, kernel
     for plan in (forward, for_weights):
         function = plan.launches[0].trace(target).function
         assert function.name in BOTH
+        assert blocks_that_fit(function.local_bytes, target) == 2
         assert "cp.async.cg.shared.global.L2::128B" in ptx.ptx(function, target)
         assert re.search(r"\b0 bytes spill stores", assemble(function, target))

@@ -49,7 +49,7 @@ class Rules(NamedTuple):
 
 
 _FILTERING = Rules(False, 25, 26, ahead=4, steps_to_start=5, longest_band=128)
-_SUMMING = Rules(True, 9, 25, ahead=3, steps_to_start=8, longest_band=64)
+_SUMMING = Rules(True, 9, 25, ahead=3, steps_to_start=8, longest_band=96)
 
 
 class Cut(NamedTuple):

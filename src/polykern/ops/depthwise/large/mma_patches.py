@@ -11,10 +11,12 @@ result that is not finite sums it again, plainly.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from polykern import lang as kl
+from polykern.core.integers import round_up
 from polykern.core.targets import WARP
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.activations import Activation, activate
@@ -25,7 +27,7 @@ _PAIRS = PIECE // 2
 _PIXELS = 4
 _HALF_WARP = WARP // 2
 RESIDENT_WARPS = 8
-"""Of a processor. More would leave too few registers, and ask for too much memory at once."""
+"""Of a processor. More would spill, and with more fetches in flight memory is slower."""
 
 
 class Tile(NamedTuple):
@@ -54,6 +56,11 @@ class Tile(NamedTuple):
         return [range(first, self.patches, count) for first in range(count)]
 
     @property
+    def resident(self) -> int:
+        """The blocks of a processor."""
+        return RESIDENT_WARPS // self.warps
+
+    @property
     def channels(self) -> int:
         return self.warps * PIECE
 
@@ -67,12 +74,6 @@ class Tile(NamedTuple):
         """A tap's gradient has a term for each pixel of a patch, in two 16-bit elements."""
         return self.height * self.width + 1, _PIXELS, 2 * (self.channels + PIECE)
 
-    def elements(self, for_weights: bool) -> int:
-        """Of shared memory. The terms take the place of the steps."""
-        taps, pixels, halves = self.terms
-        rings = sum(layout.size for layout in self.layouts(for_weights))
-        return max(rings, taps * pixels * halves * for_weights)
-
     def tap(
         self, age: int, patch: int, source: kl.Value, result: kl.Value
     ) -> tuple[kl.Value, kl.Value, kl.Value]:
@@ -82,8 +83,16 @@ class Tile(NamedTuple):
         return row, column, kl.within(row, self.height) & kl.within(column, self.width)
 
 
+def _shared_memory(tile: Tile, for_weights: bool) -> kl.Array:
+    """The terms take the place of the steps. The rest only keeps further blocks out."""
+    steps = sum(layout.size for layout in tile.layouts(for_weights))
+    claim = kl.target().most_local_bytes // (tile.resident + 1) // tile.like.itemsize
+    size = max(steps, math.prod(tile.terms) * for_weights, round_up(claim, PIECE))
+    return kl.local(tile.like, size, aligned=PIECE)
+
+
 def _start(tile: Tile, fetch: Callable[[kl.Value], None]) -> None:
-    keep_resident(RESIDENT_WARPS // tile.warps)
+    keep_resident(tile.resident)
     fetch_whole_lines()
     for step in kl.loop(tile.ahead):
         fetch(step)
@@ -145,7 +154,7 @@ def patch_filter(
     A thread has one pixel in each of two neighbouring patches.
     """
     band, like, lag = Band(mosaic, tile.warps), tile.like, tile.lag
-    shared, layouts = kl.local(like, tile.elements(False), aligned=PIECE), tile.layouts(False)
+    shared, layouts = _shared_memory(tile, False), tile.layouts(False)
     inputs = Ring(source, band, layouts[0], shared)
     outputs = Ring(dest, band, layouts[1], shared.at(layouts[0].size), early=lag + 1)
 
@@ -210,7 +219,7 @@ def patch_correlation(
     A pair is a channel of each half.
     """
     band, like = Band(mosaic, tile.warps), tile.like
-    shared, layouts = kl.local(like, tile.elements(True), aligned=PIECE), tile.layouts(True)
+    shared, layouts = _shared_memory(tile, True), tile.layouts(True)
     inputs = Ring(x, band, layouts[0], shared)
     gradients = Ring(dy, band, layouts[1], shared.at(layouts[0].size))
 
