@@ -3,15 +3,18 @@
 import json
 import types
 import xml.etree.ElementTree as ElementTree
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from command_runner import run
 
 from polykern.bench import timing
-from polykern.bench.depthwise import comparison, passes
+from polykern.bench.depthwise import comparison, passes, peers
 from polykern.bench.depthwise.shapes import Layer
 from polykern.bench.tables import Settings, WrongResultError
+
+pytest_plugins = ["jax_setup"]
 
 SAVED = {
     "hardware": {"system": "Linux x86_64", "cpu": "A CPU", "threads": 1},
@@ -92,11 +95,45 @@ def test_the_common_layers_are_timed_beside_onnx_runtime_and_drawn(tmp_path):
     assert f"{row['speed-up']:.3g}x" in texts(chart)
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_jax_as_a_peer_is_checked_and_timed(layout):
+    problem = passes.Problem.draw(Layer(4, 6, 3, 2), 2, torch.float32, layout, "cpu")
+    reference = passes.Reference(problem)
+    assert peers.jax_time(problem, reference) > 0
+    with pytest.raises(WrongResultError, match=r"forward of layer 4,6,3,2 .* by JAX"):
+        peers.jax_time(problem._replace(weight=-problem.weight), reference)
+
+
 @pytest.mark.parametrize("suite", ["depthwise_forms", "depthwise_large", "depthwise_worst"])
 def test_the_other_depthwise_suites_run(suite, device):
     result = run("bench", suite, "--quick", "--json", "--device", device)
     tables = json.loads(result.stdout)["tables"]
     assert min(row["speed-up"] for table in tables for row in table["rows"]) > 0
+
+
+@pytest.mark.gpu
+def test_a_job_that_fails_in_a_graph_leaves_the_gpu_usable():
+    def draw():
+        return torch.rand(8, device="cuda")
+
+    with pytest.raises(ZeroDivisionError):
+        timing.graph_time([draw, lambda: 1 / 0])
+    assert not torch.equal(draw(), draw())
+    assert timing.graph_time([draw]) > 0
+
+
+@pytest.mark.gpu
+def test_another_thread_may_allocate_while_a_graph_is_captured():
+    def allocate():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.ones(1 << 24, device="cuda").sum().item()
+
+    def job():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(allocate).result()
+        return torch.ones(8, device="cuda")
+
+    assert timing.graph_time([job]) > 0
 
 
 def test_a_wrong_pass_is_never_timed(monkeypatch):

@@ -5,6 +5,7 @@ ends tells what the result must be.
 """
 
 import mmap
+import sys
 import tracemalloc
 
 import numpy as np
@@ -57,6 +58,7 @@ def _cases():
     return {
         "depthwise_conv": Case(x, weight, **same),
         "depthwise_conv, NHWC": Case(channels_last(x), weight, **same),
+        "depthwise_conv, NHWC 7x7": Case(channels_last(x), _dice.array(32, 1, 7, 7), padding=3),
         "depthwise_conv, 13x13": Case(x, _dice.array(32, 1, 13, 13), padding=6),
         "depthwise_conv_grad_input": Case(dy, weight, x.shape, **same),
         "depthwise_conv_grad_weight": Case(x, dy, weight.shape, **same),
@@ -86,11 +88,19 @@ def _cases():
 CASES = _cases()
 
 
+@pytest.fixture(autouse=True)
+def _gpu_memory_handed_back():
+    """PyTorch would keep most of the GPU's, and starve the other test processes."""
+    yield
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
+
+
 def zeros(engine, shape, like, strides=None):
     """With the dtype of `like`, and its memory order unless `strides` are given."""
     strides = strides or [stride // like.itemsize for stride in like.strides]
     length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if engine.device == "cuda":
+    if engine.name == "gpu":
         return engine.place(np.zeros(1, like.dtype)).new_zeros(length).as_strided(shape, strides)
     pages = mmap.mmap(-1, length * like.itemsize, mmap.MAP_PRIVATE)
     return np.ndarray(shape, like.dtype, pages, 0, [stride * like.itemsize for stride in strides])
@@ -115,7 +125,8 @@ def check_batch(engine, label, count, spacing=None):
             assert (_bits(result[start : min(start + 1000, count - 1)]) == _bits(result[1])).all()
         return to_numpy(result[[0, 1, count - 1]])
 
-    result = FUNCTIONS[name](*map(enlarged, case.arguments), **case.options)
+    with engine.running():
+        result = FUNCTIONS[name](*map(enlarged, case.arguments), **case.options)
     judge_of(name, case)(map_arrays(ends, result))
 
 
@@ -131,6 +142,11 @@ def test_no_operator_is_left_out():
 @pytest.mark.parametrize("label", CASES)
 def test_items_that_lie_over_2_to_the_31_elements_apart(label):
     check_batch(Engine("cpu"), label, 3, spacing=HUGE // 2 + 64)
+
+
+@pytest.mark.parametrize("label", ["depthwise_conv, NHWC 7x7", "depthwise_conv_backward"])
+def test_gpu_kernels_reach_items_that_far_apart(label):
+    check_batch(Engine("interpreter:sm_90"), label, 3, spacing=HUGE // 2 + 64)
 
 
 @pytest.mark.parametrize(

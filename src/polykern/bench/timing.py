@@ -71,9 +71,12 @@ def graph_time(jobs: Sequence[Job], repeats: int = 7) -> float:
         jobs[0]()
         side.synchronize()
         # torch.cuda.graph() would also collect garbage and empty the allocator, for each figure.
-        graph.capture_begin()
-        results = [job() for job in jobs]
-        graph.capture_end()
+        # In a stricter mode, JAX's threads or a finaliser could break it by freeing memory.
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            results = [job() for job in jobs]
+        finally:  # a capture left open would fail most later GPU calls of the process
+            graph.capture_end()
     (once,) = _replay_times(graph, 1)
     times = _replay_times(graph, 1 + clamp(int(_ENOUGH_MICROSECONDS / max(once, 1)), 1, repeats))
     return float(statistics.median(times[1:])) / len(results)
