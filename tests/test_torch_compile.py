@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import gc
 import re
 
 import numpy as np
@@ -60,6 +61,33 @@ def test_one_graph_serves_every_batch_size(case, device):
         arrays = with_dynamic_batch(case.arrays(batch, device))
         assert_agree(*(results_and_gradients(f, arrays) for f in (compiled, case.reference)))
     assert counter.frame_count == 1
+
+
+def tensors_left_for_the_collector(function):
+    gc.disable()  # so that all it makes stays in the youngest generation
+    try:
+        gc.collect(0)
+        function()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect(0)
+        return sum(type(each) is torch.Tensor for each in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
+
+
+@every_case
+def test_a_step_frees_its_tensors_at_once(case):
+    """Inductor's CUDA graphs fail unless a tensor dies at the same point of each step."""
+    graph = make_fx(case.ours, tracing_mode="fake")(*case.arrays())
+    for function in (case.ours, graph):
+
+        def step(function=function):
+            results_and_gradients(function, case.arrays())
+
+        step()
+        assert tensors_left_for_the_collector(step) == 0
 
 
 def test_image_sizes_and_whole_numbers_stay_dynamic():

@@ -90,27 +90,28 @@ class Procedure(Operator):
         given, arrays = bound.arguments, list[Any]()
         if given.get("seed", 0) is None:  # drawn outside, so that the step itself is repeatable
             given["seed"] = front.abstract_seed(like)
-
-        def set_aside(value: Any) -> Any:
-            if front.owns(value):
-                arrays.append(value)
-                return Slot(len(arrays) - 1)
-            is_list = isinstance(value, list | tuple | range) and not hasattr(value, "_fields")
-            return tuple(map(set_aside, value)) if is_list else value
-
-        options = {name: set_aside(value) for name, value in given.items()}
+        options = {name: _set_aside(value, arrays, front) for name, value in given.items()}
         return front.call_abstract(self, tuple(arrays), options)
 
 
 def filled(options: dict[str, Any], arrays: Sequence[Any]) -> dict[str, Any]:
     """A procedure's options with these arrays in their slots."""
+    return {name: _fill(value, arrays) for name, value in options.items()}
 
-    def fill(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(fill, value))
-        return arrays[value.position] if type(value) is Slot else value
 
-    return {name: fill(value) for name, value in options.items()}
+# As closures these two would refer to themselves, and keep the arrays until a garbage collection.
+def _set_aside(value: Any, arrays: list[Any], front: Frontend) -> Any:
+    if front.owns(value):
+        arrays.append(value)
+        return Slot(len(arrays) - 1)
+    is_list = isinstance(value, list | tuple | range) and not hasattr(value, "_fields")
+    return tuple([_set_aside(item, arrays, front) for item in value]) if is_list else value
+
+
+def _fill(value: Any, arrays: Sequence[Any]) -> Any:
+    if type(value) is tuple:
+        return tuple([_fill(item, arrays) for item in value])
+    return arrays[value.position] if type(value) is Slot else value
 
 
 def _arrays_among(values: list[Any]) -> Iterator[Any]:
