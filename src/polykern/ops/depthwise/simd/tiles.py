@@ -82,8 +82,9 @@ class TapsInside:
         """One past the furthest source that a tap can reach, inside or not."""
 
     def __iter__(self) -> Iterator[tuple[kl.Value, kl.Value]]:
-        """Each tap and its source."""
-        for index in kl.loop(self._first, self._last):
+        """Each tap and its source. Sources come in address order, which some CPUs read faster."""
+        for turn in kl.loop(self._first, self._last):
+            index = turn if self._steps[1] > 0 else self._first + self._last - 1 - turn
             yield self._tap + index * self._steps[0], self._source + index * self._steps[1]
 
 
