@@ -12,7 +12,7 @@ from command_runner import run
 from polykern.bench import timing
 from polykern.bench.depthwise import comparison, passes, peers
 from polykern.bench.depthwise.shapes import Layer
-from polykern.bench.tables import Settings, WrongResultError
+from polykern.bench.tables import Settings, Table, WrongResultError
 
 pytest_plugins = ["jax_setup"]
 
@@ -93,6 +93,27 @@ def test_the_common_layers_are_timed_beside_onnx_runtime_and_drawn(tmp_path):
     assert row["speed-up"] == stock / ours
     assert row["ONNX Runtime forward us"] > 0
     assert f"{row['speed-up']:.3g}x" in texts(chart)
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, WrongResultError])
+def test_a_run_that_stops_early_keeps_its_finished_tables(stop, monkeypatch):
+    def one_table(suite, settings):
+        yield Table("finished", [{"us": 1.5}])
+        raise stop
+
+    monkeypatch.setattr("polykern.cli.bench.run_suite", one_table)
+    result = run("bench", "repeat", "--json", "--device", "cpu")
+    assert [table["title"] for table in json.loads(result.stdout)["tables"]] == ["finished"]
+    assert result.exit_code != 0
+
+
+@pytest.mark.gpu
+def test_torch_compile_as_a_peer_is_checked_and_timed():
+    problem = passes.Problem.draw(Layer(4, 6, 3, 2), 2, torch.bfloat16, "NHWC", "cuda")
+    reference = passes.Reference(problem)
+    assert peers.compiled_time(problem, reference) > 0
+    with pytest.raises(WrongResultError, match=r"forward of layer 4,6,3,2 .* by torch\.compile"):
+        peers.compiled_time(problem._replace(weight=-problem.weight), reference)
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

@@ -96,13 +96,15 @@ def _run(suites: list[str], settings: Settings, as_json: bool) -> results.Run:
     run = results.Run(hardware, environment.versions(), settings.device, settings.quick, [])
     if not as_json:
         run.show()
-    for suite in suites:
-        for table in _measure(suite, settings):
-            run.tables.append((suite, table))
-            if not as_json:
-                output.show_table(table)
-    if as_json:
-        output.show_json(run.document())
+    try:
+        for suite in suites:
+            for table in _measure(suite, settings):
+                run.tables.append((suite, table))
+                if not as_json:
+                    output.show_table(table)
+    finally:  # Ctrl-C or an error would otherwise lose minutes of finished tables
+        if as_json and run.tables:
+            output.show_json(run.document())
     return run
 
 
