@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.partials import store_total
 
 _LOADS_IN_FLIGHT = 16
@@ -23,6 +24,11 @@ class Parameters(NamedTuple):
 
     weight: Any
     bias: Any
+
+    @classmethod
+    def of(cls, conv: Convolution) -> Parameters:
+        fixed = range(1, conv.weight.ndim)
+        return cls(conv.weight.pin(sizes=fixed, strides=fixed), conv.bias)
 
 
 def load_own_filter(

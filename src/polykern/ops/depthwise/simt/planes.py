@@ -13,17 +13,9 @@ from polykern import lang as kl
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.simt.filters import Parameters, Sums, add_across_block, load_own_filter
+from polykern.ops.depthwise.simt.mirrors import Mirror
 from polykern.ops.depthwise.simt.steps import Correlation, Filtering
 from polykern.ops.depthwise.simt.strips import Arrays, Band, Fetcher, Spot, Tile, Work
-
-
-class Planes(NamedTuple):
-    array: Any
-    """(batch, all the rest), in whole vectors."""
-    height: Any
-    width: Any
-    slot: Any
-    """The elements of shared memory for one image's run."""
 
 
 class Grid(NamedTuple):
@@ -48,49 +40,6 @@ class Block(NamedTuple):
     resident: int
 
 
-class _Mirror:
-    """Some planes of a few images in shared memory, where each image's run keeps its alignment."""
-
-    def __init__(self, planes: Planes, channels: tuple[Any, Any], room: int, grid: Grid) -> None:
-        """`channels` is the first and the count."""
-        (array, height, width, slot), (first, count) = planes, channels
-        area, vector = height * width, kl.target().lanes(array.dtype)
-        self._vector, self._teams = vector, grid.teams
-        self._skew = first * area & (vector - 1)
-        self._stop = self._skew + count * area
-        self._global = array.at(0, first * area - self._skew)
-        self._runs = kl.local(array.dtype, room).restride((grid.images, slot), (slot, 1), vector)
-        self._axes = (grid.images, count, height, width), (slot, area, width, 1)
-
-    def planes(self, piece: int) -> kl.Array:
-        return self._runs.at(0, self._skew).restride(*self._axes, piece)
-
-    def _vectors(self, images: kl.Value, start: kl.Index, stop: kl.Value) -> Iterator[Any]:
-        """The image and position of each of this thread's copies."""
-        members = kl.divmod(kl.thread_count(), self._teams)[0]
-        team, member = kl.divmod(kl.thread_id(), members)
-        for image in kl.loop(team, images, self._teams):
-            for at in kl.loop(start + member * self._vector, stop, members * self._vector):
-                yield image, at
-
-    def fetch(self, first: kl.Value, images: kl.Value) -> None:
-        for at in self._vectors(images, 0, self._stop):
-            kl.copy_async(self._runs.at(*at), self._global.at(first).at(*at), self._vector)
-
-    def send(self, first: kl.Value, images: kl.Value) -> None:
-        vector, skew, stop, dest = self._vector, self._skew, self._stop, self._global.at(first)
-        head, tail = (skew + (vector - 1)) & -vector, stop & -vector
-        for at in self._vectors(images, head, tail):
-            dest.store(*at, self._runs.load(*at, lanes=vector))
-        # A vector at either end is shared with another block.
-        with kl.when((skew != head) | (stop != tail)):
-            for index in kl.loop(kl.thread_id(), images * 2 * vector, kl.thread_count()):
-                image, end, lane = kl.unravel(index, None, 2, vector)
-                at = kl.where(end == 0, skew, kl.maximum(head, tail)) + lane
-                with kl.when((at < stop) & ((end != 0) | (at < head))):
-                    dest.store(image, at, self._runs.load(image, at))
-
-
 class _Thread:
     def __init__(self, arrays: Arrays, grid: Grid, work: Work, block: Block) -> None:
         keep_resident(block.resident)
@@ -100,8 +49,9 @@ class _Thread:
         self.first_channel = first = channel_block * grid.channels
         count = kl.minimum(grid.channels, grid.all_channels - first)
         parts = zip(arrays, block.tiles[0].layouts, block.room, strict=True)
+        sharing = grid.images, grid.teams
         self._mirrors = Arrays._make(
-            planes and _Mirror(planes, (first * how.lanes, count * how.lanes), size, grid)
+            planes and Mirror(planes, (first * how.lanes, count * how.lanes), size, *sharing)
             for planes, how, size in parts
         )
         self._fetch(self.chunk * grid.images)  # in flight while the filter is loaded

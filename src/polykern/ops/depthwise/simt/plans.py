@@ -133,11 +133,11 @@ def plan_of(job: Job, schedule: Schedule, target: Target) -> Plan:
     bind = (_staged if schedule.family else _in_place)(job, schedule, tile, division)
     blocks = division.chunks * division.channel_blocks
     if job.correlation is None:
-        kernel = bind(_parameters(conv), like=conv.rounding, activation=conv.activation)
+        kernel = bind(Parameters.of(conv), like=conv.rounding, activation=conv.activation)
         return Plan([Launch(kernel, blocks, schedule.threads)])
     partials = partial_sums(conv, division.chunks)
-    more = [_parameters(job.filtering)] if job.filtering else []
-    sums = Sums(partials, _parameters(conv))
+    more = [Parameters.of(job.filtering)] if job.filtering else []
+    sums = Sums(partials, Parameters.of(conv))
     kernel = bind(sums, *more, like=conv.rounding, with_bias=conv.bias is not None)
     first = Launch(kernel, blocks, schedule.threads)
     if division.chunks == 1:
@@ -172,11 +172,6 @@ def _staged(job: Job, schedule: Schedule, tile: Tile, division: Division) -> Bin
     block = simt_planes.Block(tiles, staging_room(job, schedule), schedule.resident)
     arrays, work = staged_planes(job, schedule, tile), work_of(job, schedule, tile)
     return functools.partial(kernel, arrays, grid, work, block=block)
-
-
-def _parameters(conv: Convolution) -> Parameters:
-    fixed = range(1, conv.weight.ndim)
-    return Parameters(conv.weight.pin(sizes=fixed, strides=fixed), conv.bias)
 
 
 def _arranged(array: View, layout: Layout) -> View:

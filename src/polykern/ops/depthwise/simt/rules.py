@@ -13,14 +13,14 @@ from collections.abc import Iterator
 
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
 from polykern.core.targets import WARP, Target
-from polykern.core.views import ALIGNMENT, View
+from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.simt.costs import SCHEDULERS, cycles, registers, resident_blocks
+from polykern.ops.depthwise.simt.mirrors import is_dense
 from polykern.ops.depthwise.simt.schedules import (
     Fit,
     Job,
     Schedule,
     division_of,
-    flat,
     longest_staged_band,
     staged_planes,
     staging_room,
@@ -126,20 +126,12 @@ def _large_filter_shapes(job: Job, target: Target) -> list[Schedule]:
     return [Schedule(1, columns, ahead, shared_taps=True) for columns, ahead in choices]
 
 
-def _is_dense(array: View) -> bool:
-    """Whether each image is one run of memory, of whole aligned vectors."""
-    dense = View.dense("", array.dtype, array.shape[1:])
-    axes = zip(dense.shape, dense.strides, array.strides[1:], strict=True)
-    in_order = all(size == 1 or wanted == stride for size, wanted, stride in axes)
-    return in_order and flat(array).vector * array.dtype.itemsize == ALIGNMENT
-
-
 def _staged_shapes(job: Job, target: Target) -> list[Schedule]:
     """An odd strip spreads rows of any width over the banks of shared memory."""
     conv, across = job.conv, job.conv.axes[-1]
     if job.rank != 2 or job.passes == 2 or conv.axes[0].dilation > 1 or across.stride > 2:
         return []
-    if "copies" not in target.features or not all(_is_dense(a) for a in job.arrays if a):
+    if "copies" not in target.features or not all(is_dense(a) for a in job.arrays if a):
         return []
     band, threads = longest_staged_band(job), 128 if job.correlation and conv.taps <= 9 else 64
     any_width = Schedule(1, 7, ahead=0, far=0, threads=threads, band=band)

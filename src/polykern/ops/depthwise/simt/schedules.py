@@ -7,12 +7,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from polykern.core.integers import ceil_div, round_up
+from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.partials import most_chunks
-from polykern.ops.depthwise.simt.planes import Planes
+from polykern.ops.depthwise.simt.mirrors import Planes
 from polykern.ops.depthwise.simt.strips import Arrays, Layout, Tile, Work
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
 
@@ -250,21 +250,9 @@ def division_of(job: Job, schedule: Schedule, tile: Tile) -> Division:
     return Division(layers, items, blockfuls, ceil_div(blockfuls, chunks), chunks, channel_blocks)
 
 
-def flat(array: View) -> View:
-    """Dense images as rows, whose length is a multiple of their alignment."""
-    length = math.prod(array.shape[1:])
-    return array.restride((array.shape[0], length), (array.strides[0], 1)).aligned(length)
-
-
 def staged_planes(job: Job, schedule: Schedule, tile: Tile) -> Arrays:
-    def planes(array: View, layout: Layout) -> Planes:
-        runs, (height, width) = flat(array), array.shape[2:]
-        length = schedule.groups * layout.lanes * height * width
-        most_skew = runs.vector - math.gcd(length, runs.vector)
-        return Planes(runs, height, width, round_up(most_skew + length, runs.vector))
-
     pairs = zip(job.arrays, tile.layouts, strict=True)
-    return Arrays._make(array and planes(array, layout) for array, layout in pairs)
+    return Arrays._make(a and Planes.of(a, schedule.groups * layout.lanes) for a, layout in pairs)
 
 
 def longest_staged_band(job: Job) -> int:
