@@ -45,10 +45,17 @@ _ODD_LAYERS = [
 ]
 # As in networks for 256 pixels. They test a CPU's tiles, and the sets of its cache.
 _POWERS_OF_TWO = [Layer(512, 16, 3, 2), Layer(1024, 8, 3), Layer(768, 8, 7)]
+# As in segmentation and speech networks. A GPU has kernels of their own for them.
+_DILATED_OR_LONG = [
+    Layer(960, 33, 5, dilation=2, batch=16),
+    Layer(512, 65, 3, dilation=36, batch=16),
+    Layer(512, 800, 75, rank=1, batch=32),
+    Layer(64, 4000, 1025, rank=1, batch=8),
+]
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    odd_layers = _ODD_LAYERS + _POWERS_OF_TWO * (settings.device == "cpu")
+    odd_layers = _ODD_LAYERS + (_POWERS_OF_TWO if settings.device == "cpu" else _DILATED_OR_LONG)
     groups = {
         "Other forms": _QUICK_FORMS if settings.quick else _FORMS[settings.device],
         "Other depthwise layers": odd_layers[:1] if settings.quick else odd_layers,
