@@ -103,7 +103,8 @@ def test_a_run_that_stops_early_keeps_its_finished_tables(stop, monkeypatch):
 
     monkeypatch.setattr("polykern.cli.bench.run_suite", one_table)
     result = run("bench", "repeat", "--json", "--device", "cpu")
-    assert [table["title"] for table in json.loads(result.stdout)["tables"]] == ["finished"]
+    (table,) = json.loads(result.stdout)["tables"]
+    assert (table["title"], "stopped early" in table["notes"][-1]) == ("finished", True)
     assert result.exit_code != 0
 
 

@@ -6,7 +6,7 @@ from conftest import GPU, get_engine
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from test_depthwise_forms import check_transposed
-from test_depthwise_gpu import choices_for, kernels_of, on_gpu
+from test_depthwise_gpu import choices_for, kernels_of, last_alternatives, on_gpu
 from test_depthwise_results import check_layer, make_layer
 
 import polykern as pk
@@ -25,7 +25,7 @@ ON_A_GPU = ["interpreter:sm_90", GPU]
         ((3, 24, 17, 17), (3, 3), bf16, 6),
         ((2, 40, 9, 11), (5, 5), f16, 2),
         ((2, 8, 9, 9), (3, 3), f32, 12),
-        ((70, 2, 5, 7), (3, 1), f64, (2, 1)),
+        ((40, 8, 5, 7), (3, 1), f64, (2, 1)),
     ],
     ids=["3x3", "5x5", "beyond the image", "many images"],
 )
@@ -90,3 +90,19 @@ def test_deeplab_s_layers_are_right_and_repeat(size, dilation):
     for first, second, wanted in zip(run(), run(), expected, strict=True):
         assert first.equal(second)
         assert (first.double() - wanted).abs().max() < 4e-3 * wanted.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((8, 512, 4000, 1), (3, 1)), ((65536, 1, 8, 8), (3, 3)), ((1 << 31, 32, 2, 2), (3, 3))],
+    ids=["tall and narrow", "one small plane an image", "more blocks than a grid has"],
+)
+def test_layers_that_combs_would_suit_badly_go_to_other_kernels(shape, kernel):
+    assert kernels_of(choices_for(shape, kernel, "planes", dilation=2)).isdisjoint(BOTH)
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_what_autotuning_may_choose_is_right(name):
+    with last_alternatives() as counts:
+        check_layer(get_engine(name), (2, 24, 9, 11), (3, 3), f32, padding=4, dilation=4)
+    assert counts == [3] * 3

@@ -1,5 +1,6 @@
 """The sliding GPU kernels: every schedule on offer, which kernels run, and their registers."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -16,7 +17,7 @@ from polykern.core.targets import cuda_target
 from polykern.ops.depthwise import op, reference
 from polykern.ops.depthwise.simt import plans as simt_plans
 from polykern.ops.depthwise.simt import rules as simt_rules
-from polykern.runtime import frontend
+from polykern.runtime import autotune, frontend
 
 ORDERS = ["planes", "channels"]
 ON_A_GPU = ["interpreter:sm_90", GPU]
@@ -30,6 +31,22 @@ def _forget_plans():
 
 def kernels_of(choices):
     return {launch.kernel.kernel.name for choice in choices for launch in choice.plan.launches}
+
+
+@contextlib.contextmanager
+def last_alternatives():
+    """Runs the last of each plan's alternatives, and lists how many each plan that has any had."""
+    counts = []
+
+    def last(plan):
+        others = list(plan.alternatives()) if plan.alternatives else []
+        counts.extend([len(others)] * bool(others))
+        return others[-1] if others else plan
+
+    frontend.forget_calls()
+    with mock.patch.object(autotune, "fastest", last):
+        yield counts
+    frontend.forget_calls()
 
 
 def choices_for(shape, kernel, layout, dtype=bf16, capability=90, multiplier=1, **options):
@@ -227,16 +244,16 @@ def on_gpu(shape, kernel, dtype, layout, **options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("autotune", [False, True])
+@pytest.mark.parametrize("tuned", [False, True])
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize(
     ("shape", "taps", "stride", "dtype"),
     [((48, 144, 56, 56), 3, 1, bf16), ((33, 672, 14, 14), 5, 1, f32), ((9, 96, 57, 57), 3, 2, f64)],
     ids=str,
 )
-def test_layers_that_fill_a_gpu_are_right_and_repeat(shape, taps, stride, dtype, layout, autotune):
+def test_layers_that_fill_a_gpu_are_right_and_repeat(shape, taps, stride, dtype, layout, tuned):
     run, expected = on_gpu(shape, (taps, taps), dtype, layout, stride=stride, padding=taps // 2)
-    pk.set_autotune(autotune)
+    pk.set_autotune(tuned)
     try:
         results, again = run(), run()
     finally:

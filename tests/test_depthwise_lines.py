@@ -1,18 +1,21 @@
 """Sequences under filters of more than 64 taps, on a GPU."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from conftest import GPU, get_engine
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from test_depthwise_forms import check_transposed
-from test_depthwise_gpu import choices_for, kernels_of
+from test_depthwise_gpu import choices_for, kernels_of, last_alternatives
 from test_depthwise_results import check_layer, make_layer
 
 import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.lang import kernels
 from polykern.ops.depthwise import reference
+from polykern.ops.depthwise.large import line_plans
 from polykern.runtime import frontend
 
 ALL = {"line_filter", "line_correlation", "_total_simt"}
@@ -45,7 +48,8 @@ def test_every_pass_runs_in_lines(name, shape, taps, dtype, layout, options):
 def test_any_stride_dilation_and_padding_match_the_reference(name, shape, taps, steps, padding):
     assume(shape[2] + sum(padding) > (taps - 1) * steps[1])
     geometry = {"stride": steps[0], "dilation": steps[1], "padding": [padding]}
-    assert kernels_of(check_layer(get_engine(name), shape, (taps,), f32, **geometry)) >= ALL
+    with mock.patch.multiple(line_plans, _SLIDING_COST=np.inf, _GENERAL_COST=np.inf):
+        assert kernels_of(check_layer(get_engine(name), shape, (taps,), f32, **geometry)) >= ALL
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -63,7 +67,7 @@ def test_an_infinity_reaches_only_its_own_window(name):
 
 @pytest.mark.parametrize("name", ON_A_GPU)
 def test_a_transposed_layer_adds_its_bias_in_every_phase(name):
-    choices = check_transposed(get_engine(name), (2, 3, 40), (70,), f32, stride=3, padding=9)
+    choices = check_transposed(get_engine(name), (2, 3, 120), (260,), f32, stride=3, padding=9)
     assert kernels_of(choices) >= ALL
 
 
@@ -81,3 +85,15 @@ def test_lines_do_not_spill(assemble, dtype):
         function = choice.plan.launches[0].trace(choice.target).function
         assert function.name in ALL
         assert " 0 bytes spill stores" in assemble(function, choice.target)
+
+
+def test_sequences_that_would_leave_a_warp_idle_go_to_other_kernels():
+    choices = choices_for((32, 512, 800), (65,), "planes", dilation=512)
+    assert kernels_of(choices) & ALL <= {"_total_simt"}
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_what_autotuning_may_choose_is_right(name):
+    with last_alternatives() as counts:
+        check_layer(get_engine(name), (2, 2, 300), (130,), f32, padding="same", stride=2)
+    assert counts == [1] * 3

@@ -102,6 +102,10 @@ def _run(suites: list[str], settings: Settings, as_json: bool) -> results.Run:
                 run.tables.append((suite, table))
                 if not as_json:
                     output.show_table(table)
+    except BaseException:
+        for _, last in run.tables[-1:]:
+            last.notes.append("The run stopped early, after this table.")
+        raise
     finally:  # Ctrl-C or an error would otherwise lose minutes of finished tables
         if as_json and run.tables:
             output.show_json(run.document())

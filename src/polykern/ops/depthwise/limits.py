@@ -5,6 +5,7 @@ from __future__ import annotations
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.runtime.plans import Decline
 
+MOST_SLIDING_TAPS = 350
 _MOST_STRIDE = 8
 _MOST_REACH = 1 << 16
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import MAX_BLOCKS, WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.large.lines import PIECE, Grid, line_correlation, line_filter
-from polykern.ops.depthwise.limits import beyond_tuning
+from polykern.ops.depthwise.limits import MOST_SLIDING_TAPS, beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -15,8 +19,32 @@ from polykern.runtime.plans import Decline, Launch, Plan
 _FEWEST_TAPS = 65
 # Odd multiples of four, so that the threads' loads of 16 bytes fall in different banks.
 _STRIPS = 4, 12
+_INSTRUCTIONS_TO_STAGE = 300
+# About the instructions for a product in the kernels that would run instead.
+_SLIDING_COST, _GENERAL_COST = 12, 60
 _WARPS_OF_A_PROCESSOR = 64
 _MOST_PIECES_IN_A_SUM = 1024
+
+
+class _Line(NamedTuple):
+    """The sum that one sequence needs, in the terms of `lines`."""
+
+    results: int
+    factors: int
+    result_step: int
+    factor_step: int
+    before: int
+
+    def grid(self, strip: int) -> Grid:
+        segments = ceil_div(self.results, self.factor_step * WARP * strip)
+        pieces = self.result_step * ceil_div(self.factors, self.result_step * PIECE)
+        return Grid(self.result_step, self.factor_step, self.before, segments, pieces)
+
+    def cost(self, strip: int) -> float:
+        """The instructions for each product, those of idle threads included."""
+        grid = self.grid(strip)
+        each = grid.pieces * _INSTRUCTIONS_TO_STAGE + self.factors * (strip + 1)
+        return float(grid.segments * self.factor_step * WARP * each / self.results / self.factors)
 
 
 def _refusal(conv: Convolution, target: Target) -> Decline | None:
@@ -29,24 +57,21 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
     return None
 
 
-def _cut(results: int, factors: int, a: int, b: int, before: int) -> tuple[Grid, int]:
-    """The grid, and the strip. A segment costs about three results a thread beyond its own."""
+def _choose(conv: Convolution, line: _Line, plan: Callable[[int], Plan]) -> Plan | Decline:
+    """`plan` takes the strip."""
+    strip, other = sorted(_STRIPS, key=line.cost)
+    if line.cost(strip) > (_SLIDING_COST if conv.taps <= MOST_SLIDING_TAPS else _GENERAL_COST):
+        return Decline("the sequences are too short to keep a warp busy")
+    if conv.batch * conv.channels * line.factor_step * line.grid(_STRIPS[0]).segments > MAX_BLOCKS:
+        return Decline(f"needs more than {MAX_BLOCKS} blocks")
+    return replace(plan(strip), alternatives=lambda: [plan(other)])
 
-    def segments(strip: int) -> int:
-        return ceil_div(results, b * WARP * strip)
 
-    strip = min(_STRIPS, key=lambda strip: segments(strip) * (strip + 3))
-    return Grid(a, b, before, segments(strip), ceil_div(factors, a * PIECE)), strip
-
-
-def _launch_filter(
-    conv: Convolution, source: View, taps: View, dest: View, steps: tuple[int, int, int]
-) -> Launch:
-    """`steps` are the stride, the dilation and the padding."""
-    grid, strip = _cut(dest.shape[2], taps.shape[1], *steps)
+def _launch_filter(conv: Convolution, arrays: list[View], line: _Line, strip: int) -> Launch:
+    (source, taps, dest), grid = arrays, line.grid(strip)
     bias = conv.bias and conv.bias.restride(conv.bias.shape[:1], conv.bias.strides[:1])
-    arrays = source, taps, bias, conv.merged_upstream, dest
-    kernel = line_filter(*arrays, grid, strip=strip, like=conv.rounding, activation=conv.activation)
+    options = {"strip": strip, "like": conv.rounding, "activation": conv.activation}
+    kernel = line_filter(source, taps, bias, conv.merged_upstream, dest, grid, **options)
     return Launch(kernel, conv.batch * conv.channels * grid.segments * grid.factor_step, WARP)
 
 
@@ -61,19 +86,14 @@ def _filters(conv: Convolution) -> View:
     return conv.weight.restride(conv.weight.shape[::2], conv.weight.strides[::2])
 
 
-def _within_grid(plan: Plan) -> Plan | Decline:
-    if any(launch.tasks > MAX_BLOCKS for launch in plan.launches):
-        return Decline(f"needs more than {MAX_BLOCKS} blocks")
-    return plan
-
-
 @forward.planner("simt")
 def line_forward(conv: Convolution, target: Target) -> Plan | Decline:
     if refusal := _refusal(conv, target):
         return refusal
     (axis,), (x, y) = conv.axes, conv.source_and_dest(False)
-    steps = axis.stride, axis.dilation, axis.before
-    return _within_grid(Plan([_launch_filter(conv, x, _filters(conv), y, steps)]))
+    line = _Line(axis.out, axis.taps, axis.stride, axis.dilation, axis.before)
+    arrays = [x, _filters(conv), y]
+    return _choose(conv, line, lambda strip: Plan([_launch_filter(conv, arrays, line, strip)]))
 
 
 @grad_input.planner("simt")
@@ -84,13 +104,18 @@ def line_grad_input(conv: Convolution, target: Target) -> Plan | Decline:
     (axis,), (dy, dx) = conv.axes, conv.source_and_dest(True)
     if axis.stride > 1 and axis.dilation > 1:
         return Decline("takes a stride or a dilation, but not both")
-    launches = []
+    phases = []
     for phase in range(min(axis.stride, axis.size)):
         last = axis.taps - 1 - (axis.taps - 1 - phase - axis.before) % axis.stride
         before = (last * axis.dilation - phase - axis.before) // axis.stride
         taps, dest = _every(_filters(conv), last, -axis.stride), _every(dx, phase, axis.stride)
-        launches.append(_launch_filter(conv, dy, taps, dest, (1, axis.dilation, before)))
-    return _within_grid(Plan(launches))
+        line = _Line(dest.shape[-1], taps.shape[-1], 1, axis.dilation, before)
+        phases.append(([dy, taps, dest], line))
+
+    def plan(strip: int) -> Plan:
+        return Plan([_launch_filter(conv, arrays, line, strip) for arrays, line in phases])
+
+    return _choose(conv, phases[0][1], plan)
 
 
 @grad_weight.planner("simt")
@@ -98,12 +123,16 @@ def line_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     if refusal := _refusal(conv, target):
         return refusal
     (axis,), (x, dy) = conv.axes, conv.source_and_dest(False)
-    grid, strip = _cut(axis.taps, axis.out, axis.dilation, axis.stride, axis.before)
-    pieces = conv.batch * grid.pieces * grid.result_step
-    warps = conv.channels * grid.segments * grid.factor_step
-    wanted = ceil_div(_WARPS_OF_A_PROCESSOR * target.processors, warps)
-    turns = clamp(pieces // wanted, 1, _MOST_PIECES_IN_A_SUM)
-    partials = partial_sums(conv, min(ceil_div(pieces, turns), most_chunks(conv)))
-    kernel = line_correlation(x, dy, partials, grid, strip=strip)
-    launch = Launch(kernel, partials.shape[0] * warps, WARP)
-    return _within_grid(plan_with_total(conv, target, partials, launch))
+    line = _Line(axis.taps, axis.out, axis.dilation, axis.stride, axis.before)
+
+    def plan(strip: int) -> Plan:
+        grid = line.grid(strip)
+        pieces, warps = conv.batch * grid.pieces, conv.channels * grid.segments * grid.factor_step
+        wanted = ceil_div(_WARPS_OF_A_PROCESSOR * target.processors, warps)
+        turns = clamp(pieces // wanted, 1, _MOST_PIECES_IN_A_SUM)
+        partials = partial_sums(conv, min(ceil_div(pieces, turns), most_chunks(conv)))
+        kernel = line_correlation(x, dy, partials, grid, pieces, strip=strip)
+        launch = Launch(kernel, partials.shape[0] * warps, WARP)
+        return plan_with_total(conv, target, partials, launch)
+
+    return _choose(conv, line, plan)

@@ -25,12 +25,13 @@ class Grid(NamedTuple):
     """A task has one channel of one chunk of the batch, one of the b phases, and one segment."""
 
     result_step: Any
+    """a, the source's pixels from one result to the next."""
     factor_step: Any
-    """a and b."""
+    """b, the same for factors."""
     before: Any
     segments: Any
     pieces: Any
-    """Of the factors of one phase."""
+    """Of the factors of one sequence, in all their phases."""
 
 
 class _Warp:
@@ -49,7 +50,7 @@ class _Warp:
         self._totals = kl.var(kl.zeros(real, strip))
 
     def add_piece(self, source: kl.Array, factors: kl.Array, piece: kl.Value) -> kl.Value:
-        """`piece` counts through all the phases. Gives the sum of this thread's share of it."""
+        """Gives the sum of this thread's share of the piece's factors."""
         a, b, before, _, _ = self._grid
         number, phase = kl.divmod(piece, a)
         first = phase + number * PIECE * a
@@ -118,7 +119,7 @@ def line_filter(
     """The forward pass, or with the filter flipped the input gradient."""
     warp = _Warp(grid, dest.shape[1], dest.shape[2], strip, like)
     sequence = warp.chunk, warp.channel
-    for piece in kl.loop(grid.pieces * grid.result_step):
+    for piece in kl.loop(grid.pieces):
         warp.add_piece(source[sequence], weight[warp.channel], piece)
     start = rounded(bias.load(warp.channel), like) if bias else 0.0
     for place, total in warp.results():
@@ -127,13 +128,15 @@ def line_filter(
 
 
 @kl.kernel
-def line_correlation(x: kl.In, dy: kl.In, partials: kl.Out, grid: Grid, *, strip: int) -> None:
+def line_correlation(
+    x: kl.In, dy: kl.In, partials: kl.Out, grid: Grid, all_pieces: kl.Value, *, strip: int
+) -> None:
     """The weight and bias gradients. Chunks take the pieces of all sequences in turn."""
     chunks, taps_and_bias, channels = partials.shape
     warp = _Warp(grid, channels, taps_and_bias - 1, strip, dy.dtype)
-    pieces, bias_sum = grid.pieces * grid.result_step, kl.var(kl.zeros(partials.dtype))
-    for index in kl.loop(warp.chunk, x.shape[0] * pieces, chunks):
-        image, piece = kl.divmod(index, pieces)
+    bias_sum = kl.var(kl.zeros(partials.dtype))
+    for index in kl.loop(warp.chunk, all_pieces, chunks):
+        image, piece = kl.divmod(index, grid.pieces)
         bias_sum.add(warp.add_piece(x[image, warp.channel], dy[image, warp.channel], piece))
     for tap, total in warp.results():
         partials.store(warp.chunk, tap, warp.channel, total)

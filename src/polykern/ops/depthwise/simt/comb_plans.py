@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 from polykern.core.integers import ceil_div, clamp
-from polykern.core.targets import Target
+from polykern.core.targets import MAX_BLOCKS, Target
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.large.staged_plans import blocks_that_fit
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
@@ -15,12 +21,15 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 _THREADS = 256
 _MOST_TAPS = 49
-# A 16-bit plane of 97x97 fits, and a processor holds five blocks.
+# The bytes for each array. A 16-bit plane of 97x97 fits, and sm_90 holds four or five blocks.
 _ROOM = 19 * 1024
-_RESIDENT, _WAVES = 4, 3
 _MOST_CHANNELS = 32
-# Of one float32 sum.
+_GRIDS_TO_TIME = 4
+_WAVES_OF_SUMS = 3
+# A float32 sum of more would drift.
 _MOST_TERMS = 4096
+
+Planner = Callable[[Convolution, Grid, Target], Plan]
 
 
 def _refusal(conv: Convolution, target: Target) -> Decline | None:
@@ -30,7 +39,7 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
         return Decline(f"{target.name} has no background copies")
     down, _ = conv.axes
     if down.dilation == 1 or down.taps == 1 or conv.taps > _MOST_TAPS:
-        return Decline(f"takes up to {_MOST_TAPS} taps, in rows that a dilation parts")
+        return Decline(f"takes up to {_MOST_TAPS} taps, in several dilated rows")
     if conv.multiplier > 1 or conv.upstream or any(axis.stride > 1 for axis in conv.axes):
         return Decline("takes no stride, multiplier or gradient of an activation")
     if down.before % down.dilation or max(down.before, down.after) >= down.span:
@@ -40,28 +49,41 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
     return None
 
 
-def _grid(conv: Convolution, transposed: bool, target: Target) -> Grid | Decline:
-    """With a chunk for each image, and the channels to a block that should take least time."""
+def _grids(conv: Convolution, transposed: bool, target: Target) -> list[Grid]:
+    """Those whose planes fit and keep a third of the threads busy, the most promising first."""
     arrays, down = conv.source_and_dest(transposed), conv.axes[0]
     rows = max(down.size, down.out)
     combs, length = min(down.dilation, rows) * arrays[1].shape[3], ceil_div(rows, down.dilation)
-
-    def fits(channels: int) -> bool:
-        return all(Planes.of(a, channels).slot * a.dtype.itemsize <= _ROOM for a in arrays)
-
-    def cost(channels: int) -> int:
-        """In steps down a comb. Starting a block, or a comb, costs a few of those."""
-        blocks = conv.batch * ceil_div(conv.channels, channels)
-        steps = ceil_div(combs, _THREADS // channels) * (length + 1) + 8
-        return steps * max(blocks, 2 * target.processors)
-
-    fitting = list(filter(fits, range(1, min(conv.channels, _MOST_CHANNELS) + 1)))
-    if not fitting:
-        return Decline("a plane does not fit in shared memory")
-    channels = min(fitting, key=cost)
     top, left = (a.span - 1 - a.before if transposed else a.before for a in conv.axes)
-    blocks = ceil_div(conv.channels, channels)
-    return Grid(channels, _THREADS // channels, combs, top, left, conv.batch, blocks, conv.channels)
+
+    def grid_of(channels: int) -> Grid:
+        members, blocks = _THREADS // channels, ceil_div(conv.channels, channels)
+        return Grid(channels, members, combs, top, left, conv.batch, blocks, conv.channels)
+
+    def suits(grid: Grid) -> bool:
+        fits = all(Planes.of(a, grid.channels).slot * a.dtype.itemsize <= _ROOM for a in arrays)
+        is_busy = 3 * grid.channels * min(combs, grid.members) >= _THREADS
+        return fits and is_busy and grid.chunks * grid.channel_blocks <= MAX_BLOCKS
+
+    def cost(grid: Grid) -> Any:
+        """In steps down a comb. Starting a comb costs about one, and a block eight."""
+        steps = ceil_div(combs, grid.members) * (length + 1) + 8
+        return steps * max(grid.chunks * grid.channel_blocks, 2 * target.processors)
+
+    grids = map(grid_of, range(1, min(conv.channels, _MOST_CHANNELS) + 1))
+    return sorted(filter(suits, grids), key=cost)[:_GRIDS_TO_TIME]
+
+
+def _choose(conv: Convolution, transposed: bool, target: Target, plan: Planner) -> Plan | Decline:
+    if refusal := _refusal(conv, target):
+        return refusal
+    grids = _grids(conv, transposed, target)
+    if not grids:
+        return Decline("a plane does not fit in shared memory, or has too few combs")
+    return replace(
+        plan(conv, grids[0], target),
+        alternatives=lambda: [plan(conv, grid, target) for grid in grids[1:]],
+    )
 
 
 def _comb(conv: Convolution) -> Comb:
@@ -69,35 +91,19 @@ def _comb(conv: Convolution) -> Comb:
     return Comb(conv.rounding, down.taps, across.taps, down.dilation, across.dilation, _ROOM)
 
 
-def _plan_filter(conv: Convolution, transposed: bool, target: Target) -> Plan | Decline:
-    grid = _refusal(conv, target) or _grid(conv, transposed, target)
-    if isinstance(grid, Decline):
-        return grid
-    source, dest = (Planes.of(a, grid.channels) for a in conv.source_and_dest(transposed))
-    options = {"comb": _comb(conv), "flipped": transposed, "activation": conv.activation}
+def _plan_filter(conv: Convolution, grid: Grid, target: Target, flipped: bool = False) -> Plan:
+    source, dest = (Planes.of(array, grid.channels) for array in conv.source_and_dest(flipped))
+    options = {"comb": _comb(conv), "flipped": flipped, "activation": conv.activation}
     kernel = comb_filter(source, Parameters.of(conv), dest, grid, **options)
     return Plan([Launch(kernel, grid.chunks * grid.channel_blocks, _THREADS)])
 
 
-@forward.planner("simt")
-def comb_forward(conv: Convolution, target: Target) -> Plan | Decline:
-    return _plan_filter(conv, False, target)
-
-
-@grad_input.planner("simt")
-def comb_grad_input(conv: Convolution, target: Target) -> Plan | Decline:
-    return _plan_filter(conv, True, target)
-
-
-@grad_weight.planner("simt")
-def comb_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
-    grid = _refusal(conv, target) or _grid(conv, False, target)
-    if isinstance(grid, Decline):
-        return grid
+def _plan_sums(conv: Convolution, grid: Grid, target: Target) -> Plan:
     x, dy = (Planes.of(array, grid.channels) for array in conv.source_and_dest(False))
     most_turns = max(_MOST_TERMS * grid.members // (dy.height * dy.width), 1)
-    wanted = ceil_div(_WAVES * _RESIDENT * target.processors, grid.channel_blocks)
-    turns = clamp(conv.batch // wanted, 1, most_turns)
+    at_once = blocks_that_fit(3 * _ROOM, target) * target.processors  # the third is for the sums
+    wanted = ceil_div(_WAVES_OF_SUMS * at_once, grid.channel_blocks)
+    turns = clamp(conv.batch // max(wanted, 1), 1, most_turns)
     grid = grid._replace(chunks=min(ceil_div(conv.batch, turns), most_chunks(conv)))
     partials = partial_sums(conv, grid.chunks)
     sums = Sums(partials, Parameters.of(conv))
@@ -106,3 +112,18 @@ def comb_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     if grid.chunks == 1:
         return Plan([launch], [partials])
     return plan_with_total(conv, target, partials, launch)
+
+
+@forward.planner("simt")
+def comb_forward(conv: Convolution, target: Target) -> Plan | Decline:
+    return _choose(conv, False, target, _plan_filter)
+
+
+@grad_input.planner("simt")
+def comb_grad_input(conv: Convolution, target: Target) -> Plan | Decline:
+    return _choose(conv, True, target, functools.partial(_plan_filter, flipped=True))
+
+
+@grad_weight.planner("simt")
+def comb_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
+    return _choose(conv, False, target, _plan_sums)

@@ -45,6 +45,8 @@ class Grid(NamedTuple):
 
 
 class _Thread:
+    """`dest` is its plane of the destination, or of dy. `seat` is as `add_across_block` asks."""
+
     def __init__(self, source: Planes, dest: Planes, grid: Grid, comb: Comb) -> None:
         self._grid, self._comb = grid, comb
         self.chunk, channel_block = kl.divmod(kl.task_id(), grid.channel_blocks)

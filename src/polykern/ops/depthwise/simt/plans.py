@@ -11,7 +11,7 @@ from polykern.core.targets import MAX_BLOCKS, WARP, Target
 from polykern.core.views import View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT, BoundKernel
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.limits import beyond_tuning
+from polykern.ops.depthwise.limits import MOST_SLIDING_TAPS, beyond_tuning
 from polykern.ops.depthwise.op import Gradients, backward, forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import partial_sums, plan_with_total
 from polykern.ops.depthwise.simt import kernels as simt
@@ -36,7 +36,6 @@ from polykern.runtime.plans import Choice, Decline, Launch, Plan
 Binder = Callable[..., BoundKernel]
 """A kernel that still needs its filter, or the place for its sums."""
 
-_MOST_TAPS = 350
 _TAPS_OF_A_SECTION, _MOST_SECTIONS = 49, 16
 # Beyond this the arithmetic takes longer than reading dy twice.
 _MOST_FUSED_TAPS = 9
@@ -90,8 +89,8 @@ def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
 def _choose(job: Job, target: Target) -> Plan | Decline:
     if declined := beyond_tuning(job.conv):
         return declined
-    if job.conv.taps > _MOST_TAPS:
-        return Decline(f"takes up to {_MOST_TAPS} taps")
+    if job.conv.taps > MOST_SLIDING_TAPS:
+        return Decline(f"takes up to {MOST_SLIDING_TAPS} taps")
     # A strip's corner may lie in the padding, which the choice of 32-bit indices does not count.
     across = job.conv.axes[-1]
     overhang = max(across.before, across.span - 1, across.stride - 1)
