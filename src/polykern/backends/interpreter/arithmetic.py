@@ -33,9 +33,14 @@ def _fma(node: Node, left: Rows, right: Rows, addend: Rows) -> Any:
     dtype = left.dtype
     product = left.astype(np.float64 if dtype == np.float32 else np.longdouble) * right
     wide = product + addend
-    slack = (abs(product) + abs(wide)) * np.finfo(wide.dtype).eps
     result = wide.astype(dtype)
-    doubtful = (wide - slack).astype(dtype) < (wide + slack).astype(dtype)
+    if dtype == np.float32:
+        # The product is exact, so the sum must have been rounded to a tie: 28 low bits of zero.
+        inexact = (wide - product != addend) | (wide - addend != product)
+        doubtful = inexact & (wide.view(np.uint64) << 36 == 0) & np.isfinite(wide)
+    else:
+        slack = (abs(product) + abs(wide)) * np.finfo(wide.dtype).eps
+        doubtful = (wide - slack).astype(dtype) < (wide + slack).astype(dtype)
     if doubtful.any():
         operands = (part[doubtful].tolist() for part in np.broadcast_arrays(left, right, addend))
         result[doubtful] = list(map(_exact_fma(dtype.itemsize), *operands))

@@ -78,10 +78,10 @@ class Machine:
 
     def _column(self, value: Rows) -> Rows:
         """A scalar, with an entry for every thread."""
-        return np.broadcast_to(value[:, 0], self._rows.shape)
+        return self._for_every_thread(value)[:, 0]
 
     def _for_every_thread(self, value: Rows) -> Rows:
-        return np.broadcast_to(value, (len(self._rows), value.shape[1]))
+        return value if len(value) == len(self._rows) else value.repeat(len(self._rows), axis=0)
 
     def run_task_id(self, node: Node) -> Rows:
         tasks = (self._first_thread + self._rows) // self._threads
@@ -181,14 +181,17 @@ class Machine:
 
     def _access(self, access: Access, pointer: Pointer, guard: Rows | None) -> tuple[Touch, Rows]:
         """The elements that a load or store touches, and the lane of each."""
-        touched = self._active[:, None] & np.ones(access.lanes, bool)
+        touched = self._active[:, None].repeat(access.lanes, axis=1)
         if guard is not None:
             touched &= np.arange(access.lanes) < guard if access.counted else guard
-        rows, lanes = touched.nonzero()
+        (places,) = touched.ravel().nonzero()  # several times faster than in two dimensions
+        rows = places // access.lanes
+        lanes = places - rows * access.lanes
         touch = self._touch(pointer, rows, lanes)
         if access.alignment > 1:
-            misaligned = (pointer.space.addresses(touch) % access.alignment != 0) & (lanes == 0)
-            if misaligned.any():
+            excess = pointer.space.addresses(touch) & (access.alignment - 1)
+            misaligned = (excess != 0) & (lanes == 0)
+            if np.count_nonzero(misaligned):
                 raise KernelError(
                     f"a {access.alignment}-byte access is misaligned, "
                     f"at offset {touch.offsets[misaligned][0]}"
@@ -200,8 +203,11 @@ class Machine:
 
     def _load(self, access: Access, dtype: DType, pointer: Pointer, guard: Rows | None) -> Rows:
         touch, lanes = self._access(access, pointer, guard)
-        loaded = np.zeros((len(self._rows), access.lanes), dtype.numpy)
-        loaded[touch.rows, lanes] = pointer.space.read(touch)
+        values, shape = pointer.space.read(touch), (len(self._rows), access.lanes)
+        if len(values) == shape[0] * shape[1]:
+            return values.astype(dtype.numpy, copy=False).reshape(shape)
+        loaded = np.zeros(shape, dtype.numpy)
+        loaded.ravel()[touch.rows * access.lanes + lanes] = values
         return loaded
 
     def run_store(

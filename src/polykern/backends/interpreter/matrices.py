@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from polykern.backends.interpreter.arithmetic import Rows
 from polykern.core.targets import WARP
 
 
+@functools.cache
 def block_elements(count: int, transposed: bool) -> tuple[Rows, Rows]:
     """For each thread of a warp and each lane: the thread that names its row, and its column."""
     thread, lane = np.ogrid[:WARP, : 2 * count]

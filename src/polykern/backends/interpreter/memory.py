@@ -34,6 +34,18 @@ def _host_bytes(address: int, size: int) -> Rows:
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
+class _History:
+    """Each cell's last access. NumPy indexes two flat arrays much faster than one of two rows."""
+
+    def __init__(self, cells: int) -> None:
+        self.threads, self.phases = np.full(cells, _NOBODY), np.full(cells, _NOBODY)
+
+    def record(self, cells: Rows, touch: Touch) -> Rows:
+        """Returns where another thread of the same access took the cell."""
+        self.threads[cells], self.phases[cells] = touch.threads, touch.phases
+        return np.asarray(self.threads[cells] != touch.threads)
+
+
 class Ledger:
     """For each cell, who last wrote it and who has read it, and between which barriers."""
 
@@ -44,42 +56,42 @@ class Ledger:
 
     def begin_launch(self, threads: int) -> None:
         self._threads = threads
-        shape = (2, len(self.initialised))
-        self._writers, self._readers = np.full(shape, _NOBODY), np.full(shape, _NOBODY)
+        self._writers, self._readers = (_History(len(self.initialised)) for _ in range(2))
 
-    def _unordered(self, history: Rows, cells: Rows, touch: Touch) -> Rows:
+    def _unordered(self, history: _History, cells: Rows, touch: Touch) -> Rows:
         """Where another thread's earlier access has no barrier between it and this one."""
-        thread, phase = history[:, cells]
-        elsewhere = (thread >= 0) & (thread // self._threads != touch.threads // self._threads)
-        other = (thread != _NOBODY) & (thread != touch.threads)
-        return np.asarray(other & (elsewhere | (phase == touch.phases)))
+        thread = history.threads[cells]
+        other: Rows = (thread != _NOBODY) & (thread != touch.threads)
+        if np.count_nonzero(other):
+            elsewhere = (thread >= 0) & (thread // self._threads != touch.threads // self._threads)
+            other &= elsewhere | (history.phases[cells] == touch.phases)
+        return other
 
     def _refuse(self, faulty: Rows, touch: Touch, fault: str) -> None:
-        if faulty.any():
+        if np.count_nonzero(faulty):
             raise KernelError(f"{fault}, at offset {touch.offsets[faulty][0]} of {self.name}")
 
     def read(self, cells: Rows, touch: Touch) -> None:
         self._refuse(~self.initialised[cells], touch, "read of uninitialised memory")
         self._refuse(self._unordered(self._writers, cells, touch), touch, "race: read after write")
         shared = self._unordered(self._readers, cells, touch)
-        self._readers[:, cells] = touch.threads, touch.phases
-        self._readers[0, cells[shared | (self._readers[0, cells] != touch.threads)]] = _SEVERAL
+        shared |= self._readers.record(cells, touch)
+        self._readers.threads[cells[shared]] = _SEVERAL
 
     def write(self, cells: Rows, touch: Touch) -> None:
         self._refuse(self._unordered(self._readers, cells, touch), touch, "race: write after read")
         clash = self._unordered(self._writers, cells, touch)
-        self._writers[:, cells] = touch.threads, touch.phases
-        self._refuse(clash | (self._writers[0, cells] != touch.threads), touch, "race: two writes")
+        self._refuse(clash | self._writers.record(cells, touch), touch, "race: two writes")
         self.initialised[cells] = True
 
     def update(self, cells: Rows, touch: Touch) -> None:
         """Atomics race with plain accesses, but not with each other."""
         self._refuse(~self.initialised[cells], touch, "atomic on uninitialised memory")
-        plain = self._writers[0, cells] != _SEVERAL
+        plain = self._writers.threads[cells] != _SEVERAL
         clash = self._unordered(self._writers, cells, touch) & plain
         clash |= self._unordered(self._readers, cells, touch)
         self._refuse(clash, touch, "race: atomic beside a plain access")
-        self._writers[0, cells], self._writers[1, cells] = _SEVERAL, touch.phases
+        self._writers.threads[cells], self._writers.phases[cells] = _SEVERAL, touch.phases
 
 
 class Space(ABC):
@@ -118,7 +130,7 @@ class _Elements(Space):
     def _checked(self, touch: Touch, action: str) -> Rows:
         low, high = self.bounds
         outside = (touch.offsets < low) | (touch.offsets >= high)
-        if outside.any():
+        if np.count_nonzero(outside):
             raise KernelError(
                 f"{action} out of bounds, at offset {touch.offsets[outside][0]} of {self.name}, "
                 f"which spans [{low}, {high})"
