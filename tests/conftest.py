@@ -1,5 +1,6 @@
 """Fixtures that run one test on every engine: the CPU, the interpreter and the GPU."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -49,6 +50,20 @@ def _default_thread_count():
 def _seeded_pytorch():
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _standalone_tests_seek_no_extra(request, monkeypatch):
+    """Code that uses PyTorch only if it is there would check less in CI, and still pass."""
+    find_spec = importlib.util.find_spec
+
+    def refuse_extras(name, package=None):
+        assert name not in ("torch", "jax", "triton"), f"a standalone test looks for {name}"
+        return find_spec(name, package)
+
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "standalone" in marks and "gpu" not in marks:
+        monkeypatch.setattr(importlib.util, "find_spec", refuse_extras)
 
 
 get_engine = Engine

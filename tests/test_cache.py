@@ -12,6 +12,8 @@ import polykern as pk
 from polykern.backends.cpu import CpuBackend, machines
 from polykern.runtime import cache, hooks
 
+pytestmark = pytest.mark.standalone
+
 X, W = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4), np.full((2, 1, 1, 1), 2, np.float32)
 
 IMPORTS = """

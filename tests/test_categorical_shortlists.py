@@ -13,6 +13,8 @@ from polykern.core.targets import cuda_target
 from polykern.runtime import hooks
 from polykern.testing import Engine
 
+pytestmark = pytest.mark.standalone
+
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 

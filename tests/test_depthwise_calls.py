@@ -42,6 +42,7 @@ def most_kernels(target, shapes, *layer):
     return max(len(set().union(*[functions(plan, target) for plan in each])) for each in passes)
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 @pytest.mark.parametrize(
@@ -95,6 +96,7 @@ def test_ptxas_assembles_every_kernel(assemble, dtype, name):
                     assert " 0 bytes spill stores" in report
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("level", CPU_TARGETS)
 def test_every_cpu_level_compiles_to_its_own_vectors(level, layout):

@@ -10,6 +10,8 @@ from polykern.core.dtypes import bf16, f32, f64
 from polykern.core.targets import CPU_TARGETS
 from polykern.ops.depthwise import op, reference
 
+pytestmark = pytest.mark.standalone
+
 CPU = get_engine("cpu")
 
 

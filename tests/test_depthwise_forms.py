@@ -54,6 +54,7 @@ def general_planners(choices):
 # One and three axes.
 
 
+@pytest.mark.standalone
 @settings(max_examples=12)
 @given(layer=layers([1, 3]))
 def test_any_rank_matches_the_reference(engine, layer):
@@ -70,6 +71,7 @@ MODEL_LAYERS = {
 }
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ["plane slice", "channel slice"])
 @pytest.mark.parametrize("name", MODEL_LAYERS)
 def test_real_layers_of_other_ranks(engine, name, layout):
@@ -141,6 +143,7 @@ def test_channels_last_axes_at_any_rank(size):
 # Activations.
 
 
+@pytest.mark.standalone
 @settings(max_examples=8)
 @given(layer=layers([2, 1, 3]), activation=st.sampled_from(["silu", "gelu"]))
 def test_any_layer_takes_an_activation(engine, layer, activation):
@@ -160,6 +163,7 @@ def test_an_activation_and_its_slope_at_the_corners_and_far_out(engine, name):
     np.testing.assert_allclose(dx.flat[:-1], slope(z[:-1].astype(float)), 1e-6, 2e-7)
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("dtype", [bf16, f16], ids=str)
 def test_an_activation_s_results_are_rounded_once(engine, dtype, layout):
@@ -176,6 +180,7 @@ def test_an_activation_s_results_are_rounded_once(engine, dtype, layout):
     assert_agrees(gradients, expected, None)
 
 
+@pytest.mark.standalone
 def test_an_activation_s_gradient_conforms(engine):
     def sample(draw, size):
         arrays = draw(2, 2, 2, size + 1), draw(2, 2, 2, size + 1), draw(2, 1, 1, 3), draw(2)
@@ -244,6 +249,7 @@ def check_transposed(engine, shape, kernel, dtype=f32, layouts=ORDERS[:1] * 2, m
     return choices
 
 
+@pytest.mark.standalone
 @settings(max_examples=12)
 @given(layer=layers([2, 1, 3]), extra=st.integers(0, 2))
 def test_any_transposed_layer_matches_the_reference(engine, layer, extra):

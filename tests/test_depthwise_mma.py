@@ -48,6 +48,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.standalone
 @both_orders
 @pytest.mark.parametrize("name", LAYERS)
 def test_large_filters_run_on_tensor_cores(gpu, name, layout):
@@ -55,6 +56,7 @@ def test_large_filters_run_on_tensor_cores(gpu, name, layout):
     assert families(choices) == {"matrix"}
 
 
+@pytest.mark.standalone
 @both_orders
 @pytest.mark.parametrize(
     ("name", "dtype", "kernel"),
@@ -77,6 +79,7 @@ def test_other_dtypes_and_older_gpus_use_plain_arithmetic(name, dtype, kernel, l
     assert families(choices) == {"plain"}
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize(
     ("name", "examples"),
     [("interpreter:sm_90", 12), pytest.param("gpu", 20, marks=pytest.mark.gpu)],

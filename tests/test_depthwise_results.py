@@ -80,6 +80,7 @@ def check_layer(
     return choices
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"][-4:])
 def test_tensorflow_cases(engine, case):
     dtype, params = as_dtype(case["dtype"]), case["params"]
@@ -114,6 +115,7 @@ def pairs(values):
     return st.tuples(st.sampled_from(values), st.sampled_from(values))
 
 
+@pytest.mark.standalone
 @settings(max_examples=50)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20), st.integers(1, 36)),
@@ -152,6 +154,7 @@ REAL_LAYERS = {
 }
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ["plane slice", "channel slice"])
 @pytest.mark.parametrize("name", REAL_LAYERS)
 def test_real_layers_run_on_tuned_kernels(engine, name, layout):
@@ -160,6 +163,7 @@ def test_real_layers_run_on_tuned_kernels(engine, name, layout):
     assert [choice.general for choice in choices] == [False] * 3
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ["planes", "channels"])
 @pytest.mark.parametrize(
     ("shape", "kernel"),
@@ -169,12 +173,14 @@ def test_sizes_that_need_several_blocks(engine, shape, kernel, layout):
     check_layer(engine, shape, kernel, f32, (layout,) * 2, padding="same")
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ["planes", "channels"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_cpu_level_runs(cpu_level, dtype, layout):
     check_layer(cpu_level, (2, 19, 15, 19), (3, 3), dtype, (layout,) * 2, stride=(1, 2), padding=1)
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ["planes", "channels"])
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("level", CPU_TARGETS)
@@ -208,6 +214,7 @@ def test_conforms(engine, dtype):
     )
 
 
+@pytest.mark.standalone
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("layout", ["planes", "channels"])
 @pytest.mark.parametrize(("size", "stride"), [(9, 1), (14, 1), (10, 2)])
@@ -244,6 +251,7 @@ def test_long_sums_are_blocked(stride, layout):
     np.testing.assert_allclose(dw, 180_000, rtol=3e-5)
 
 
+@pytest.mark.standalone
 @pytest.mark.parametrize("layout", ["planes", "channels"])
 @pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
 def test_float32_parameters_are_rounded_as_they_load(engine, dtype, layout):

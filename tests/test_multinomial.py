@@ -13,6 +13,8 @@ import polykern as pk
 from polykern import testing
 from polykern.testing import Engine
 
+pytestmark = pytest.mark.standalone
+
 DATA = Path(__file__).parent / "data" / "sampling"
 CASES = json.loads((DATA / "cases.json").read_text())
 TOLERANCES = {np.float16: 2e-3, ml_dtypes.bfloat16: 1.6e-2, np.float32: 1e-6, np.float64: 1e-12}
