@@ -11,6 +11,7 @@ from processes import LONG, in_new_process
 
 from polykern import lang as kl
 from polykern.backends import ahead
+from polykern.backends.cpu import machines
 from polykern.backends.cuda import images
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.runtime import cache
@@ -57,11 +58,23 @@ def test_the_examples_leave_out_no_operator_and_no_dtype():
     assert unlisted - {name for name, _ in reached} == set()
 
 
+def cells_for(level):
+    if LONG:
+        return CELLS
+    if level == "avx512bf16":  # which differs from the level before only in bfloat16
+        return [cell for cell in CELLS if cell[1] is kl.bf16]
+    if level in machines.host_levels():  # another test runs them all, and the cache is shared
+        return CELLS
+    cells = [(e, dtype) for turn, e in enumerate(EXAMPLES) for dtype in e.dtypes[turn % 2 :: 2]]
+    assert {example for example, _ in cells} == set(EXAMPLES)
+    assert {dtype for _, dtype in cells} == {dtype for _, dtype in CELLS}
+    return cells
+
+
 @pytest.mark.parametrize("level", CPU_TARGETS)
 def test_a_cpu_level_compiles_with_no_unresolved_symbol(level, tmp_path):
-    # The last x86 level differs from the one before only in bfloat16.
-    cells = [cell for cell in CELLS if LONG or level != "avx512bf16" or cell[1] is kl.bf16]
-    for key, code in compiled(cells, CPU_TARGETS[level]).items():
+    """On a level that this CPU lacks, each example takes every other dtype."""
+    for key, code in compiled(cells_for(level), CPU_TARGETS[level]).items():
         (tmp_path / key).write_bytes(code)
     nm = "aarch64-linux-gnu-nm" if level == "neon" else "nm"
     command = [program(nm, "binutils"), "--portability", "-A", *tmp_path.iterdir()]
