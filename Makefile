@@ -10,9 +10,9 @@ DEMO_EXTRAS := $(shell test "$$(uname -s)" = Linux && echo bench,cuda || echo be
 demo: $(VENV)/.demo
 	$(BIN)/polykern compare $(ARGS)
 
-# Idle OpenMP threads would otherwise spin on the cores that the other worker needs.
+# Idle OpenMP and BLAS threads would otherwise spin on the cores that the other worker needs.
 test: $(VENV)/.dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

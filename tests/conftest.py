@@ -1,5 +1,6 @@
 """Fixtures that run one test on every engine: the CPU, the interpreter and the GPU."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -26,6 +27,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis also draws the literals of imported modules, which depend on the tests that ran before.
 providers.is_local_module_file = lambda path: False
+# Traced kernels stay alive by the million, and each full collection visits all their nodes.
+gc.set_threshold(50_000)
 
 
 def pytest_configure(config):

@@ -163,6 +163,12 @@ def test_a_compiled_function_may_call_an_operator():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_than_two_billion_elements(device, layout):
     x = torch.empty(1, 64, 5800, 5800, dtype=torch.bfloat16, device=device, memory_format=layout)
+    if device == "cpu":  # NumPy asks for huge pages, which spares a million page faults
+        x = (
+            torch.from_numpy(np.empty(x.numel(), "i2"))
+            .view(x.dtype)
+            .as_strided(x.shape, x.stride())
+        )
     x.fill_(1)[:, :, -10:] = 2
     weight = torch.ones(64, 1, 3, 3, device=device)
     for stride in (9, 8, 4):
