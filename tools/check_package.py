@@ -98,7 +98,8 @@ def check_wheel(folder, pytest_arguments):
     bare.borrow_the_rest()
     bare.run_main_job()
     for name in ("tests", "docs", "examples", "tools"):
-        shutil.copytree(ROOT / name, folder / name)
+        # Tests that run meanwhile make and rename files of bytecode.
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
     run(bare.python, "-m", "pytest", "-q", "-n", "2", "-m", "not gpu", *pytest_arguments)
