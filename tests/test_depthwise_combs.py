@@ -106,3 +106,9 @@ def test_what_autotuning_may_choose_is_right(name):
     with last_alternatives() as counts:
         check_layer(get_engine(name), (2, 24, 9, 11), (3, 3), f32, padding=4, dilation=4)
     assert counts == [3] * 3
+
+
+@pytest.mark.parametrize(("size", "dilation", "kernel"), [(56, 4, "slide"), (32, 12, "comb")])
+def test_aligned_rows_slide_unless_their_combs_are_short(size, dilation, kernel):
+    choices = choices_for((64, 96, size, size), (3, 3), "planes", dilation=dilation)
+    assert kernels_of(choices[:1]) == {f"{kernel}_filter"}

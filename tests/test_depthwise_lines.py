@@ -75,7 +75,7 @@ def test_a_transposed_layer_adds_its_bias_in_every_phase(name):
 def test_64_bit_indices(monkeypatch, name):
     monkeypatch.setattr(kernels, "NARROW_INDEX_LIMIT", 0)
     frontend.forget_calls()
-    assert kernels_of(check_layer(get_engine(name), (1, 2, 90), (65,), f32, padding=7)) == ALL
+    assert kernels_of(check_layer(get_engine(name), (1, 2, 190), (65,), f32, padding=7)) == ALL
     frontend.forget_calls()
 
 

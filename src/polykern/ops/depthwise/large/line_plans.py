@@ -14,14 +14,18 @@ from polykern.ops.depthwise.large.lines import PIECE, Grid, line_correlation, li
 from polykern.ops.depthwise.limits import MOST_SLIDING_TAPS, beyond_tuning
 from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _FEWEST_TAPS = 65
 # Odd multiples of four, so that the threads' loads of 16 bytes fall in different banks.
 _STRIPS = 4, 12
 _INSTRUCTIONS_TO_STAGE = 300
-# About the instructions for a product in the kernels that would run instead.
-_SLIDING_COST, _GENERAL_COST = 12, 60
+# Where other kernels draw level on an H200: in instructions for a product, in bytes of a filter in
+# registers, and in results.
+_SLIDING_COST, _GENERAL_COST = 7, 60
+_SLIDING_BYTES = 96 * 4
+_ENOUGH_TO_SLIDE = 1 << 21
 _WARPS_OF_A_PROCESSOR = 64
 _MOST_PIECES_IN_A_SUM = 1024
 
@@ -54,7 +58,17 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
         return Decline(f"takes {_FEWEST_TAPS} taps or more, and no multiplier")
     if target.threads < WARP:
         return Decline(f"needs blocks of {WARP} threads")
+    if conv.taps <= MOST_SLIDING_TAPS and _slides_well(conv):
+        return Decline("sliding strips are faster while they fit the registers")
     return None
+
+
+def _slides_well(conv: Convolution) -> bool:
+    """Across adjacent channels, or with eight pixels to a load."""
+    (axis,), most = conv.axes, _SLIDING_BYTES // conv.real.itemsize
+    if has_adjacent_channels(conv.image):
+        return axis.taps // axis.stride <= most and conv.features.size >= _ENOUGH_TO_SLIDE
+    return axis.span <= most and all(a.alignment() >= 8 for a in conv.source_and_dest(False))
 
 
 def _choose(conv: Convolution, line: _Line, plan: Callable[[int], Plan]) -> Plan | Decline:

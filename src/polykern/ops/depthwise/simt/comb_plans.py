@@ -24,6 +24,8 @@ _MOST_TAPS = 49
 # The bytes for each array. A 16-bit plane of 97x97 fits, and sm_90 holds four or five blocks.
 _ROOM = 19 * 1024
 _MOST_CHANNELS = 32
+# On an H200 strips win by up to 1.5 times from nine rows to a comb, and lose from six down.
+_ROWS_WORTH_SLIDING = 8
 _GRIDS_TO_TIME = 4
 _WAVES_OF_SUMS = 3
 # A float32 sum of more would drift.
@@ -37,15 +39,18 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
         return refusal
     if "copies" not in target.features:
         return Decline(f"{target.name} has no background copies")
-    down, _ = conv.axes
+    down, arrays = conv.axes[0], conv.source_and_dest(False)
     if down.dilation == 1 or down.taps == 1 or conv.taps > _MOST_TAPS:
         return Decline(f"takes up to {_MOST_TAPS} taps, in several dilated rows")
     if conv.multiplier > 1 or conv.upstream or any(axis.stride > 1 for axis in conv.axes):
         return Decline("takes no stride, multiplier or gradient of an activation")
     if down.before % down.dilation or max(down.before, down.after) >= down.span:
         return Decline("takes padding of whole dilations, within the filter's span")
-    if not all(map(is_dense, conv.source_and_dest(False))):
+    if not all(map(is_dense, arrays)):
         return Decline("takes dense planes")
+    is_aligned = all(a.alignment() >= min(4, target.lanes(a.dtype)) for a in arrays)
+    if is_aligned and down.size >= _ROWS_WORTH_SLIDING * down.dilation:
+        return Decline("sliding strips are faster down long combs of aligned rows")
     return None
 
 
