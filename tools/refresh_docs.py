@@ -132,7 +132,7 @@ def refreshed(text):
 def main():
     for page in DOCS.glob("*.md"):
         page.write_text(refreshed(page.read_text()))
-    saved = ["--load", DOCS / "results" / "h200.json", "--dtype", "bfloat16"]
+    saved = ["--load", DOCS / "results" / "h100.json", "--dtype", "bfloat16"]
     command = [sys.executable, "-m", "polykern", "bench", "depthwise", *saved]
     chart = ["--chart", DOCS / "pictures" / "depthwise.svg"]
     subprocess.run([*command, *chart], check=True, stdout=subprocess.DEVNULL)
