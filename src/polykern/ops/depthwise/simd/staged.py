@@ -17,13 +17,14 @@ from polykern.core.integers import floor_power_of_two
 from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.simd.filters import first_channel
+from polykern.ops.depthwise.simd.lookahead import Lookahead
 from polykern.ops.depthwise.simd.tiles import (
     Reader,
     add_to,
     clear,
     correlate,
+    has_adjacent_columns,
     multiply_into,
-    prefetch_run,
     sweep,
     vector_reader,
 )
@@ -80,13 +81,8 @@ def _transpose(vectors: Sequence[kl.Value]) -> list[kl.Value]:
     return [mix(a, b, at, at + 1, at + 4, at + 5) for a, b in zipped for at in (0, 2)]
 
 
-def _has_adjacent_columns(array: kl.Array) -> bool:
-    """The planner pins the step between columns if it is 1."""
-    return isinstance(array.strides[-2], int) and array.strides[-2] == 1
-
-
 def _is_transposed(pixels: kl.Array, count: int, lanes: int) -> bool:
-    return _has_adjacent_columns(pixels) and count == _RUN and lanes % _RUN == 0
+    return has_adjacent_columns(pixels) and count == _RUN and lanes % _RUN == 0
 
 
 def _load_run(pixels: kl.In, count: int, lanes: int, real: kl.DType) -> list[kl.Value]:
@@ -116,25 +112,6 @@ def _runs(start: kl.Index, stop: kl.Value) -> Iterator[tuple[kl.Value, int]]:
     with kl.otherwise():
         for column in kl.loop(start, stop):
             yield column, 1
-
-
-def _prefetch(
-    array: kl.Array, corner: Sequence[kl.Value], rows: int, pixels: int, fan: int, tile: Tile
-) -> None:
-    """Pixels of a later row, from (image, ..., row, column, channel of x) on.
-
-    In a line or a small plane, what comes later is the next vector.
-    """
-    (image, *place, channel), lanes = corner, tile.width * fan
-    start = array.at(image, *[0] * len(place), channel * fan)
-    if _has_adjacent_columns(array):  # in address order, if the planes are dense
-        share = start.at(0, *(at * lanes for at in place[:-1]), place[-1] * (rows * lanes), lanes)
-        prefetch_run(share.permute(*range(len(place)), -1, -2), rows * pixels * lanes)
-        return
-    sheet = start.at(0, *place)[(0,) * (len(place) - 1)]
-    sheet = sheet.at(-1, 0, lanes) if tile.is_flat else sheet
-    for row, column in itertools.product(range(rows), range(pixels)):
-        prefetch_run(sheet[row, column], lanes)
 
 
 class _Ring:
@@ -169,21 +146,13 @@ class _Ring:
                     run = _load_run(pixels.at(column), count, tile.width * tile.fan_in, slot.dtype)
                     _store_run(slot.at(column), [spread(pixel, tile.fan_out) for pixel in run])
 
-    def tiles(
-        self, row: Row, channel: kl.Value, dest: kl.In, exact: bool
-    ) -> Iterator[tuple[kl.Value, kl.Value, Stencil]]:
+    def tiles(self, ahead: Lookahead, exact: bool) -> Iterator[tuple[kl.Value, kl.Value, Stencil]]:
         """Each tile's first step in the strip, its first lane and its stencil."""
-        tile, share, rows = self._tile, self._share, self._tile.outer[-1]
-        for step, steps in sweep(share.steps, tile.sizes, exact):
-            columns = tile.columns._replace(steps=steps)
-            ahead = row.inside[-1].end, share.first_inside + step * columns.source_step, channel
-            for _, sheet in row.sheets():
-                shape = rows.source_step, steps * columns.source_step
-                _prefetch(self._source, (*sheet, *ahead), *shape, tile.fan_in, tile)
-            below = row.index[-1] + 1, share.dest_left + step * columns.dest_step, channel
-            _prefetch(dest, (*row.index[:-1], *below), 1, columns.dests, tile.fan_out, tile)
+        tile = self._tile
+        for step, steps in sweep(self._share.steps, tile.sizes, exact):
+            ahead.start_tile(step, steps)
             for part in kl.loop(0, tile.lanes, tile.part_lanes):
-                yield step, part, columns
+                yield step, part, tile.columns._replace(steps=steps)
 
     def filter_rows(
         self, row: Row, step: kl.Value, part: kl.Value, columns: Stencil
@@ -219,18 +188,20 @@ def filter_staged(
     channels = (dest if tile.columns.transposed else source).shape[-1]
     ring, dest_step = _Ring(source, real, share, tile), tile.columns.dest_step
     # A row of results for planes waits here, to be transposed.
-    held = _has_adjacent_columns(dest) and kl.local(real, ring.most_steps * dest_step, tile.lanes)
+    held = has_adjacent_columns(dest) and kl.local(real, ring.most_steps * dest_step, tile.lanes)
     for vector in kl.loop(*share.vectors):
         channel = first_channel(vector, tile.width, channels)
         for flat_row in kl.loop(*share.rows):
             row = Row(flat_row, source, dest, work, tile)
             ring.advance(row, flat_row == share.rows[0], channel)
             out = Results(dest, upstream, activation, tile).of(row, channel * tile.fan_out)
-            for step, part, columns in ring.tiles(row, channel, dest, exact=False):
+            ahead = Lookahead(source, dest, row, channel, share, tile)
+            for step, part, columns in ring.tiles(ahead, exact=False):
                 weights = packed[vector].at(0, part)
                 bias = weights.load(tile.taps, 0, lanes=tile.part_lanes)
                 sums = [kl.var(bias) for _ in range(columns.dests)]
                 for tap, links, pixel_at in ring.filter_rows(row, step, part, columns):
+                    ahead.take_turn()
                     multiply_into(sums, links, pixel_at, vector_reader(weights.at(tap), bias.lanes))
                 totals = [total.get() for total in sums]
                 if held:
@@ -268,12 +239,14 @@ def correlate_staged(
             strip = dy[row.index].at(share.dest_left, channel * tile.multiplier)
             for column, count in _runs(0, share.steps):
                 _store_run(staged_dy.at(column), _load_run(strip.at(column), count, lanes, real))
-            for step, part, columns in ring.tiles(row, channel, dy, exact=True):
+            ahead = Lookahead(x, dy, row, channel, share, tile)
+            for step, part, columns in ring.tiles(ahead, exact=True):
                 here = staged_dy.at(step, part)
                 gradients = _load_run(here, columns.steps, tile.part_lanes, real)
                 if bias:
                     add_to(sums.at(0, part), tile.taps, sum(gradients[1:], gradients[0]))
                 for first, links, pixel_at in ring.filter_rows(row, step, part, columns):
+                    ahead.take_turn()
                     for tap, total in correlate(links, pixel_at, gradients):
                         add_to(sums.at(first, part), tap, total)
         share.store_sums(sums, vector, partials)

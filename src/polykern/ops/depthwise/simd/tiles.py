@@ -133,6 +133,11 @@ def _with_spares(sizes: Sequence[int], exact: bool) -> Iterator[tuple[int, int]]
         yield size, 0 if exact else size - 1 - smaller
 
 
+def has_adjacent_columns(array: kl.Array) -> bool:
+    """Of (..., columns, channels). A staged kernel's planner pins that step if it is 1."""
+    return isinstance(array.strides[-2], int) and array.strides[-2] == 1
+
+
 def prefetch_run(start: kl.Array, elements: int) -> None:
     """Elements that follow one another in memory."""
     for offset in range(0, elements, CACHE_LINE // start.dtype.itemsize):
