@@ -15,7 +15,8 @@ class Lookahead:
     """Fetches the pixels below each tile of a row, in the source and in the destination.
 
     With adjacent channels each pixel is a cache miss of its own, and a tile's worth at once stalls
-    the multipliers. So in 2-D every row of the filter takes a turn, and fetches a few.
+    the multipliers. So in 2-D the filter's rows take turns to fetch a few, if the tile has a step
+    for each turn. Rounding up makes up for some of the turns that an image's edge leaves out.
     """
 
     def __init__(
@@ -27,9 +28,10 @@ class Lookahead:
         is_spread = not (depth or tile.is_flat or has_adjacent_columns(source))
         self._turns = max(rows.taps // rows.dest_step, 1) * tile.parts if is_spread else 0
         self._steps_in_a_turn = 0
+        self._next_step: kl.Variable
 
     def start_tile(self, step: kl.Value, steps: int) -> None:
-        # With more turns than steps, most would fetch what belongs to the next tile.
+        """Fetches the whole tile, unless it is left to the turns."""
         self._steps_in_a_turn = ceil_div(steps, self._turns) if 0 < self._turns <= steps else 0
         if self._steps_in_a_turn:
             self._next_step = kl.var(step)
@@ -37,6 +39,7 @@ class Lookahead:
             self._fetch(step, steps)
 
     def take_turn(self) -> None:
+        """To be called for each row of the filter."""
         if self._steps_in_a_turn:
             step = self._next_step.get()
             self._fetch(step, self._steps_in_a_turn)
