@@ -41,9 +41,8 @@ class Lookahead:
     def take_turn(self) -> None:
         """To be called for each row of the filter."""
         if self._steps_in_a_turn:
-            step = self._next_step.get()
-            self._fetch(step, self._steps_in_a_turn)
-            self._next_step.set(step + self._steps_in_a_turn)
+            self._fetch(self._next_step.get(), self._steps_in_a_turn)
+            self._next_step.add(self._steps_in_a_turn)
 
     def _fetch(self, step: kl.Value, steps: int) -> None:
         row, share, tile, channel = self._row, self._share, self._tile, self._channel
