@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "dask_preprocess.py"
+from tests.support import paths
+
+EXAMPLE = paths.ROOT / "examples" / "dask_preprocess.py"
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 ORIENTATION, UPSIDE_DOWN = 0x0112, 3
 

@@ -7,15 +7,15 @@ import runpy
 import sys
 import textwrap
 import types
-from pathlib import Path
 
 import pytest
-from conftest import GPU
 
 from polykern import lang as kl
 from polykern.runtime.operators import REGISTRY
+from tests.conftest import GPU
+from tests.support import paths
 
-ROOT = Path(__file__).parents[1]
+ROOT = paths.ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - set(ROOT.glob("examples/dask_*.py")))
 PUBLIC_MODULES = ("flax", "testing", "torch", "transforms")

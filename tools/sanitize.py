@@ -14,12 +14,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import every_kernel
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from polykern.runtime import backend
 from polykern.testing import Engine
+from tests.support import every_kernel
 
 _SANITIZER = (
     "compute-sanitizer --error-exitcode 9 --report-api-errors no --kernel-name kns=polykern"

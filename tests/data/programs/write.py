@@ -7,10 +7,10 @@ Files of a format that has been released are never written again.
 from pathlib import Path
 
 import torch
-from torch_calls import CASES, Calling, gate
 
 import polykern as pk
 from polykern.frontends.torch.stored import VERSION
+from tests.support.torch_calls import CASES, Calling, gate
 
 CHOSEN = list(CASES.values())
 SHAPES = list(dict.fromkeys(shape for case in CHOSEN for shape in case.shapes))

@@ -1,0 +1,136 @@
+"""Every operator, pass and dtype compiles for every family, and runs where it can."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+from polykern import lang as kl
+from polykern.backends import ahead
+from polykern.backends.cpu import machines
+from polykern.backends.cuda import images
+from polykern.core.targets import CPU_TARGETS, cuda_target
+from polykern.runtime import cache
+from polykern.runtime.operators import BUILT_IN, REGISTRY
+from polykern.runtime.procedures import Procedure
+from polykern.testing.catalogue import CATALOGUE
+from polykern.testing.samples import rehearse
+from tests.support.catalogue_checks import EXAMPLES, USUAL, conforms, program, require
+from tests.support.emulated import aarch64_engine
+from tests.support.processes import LONG, in_new_process
+
+CELLS = [(example, dtype) for example in EXAMPLES for dtype in example.dtypes]
+GPUS = (75, 80, 86, 89, 90, 100, 120)
+
+
+def needs_autograd(example):
+    """Other gradients are functions, with examples of their own."""
+    return LONG or example.name in ("elementwise", "to_tensor", "preprocess", "depthwise_conv_step")
+
+
+def calls(example, dtype, target):
+    for case in example.cases(dtype):
+        yield from rehearse(example.function, case, target, gradients=needs_autograd(example))
+
+
+def compiled(cells, target, ptxas=None):
+    """The cache's entries for some cells."""
+    compiler = ahead.compiler_for(target, ptxas)
+    functions = {
+        function
+        for cell in cells
+        for op, call in calls(*cell, target)
+        for function in ahead.kernels_for(op, call, target, any_size=False)
+    }
+    assert functions
+    return {key: cache.read(key) for key in map(compiler.store, functions)}
+
+
+def test_the_examples_leave_out_no_operator_and_no_dtype():
+    target, reached = CPU_TARGETS["sse2"], set()
+    for example in CATALOGUE:
+        for dtype in example.dtypes if example in USUAL else example.dtypes[:1]:
+            reached |= {(op.name, dtype) for op, _ in calls(example, dtype, target)}
+    listed = [op for op in REGISTRY.values() if op.__module__.startswith("polykern")]
+    assert {(op.name, dtype) for op in listed for dtype in op.dtypes} - reached == set()
+    unlisted = {name for name, op in BUILT_IN.items() if not isinstance(op, Procedure)}
+    assert unlisted - {name for name, _ in reached} == set()
+
+
+def cells_for(level):
+    if LONG:
+        return CELLS
+    if level == "avx512bf16":  # which differs from the level before only in bfloat16
+        return [cell for cell in CELLS if cell[1] is kl.bf16]
+    if level in machines.host_levels():  # another test runs them all, and the cache is shared
+        return CELLS
+    cells = [(e, dtype) for turn, e in enumerate(EXAMPLES) for dtype in e.dtypes[turn % 2 :: 2]]
+    assert {example for example, _ in cells} == set(EXAMPLES)
+    assert {dtype for _, dtype in cells} == {dtype for _, dtype in CELLS}
+    return cells
+
+
+@pytest.mark.parametrize("level", CPU_TARGETS)
+def test_a_cpu_level_compiles_with_no_unresolved_symbol(level, tmp_path):
+    """On a level that this CPU lacks, each example takes every other dtype."""
+    for key, code in compiled(cells_for(level), CPU_TARGETS[level]).items():
+        (tmp_path / key).write_bytes(code)
+    nm = "aarch64-linux-gnu-nm" if level == "neon" else "nm"
+    command = [program(nm, "binutils"), "--portability", "-A", *tmp_path.iterdir()]
+    symbols = subprocess.run(
+        command, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    assert sum(" polykern_kernel T " in line for line in symbols) == len([*tmp_path.iterdir()])
+    assert [line for line in symbols if line.split()[2] == "U"] == []
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_a_gpu_compiles_and_assembles(capability):
+    """The generations share out the cells. ptxas refuses an unresolved symbol."""
+    target = cuda_target(capability)
+    ptxas = require(images.find_ptxas(target.name), "ptxas, from the CUDA toolkit or Triton")
+    cells = CELLS if LONG else CELLS[GPUS.index(capability) :: len(GPUS)]
+    for entry in compiled(cells, target, ptxas).values():
+        text, machine_code = images.split(entry)
+        assert ".extern .func" not in text
+        assert machine_code.startswith(b"\x7fELF")
+
+
+def test_each_level_of_this_cpu_runs_every_cell(cpu_level):
+    assert all(conforms(cpu_level, *cell) for cell in CELLS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="arranges Linux's address space")
+def test_code_links_when_the_free_pages_are_far_apart():
+    in_new_process('''
+        import ctypes, mmap
+        from polykern.backends.llvm import compiler, linker
+
+        code = linker.Stub("pick", """
+            @table = private constant [3 x i32] [i32 5, i32 17, i32 6]
+            define i32 @pick(i32 %at) nounwind {
+              %place = getelementptr i32, ptr @table, i32 %at
+              %value = load i32, ptr %place
+              ret i32 %value
+            }""").code(compiler.host_architecture())
+        linker.link(code, "pick")
+
+        libc, page = ctypes.CDLL(None), mmap.PAGESIZE
+        libc.mmap.restype, flags = ctypes.c_ssize_t, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        start = libc.mmap(None, ctypes.c_size_t(64 << 30), 0, flags, -1, 0)
+        assert start > 0
+        while libc.mmap(None, ctypes.c_size_t(page), 0, flags, -1, 0) > start:
+            pass
+        for hole in range(start + page, start + (64 << 30), 8 << 30):
+            libc.munmap(ctypes.c_void_p(hole), ctypes.c_size_t(page))
+        assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(linker.link(code, "pick"))(1) == 17
+    ''')
+
+
+def test_aarch64_runs_under_qemu(tmp_path):
+    engine, turns = aarch64_engine(tmp_path), itertools.count()
+    for example in USUAL:
+        dtypes = example.dtypes
+        for dtype in dtypes if LONG else [dtypes[next(turns) % len(dtypes)]]:
+            assert conforms(engine, example, dtype)

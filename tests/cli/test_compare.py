@@ -1,0 +1,270 @@
+"""`polykern compare`, and the images that it reads."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import ExifTags, Image
+
+from polykern.bench import networks
+from polykern.cli import comparison, photos, preprocessing
+from polykern.runtime import frontend
+from polykern.runtime.operators import REGISTRY
+from tests.support.command_runner import run
+
+SMALL = ["--image-size", "32", "--batch-size", "3"]
+# A few depthwise layers, one with a bias, so that few kernels are compiled.
+TINY = "test_convnext"
+
+
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    monkeypatch.setattr(comparison, "_LAYER_SECONDS", 1e-4)
+    monkeypatch.setattr(comparison, "_MODEL_SECONDS", 1e-4)
+    monkeypatch.setattr(preprocessing, "_SECONDS", 1e-4)
+
+
+def compare(*arguments):
+    """On the CPU, unless the arguments name another device."""
+    return run("compare", "--device", "cpu", *arguments)
+
+
+def test_the_defaults_agree_on_tuned_kernels(device):
+    result = compare("--device", device, "--batch-size", 3)
+    assert result.exit_code == 0, result.stderr
+    for expected in (
+        "efficientnet_b0, with seeded random weights",
+        "chelsea.png (451x300 RGB), coffee.png (600x400 RGB), camera.png (512x512 L)",
+        "96x112x112 k3 s2",
+        "whole model, inference",
+        "whole model, training step",
+        "They give the same bits.",
+        "All 16 depthwise layers agree, 16 of them on tuned kernels.",
+    ):
+        assert expected in result.stdout
+    assert "checking each layer" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("bf16", "nhwc"), ("float16", "NCHW"), ("float64", "channels_last")]
+)
+def test_other_dtypes_as_json(dtype, layout, device):
+    options = ["--dtype", dtype, "--layout", layout, "--device", device, "--json"]
+    found = json.loads(compare(TINY, *SMALL, *options).stdout)
+    assert (found["agrees"], found["preprocessing error"]) == (True, 0)
+    assert (found["batch"], found["weights"]) == ([3, 3, 32, 32], "seeded")
+    assert len(found["layers"]) == 9
+    for layer in found["layers"]:
+        assert list(layer["errors"]) == ["y", "dx", "dw", "db"]
+        assert max(layer["errors"].values()) <= found["tolerance"]
+        assert len(layer["kernels"]) == 3
+    assert found["layers"][0]["errors"]["y"] > 0 or dtype == "float64"
+    assert all(row["polykern ms"] > 0 for row in found["overall"])
+
+
+def test_calls_through_the_functional_interface_are_compared():
+    found = json.loads(compare("efficientnet_cc_b0_4e", *SMALL, "--json").stdout)
+    assert (found["agrees"], len(found["layers"])) == (True, 16)
+    assert not any("stayed with PyTorch" in note for note in found["notes"])
+
+
+def test_calls_that_stay_with_pytorch_are_counted(monkeypatch):
+    monkeypatch.setattr(networks, "accelerate", lambda model: model)
+    assert "9 of 9 depthwise calls stayed with PyTorch" in compare(TINY, *SMALL).stdout
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Gives one operator kernels that read or write the filter mirrored."""
+
+    def plant_in(name):
+        op = REGISTRY[name]
+        choose = op.choose
+
+        def mirrored(call, target):
+            weight = call.weight
+            step = weight.strides[-1]
+            weight = dataclasses.replace(
+                weight,
+                strides=(*weight.strides[:-1], -step),
+                byte_offset=weight.byte_offset
+                + (weight.shape[-1] - 1) * step * weight.dtype.itemsize,
+            )
+            return choose(dataclasses.replace(call, weight=weight), target)
+
+        monkeypatch.setattr(op, "choose", mirrored)
+        frontend.forget_calls()
+
+    yield plant_in
+    frontend.forget_calls()
+
+
+@pytest.mark.parametrize(
+    ("operator", "result"),
+    [
+        ("depthwise_conv", "y"),
+        ("depthwise_conv_grad_input", "dx"),
+        ("depthwise_conv_grad_weight", "dw"),
+    ],
+)
+def test_a_planted_wrong_kernel_is_caught(operator, result, plant):
+    plant(operator)
+    outcome = compare(TINY, *SMALL, "--json")
+    found = json.loads(outcome.stdout)
+    assert (outcome.exit_code, found["agrees"]) == (1, False)
+    errors = found["layers"][0]["errors"]
+    assert [name for name, error in errors.items() if error > found["tolerance"]] == [result]
+    assert "depthwise layers are wrong, first stages.0.blocks.0.conv_dw" in outcome.stderr
+
+
+def test_a_disagreement_is_marked_in_the_table(plant):
+    plant("depthwise_conv")
+    result = compare(TINY, *SMALL)
+    assert (result.exit_code, " NO\n" in result.stdout) == (1, True)
+    assert "DISAGREES" in result.stdout.splitlines()[-1]
+
+
+def test_one_wrong_level_in_preprocessing_is_caught(monkeypatch):
+    exact = preprocessing.Preprocess.__call__
+
+    def one_off(self, images):
+        batch = exact(self, images)
+        batch[-1, 0, 0, 0] += 1 / 255
+        return batch
+
+    monkeypatch.setattr(preprocessing.Preprocess, "__call__", one_off)
+    result = compare(TINY, *SMALL)
+    assert (result.exit_code, "from timm's transform" in result.stderr) == (1, True)
+
+
+def test_a_model_without_depthwise_layers_says_so():
+    result = compare("timm/ResNet10t", *SMALL)
+    assert result.exit_code == 0
+    assert "resnet10t has no 2-D depthwise layer" in result.stdout
+    assert "agree" not in result.stdout
+
+
+def test_pretrained_weights_give_labels(tmp_path):
+    model = timm.create_model(TINY)
+    torch.nn.init.constant_(model.get_classifier().bias[285], 100)
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    result = compare(f"local-dir:{tmp_path}", "--pretrained", *SMALL)
+    assert "with pretrained weights" in result.stdout
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert ["chelsea.png", *["285", "Egyptian", "cat"] * 2] in rows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["eficientnet_b0"], "timm has no model 'eficientnet_b0'. Did you mean efficientnet_b0"),
+        (["convnext"], "Did you mean convnext_atto"),
+        (["efficientnet_b0.nonesuch"], "timm could not load efficientnet_b0.nonesuch"),
+        (["efficientnet_blur_b0_x", "--pretrained"], "timm has no model"),
+        (["efficientnet_b8", "--pretrained", "--layout", "hwc"], "--layout must be nchw or nhwc"),
+        (["mixnet_xxl", "--pretrained"], "Without --pretrained it needs no download."),
+        (["--dtype", "int8"], "--dtype must be float32, bfloat16, float16 or float64"),
+        (["no/such/folder"], "is neither a timm model nor a file or folder"),
+        (["missing.JPG"], "cannot read missing.JPG: No such file or directory"),
+        (
+            ["test_resnet", "--image-size", 8, "-b", 1],
+            "stock test_resnet fails on a batch of 1x3x8",
+        ),
+    ],
+)
+def test_a_bad_request_is_explained(arguments, message):
+    result = compare(*arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+# Images.
+
+GREYS = np.linspace(0, 255, 16 * 24).round().astype(np.uint8).reshape(16, 24)
+COLOURS = np.stack([GREYS, GREYS[::-1], GREYS[:, ::-1]], axis=-1)
+FOUR_COLOURS = COLOURS // 128 * 255
+DEEP = GREYS.astype(np.uint16) * 257
+
+
+def coloured(mode, pixels=COLOURS):
+    return Image.fromarray(pixels).convert(mode)
+
+
+def palette_with_transparency():
+    image = coloured("P", FOUR_COLOURS)
+    image.info["transparency"] = bytes([128] * 256)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "image", "expected"),
+    [
+        ("a.png", "1", coloured("1", GREYS // 128 * 255), GREYS // 128 * 255),
+        ("a.png", "L", Image.fromarray(GREYS), GREYS),
+        ("a.png", "LA", coloured("LA", GREYS), GREYS),
+        ("a.gif", "P", coloured("P", FOUR_COLOURS), FOUR_COLOURS),
+        ("a.png", "P", palette_with_transparency(), FOUR_COLOURS),
+        ("a.png", "RGBA", coloured("RGBA"), COLOURS),
+        ("a.tif", "CMYK", coloured("CMYK"), COLOURS),
+        ("a.png", "I;16", Image.fromarray(DEEP), GREYS),
+        ("a.tif", "I;16B", Image.fromarray(DEEP.astype(">u2")), GREYS),
+        ("a.pgm", "I", Image.fromarray(DEEP), GREYS),
+        ("a.tif", "I", Image.fromarray(GREYS.astype(np.int32)), GREYS),
+        ("a.tif", "F", Image.fromarray(GREYS / np.float32(255)), GREYS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_mode_gives_the_picture_in_rgb(name, mode, image, expected, tmp_path):
+    image.save(tmp_path / name)
+    photo = photos.read(tmp_path / name)
+    assert (photo.stored_as, photo.image.mode) == (f"24x16 {mode}", "RGB")
+    expected = np.broadcast_to(expected.reshape(16, 24, -1), COLOURS.shape)
+    np.testing.assert_array_equal(np.asarray(photo.image), expected)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.webp"])
+def test_a_rotated_photo_is_turned_upright(name, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(COLOURS)).save(tmp_path / name, exif=exif, quality=100, subsampling=0)
+    pixels = np.asarray(photos.read(tmp_path / name).image)
+    assert np.abs(pixels.astype(int) - COLOURS).mean() < 4
+
+
+@pytest.fixture
+def album(tmp_path):
+    (tmp_path / "inner").mkdir()
+    for name in ("b [1].JPG", "inner/a.png", "inner/c.png"):
+        Image.fromarray(COLOURS).save(tmp_path / name)
+    (tmp_path / "cut.png").write_bytes((tmp_path / "inner/a.png").read_bytes()[:-40])
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "._b.jpg").write_bytes(b"resource fork")
+    (tmp_path / "notes.txt").write_text("not a photo")
+    return tmp_path
+
+
+def test_a_folder_skips_and_names_what_it_cannot_read(album):
+    result = compare(TINY, album, "--image-size", 32, "-b", 2)
+    assert result.exit_code == 0
+    assert f"{album}/b [1].JPG (24x16 RGB), {album}/inner/a.png (24x16 RGB)\n" in result.stdout
+    assert "the first 2 of 3 images" in result.stdout
+    skipped = [line for line in result.stderr.splitlines() if "skipping" in line]
+    assert [line.split("/")[-1].split(":")[0] for line in skipped] == ["cut.png", "empty.png"]
+
+
+def test_each_unreadable_file_is_named_with_its_cause(album):
+    (album / "bare").mkdir()
+    names = ["inner/a.png", "cut.png", "empty.png", "notes.txt", "gone.png", "bare"]
+    result = compare(*(album / name for name in names), "-b", 1)
+    assert (result.exit_code, result.stdout) == (2, "")
+    for message in (
+        f"cannot read {album}/cut.png: image file is truncated",
+        f"cannot read {album}/empty.png: the file is empty",
+        f"cannot read {album}/notes.txt: it is in no image format that Pillow knows",
+        f"cannot read {album}/gone.png: No such file or directory",
+        f"the folder {album}/bare holds no image files",
+    ):
+        assert message in result.stderr

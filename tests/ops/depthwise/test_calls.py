@@ -1,0 +1,243 @@
+"""What a depthwise call promises besides its values: layouts, errors, memory and kernel counts."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+import polykern as pk
+from polykern.backends.cpu import CpuBackend
+from polykern.core.dtypes import FLOATS, as_dtype, bf16, f32
+from polykern.core.targets import CPU_TARGETS, cuda_target
+from polykern.ops.depthwise import op, reference
+from tests.conftest import get_engine
+from tests.ops.depthwise.test_results import check_layer, laid_out, make_layer
+
+TARGETS = [CPU_TARGETS["avx2"], CPU_TARGETS["avx512"], cuda_target(90)]
+ORDERS = {"planes": (0, 1, 2, 3), "channels": (0, 2, 3, 1)}
+
+
+def plans(target, shape, kernel, order, dtype=bf16, stride=1, padding=0):
+    """The plan of each pass, from metadata alone."""
+    geometry = {"geometry": (stride, padding, 1, "channels_first")}
+    x = pk.View.dense("x", dtype, shape, order)
+    weight = pk.View.dense("weight", dtype, (shape[1], 1, kernel, kernel))
+    forward = op.forward.declare(x, weight, **geometry)
+    dy = pk.View.dense("dy", dtype, forward.outputs.shape, order)
+    return [
+        op.forward.choose(forward, target).plan,
+        op.grad_input.choose(op.grad_input.declare(dy, weight, x, **geometry), target).plan,
+        op.grad_weight.choose(op.grad_weight.declare(x, dy, weight, **geometry), target).plan,
+    ]
+
+
+def functions(plan, target):
+    return {launch.trace(target).function for launch in plan.launches}
+
+
+def most_kernels(target, shapes, *layer):
+    """How many kernels these shapes take between them, in the pass that takes most."""
+    passes = zip(*[plans(target, shape, *layer) for shape in shapes], strict=True)
+    return max(len(set().union(*[functions(plan, target) for plan in each])) for each in passes)
+
+
+@pytest.mark.standalone
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, "same"), (5, 2, 0), (7, 1, 3)]
+)
+def test_a_hundred_sizes_share_four_kernels_a_pass(target, layout, kernel, stride, padding):
+    rng, least = np.random.default_rng(0), 1 if padding else kernel
+    shapes = [
+        (int(rng.integers(1, 65)), 24, int(rng.integers(least, 120)), size + least)
+        for size in range(100)
+    ]
+    assert most_kernels(target, shapes, kernel, ORDERS[layout], bf16, stride, padding) <= 4
+
+
+@pytest.mark.parametrize("level", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "dtype"),
+    [(96, 3, 1, "float32"), (96, 3, 2, "float32"), (512, 3, 1, "float32"), (96, 5, 1, "bfloat16")],
+)
+def test_so_do_the_widths_of_a_layer_with_many_adjacent_channels(
+    level, channels, kernel, stride, dtype
+):
+    shapes = [(2, channels, 9, width) for width in range(1, 66)]
+    layer = kernel, ORDERS["channels"], as_dtype(dtype), stride, kernel // 2
+    assert most_kernels(CPU_TARGETS[level], shapes, *layer) <= 4
+
+
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_scratch_is_a_small_part_of_the_input(target, layout):
+    usual = (64, 960, 7, 7), (256, 32, 112, 112)
+    for shape in [*usual, (1, 8, 4000, 4000), (9000, 2048, 3, 3), (1, 2048, 2, 3001)]:
+        for kernel in (3, 7, 13, 25):
+            for plan in plans(target, shape, kernel, ORDERS[layout], padding="same"):
+                assert plan.scratch_bytes < np.prod(shape) * 2 / 10 + 8e6
+
+
+@pytest.mark.parametrize("name", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_ptxas_assembles_every_kernel(assemble, dtype, name):
+    target = cuda_target(int(name[3:]))
+    layers = [("planes", 3, 2), ("channels", 5, 1), ("planes", 3, 9)]
+    for layout, kernel, stride in layers:
+        for plan in plans(
+            target, (8, 24, 28, 28), kernel, ORDERS[layout], dtype, stride=stride, padding=1
+        ):
+            for function in functions(plan, target):
+                report = assemble(function, target)
+                assert f"entry function 'polykern_{function.name}'" in report
+                if (dtype, name) == (bf16, "sm_90") and function.name.startswith("slide"):
+                    assert " 0 bytes spill stores" in report
+
+
+@pytest.mark.standalone
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("level", CPU_TARGETS)
+def test_every_cpu_level_compiles_to_its_own_vectors(level, layout):
+    target = CPU_TARGETS[level]
+    instruction = {"sse2": "mulps", "neon": "fmla", "avx2": "%ymm"}.get(level, "%zmm")
+    for plan in plans(target, (2, 32, 28, 28), 3, ORDERS[layout], padding=1):
+        code = [CpuBackend(target).assembly(function) for function in functions(plan, target)]
+        assert any(instruction in text for text in code)
+
+
+@pytest.mark.parametrize("layout", ORDERS)
+def test_bits_do_not_depend_on_the_thread_count(layout):
+    arrays = make_layer((6, 24, 40, 40), (3, 3), f32, (layout,) * 2, padding=1)
+    results = set()
+    try:
+        for count in (1, 2, 5):
+            pk.set_num_threads(count)
+            y = pk.depthwise_conv(*arrays[1:], padding=1)
+            gradients = pk.depthwise_conv_backward(*arrays, padding=1)
+            results.add(b"".join(array.tobytes() for array in (y, *gradients)))
+    finally:
+        pk.set_num_threads(None)
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("layout", ORDERS)
+def test_results_keep_the_memory_order_of_their_arrays(layout):
+    other = "planes" if layout == "channels" else "channels"
+    dy, x, weight, _ = make_layer((2, 4, 6, 5), (3, 3), f32, (layout, other), padding=1)
+    assert pk.depthwise_conv(x, weight, padding=1).strides == x.strides
+    dx, _, db = pk.depthwise_conv_backward(dy, x, weight, padding=1)
+    assert (dx.strides, db) == (x.strides, None)
+    assert pk.depthwise_conv_grad_input(dy, weight, x.shape, padding=1).strides == dy.strides
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("layout", ORDERS)
+def test_nothing_is_read_beyond_an_array(cpu_level, layout, at_end):
+    def against_guard_page(array):
+        region = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
+        for page in (0, 2):
+            address = ctypes.c_void_p(region.ctypes.data + page * mmap.PAGESIZE)
+            assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+        start = 2 * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+        placed = np.ndarray(array.shape, array.dtype, region, start, array.strides)
+        placed[...] = array
+        return placed
+
+    arrays = make_layer((1, 11, 5, 11), (3, 3), bf16, (layout,) * 2, padding=1)
+    guarded = [against_guard_page(array) for array in arrays]
+    for function, skipped in ((pk.depthwise_conv, 1), (pk.depthwise_conv_backward, 0)):
+        ours, plain = (cpu_level(function, *of[skipped:], padding=1) for of in (guarded, arrays))
+        assert all(a.tobytes() == b.tobytes() for a, b in zip(ours, plain, strict=True))
+
+
+def test_awkward_numpy_arrays_and_options():
+    _, x, weight, _ = make_layer((2, 3, 6, 6), (3, 3))
+    expected = pk.depthwise_conv(x, weight, stride=2, padding="same")
+    records = np.zeros(x.shape, [("flag", "u1"), ("value", "f4")])
+    records["value"] = x
+    off_grid = np.ndarray(x.shape, x.dtype, np.zeros(x.nbytes + 1, np.uint8), 1)
+    off_grid[...] = x
+    for array in (x.astype(">f4"), records["value"], off_grid, np.broadcast_to(x, x.shape)):
+        for stride in ([2, 2], np.int8(2), np.array([2, 2]), (2,)):
+            y = pk.depthwise_conv(
+                array, weight, stride=stride, padding="SAME", data_format="Channels_First"
+            )
+            np.testing.assert_array_equal(y, expected)
+
+
+def test_padding_forms():
+    _, x, weight, _ = make_layer((1, 2, 6, 7), (3, 2))
+    for padding, (rows, columns) in {
+        (1, 2): ((1, 1), (2, 2)),
+        ((0, 3), 1): ((0, 3), (1, 1)),
+        "causal": ((4, 0), (2, 0)),
+        "same": ((1, 2), (1, 1)),
+    }.items():
+        padded = np.pad(x, [(0, 0), (0, 0), rows, columns])
+        y = pk.depthwise_conv(x, weight, stride=2, dilation=2, padding=padding)
+        np.testing.assert_allclose(
+            y, reference.convolve(padded, weight, stride=2, dilation=2), atol=1e-5
+        )
+
+
+X, W = np.ones((2, 4, 8, 8), np.float32), np.ones((4, 1, 3, 3), np.float32)
+DY = np.ones((2, 4, 6, 6), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((X[0], W), {}, ValueError, r"\(N, C, H, W\), got \(4, 8, 8\)"),
+        ((X, W[:3]), {}, ValueError, r"\(4 \* M, 1, KH, KW\), got \(3, 1, 3, 3\)"),
+        ((X, W), {"data_format": "channels_last"}, ValueError, r"\(KH, KW, 8, M\)"),
+        ((X, W[..., :0]), {}, ValueError, "a tap on every axis"),
+        ((X, W, W[:3, 0, 0, 0]), {}, ValueError, r"bias must have shape \(4,\), got \(3,\)"),
+        ((X.astype(np.int32), W), {}, TypeError, "dtype of x .* got int32"),
+        ((X, W.astype(np.float64)), {}, TypeError, "weight must be float32 like x, got float64"),
+        ((X.astype(np.float16), W.astype(bf16.numpy)), {}, TypeError, "or float32, got bfloat16"),
+        ((X, W.tolist()), {}, TypeError, "weight must be a NumPy array.*got list"),
+        ((X, None), {}, TypeError, "weight must be an array, got None"),
+        ((X, W, 1.0), {}, TypeError, "bias must be an array"),
+        ((np.ma.array(X), W), {}, TypeError, "masked"),
+        ((X, W), {"stride": 0}, ValueError, "stride must be at least 1, got 0"),
+        ((X, W), {"stride": 1.0}, TypeError, "stride must be an integer, got 1.0"),
+        ((X, W), {"stride": (1.0, 1)}, TypeError, "stride must be an integer, got 1.0"),
+        ((X, W), {"stride": {1}}, TypeError, "a sequence of them, got .1."),
+        ((X, W), {"dilation": (1, 1, 1)}, ValueError, "dilation needs one value or 2"),
+        ((X, W), {"dilation": 9}, ValueError, "spans 19 and the padded input 8"),
+        ((X, W), {"padding": -1}, ValueError, "padding must be at least 0, got -1"),
+        ((X, W), {"padding": "full"}, ValueError, "'valid', 'same', 'causal', got 'full'"),
+        ((X[:, :, 0], W[:, :, 0]), {"padding": (3, 0)}, ValueError, r"write \[\(3, 0\)\]"),
+        ((X, W), {"padding": 2**30}, ValueError, "too large to allocate"),
+        ((X, W), {"data_format": "NHWC"}, ValueError, "data_format .* got 'NHWC'"),
+        ((X, W), {"activation": "tanh"}, ValueError, "activation"),
+    ],
+)
+def test_bad_calls_name_the_rule_and_the_value(arguments, options, error, message):
+    for stride in (1, (1, 1)):  # an equal call that is already prepared must not let one through
+        pk.depthwise_conv(X, W, stride=stride)
+    with pytest.raises(error, match=f"depthwise_conv: .*{message}"):
+        pk.depthwise_conv(*arguments, **options)
+
+
+def test_bad_gradient_calls():
+    with pytest.raises(ValueError, match=r"grad_input: dy must have .* \(2, 4, 7, 6\)"):
+        pk.depthwise_conv_grad_input(DY, W, (2, 4, 9, 8))
+    with pytest.raises(TypeError, match="grad_weight: weight_shape must be a sequence"):
+        pk.depthwise_conv_grad_weight(X, DY, 3)
+    with pytest.raises(TypeError, match=r"grad_weight: dtype must be one of .* got 'int8'"):
+        pk.depthwise_conv_grad_weight(X, DY, W.shape, dtype="int8")
+    with pytest.raises(TypeError, match="backward: dy must be float32 like x"):
+        pk.depthwise_conv_backward(DY.astype(np.float64), X, W)
+    assert pk.depthwise_conv_grad_weight(X, DY, W.shape, dtype=np.float64).dtype == np.float64
+
+
+def test_explain_names_the_choice_and_the_refusals():
+    report = str(pk.explain(pk.depthwise_conv, X, W, padding=1))
+    assert "plane_forward" in report
+    assert "channel_vector_forward declined: needs adjacent channels" in report
+    choices = check_layer(get_engine("cpu"), (1, 2, 20, 20), (3, 3), stride=9)
+    assert all(choice.general and "strides up to 8" in str(choice) for choice in choices)
+    assert not pk.explain(pk.depthwise_conv, laid_out(X, "channels"), W).choices[0].declined

@@ -1,0 +1,114 @@
+"""Dilated filters over dense planes, which a GPU takes in combs."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import polykern as pk
+from polykern.core.dtypes import bf16, f16, f32, f64
+from polykern.core.targets import cuda_target
+from polykern.ops.depthwise import reference
+from tests.conftest import GPU, get_engine
+from tests.ops.depthwise.test_forms import check_transposed
+from tests.ops.depthwise.test_gpu import choices_for, kernels_of, last_alternatives, on_gpu
+from tests.ops.depthwise.test_results import check_layer, make_layer
+
+BOTH = {"comb_filter", "comb_correlation"}
+ON_A_GPU = ["interpreter:sm_90", GPU]
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+@pytest.mark.parametrize(
+    ("shape", "kernel", "dtype", "dilation"),
+    [
+        ((3, 24, 17, 17), (3, 3), bf16, 6),
+        ((2, 40, 9, 11), (5, 5), f16, 2),
+        ((2, 8, 9, 9), (3, 3), f32, 12),
+        ((40, 8, 5, 7), (3, 1), f64, (2, 1)),
+    ],
+    ids=["3x3", "5x5", "beyond the image", "many images"],
+)
+def test_every_pass_runs_in_combs(name, shape, kernel, dtype, dilation):
+    choices = check_layer(get_engine(name), shape, kernel, dtype, padding="same", dilation=dilation)
+    assert kernels_of(choices) - {"_total_simt"} == BOTH
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+@settings(max_examples=12)
+@given(
+    shape=st.tuples(
+        st.integers(1, 3), st.sampled_from([4, 36]), st.integers(1, 14), st.sampled_from([1, 5, 11])
+    ),
+    dilation=st.sampled_from([(4, 3), (9, 9)]),
+    top=st.integers(0, 2),
+    bottom=st.integers(0, 8),
+    sides=st.tuples(st.integers(0, 11), st.integers(0, 11)),
+)
+def test_any_padding_matches_the_reference(name, shape, dilation, top, bottom, sides):
+    padding = (top * dilation[0], bottom), sides
+    assume(min(np.add(shape[2:], np.sum(padding, 1)) - np.multiply((2, 1), dilation)) > 0)
+    choices = check_layer(get_engine(name), shape, (3, 2), f32, padding=padding, dilation=dilation)
+    assert kernels_of(choices) >= BOTH
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_an_infinity_reaches_only_its_own_window(name):
+    engine, geometry = get_engine(name), {"padding": 4, "dilation": 4}
+    arrays = dy, x, _, _ = make_layer((2, 8, 13, 11), (3, 3), **geometry)
+    x[0, 0, -1, -1], x[1, 1, 0, 0], x[0, 2, 6, -1], dy[1, 3, 6, 5] = np.inf, -np.inf, np.nan, np.inf
+    y = engine(pk.depthwise_conv, *arrays[1:], **geometry)
+    np.testing.assert_allclose(y, reference.convolve(*arrays[1:], **geometry), 1e-4, 1e-4)
+    results = engine(pk.depthwise_conv_backward, *arrays, **geometry)
+    for actual, wanted in zip(results, reference.gradients(*arrays, **geometry), strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_an_activation_and_a_transposed_layer_s_bias_are_fused(name):
+    engine, layer = get_engine(name), ((2, 8, 9, 11), (3, 3), bf16)
+    choices = check_layer(engine, *layer, padding=4, dilation=4, activation="silu")
+    assert kernels_of(choices[:1]) == {"comb_filter"}
+    assert kernels_of(check_transposed(engine, *layer, padding=4, dilation=4)) >= BOTH
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_combs_do_not_spill(assemble, capability):
+    choices = choices_for((16, 960, 33, 33), (5, 5), "planes", capability=capability, dilation=2)
+    assert kernels_of(choices) >= BOTH
+    for choice in choices:
+        function = choice.plan.launches[0].trace(choice.target).function
+        assert " 0 bytes spill stores" in assemble(function, cuda_target(capability))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "dilation"), [(33, 12), (65, 36), (97, 24)])
+def test_deeplab_s_layers_are_right_and_repeat(size, dilation):
+    geometry = {"padding": dilation, "dilation": dilation}
+    run, expected = on_gpu((9, 328, size, size), (3, 3), bf16, "planes", **geometry)
+    for first, second, wanted in zip(run(), run(), expected, strict=True):
+        assert first.equal(second)
+        assert (first.double() - wanted).abs().max() < 4e-3 * wanted.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((8, 512, 4000, 1), (3, 1)), ((65536, 1, 8, 8), (3, 3)), ((1 << 31, 32, 2, 2), (3, 3))],
+    ids=["tall and narrow", "one small plane an image", "more blocks than a grid has"],
+)
+def test_layers_that_combs_would_suit_badly_go_to_other_kernels(shape, kernel):
+    assert kernels_of(choices_for(shape, kernel, "planes", dilation=2)).isdisjoint(BOTH)
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_what_autotuning_may_choose_is_right(name):
+    with last_alternatives() as counts:
+        check_layer(get_engine(name), (2, 24, 9, 11), (3, 3), f32, padding=4, dilation=4)
+    assert counts == [3] * 3
+
+
+@pytest.mark.parametrize(("size", "dilation", "kernel"), [(56, 4, "slide"), (32, 12, "comb")])
+def test_aligned_rows_slide_unless_their_combs_are_short(size, dilation, kernel):
+    choices = choices_for((64, 96, size, size), (3, 3), "planes", dilation=dilation)
+    assert kernels_of(choices[:1]) == {f"{kernel}_filter"}

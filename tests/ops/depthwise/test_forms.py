@@ -1,0 +1,345 @@
+"""Depthwise convolution in one and three axes, transposed, and with a fused activation."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import polykern as pk
+from polykern import lang as kl
+from polykern import testing
+from polykern.core.dtypes import FLOATS, bf16, f16, f32, f64
+from polykern.ops.depthwise import reference
+from polykern.runtime import hooks
+from polykern.testing.comparison import assert_agrees
+from tests.ops.depthwise.test_results import (
+    LAYOUTS,
+    assert_close,
+    check_layer,
+    laid_out,
+    make_layer,
+)
+
+ORDERS = ["planes", "channels"]
+NAMES = [name for name in reference.ACTIVATIONS if name]
+EDGES = (0, 1, 7, 17, 33, 64)
+
+
+@st.composite
+def layers(draw, ranks):
+    """The arguments of `check_layer`."""
+    rank = draw(st.sampled_from(ranks))
+
+    def per_axis(*values):
+        return draw(st.tuples(*[st.sampled_from(values)] * rank))
+
+    sizes = per_axis(*{1: range(70, 0, -1), 2: range(20, 0, -1), 3: range(9, 0, -1)}[rank])
+    sides = tuple(zip(per_axis(0, 1, 2, 4), per_axis(0, 1, 2, 4), strict=True))
+    layouts = st.sampled_from([*ORDERS, *ORDERS, *LAYOUTS])
+    return {
+        "shape": (draw(st.integers(1, 3)), draw(st.integers(1, 18)), *sizes),
+        "kernel": per_axis(3, 1, 2, 4, *[5, 7] * (rank < 3)),
+        "dtype": draw(st.sampled_from(FLOATS)),
+        "layouts": (draw(layouts), draw(layouts)),
+        "multiplier": draw(st.sampled_from([1, 1, 2, 3])),
+        "stride": per_axis(1, 1, 2, 2, 3),
+        "dilation": per_axis(1, 1, 1, 2, 3),
+        "padding": draw(st.sampled_from(["same", "causal", "valid", sides, sides])),
+    }
+
+
+def fits(layer):
+    spans = (np.array(layer["kernel"]) - 1) * layer["dilation"] + 1
+    return layer["padding"] in ("same", "causal") or (spans <= layer["shape"][2:]).all()
+
+
+def general_planners(choices):
+    return [choice.planner for choice in choices if choice.general]
+
+
+# One and three axes.
+
+
+@pytest.mark.standalone
+@settings(max_examples=12)
+@given(layer=layers([1, 3]))
+def test_any_rank_matches_the_reference(engine, layer):
+    assume(fits(layer))
+    check_layer(engine, **layer)
+
+
+MODEL_LAYERS = {
+    "Mamba": ((2, 16, 40), (4,), {"padding": "causal", "activation": "silu"}),
+    "Conformer": ((2, 16, 50), (31,), {"padding": 15}),
+    "X3D": ((1, 8, 4, 8, 8), (3, 3, 3), {"padding": 1, "stride": (1, 2, 2)}),
+    "X3D's stem": ((1, 8, 6, 4, 4), (5, 1, 1), {"padding": (2, 0, 0)}),
+    "MedNeXt": ((1, 8, 6, 6, 6), (5, 5, 5), {"padding": 2}),
+}
+
+
+@pytest.mark.standalone
+@pytest.mark.parametrize("layout", ["plane slice", "channel slice"])
+@pytest.mark.parametrize("name", MODEL_LAYERS)
+def test_real_layers_of_other_ranks(engine, name, layout):
+    """A slice of channels has strides that no vector divides."""
+    shape, kernel, options = MODEL_LAYERS[name]
+    check_layer(engine, shape, kernel, bf16, (layout,) * 2, **options)
+
+
+@pytest.mark.parametrize(("rank", "dtype"), [(1, bf16), (3, f32)], ids=str)
+def test_other_ranks_conform(engine, rank, dtype):
+    def sample(draw, size):
+        x, weight = draw(1, 2, *[2] * (rank - 1), size + 1), draw(2, 1, *[2] * rank)
+        return testing.Case(x, weight, draw(2), padding="causal")
+
+    options = {"engines": engine, "dtypes": [dtype], "sizes": EDGES, "gradients": True}
+    testing.check(pk.depthwise_conv, reference.convolve, sample, **options)
+
+
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("size", [(23,), (4, 5, 6)])
+def test_an_infinity_stays_in_its_window_at_any_rank(engine, size, layout):
+    dy, x, weight, bias = make_layer((2, 4, *size), (3,) * len(size), f32, (layout,) * 2, padding=1)
+    x[0, 0, ..., -1], x[1, 1, ..., 0], dy[1, 3][(2,) * len(size)] = np.inf, np.nan, np.inf
+    y = engine(pk.depthwise_conv, x, weight, bias, padding=1)
+    results = y, *engine(pk.depthwise_conv_backward, dy, x, weight, bias, padding=1)
+    with np.errstate(invalid="ignore"):
+        expected = reference.convolve(x, weight, bias, padding=1)
+        expected = expected, *reference.gradients(dy, x, weight, padding=1)
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("size", [(3,), (3, 3, 3)])
+@pytest.mark.parametrize("layout", ORDERS)
+def test_16_bit_gradients_are_summed_in_float32_at_any_rank(engine, layout, size):
+    """A running float16 sum of ones stops at 2048."""
+    x, weight = laid_out(np.ones((2100, 2, *size), "f2"), layout), np.ones((2, 1, *size), "f2")
+    one, bias = np.ones((2100, 2, *[1] * len(size)), "f2"), np.ones(2, "f2")
+    _, dw, db = engine(pk.depthwise_conv_backward, one, x, weight, bias)
+    assert {*dw.ravel().tolist(), *db.tolist()} == {2100}
+    _, dw, db = engine(pk.depthwise_conv_transpose_backward, x[:1024], one[:1024], weight, bias)
+    assert ({*dw.ravel().tolist()}, {*db.tolist()}) == ({1024}, {1024 * weight[0].size})
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0), (2, 3, 4, 0, 4)])
+def test_empty_arrays_of_other_ranks(engine, shape):
+    check_layer(engine, shape, (3,) * (len(shape) - 2), padding=2, activation="relu")
+
+
+@pytest.mark.parametrize("size", [(9,), (4, 5, 6)])
+def test_channels_last_axes_at_any_rank(size):
+    dy, x, weight, bias = make_layer((2, 3, *size), (3,) * len(size), f64, multiplier=2)
+
+    def last(array):
+        return np.moveaxis(array, 1, -1)
+
+    def filters_last(array):
+        return np.moveaxis(array.reshape(3, 2, *array.shape[2:]), (0, 1), (-2, -1))
+
+    arguments, options = (last(x), filters_last(weight), bias), {"data_format": "channels_last"}
+    y = pk.depthwise_conv(*arguments, **options)
+    assert_close(y, last(reference.convolve(x, weight, bias)), f64)
+    dx, dw, db = reference.gradients(dy, x, weight)
+    results = pk.depthwise_conv_backward(last(dy), *arguments, **options)
+    for pair in zip(results, (last(dx), filters_last(dw), db), strict=True):
+        assert_close(*pair, f64)
+
+
+# Activations.
+
+
+@pytest.mark.standalone
+@settings(max_examples=8)
+@given(layer=layers([2, 1, 3]), activation=st.sampled_from(["silu", "gelu"]))
+def test_any_layer_takes_an_activation(engine, layer, activation):
+    assume(fits(layer))
+    check_layer(engine, activation=activation, **layer)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_activation_and_its_slope_at_the_corners_and_far_out(engine, name):
+    z = np.array([-90, -20, -3.5, -3, -1, -1e-3, 0, 1e-3, 1, 3, 3.5, 6, 7, 20, 90, np.nan], "f4")
+    x, weight = z.reshape(1, 1, 1, -1), np.ones((1, 1, 1, 1), z.dtype)
+    y = engine(pk.depthwise_conv, x, weight, activation=name.upper())
+    dx = engine(pk.depthwise_conv_backward, np.ones_like(x), x, weight, activation=name)[0]
+    function, slope = reference.ACTIVATIONS[name]
+    assert np.isnan(y.flat[-1])
+    np.testing.assert_allclose(y.flat[:-1], function(z[:-1].astype(float)), 1e-6, 2e-7)
+    np.testing.assert_allclose(dx.flat[:-1], slope(z[:-1].astype(float)), 1e-6, 2e-7)
+
+
+@pytest.mark.standalone
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("dtype", [bf16, f16], ids=str)
+def test_an_activation_s_results_are_rounded_once(engine, dtype, layout):
+    """The parameters are float32, so this also shows that every pass rounds them as it loads."""
+    dy, x, *_ = make_layer((2, 8, 9, 12), (3, 3), dtype, (layout,) * 2, padding=1)
+    *_, weight, bias = make_layer((2, 8, 9, 12), (3, 3), f32)
+    rounded, options = (weight.astype(x.dtype), bias.astype(x.dtype)), {"padding": 1}
+    options["activation"] = "silu"
+    y = engine(pk.depthwise_conv, x, weight, bias, **options)
+    assert_agrees(y, reference.convolve(x, *rounded, **options), None)
+    gradients = engine(pk.depthwise_conv_backward, dy, x, weight, bias, **options)
+    assert [gradient.dtype for gradient in gradients] == [x.dtype, weight.dtype, bias.dtype]
+    expected = reference.gradients(dy, x, *rounded, **options)
+    assert_agrees(gradients, expected, None)
+
+
+@pytest.mark.standalone
+def test_an_activation_s_gradient_conforms(engine):
+    def sample(draw, size):
+        arrays = draw(2, 2, 2, size + 1), draw(2, 2, 2, size + 1), draw(2, 1, 1, 3), draw(2)
+        return testing.Case(*arrays, padding="same", activation="hardswish")
+
+    options = {"engines": engine, "dtypes": [bf16], "sizes": EDGES}
+    testing.check(pk.depthwise_conv_backward, reference.gradients, sample, **options)
+
+
+@pk.elementwise
+def leaky(z, slope=0.25):
+    return kl.where(z > 0, z, slope * z)
+
+
+def test_an_elementwise_function_is_an_activation(engine):
+    dy, x, weight, bias = make_layer((2, 3, 11), (3,))
+    z = reference.convolve(x, weight, bias)
+    scale = np.where(z > 0, 1, 0.25)
+    assert_close(engine(pk.depthwise_conv, x, weight, bias, activation=leaky), z * scale, f32)
+    gradients = engine(pk.depthwise_conv_backward, dy, x, weight, bias, activation=leaky)
+    for pair in zip(gradients, reference.gradients(dy * scale, x, weight), strict=True):
+        assert_close(*pair, f32)
+
+
+@pytest.mark.parametrize("body", [lambda z: z > 0, lambda z: 1.0], ids=["bool", "constant"])
+def test_a_flat_activation_has_no_gradient(body):
+    dy, x, weight, _ = make_layer((1, 2, 11), (3,))
+    flat, z = pk.elementwise(body), reference.convolve(x, weight)
+    assert_close(pk.depthwise_conv(x, weight, activation=flat), body(z) + 0 * z, f32)
+    assert not pk.depthwise_conv_backward(dy, x, weight, activation=flat)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("activation", "error", "message"),
+    [
+        ("swish", ValueError, "one of 'relu', .* got 'swish'"),
+        (np.tanh, TypeError, "pk.elementwise function of one argument, got <ufunc"),
+        (pk.logical_and, TypeError, "function of one argument, got .*logical_and"),
+        (pk.elementwise(lambda z: (z, z)), TypeError, "must return one value"),
+    ],
+)
+def test_a_bad_activation(activation, error, message):
+    dy, x, weight, _ = make_layer((1, 2, 5), (3,))
+    with pytest.raises(error, match=f"depthwise_conv: activation .*{message}"):
+        pk.depthwise_conv(x, weight, activation=activation)
+    with pytest.raises(error, match=f"depthwise_conv_backward: activation .*{message}"):
+        pk.depthwise_conv_backward(dy, x, weight, activation=activation)
+
+
+# Transposed convolution.
+
+
+def check_transposed(engine, shape, kernel, dtype=f32, layouts=ORDERS[:1] * 2, multiplier=1, **how):
+    """Checks every pass, and returns the planners' choices."""
+    draw = testing.Draw(dtype, 0)
+    x, weight = laid_out(draw(*shape), layouts[0]), draw(shape[1], multiplier, *kernel)
+    arguments, choices = (x, weight, draw(shape[1] * multiplier)), []
+    expected = reference.transpose(*arguments, **how)
+    dy = laid_out(draw(*expected.shape), layouts[1])
+    with hooks.observe_calls(choices.append):
+        y = engine(pk.depthwise_conv_transpose, *arguments, **how)
+        gradients = engine(pk.depthwise_conv_transpose_backward, dy, *arguments, **how)
+    assert [array.dtype for array in (y, *gradients)] == [dtype.numpy] * 4
+    expected = expected, *reference.transpose_gradients(dy, *arguments, **how)
+    assert_agrees((y, *gradients), expected, None)
+    return choices
+
+
+@pytest.mark.standalone
+@settings(max_examples=12)
+@given(layer=layers([2, 1, 3]), extra=st.integers(0, 2))
+def test_any_transposed_layer_matches_the_reference(engine, layer, extra):
+    assume(isinstance(layer["padding"], str) or min(layer["shape"][2:]) > 8)
+    extras = extra % np.maximum(layer["stride"], layer["dilation"])
+    check_transposed(engine, output_padding=tuple(extras.tolist()), **layer)
+
+
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_transposed_layers_run_on_tuned_kernels(engine, multiplier, layout):
+    options = {"multiplier": multiplier, "stride": 2, "padding": 1}
+    choices = check_transposed(engine, (2, 8, 6, 8), (4, 4), bf16, (layout,) * 2, **options)
+    assert general_planners(choices) == []
+
+
+def test_transposed_output_padding_past_the_stride(engine):
+    check_transposed(engine, (1, 2, 5, 6), (2, 3), dilation=3, output_padding=(2, 1))
+
+
+def test_transposed_conforms(engine):
+    def sample(draw, size):
+        return testing.Case(draw(1, 2, size + 1), draw(2, 2, 3), draw(4), stride=2, padding=1)
+
+    options = {"engines": engine, "dtypes": [f16], "sizes": EDGES, "gradients": True}
+    testing.check(pk.depthwise_conv_transpose, reference.transpose, sample, **options)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])
+def test_transposed_empty_arrays(engine, shape):
+    check_transposed(engine, shape, (3,), multiplier=2)
+
+
+def test_transposed_named_paddings():
+    x, weight = np.array([[[1.0, 10, 100]]]), np.array([[[1.0, 2, 3, 4]]])
+    for padding, expected in {
+        "valid": [1, 2, 13, 24, 130, 240, 300, 400],
+        "same": [2, 13, 24, 130, 240, 300],
+        "causal": [1, 2, 13, 24, 130, 240],
+    }.items():
+        y = pk.depthwise_conv_transpose(x, weight, stride=2, padding=padding)
+        assert y.ravel().tolist() == expected
+    y = pk.depthwise_conv_transpose(x, weight[..., :1], np.ones(1), stride=2, padding="same")
+    assert y.ravel().tolist() == [2, 1, 11, 1, 101, 1]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_transposed_channels_last_axes(order):
+    draw, how = testing.Draw(f64, 0), {"stride": 2, "padding": "same"}
+    dy, x, weight, bias = draw(2, 8, 10, 6), draw(2, 4, 5, 3), draw(3, 2, 3, 2), draw(6)
+    weight = np.array(weight, order=order)
+    first = np.moveaxis(x, 3, 1), weight.transpose(2, 3, 0, 1), bias
+    y = pk.depthwise_conv_transpose(x, weight, bias, data_format="channels_last", **how)
+    assert y.flags.c_contiguous
+    assert_close(np.moveaxis(y, 3, 1), reference.transpose(*first, **how), f64)
+    dx, dw, db = pk.depthwise_conv_transpose_backward(
+        dy, x, weight, bias, data_format="channels_last", **how
+    )
+    assert dw.strides == weight.strides
+    expected = reference.transpose_gradients(np.moveaxis(dy, 3, 1), *first, **how)
+    for pair in zip((np.moveaxis(dx, 3, 1), dw.transpose(2, 3, 0, 1), db), expected, strict=True):
+        assert_close(*pair, f64)
+
+
+@pytest.mark.parametrize(
+    ("weight", "options", "message"),
+    [
+        ((6, 1, 3), {}, r"weight must have shape \(3, M, KL\), got \(6, 1, 3\)"),
+        ((3, 1, 3, 3), {}, r"x must have shape \(N, C, H, W\), got \(2, 3, 5\)"),
+        ((3, 1, 3), {"stride": 2, "output_padding": 2}, "less than the stride .* got 2"),
+        ((3, 1, 3), {"output_padding": -1}, "output_padding must be at least 0, got -1"),
+        ((3, 1, 3), {"padding": 4}, "it removes 8 of 7"),
+    ],
+)
+def test_bad_transposed_calls(weight, options, message):
+    with pytest.raises(ValueError, match=f"depthwise_conv_transpose: .*{message}"):
+        pk.depthwise_conv_transpose(np.ones((2, 3, 5)), np.ones(weight), **options)
+
+
+def test_a_chained_call_is_explained_pass_by_pass():
+    dy, x, weight, bias = make_layer((1, 2, 20, 20), (3, 3), stride=9)
+    report = pk.explain(
+        pk.depthwise_conv_backward, dy, x, weight, bias, stride=9, activation="relu"
+    )
+    assert [(choice.planner, choice.general) for choice in report.choices] == [
+        (f"any_{name}", True) for name in ("forward", "grad_weight", "grad_input")
+    ]
