@@ -48,7 +48,9 @@ nav:
       - Support: support.md
       - Numerics: numerics.md
       - Limits: limits.md
-      - Benchmarks: benchmarks.md
-  - The project:
+  - Benchmarks: benchmarks.md
+  - For contributors:
       - Internals: internals.md
       - Contributing: contributing.md
+      - Testing: testing.md
+      - Stored formats: formats.md

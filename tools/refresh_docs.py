@@ -1,7 +1,8 @@
 """Rewrites the generated tables of the docs, and the chart.
 
-A table stands between `<!-- generated: FUNCTION ARGUMENTS -->` and `<!-- end -->`, with a function
-from GENERATORS. Figures come from docs/results, which `polykern bench --json` wrote.
+A table stands between `<!-- generated: VIEW DEVICE SUITE [TITLE ...] -->` and `<!-- end -->`. VIEW is
+a function from VIEWS, and TITLE a regular expression that chooses among the suite's tables. The
+figures come from docs/results/DEVICE/SUITE.json, which tools/measure.py writes.
 """
 
 import re
@@ -19,7 +20,7 @@ from polykern.ops import register_all
 from polykern.runtime.operators import REGISTRY
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"^(<!-- generated: (.*?) -->).*?(<!-- end -->)", re.DOTALL | re.MULTILINE)
 
 
 def markdown(rows):
@@ -31,24 +32,19 @@ def markdown(rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def find(results, title):
-    """The tables whose titles match a regular expression."""
-    tables = Run.read(DOCS / "results" / f"{results}.json").tables
-    found = [table for _, table in tables if re.search(title, table.title)]
-    if not found:
-        raise LookupError(f"{results}.json has no table like {title!r}")
-    return found
+def titled(table, rows):
+    return f"{table.title}:\n\n{markdown(rows)}"
 
 
-def plain(results, title, columns="."):
-    """One table, with its labels and the columns that match a regular expression."""
-    (table,) = find(results, title)
-    return markdown(
-        [
-            {h: cell for h, cell in row.items() if isinstance(cell, str) or re.search(columns, h)}
-            for row in table.rows
-        ]
-    )
+def table(tables, columns="."):
+    """Each table with its labels, and the columns that match a regular expression."""
+
+    def chosen(row):
+        return {
+            h: cell for h, cell in row.items() if isinstance(cell, str) or re.search(columns, h)
+        }
+
+    return "\n".join(titled(each, [*map(chosen, each.rows)]) for each in tables)
 
 
 def passes(row, contender):
@@ -56,26 +52,24 @@ def passes(row, contender):
     return None if None in times else " / ".join(figure("us", time) for time in times)
 
 
-def layers(results, title, *columns):
-    """A depthwise table, with the three passes in one cell."""
-    (table,) = find(results, title)
-    return markdown(
-        [
-            {
-                "layer": row["layer"],
-                "floor": row["floor us"],
-                **{side: passes(row, side) for side in SIDES},
-                **{column.removesuffix(" us"): row[column] for column in columns},
-            }
-            for row in table.rows
-        ]
-    )
+def layers(tables, *columns):
+    """Depthwise tables, with the three passes in one cell."""
+
+    def brief(row):
+        return {
+            "layer": row["layer"],
+            "floor": row["floor us"],
+            **{side: passes(row, side) for side in SIDES},
+            **{column.removesuffix(" us"): row.get(column) for column in columns},
+        }
+
+    return "\n".join(titled(each, [*map(brief, each.rows)]) for each in tables)
 
 
-def sides(results, title):
+def sides(tables):
     """Several depthwise tables as one, with a layer's two layouts side by side."""
     rows = {}
-    for table in find(results, title):
+    for table in tables:
         layout = re.search("NCHW|NHWC", table.title)[0]
         for row in table.rows[:-1]:
             cells = {side: passes(row, side) for side in SIDES} | {"speed-up": row["speed-up"]}
@@ -86,11 +80,10 @@ def sides(results, title):
     return markdown(list(rows.values()))
 
 
-def means(*results_and_title):
+def means(tables):
     """The last row of several depthwise tables."""
-    *runs, title = results_and_title
     rows = []
-    for table in (table for results in runs for table in find(results, title)):
+    for table in tables:
         *each, mean = table.rows
         rows.append(
             {
@@ -118,21 +111,38 @@ def support():
     )
 
 
-GENERATORS = {function.__name__: function for function in (plain, layers, sides, means, support)}
+VIEWS = {function.__name__: function for function in (table, layers, sides, means)}
+
+
+def saved_run(device, suite):
+    return DOCS / "results" / device / f"{suite}.json"
+
+
+def benchmark(view, device, suite, title=".", *arguments):
+    command = f"`polykern bench {suite} --device {device}`"
+    if not saved_run(device, suite).exists():
+        return f"{command} measures this on your machine.\n"
+    run = Run.read(saved_run(device, suite))
+    tables = [each for _, each in run.tables if each.rows and re.search(title, each.title)]
+    if not tables:
+        raise LookupError(f"{saved_run(device, suite)} has no table like {title!r}")
+    return f"{VIEWS[view](tables, *arguments)}\n*{command} on {run.caption()}.*\n"
 
 
 def refreshed(text):
     def fill(block):
-        name, *arguments = shlex.split(block[2])
-        return f"{block[1]}\n{GENERATORS[name](*arguments)}\n{block[3]}"
+        words = shlex.split(block[2])
+        return (
+            f"{block[1]}\n\n{support() if words == ['support'] else benchmark(*words)}\n{block[3]}"
+        )
 
     return BLOCK.sub(fill, text)
 
 
 def main():
-    for page in DOCS.glob("*.md"):
+    for page in (DOCS / "benchmarks.md", DOCS / "support.md"):
         page.write_text(refreshed(page.read_text()))
-    saved = ["--load", DOCS / "results" / "h100.json", "--dtype", "bfloat16"]
+    saved = ["--load", saved_run("cuda", "depthwise"), "--dtype", "bfloat16"]
     command = [sys.executable, "-m", "polykern", "bench", "depthwise", *saved]
     chart = ["--chart", DOCS / "pictures" / "depthwise.svg"]
     subprocess.run([*command, *chart], check=True, stdout=subprocess.DEVNULL)
