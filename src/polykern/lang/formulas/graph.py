@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ _COSTS = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid"), 25),
     **dict.fromkeys(("erf", "sin", "cos", "floordiv", "mod"), 40),
 }
+REDUCTIONS = frozenset({"sum", "mean", "variance"})
+"""Steps that only a stage can run. They keep their axes as size 1. The variance is biased."""
 
 
 def computed_as(dtype: DType) -> DType:
@@ -34,11 +36,13 @@ def computed_as(dtype: DType) -> DType:
 
 class Step(NamedTuple):
     op: str
-    """ "input", "constant", "convert", "bitcast", or a function of `operator` or the language."""
+    """ "input", "constant", "convert", "bitcast", a reduction, or a function of `operator` or the
+    language."""
     dtype: DType
     operands: tuple[int, ...] = ()
     detail: Any = None
-    """An input's position, a constant (floats as text, to tell 0.0 from -0.0), or dtypes."""
+    """An input's position, a constant (floats as text, to tell 0.0 from -0.0), dtypes, or the
+    sorted axes of a reduction."""
 
     @property
     def number(self) -> Any:
@@ -70,15 +74,39 @@ class Formula:
         exponent = self.steps[step.operands[1]]
         return 8 if exponent.op == "constant" and exponent.number in SHORT_POWERS else 150
 
-    def dtypes_along(self, inputs: Sequence[int]) -> list[DType]:
-        """The dtypes of the steps that depend on any of these inputs."""
-        reached: set[int] = set()
+    def following(self, places: Collection[int]) -> set[int]:
+        """These steps, and those that depend on any of them."""
+        reached = set(places)
         for place, step in enumerate(self.steps):
-            if (step.op == "input" and step.detail in inputs) or reached.intersection(
-                step.operands
-            ):
+            if not reached.isdisjoint(step.operands):
                 reached.add(place)
-        return [self.steps[place].dtype for place in reached]
+        return reached
+
+    def along(self, inputs: Collection[int]) -> set[int]:
+        """The steps that depend on any of these inputs."""
+        steps = enumerate(self.steps)
+        return self.following([at for at, s in steps if s.op == "input" and s.detail in inputs])
+
+    def dtypes_along(self, inputs: Sequence[int]) -> list[DType]:
+        return [self.steps[place].dtype for place in self.along(inputs)]
+
+    def giving(self, places: Sequence[int], given: Sequence[int] = ()) -> Formula:
+        """The formula of these steps. Those in `given` become the inputs -1, -2 and so on."""
+        builder = Builder()
+        builder.steps = list(self.steps)
+        for number, place in enumerate(given):
+            builder.steps[place] = Step("input", self.steps[place].dtype, (), -1 - number)
+        return builder.formula(places)
+
+    def hoisted(self, varying: Collection[int]) -> tuple[Formula, Formula]:
+        """What a loop over the `varying` inputs can compute beforehand, and the rest.
+
+        The second formula reads the results of the first as the inputs -1, -2 and so on.
+        """
+        inner = self.along(varying)
+        read = {*self.results, *(each for place in inner for each in self.steps[place].operands)}
+        kept = sorted(place for place in read - inner if self.steps[place].op != "constant")
+        return self.giving(kept), self.giving(self.results, kept)
 
     def reading(self, moves: Mapping[int, int]) -> Formula:
         """The same formula with some inputs taken from other positions."""
@@ -90,8 +118,11 @@ class Formula:
         ]
         return replace(self, steps=tuple(steps))
 
-    def evaluate(self, inputs: Mapping[int, Value]) -> list[Value]:
-        """Trace it into the current kernel. Scalar inputs stay scalar until they meet a vector."""
+    def evaluate(self, inputs: Mapping[int, Value], approximate: bool = False) -> list[Value]:
+        """Trace it into the current kernel. Scalar inputs stay scalar until they meet a vector.
+
+        `approximate` allows cheaper float32 functions, for results that are stored in 16 bits.
+        """
         values: list[Value] = []
         unwidened: list[Value] = []  # a trip through float32 may change a NaN's bits
         for step in self.steps:

@@ -48,7 +48,7 @@ class Traversal:
             *outputs,
         ]
         views = {at: x.broadcast_to(shape) for at, x in enumerate(operands) if isinstance(x, View)}
-        sizes, strides = _merged(
+        sizes, strides = merged_axes(
             list(views.values()), memory_order([*outputs, *views.values()], shape)
         )
         for (at, view), own in zip(views.items(), strides, strict=True):
@@ -135,7 +135,7 @@ def _lies_along(view: View, axis: int) -> bool:
     return view.strides[axis] == 1 and abs(view.strides[-1]) > 1
 
 
-def _merged(views: Sequence[View], order: Sequence[int]) -> tuple[Shape, list[Shape]]:
+def merged_axes(views: Sequence[View], order: Sequence[int]) -> tuple[Shape, list[Shape]]:
     """Two or more sizes, and each view's strides. Neighbours that every view allows are joined."""
     axes: list[tuple[int, list[int]]] = []
     for axis in order:

@@ -1,0 +1,1 @@
+"""Stages: one pass of a formula over broadcast operands, with results stored or reduced."""

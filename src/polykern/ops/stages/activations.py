@@ -1,0 +1,44 @@
+"""Activation functions of one element, with PyTorch's values and its slopes at the corners."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from polykern import lang
+
+kl: Any = lang  # its functions take elements while they are being recorded
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_SOFTPLUS_IS_LINEAR = 20
+
+
+def _gelu_tanh(z: Any) -> Any:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail."""
+    return z * kl.sigmoid(z * kl.fma(z * z, _GELU_SLOPE * 0.044715, _GELU_SLOPE))
+
+
+def _mish(z: Any) -> Any:
+    """tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2)."""
+    e = kl.exp(z)
+    n = e * (e + 2)
+    return kl.where(z > _SOFTPLUS_IS_LINEAR, z, z * (n / (n + 2)))
+
+
+# Written with `where`, so that a NaN passes and each corner has the slope that PyTorch gives it.
+NAMED: dict[str, Callable[[Any], Any]] = {
+    "relu": lambda z: kl.where(z <= 0, 0, z),
+    "relu6": lambda z: kl.where(z <= 0, 0, kl.where(z >= 6, 6, z)),
+    "silu": lambda z: z * kl.sigmoid(z),
+    "gelu": lambda z: 0.5 * z * (1 + kl.erf(z * math.sqrt(0.5))),
+    "gelu_tanh": _gelu_tanh,
+    "hardswish": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, z, z * kl.fma(z, 1 / 6, 0.5))),
+    "hardsigmoid": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, 1, kl.fma(z, 1 / 6, 0.5))),
+    "sigmoid": kl.sigmoid,
+    "tanh": kl.tanh,
+    "mish": _mish,
+    "leaky_relu": lambda z: kl.where(z > 0, z, z * 0.01),
+    "elu": lambda z: kl.where(z > 0, z, kl.expm1(z)),
+    "softplus": lambda z: kl.where(z > _SOFTPLUS_IS_LINEAR, z, kl.log1p(kl.exp(z))),
+}

@@ -1,0 +1,5 @@
+"""Stages have no public names. Other operators and the torch.compile back end use them."""
+
+from polykern.ops.stages.op import apply
+
+__all__ = ["apply"]

@@ -1,0 +1,150 @@
+"""Sums and moments inside a kernel: accumulating them, and merging partial ones.
+
+Moments are a count, a mean, and the sum of squared deviations from that mean. They are merged by
+Chan's rule, so neither a large mean nor an outlier cancels any digits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from polykern import lang as kl
+from polykern.ops.stages.stage import Total
+
+Partial: TypeAlias = list[kl.Value]
+"""The totals of some elements: a slot for each sum, and (count, mean, deviations) for moments.
+All zeros stand for no elements. A count may be a scalar beside vectors."""
+
+
+def slot_dtypes(totals: Sequence[Total]) -> list[kl.DType]:
+    return [total.dtype for total in totals for _ in range(3 if total.moments else 1)]
+
+
+def by_total(totals: Sequence[Total], partial: Partial) -> list[Partial]:
+    slots = iter(partial)
+    return [[next(slots) for _ in range(3 if total.moments else 1)] for total in totals]
+
+
+def merge(totals: Sequence[Total], first: Partial, second: Partial) -> Partial:
+    merged: Partial = []
+    for left, right in zip(by_total(totals, first), by_total(totals, second), strict=True):
+        merged += [left[0] + right[0]] if len(left) == 1 else _merge_moments(left, right)
+    return merged
+
+
+def _merge_moments(left: Partial, right: Partial) -> Partial:
+    count, step = left[0] + right[0], right[1] - left[1]
+    share = kl.where(left[0] == 0, 1, right[0] * _inverse(count))
+    deviations = kl.fma(step * (left[0] * share), step, left[2] + right[2])
+    return [count, kl.fma(step, share, left[1]), deviations]
+
+
+def _inverse(count: kl.Value) -> kl.Value:
+    return 1 / kl.where(count == 0, 1, count)
+
+
+def merge_all(totals: Sequence[Total], partials: Sequence[Partial]) -> Partial:
+    """Pairwise, in a fixed order."""
+    if len(partials) == 1:
+        return partials[0]
+    half = len(partials) // 2
+    return merge(totals, merge_all(totals, partials[:half]), merge_all(totals, partials[half:]))
+
+
+def merge_lanes(totals: Sequence[Total], partial: Partial) -> Partial:
+    """One scalar for each slot, from a power of two of lanes."""
+    while half := max(slot.lanes for slot in partial) // 2:
+        halves = [(v[:half], v[half:]) if v.lanes > 1 else (v, v) for v in partial]
+        partial = merge(totals, [low for low, _ in halves], [high for _, high in halves])
+    return partial
+
+
+class Running:
+    """A partial that a loop merges others into."""
+
+    def __init__(self, totals: Sequence[Total], lanes: int = 1) -> None:
+        self._totals = totals
+        self._slots = [kl.var(kl.zeros(dtype, lanes)) for dtype in slot_dtypes(totals)]
+
+    def get(self) -> Partial:
+        return [slot.get() for slot in self._slots]
+
+    def merge(self, partial: Partial) -> None:
+        for slot, value in zip(self._slots, merge(self._totals, self.get(), partial), strict=True):
+            slot.set(value)
+
+
+class Accumulator:
+    """Takes elements, a vector at a time, and keeps separate totals for each lane.
+
+    Moments are sums of differences from a centre, which starts as the first element. Call
+    `recentre` every few dozen elements, so that it follows the mean. With `ragged`, masks may
+    differ between lanes.
+    """
+
+    def __init__(self, totals: Sequence[Total], lanes: int, ragged: bool = False) -> None:
+        self._lanes = lanes
+        self._parts = [
+            _Moments(total.dtype, lanes, ragged) if total.moments else _Sum(total.dtype, lanes)
+            for total in totals
+        ]
+
+    def add(
+        self, values: Sequence[kl.Value], mask: kl.Condition = True, may_be_first: bool = True
+    ) -> None:
+        """One value for each total. Lanes where `mask` is false do not count."""
+
+        def masked(value: kl.Value) -> kl.Value:
+            return kl.where(mask, value, 0)
+
+        for part, value in zip(self._parts, values, strict=True):
+            part.add(kl.splat(value, self._lanes), masked, may_be_first)
+
+    def recentre(self) -> None:
+        for part in self._parts:
+            if isinstance(part, _Moments):
+                part.recentre()
+
+    def get(self) -> Partial:
+        return [slot for part in self._parts for slot in part.get()]
+
+
+class _Sum:
+    def __init__(self, dtype: kl.DType, lanes: int) -> None:
+        self.sum = kl.var(kl.zeros(dtype, lanes))
+
+    def add(self, value: kl.Value, masked: Callable[[kl.Value], kl.Value], first: bool) -> None:
+        self.sum.add(masked(value))
+
+    def get(self) -> Partial:
+        return [self.sum.get()]
+
+
+class _Moments(_Sum):
+    def __init__(self, dtype: kl.DType, lanes: int, ragged: bool) -> None:
+        super().__init__(dtype, lanes)
+        self.count = kl.var(kl.zeros(dtype, lanes if ragged else 1))
+        self.centre, self.squares = (kl.var(kl.zeros(dtype, lanes)) for _ in range(2))
+
+    def add(self, value: kl.Value, masked: Callable[[kl.Value], kl.Value], first: bool) -> None:
+        if first:
+            self.centre.set(kl.where(self.count.get() == 0, masked(value), self.centre.get()))
+        difference = masked(value - self.centre.get())
+        self.count.add(masked(kl.constant(1, value.dtype)))
+        self.sum.add(difference)
+        self.squares.set(kl.fma(difference, difference, self.squares.get()))
+
+    def recentre(self) -> None:
+        """What rounding leaves of the mean stays in the sum, so nothing drifts."""
+        count, old, total = self.count.get(), self.centre.get(), self.sum.get()
+        new = kl.fma(total, _inverse(count), old)
+        left = kl.fma(old - new, count, total)
+        self.squares.set(kl.fma(old - new, total + left, self.squares.get()))
+        self.centre.set(new)
+        self.sum.set(left)
+
+    def get(self) -> Partial:
+        count, total = self.count.get(), self.sum.get()
+        offset = total * _inverse(count)
+        return [count, self.centre.get() + offset, kl.fma(-offset, total, self.squares.get())]
