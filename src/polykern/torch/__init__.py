@@ -5,9 +5,9 @@ from polykern.core import extras as _extras
 _extras.require("torch", "torch", __name__)
 
 from polykern.frontends.torch import library as _library  # noqa: F401 - exported programs need it
-from polykern.torch._classes import unpickle_module
-from polykern.torch._models import accelerate, restore
-from polykern.torch._reports import Entry, Report, report
+from polykern.torch.accelerating.classes import unpickle_module
+from polykern.torch.accelerating.models import accelerate, restore
+from polykern.torch.accelerating.reports import Entry, Report, report
 
 __all__ = ["Entry", "Report", "accelerate", "report", "restore", "unpickle_module"]
 

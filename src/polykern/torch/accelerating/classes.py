@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from polykern.torch import _calls
+from polykern.torch.accelerating import calls
 
 PICKLE_FORMAT = 1
 
@@ -131,9 +131,9 @@ def _subclass(base: type, methods: tuple[str, ...]) -> type:
 def _replacement(original: FunctionType, rank: int) -> FunctionType:
     """`rank` is the number of spatial axes of a stock `_conv_forward`, and otherwise 0."""
     # The replacement runs with the original's globals, so it can use only these local names.
-    is_compiling, convolve_in_graph = torch.compiler.is_dynamo_compiling, _calls.convolve_in_graph
+    is_compiling, convolve_in_graph = torch.compiler.is_dynamo_compiling, calls.convolve_in_graph
     function_modes = torch._C._len_torch_function_stack
-    convolve, run_watched, settings_of = _calls.convolve, _calls.run_watched, _calls.Settings
+    convolve, run_watched, settings_of = calls.convolve, calls.run_watched, calls.Settings
 
     def watched(self: nn.Module, /, *arguments: Any, **options: Any) -> Any:
         return run_watched(self, original, arguments, options)

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from polykern.torch import _calls, _classes, _reach
-from polykern.torch._models import frozen_because, modules_of, not_depthwise
+from polykern.torch.accelerating import calls, classes, reach
+from polykern.torch.accelerating.models import frozen_because, modules_of, not_depthwise
 
 _BENEATH = "it calls an operator that lies beneath conv2d and its kin"
 _OPERATORS_BENEATH = [
     torch.convolution,
     torch.ops.aten.convolution,
-    *(getattr(torch.ops.aten, function.__name__) for function in _calls.CONVOLUTIONS),
+    *(getattr(torch.ops.aten, function.__name__) for function in calls.CONVOLUTIONS),
 ]
 _NOT_ACCELERATED = "accelerate has not been called on it"
 _MOST_NAMES = 3
@@ -53,7 +53,7 @@ class Report:
         lines.append(f"Left to PyTorch: {len(self.left)}")
         for reason in dict.fromkeys(entry.reason or "" for entry in self.left):
             names = [entry.name or "the model" for entry in self.left if entry.reason == reason]
-            if reason.startswith(_calls.NOT_DEPTHWISE) and len(names) > _MOST_NAMES:
+            if reason.startswith(calls.NOT_DEPTHWISE) and len(names) > _MOST_NAMES:
                 names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES} more"]
             lines.append(f"  {reason} ({', '.join(names)})")
         lines.append("Calls traced by torch.jit, or for ONNX, are left to PyTorch.")
@@ -76,15 +76,15 @@ def report(model: nn.Module) -> Report:
     watched: list[Entry] = []
     for name, module in modules_of("report", model).items():
         kind = getattr(module, "original_name", None) or type(module).__name__
-        outcomes = list(_calls.outcomes(module).items())
+        outcomes = list(calls.outcomes(module).items())
         outcomes = outcomes or [(reason, 0) for reason in _expected(module)]
         if not isinstance(module, _ConvNd):
-            if not outcomes and _classes.overridden(module):
+            if not outcomes and classes.overridden(module):
                 watched.append(Entry(name, kind))
-            if _reach.methods_reaching(module, *_OPERATORS_BENEATH, in_doubt=False):
+            if reach.methods_reaching(module, *_OPERATORS_BENEATH, in_doubt=False):
                 outcomes.append((_BENEATH, 0))
-        for reason, calls in outcomes:
-            (taken if reason is None else left).append(Entry(name, kind, reason, calls))
+        for reason, count in outcomes:
+            (taken if reason is None else left).append(Entry(name, kind, reason, count))
     return Report(tuple(taken), tuple(left), tuple(watched))
 
 
@@ -95,9 +95,9 @@ def _expected(module: nn.Module) -> Iterator[str | None]:
             yield frozen_because(module)
     elif isinstance(module, _ConvNd):
         yield _layer_outcome(module)
-    elif _classes.overridden(module):
+    elif classes.overridden(module):
         return
-    elif _reach.methods_reaching(module, *_calls.CONVOLUTIONS, in_doubt=False):
+    elif reach.methods_reaching(module, *calls.CONVOLUTIONS, in_doubt=False):
         yield frozen_because(module) or _NOT_ACCELERATED
 
 
@@ -109,8 +109,8 @@ def _scripted_convolution(module: torch.jit.ScriptModule) -> bool:
 def _layer_outcome(layer: _ConvNd) -> str | None:
     if reason := not_depthwise(layer):
         return reason
-    if not _classes.overridden(layer):
+    if not classes.overridden(layer):
         return frozen_because(layer) or _NOT_ACCELERATED
     # Not `layer.weight`, which may run a parametrization that has state.
     stored = [p for name, p in layer.named_parameters() if "weight" in name]
-    return _calls.unsupported(stored[0]) if stored and layer.in_channels else None
+    return calls.unsupported(stored[0]) if stored and layer.in_channels else None

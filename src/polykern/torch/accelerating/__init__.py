@@ -1,0 +1,1 @@
+"""Taking over the depthwise convolutions of a model, one call at a time."""
