@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from polykern.bench.timing import Job, race, synchronised_time
+from polykern.frontends.torch import private
 from polykern.torch import accelerate
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
@@ -25,7 +26,7 @@ def has_fast_bfloat16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.get_device_capability() >= (8, 0)
     has_onednn = torch.backends.mkldnn.is_available()
-    return bool(has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(has_onednn and private.onednn_has_bfloat16())
 
 
 def is_slow(device: str, dtype: torch.dtype) -> bool:

@@ -13,13 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from polykern.cli import environment, output
-from polykern.frontends.torch import FRONTEND, library
+from polykern.frontends.torch import FRONTEND
+from polykern.frontends.torch.graphs import library
+from polykern.frontends.torch.private import (
+    FakeTensorMode,
+    TorchDispatchMode,
+    expected_gradients,
+    sequence_number,
+    suggest_memory_format,
+    tree_leaves,
+    tree_map_only,
+)
 from polykern.runtime.operators import Operator
 from polykern.runtime.procedures import Procedure
 from polykern.torch import accelerate
@@ -121,9 +127,9 @@ def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shap
     return found, shapes
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.calls: dict[str, tuple[Operator, Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -169,15 +175,15 @@ def _backward(results: list[torch.Tensor]) -> None:
     def send(node: Any, slot: int, gradient: torch.Tensor | None) -> None:
         if gradient is None or not node.next_functions:  # a leaf passes nothing on
             return
-        slots = waiting.setdefault(node, [None] * len(node._input_metadata))
-        wanted = node._input_metadata[slot]
+        slots = waiting.setdefault(node, [None] * len(expected_gradients(node)))
+        wanted = expected_gradients(node)[slot]
         gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
         slots[slot] = gradient if slots[slot] is None else slots[slot] + gradient
 
     for result in results:
         send(result.grad_fn, result.output_nr, torch.empty_like(result))
     while waiting:
-        node = max(waiting, key=lambda node: node._sequence_nr())
+        node = max(waiting, key=sequence_number)
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         gradients = _needed_gradients(node, waiting.pop(node))
         for (child, slot), gradient in zip(edges, gradients, strict=True):
@@ -189,7 +195,7 @@ def _needed_gradients(node: Any, given: list[Any]) -> list[Any]:
         like = next(gradient for gradient in given if gradient is not None)
         given = [
             like.new_zeros(wanted.shape, dtype=wanted.dtype) if gradient is None else gradient
-            for gradient, wanted in zip(given, node._input_metadata, strict=True)
+            for gradient, wanted in zip(given, expected_gradients(node), strict=True)
         ]
         results, needed = node.apply(*given), node.needs_input_grad
     else:

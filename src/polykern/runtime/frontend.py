@@ -189,17 +189,30 @@ class Frontend(ABC):
         self, key: Hashable, op: Operator, arguments: Sequence[Any], options: dict[str, Any]
     ) -> Prepared:
         """Check a call, plan it, compile it, and remember the result under `key`."""
-        names = [op.argument_name(position) for position in range(len(arguments))]
-        arrays = {name: a for name, a in zip(names, arguments, strict=True) if self.owns(a)}
+        arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}
         described = self.describe(op, arguments)
-        engine = self._backend(op, arrays)
+        self.common_device(op, arrays)
+        prepared = self.prepare_beside(next(iter(arrays.values())), op, described, options)
+        remember(key, prepared, sum(view.nbytes for view in prepared.choice.plan.tables))
+        return prepared
+
+    def prepare_beside(
+        self,
+        like: Any,
+        op: Operator,
+        described: Sequence[View | Scalar | None],
+        options: dict[str, Any],
+    ) -> Prepared:
+        """Check, plan and compile a call for the device of the array `like`."""
+        names = [op.argument_name(position) for position in range(len(described))]
+        kind, number = self.device(like)
+        engine = _backend(op, kind, number)
         call = op.declare(*described, **options)
         outputs = outputs_of(call)
         fresh = [view for view in outputs if view is not None and _is_allocated(view, names)]
         for view in fresh:
             require_room(op, view, engine)
         hooks.announce_planning(op, call)
-        like = next(iter(arrays.values()))
         choice = hooks.choose_at((self, engine, like), lambda: op.choose(call, engine.target))
         plan = choice.plan
 
@@ -213,7 +226,6 @@ class Frontend(ABC):
             self.from_host(np.array(data, view.dtype.numpy, order="C").reshape(view.shape), like)
             for view, data in plan.tables.items()
         ]
-        kind, number = self.device(like)
         memory = backend.Memory(buffers, len(names), len(fresh), len(plan.scratch))
         prepared = Prepared(
             call,
@@ -226,10 +238,9 @@ class Frontend(ABC):
             [self.address(table) for table in tables],
             places[call.outputs.buffer] if isinstance(call.outputs, View) else results,
             written,
-            op.saved_among(places[name] for name in arrays),
+            op.saved_among(at for at, each in enumerate(described) if isinstance(each, View)),
         )
         self.finish(prepared)
-        remember(key, prepared, sum(view.nbytes for view in plan.tables))
         return prepared
 
     def finish(self, prepared: Prepared) -> None:  # noqa: B027 - optional
@@ -264,14 +275,14 @@ class Frontend(ABC):
             raise ValueError(f"{op.name}: the arrays must be on one device, got {places}")
         return next(iter(devices.values()))
 
-    def _backend(self, op: Operator, arrays: dict[str, Any]) -> backend.Backend:
-        kind, number = self.common_device(op, arrays)
-        stand_in = hooks.host_backend()
-        if kind == "cpu" and stand_in is not None:
-            return stand_in
-        if not op.serves(kind):
-            raise op.no_kernel(kind)
-        return backend.get(kind, number)
+
+def _backend(op: Operator, kind: str, number: int) -> backend.Backend:
+    stand_in = hooks.host_backend()
+    if kind == "cpu" and stand_in is not None:
+        return stand_in
+    if not op.serves(kind):
+        raise op.no_kernel(kind)
+    return backend.get(kind, number)
 
 
 def steps_of(

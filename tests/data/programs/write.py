@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import polykern as pk
-from polykern.frontends.torch.stored import VERSION
+from polykern.frontends.torch.graphs.stored import VERSION
 from tests.support.torch_calls import CASES, Calling, gate
 
 CHOSEN = list(CASES.values())

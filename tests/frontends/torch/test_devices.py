@@ -8,8 +8,13 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import polykern as pk
-from polykern.frontends.torch import launches
+from polykern.core.dtypes import f32
+from polykern.core.views import View
+from polykern.frontends.torch import FRONTEND, private
+from polykern.frontends.torch.eager import launches
+from polykern.ops.depthwise.op import forward
 from polykern.runtime import frontend
+from polykern.testing import Engine
 from polykern.torch import accelerate
 from tests.support.accelerated_models import image, mixed
 from tests.support.torch_calls import CASES, assert_agree, counts, every_case, results_and_gradients
@@ -134,8 +139,8 @@ def test_a_traced_result_is_on_its_arguments_gpu(monkeypatch):
 
 def test_a_launch_uses_its_arrays_gpu_and_that_gpu_s_stream_whichever_is_current(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(launches, "current_gpu", lambda: 0)
-    monkeypatch.setattr(launches, "current_stream", {0: 100, 1: 101}.get)
+    monkeypatch.setitem(vars(private), "current_gpu", lambda: 0)
+    monkeypatch.setitem(vars(private), "current_stream", {0: 100, 1: 101}.get)
     monkeypatch.setattr(torch, "empty_strided", allocate := mock.Mock())
     second, run, recipe = torch.device("cuda:1"), mock.Mock(), ((2,), (1,), torch.float32)
     prepared = frontend.Prepared(None, None, run, second, 1, [recipe], [], [], 1, [], [])
@@ -154,3 +159,20 @@ def test_the_last_gpu_serves_while_the_first_is_current_and_on_a_new_thread():
         found = thread.submit(results_and_gradients, case.ours, arrays).result()
     assert_agree(found, results_and_gradients(case.reference, arrays))
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("name", ["cpu", "interpreter:sm_90"])
+def test_a_call_is_prepared_from_views_alone(name):
+    memory, weight = torch.randn(3 + 2 * 9), torch.randn(2, 1, 3)
+    x = View("x", f32, (1, 2, 9), (18, 9, 1), byte_offset=12)
+    described = [x, View.dense("weight", f32, weight.shape), None]
+    with Engine(name).running():
+        prepared = FRONTEND.prepare_views(
+            forward, described, {"geometry": (1, 1, 1, "channels_first")}, memory.device
+        )
+    assert prepared.choice.target.device == Engine(name).device
+    made = [torch.empty_strided(*layout, dtype=dtype) for *layout, dtype in prepared.allocations]
+    addresses = [memory.data_ptr(), weight.data_ptr(), None, *[each.data_ptr() for each in made]]
+    prepared.run(addresses + prepared.table_addresses, 0)
+    expected = torch.conv1d(memory[3:].view(1, 2, 9), weight, padding=1, groups=2)
+    torch.testing.assert_close(made[0], expected)

@@ -1,5 +1,7 @@
 """Every operator in exported and traced programs, on meta and fake tensors, and under opcheck."""
 
+import sys
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -8,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import polykern as pk
 import polykern.torch
 from tests.data.programs import write
-from tests.support import paths
+from tests.support import paths, torch_calls
 from tests.support.processes import in_new_process
 from tests.support.torch_calls import (
     BATCH,
@@ -26,7 +28,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
 )
 
-TESTS = paths.ROOT / "tests"
 SIZED_BY_DATA = CASES["repeat to a size that the data decide"]
 
 
@@ -142,9 +143,10 @@ def test_the_schemas_are_those_of_format_1():
 
 
 @pytest.mark.parametrize(
-    "path", sorted((TESTS / "data" / "programs").glob("*.pt2")), ids=lambda p: p.name
+    "path", sorted((paths.DATA / "programs").glob("*.pt2")), ids=lambda p: p.name
 )
-def test_a_program_of_each_format_gives_what_it_gave(path):
+def test_a_program_of_each_format_gives_what_it_gave(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_calls", torch_calls)  # as the programs name it
     program, stored = torch.export.load(path), torch.load(path.with_suffix(".pt"))
     assert_agree(program.module()(*stored["arguments"]), stored["results"])
 
@@ -178,6 +180,6 @@ def test_a_saved_program_runs_in_another_process(tmp_path, monkeypatch):
     arrays = CASES["depthwise_conv"].arrays(grad=False)[:2]
     torch.export.save(torch.export.export(Calling(function), arrays), tmp_path / "model.pt2")
     torch.save(arrays, tmp_path / "arrays.pt")
-    monkeypatch.chdir(TESTS)
+    monkeypatch.chdir(paths.ROOT)
     in_new_process(LOADING, 300, FOLDER=str(tmp_path))
     assert torch.equal(torch.load(tmp_path / "arrays.pt"), function(*arrays))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import polykern as pk
-from polykern.frontends.torch import mailboxes
+from polykern.frontends.torch.eager import mailboxes
 
 pytestmark = pytest.mark.gpu
 

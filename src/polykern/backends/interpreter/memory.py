@@ -163,7 +163,7 @@ class Buffer:
     def __init__(self, view: View, address: int, initialised: bool, cell_bytes: int | None) -> None:
         """`cell_bytes` is the narrowest element that kernels use, or None if none writes."""
         self.view, self.address, self.cell_bytes = view, address, cell_bytes
-        self.low, self.high = (edge * view.dtype.itemsize for edge in view.extent)
+        self.low, self.high = (view.byte_offset + n * view.dtype.itemsize for n in view.extent)
         self.bytes = _host_bytes(address + self.low, self.high - self.low)
         self.ledger = None
         if cell_bytes is not None or not initialised:

@@ -121,7 +121,7 @@ def _network(row: Row, side: str) -> Network:
 
 
 def _compile(row: Row, side: str, threads: int, helpers: int) -> None:
-    from torch._inductor import config
+    from polykern.frontends.torch.private import inductor_config as config
 
     torch.set_num_threads(threads)
     config.compile_threads = helpers

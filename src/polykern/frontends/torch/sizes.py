@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from polykern.core.integers import Symbol
+from polykern.frontends.torch import private
 
 _TYPICAL = 1009
 """Stands in for a size that depends on data. The real call checks its arguments again."""
@@ -70,7 +71,7 @@ def _comparison(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         formula = outcome.node.expr
         holds = bool(formula.subs(dict.fromkeys(formula.free_symbols, _TYPICAL)))
         if function is (operator.eq if holds else operator.ne):  # two sizes were taken to be one
-            torch._check(_bare(self) == _bare(other))
+            private.check(_bare(self) == _bare(other))
         return holds
 
     return method

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,9 +64,8 @@ def _one_at_a_time(front: Frontend, images: list[Any], table: NDArray, options: 
 
 def _differentiated(arrays: Sequence[Any]) -> bool:
     """Whether autograd must see a list, to record its images or their tangents."""
-    forward_ad = sys.modules.get("torch.autograd.forward_ad")
-    dual = forward_ad is not None and forward_ad._current_level >= 0
-    return dual or any(getattr(array, "requires_grad", False) for array in arrays)
+    has_tangent = _frontend_of(arrays[0]).has_tangent
+    return any(getattr(array, "requires_grad", False) or has_tangent(array) for array in arrays)
 
 
 def _frontend_of(image: Any) -> Frontend:

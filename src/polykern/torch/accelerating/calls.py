@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from polykern.core.errors import DeviceError, NoKernelError
 from polykern.frontends.torch import FRONTEND
-from polykern.frontends.torch.shortcuts import recall
+from polykern.frontends.torch.eager.shortcuts import recall
 from polykern.ops.depthwise import op, transposed
 from polykern.runtime import dynamo
 
@@ -295,7 +295,9 @@ def run_watched(
     """Call the method with its depthwise convolutions sent to polykern. Modes are per thread."""
     outer = None
     if _is_compiling():
-        from polykern.frontends.torch.dynamo import is_in_subgraph  # importing dynamo takes seconds
+        from polykern.frontends.torch.graphs.dynamo import (
+            is_in_subgraph,
+        )  # importing dynamo takes seconds
 
         if is_in_subgraph():
             return method(module, *arguments, **options)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from polykern.frontends.torch import FRONTEND, sizes, tracing
-from polykern.frontends.torch.requests import Request, as_list
+from polykern.frontends.torch import FRONTEND, private, sizes, tracing
+from polykern.frontends.torch.graphs.requests import Request, as_list
 from polykern.runtime import batching
 from polykern.runtime.frontend import plain_scalar
 from polykern.runtime.operators import BUILT_IN, Backward, Operator
@@ -20,15 +20,15 @@ _OLD_VMAP_LEVELS = 64
 
 def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
     """The whole of a call that cannot simply be launched."""
-    unwrap = torch._C._functorch.unwrap_if_dead
+    unwrap = private.unwrap_if_dead
     arguments = [unwrap(a) if isinstance(a, _Tensor) else _number(a) for a in given]
     options = {name: sizes.for_declarations(value) for name, value in options.items()}
     request = Request(op, arguments, options)
     results = request.record(arguments) if tracing.is_saving() else apply(request, arguments)
-    if tracing.tries_gradient_rules.get() and not tracing.in_transform():
+    if tracing.tries_gradient_rules.get() and not private.in_transform():
         _try_gradient_rule(op, results)
     if not request.outputs:  # a check, which would otherwise be dropped as dead code
-        torch.ops.aten._assert_async.msg(results[0].all(), op.name)
+        private.assert_async.msg(results[0].all(), op.name)
     if not request.written:
         return request.arranged(results)
     numbers = [number for number, view in enumerate(request.outputs) if view is not None]
@@ -45,7 +45,7 @@ def _try_gradient_rule(op: Operator, results: Sequence[torch.Tensor]) -> None:
     node: Any = next((each.grad_fn for each in results if each.grad_fn is not None), None)
     is_ours = BUILT_IN.get(op.stored_name) is op
     if node is not None and (not is_ours or results[0].is_complex()):
-        shapes: Any = torch._guards.detect_fake_mode(results)
+        shapes: Any = private.detect_fake_mode(results)
         with torch.no_grad(), shapes.shape_env.ignore_fresh_unbacked_symbols():
             node.apply(*map(torch.zeros_like, results))
 
@@ -63,9 +63,9 @@ def is_differentiated(tensors: Sequence[torch.Tensor]) -> bool:
 def apply(request: Request, arguments: Sequence[Any]) -> list[torch.Tensor]:
     """The results, as autograd and every transform expect them. No argument is written."""
     tensors = [each for each in arguments if isinstance(each, _Tensor)]
-    if any(map(tracing.is_old_batched, tensors)):
+    if any(map(private.is_old_batched, tensors)):
         return _for_batched_gradients(request, arguments)
-    if tracing.in_transform() or is_differentiated(tensors):
+    if private.in_transform() or is_differentiated(tensors):
         return list(_Transformed.apply(request, *arguments))
     return request.run(arguments)
 
@@ -96,7 +96,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         # PyTorch turns forward mode off here, which would make a jvp of this jvp zero.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with private.forward_mode_enabled(True):
             saved = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
             return _tangents(ctx, saved, tangents)
 
@@ -176,8 +176,8 @@ def _for_batched_gradients(request: Request, arguments: Sequence[Any]) -> list[t
     """`is_grads_batched` and `vectorize` use an older vmap, whose levels must be probed."""
     for level in range(1, _OLD_VMAP_LEVELS):
         opened = [
-            torch._remove_batch_dim(each, level, 0, 0)
-            if isinstance(each, _Tensor) and tracing.is_old_batched(each)
+            private.remove_batch_dim(each, level, 0, 0)
+            if isinstance(each, _Tensor) and private.is_old_batched(each)
             else None
             for each in arguments
         ]
@@ -187,4 +187,4 @@ def _for_batched_gradients(request: Request, arguments: Sequence[Any]) -> list[t
     else:
         raise ValueError(f"{request.op.name}: a batch of gradients must not be empty")
     inner = [a if axis is None else b for a, b, axis in zip(arguments, opened, axes, strict=True)]
-    return [torch._add_batch_dim(each, 0, level) for each in _mapped(request, inner, axes)]
+    return [private.add_batch_dim(each, 0, level) for each in _mapped(request, inner, axes)]

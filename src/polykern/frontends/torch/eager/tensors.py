@@ -6,16 +6,18 @@ import ctypes
 import math
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
-from polykern.core.views import ALIGNMENT, View
-from polykern.frontends.torch import sizes, tracing, uploads
-from polykern.frontends.torch.launches import launcher
-from polykern.frontends.torch.mailboxes import Mailbox
+from polykern.core.views import ALIGNMENT, Scalar, View
+from polykern.frontends.torch import private, sizes, tracing
+from polykern.frontends.torch.eager import uploads
+from polykern.frontends.torch.eager.launches import launcher
+from polykern.frontends.torch.eager.mailboxes import Mailbox
 from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     Frontend,
@@ -70,13 +72,30 @@ class TensorFrontend(Frontend):
             hooks.announce_call(prepared.choice)
         return prepared, values, tensors
 
+    def prepare_views(
+        self,
+        op: Operator,
+        described: Sequence[View | Scalar | None],
+        options: dict[str, Any],
+        device: torch.device,
+    ) -> Prepared:
+        """Prepare a call from metadata alone. Each view is named `op.argument_name(position)`.
+
+        The caller allocates the result's `allocations`, each a shape, strides and a dtype, and
+        calls `run([*addresses and numbers, *allocations' addresses, *table_addresses], stream)`.
+        A view's `byte_offset` counts from the address that is passed for it.
+        """
+        described = [replace(v, is_new=False) if isinstance(v, View) else v for v in described]
+        like = torch.empty(0, device=device)
+        return self.prepare_beside(like, op, described, frozen_options(op, options))
+
     def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor whose memory holds its values, or an error saying why there is none."""
         name = op.argument_name(position)
         if tensor.device.type not in ("cpu", "cuda"):
             return tensor  # for `prepare` to refuse, beside the other arguments' devices
         try:
-            if tensor._is_zerotensor():
+            if private.is_zero_tensor(tensor):
                 return torch.zeros_like(tensor)
             if _address(tensor) or (tensor.numel() == 0 and tensor.layout is torch.strided):
                 return tensor.resolve_conj().resolve_neg()
@@ -166,7 +185,7 @@ class TensorFrontend(Frontend):
             return None if capturing else torch.cuda.current_stream().cuda_stream
 
     def random_seed(self, like: torch.Tensor) -> torch.Tensor | int:
-        if like.is_cuda and not uploads.is_capturing():
+        if like.is_cuda and not private.is_capturing():
             # Stepping the GPU's generator on the host saves a launch.
             generator = torch.cuda.default_generators[like.get_device()]
             with _stepping:
@@ -176,7 +195,7 @@ class TensorFrontend(Frontend):
         return _drawn_on_device(like)
 
     def abstract_seed(self, like: torch.Tensor) -> torch.Tensor:
-        if tracing.in_transform():  # vmap can give each example its own only in this way
+        if private.in_transform():  # vmap can give each example its own only in this way
             return torch.randint((1 << 63) - 1, (1,), device=like.device)
         return _drawn_on_device(like)
 

@@ -10,17 +10,16 @@ from typing import Any
 import torch
 
 from polykern.backends.cuda import driver
-from polykern.frontends.torch.launches import Launcher, current_stream
+from polykern.frontends.torch import private
+from polykern.frontends.torch.eager.launches import Launcher
 from polykern.runtime.frontend import Prepared
-
-is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 
 _CAPTURED: dict[int, torch.Tensor] = {}
 """Graphs hold these by address, and nothing tells when a graph has gone."""
 
 
 def upload(on_host: torch.Tensor, device: torch.device, *, wait: bool) -> torch.Tensor:
-    if is_capturing():  # a captured copy would read the host's memory again at each replay
+    if private.is_capturing():  # a captured copy would read the host's memory again at each replay
         copy = _upload_aside(on_host, device)
         _CAPTURED[id(copy)] = copy
         return copy
@@ -46,9 +45,9 @@ def keeping_tables(prepared: Prepared, launch: Launcher) -> Launcher:
     gpu, tables, streams = prepared.gpu, prepared.tables, set[int]()
 
     def launch_and_keep(arguments: Sequence[Any], values: list[Any]) -> Any:
-        if is_capturing():
+        if private.is_capturing():
             _CAPTURED.update({id(table): table for table in tables})
-        elif (stream := current_stream(gpu)) not in streams:
+        elif (stream := private.current_stream(gpu)) not in streams:
             streams.add(stream)
             for table in tables:
                 table.record_stream(torch.cuda.current_stream(gpu))

@@ -11,17 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
-from polykern.frontends.torch import FRONTEND, stored, tracing, transforms
-from polykern.frontends.torch.requests import Request, as_list, run_on_data
-from polykern.frontends.torch.shortcuts import recall
+from polykern.frontends.torch import FRONTEND, private, tracing
+from polykern.frontends.torch.eager.shortcuts import recall
+from polykern.frontends.torch.graphs import stored, transforms
+from polykern.frontends.torch.graphs.requests import Request, as_list, run_on_data
+from polykern.frontends.torch.private import any_autocast, dispatch_modes, is_profiling
 from polykern.runtime.procedures import Procedure
 
 _SCHEMA = "(str name, Tensor[] tensors, SymInt[] sizes, str call, int version) -> Tensor[]"
 
-_any_autocast = torch._C._is_any_autocast_enabled
-_dispatch_modes = tracing.dispatch_modes
 _library = torch.library.Library("polykern", "DEF")
 
 
@@ -35,7 +34,7 @@ def _on_data(
     results = recall(key, arguments)
     if results is None:
         results = run_on_data(op, arguments, found.options, found.written)
-        if not (found.written or isinstance(op, Procedure) or _any_autocast()):
+        if not (found.written or isinstance(op, Procedure) or any_autocast()):
             FRONTEND.remember(key, op, arguments, found.options)
     return as_list(results)
 
@@ -44,10 +43,10 @@ def _direct(own: Any) -> Callable[..., list[torch.Tensor]]:
     """What inductor's code calls. Profilers and modes see only what the dispatcher does."""
 
     def direct(name: str, tensors: Any, sizes: Any, call: str, version: int) -> list[torch.Tensor]:
-        run = own if profiler._is_profiler_enabled or _dispatch_modes() else _on_data
+        run = own if is_profiling() or dispatch_modes() else _on_data
         return run(name, tensors, sizes, call, version)
 
-    vars(direct)["_schema"] = own._schema  # a C++ wrapper may be made from the same graph
+    private.copy_schema(own, direct)  # a C++ wrapper may be made from the same graph
     return direct
 
 
@@ -71,18 +70,18 @@ def _above_autograd(own: Any, *node: Any) -> list[torch.Tensor]:
     if stored.is_portable(call) and tracing.has_hidden_tangent(tensors):
         duals: list[torch.Tensor] = tracing.at_dual_level(0, lambda: _transformed(*node))
         return duals
-    if not tracing.dispatch_modes() and not tracing.is_traced(*tensors):
+    if not dispatch_modes() and not tracing.is_traced(*tensors):
         return _on_data(*node)  # an eager call records its own gradient
-    if not any(map(tracing.is_old_batched, tensors)) and not transforms.is_differentiated(tensors):
+    if not any(map(private.is_old_batched, tensors)) and not transforms.is_differentiated(tensors):
         found = stored.read(name, sizes, call, version)
         if FRONTEND.with_autocast(found.op, tensors, found.options) is found.options:
-            with torch._C._AutoDispatchBelowAutograd():
+            with private.below_autograd():
                 results: list[torch.Tensor] = own(*node)
                 return results
     if torch.compiler.is_compiling():
         # That cache knows the node but not its gradient rule, which may have changed since.
-        torch._functorch.config.enable_autograd_cache = False
-        torch._functorch.config.enable_remote_autograd_cache = False
+        private.functorch_config.enable_autograd_cache = False
+        private.functorch_config.enable_remote_autograd_cache = False
     return _transformed(*node)
 
 

@@ -11,11 +11,15 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from polykern.core.views import ALIGNMENT
-from polykern.frontends.torch.tracing import dispatch_modes
+from polykern.frontends.torch.private import (
+    TensorGuards,
+    dispatch_modes,
+    dual_level,
+    is_zero_tensor,
+)
 from polykern.runtime import hooks
 from polykern.runtime.frontend import PREPARED, Prepared
 from polykern.runtime.operators import Operator
@@ -24,7 +28,6 @@ _MOST_FOR_ONE_KEY = 8
 _MISALIGNED = ALIGNMENT - 1
 _PLAIN = (type(None), bool, int, float)
 
-_Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _address_of = torch.Tensor.data_ptr
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -33,7 +36,7 @@ Call = tuple[Operator, dict[str, Any], Prepared]
 
 def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
     """The results of a call like one that was remembered under this key, or else None."""
-    if hooks.active or dispatch_modes() or forward_ad._current_level >= 0:
+    if hooks.active or dispatch_modes() or dual_level() >= 0:
         return None  # a shortcut's guard notices every other way of being watched
     try:
         known = PREPARED.get(key, ())
@@ -47,7 +50,7 @@ def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
 
 def add(key: Hashable, arguments: Sequence[Any], call: Call, record: Callable[..., Any]) -> None:
     """Remember a call of aligned tensors, read as they are, Python numbers and None."""
-    if key is None or _Guards is None or hooks.active or dispatch_modes():
+    if key is None or hooks.active or dispatch_modes():
         return
     try:
         others = PREPARED.get(key, ())
@@ -68,7 +71,9 @@ def _shortcut(
     written = [at for at in call[2].written if not model[at].is_inference()]
     only = slice(present[0], present[0] + 1)  # one index would give the tensor, not a sequence
     tensors_of = operator.itemgetter(*present if len(present) > 1 else [only])
-    fits = _Guards(*tensors_of(model), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    fits = TensorGuards(
+        *tensors_of(model), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
     launch, requires_grad = call[2].launch, any(model[at].requires_grad for at in present)
 
     # Plain loops, because with cold caches each further built-in function costs microseconds.
@@ -95,6 +100,6 @@ def _shortcut(
 def _is_plain_tensor(tensor: Any) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+    if tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor):
         return False
     return bool(tensor.data_ptr() and tensor.data_ptr() % ALIGNMENT == 0)

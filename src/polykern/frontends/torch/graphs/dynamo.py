@@ -13,14 +13,17 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo.exc import TorchDynamoException
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import get_current_node
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from polykern.core.dtypes import DType, as_dtype
-from polykern.frontends.torch import inductor, stored, tracing
+from polykern.frontends.torch import tracing
+from polykern.frontends.torch.graphs import inductor, stored
+from polykern.frontends.torch.private import (
+    DynamoError,
+    InstructionTranslator,
+    current_node,
+    dual_level,
+)
 from polykern.lang.pickling import DEFINITIONS, Definition
 from polykern.runtime.procedures import Procedure
 
@@ -109,7 +112,7 @@ def _token_of_definition(identity: int) -> str:
 
 @_run_while_reading
 def _dual_level() -> int:
-    return forward_ad._current_level
+    return dual_level()
 
 
 @_run_while_reading
@@ -125,12 +128,12 @@ def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision
 
 @_never_read
 def _try_packed(*call: Any) -> Any:
-    if get_current_node() is None or not _may_break_graph():
+    if current_node() is None or not _may_break_graph():
         return _call_packed(*call)
     try:
         with tracing.trying_gradient_rules():  # the next stage is too late for a break
             return _call_packed(*call)
-    except TorchDynamoException:
+    except DynamoError:
         raise
     except Exception as error:  # the real call will raise it again, unless tracing was the cause
         raise NotImplementedError(f"this call of polykern cannot be traced: {error}") from error

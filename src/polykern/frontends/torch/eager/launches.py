@@ -8,16 +8,13 @@ from typing import Any
 
 import torch
 
-from polykern.frontends.torch import mailboxes
+from polykern.frontends.torch import private
+from polykern.frontends.torch.eager import mailboxes
 from polykern.runtime.frontend import Prepared, outputs_of
 from polykern.runtime.reports import QUICK_BYTES, ReportingCall
 
 Launcher = Callable[[Sequence[Any], list[Any]], Any]
 """Takes the arguments and the address or number of each, and gives the results."""
-
-# These are what PyTorch's own compiled code calls. The public forms would double a call's cost.
-current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 @functools.cache
@@ -25,11 +22,11 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", anywhere)
+    quick = private.empty_strided_cpu if device.type == "cpu" else private.empty_strided_cuda
 
     def among_gpus(*recipe: Any) -> torch.Tensor:
         """The quick form allocates on the current GPU."""
-        return (quick if current_gpu() == device.index else anywhere)(*recipe)
+        return (quick if private.current_gpu() == device.index else anywhere)(*recipe)
 
     return quick if device.type == "cpu" or torch.cuda.device_count() == 1 else among_gpus
 
@@ -38,6 +35,7 @@ def launcher(prepared: Prepared) -> Launcher:
     allocate = _allocator(prepared.device)
     makers: list[Any] = [functools.partial(allocate, *recipe) for recipe in prepared.allocations]
     gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
+    current_stream: Any = None if gpu is None else private.current_stream
     call, select = prepared.call, prepared.select
     report = call.report if isinstance(call, ReportingCall) else None
     if gpu is not None and report is not None and 0 < report.nbytes <= QUICK_BYTES:

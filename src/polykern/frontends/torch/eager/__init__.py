@@ -1,0 +1,1 @@
+"""Calls on real tensors: looking them up, launching them and recording their gradients."""

@@ -1,0 +1,1 @@
+"""Calls that PyTorch traces or transforms: torch.compile, export, fake tensors and torch.func."""
