@@ -10,26 +10,11 @@ import polykern as pk
 from polykern.backends.cpu import CpuBackend
 from polykern.core.dtypes import FLOATS, as_dtype, bf16, f32
 from polykern.core.targets import CPU_TARGETS, cuda_target
-from polykern.ops.depthwise import op, reference
+from polykern.ops.depthwise import reference
 from tests.conftest import get_engine
-from tests.ops.depthwise.test_results import check_layer, laid_out, make_layer
+from tests.support.depthwise_layers import ORDERS, check_layer, laid_out, make_layer, plans
 
 TARGETS = [CPU_TARGETS["avx2"], CPU_TARGETS["avx512"], cuda_target(90)]
-ORDERS = {"planes": (0, 1, 2, 3), "channels": (0, 2, 3, 1)}
-
-
-def plans(target, shape, kernel, order, dtype=bf16, stride=1, padding=0):
-    """The plan of each pass, from metadata alone."""
-    geometry = {"geometry": (stride, padding, 1, "channels_first")}
-    x = pk.View.dense("x", dtype, shape, order)
-    weight = pk.View.dense("weight", dtype, (shape[1], 1, kernel, kernel))
-    forward = op.forward.declare(x, weight, **geometry)
-    dy = pk.View.dense("dy", dtype, forward.outputs.shape, order)
-    return [
-        op.forward.choose(forward, target).plan,
-        op.grad_input.choose(op.grad_input.declare(dy, weight, x, **geometry), target).plan,
-        op.grad_weight.choose(op.grad_weight.declare(x, dy, weight, **geometry), target).plan,
-    ]
 
 
 def functions(plan, target):
@@ -92,7 +77,11 @@ def test_ptxas_assembles_every_kernel(assemble, dtype, name):
             for function in functions(plan, target):
                 report = assemble(function, target)
                 assert f"entry function 'polykern_{function.name}'" in report
-                if (dtype, name) == (bf16, "sm_90") and function.name.startswith("slide"):
+                if (
+                    (dtype, name) == (bf16, "sm_90")
+                    and function.name.startswith("sliding")
+                    and "staged" not in function.name
+                ):
                     assert " 0 bytes spill stores" in report
 
 
@@ -236,8 +225,8 @@ def test_bad_gradient_calls():
 
 def test_explain_names_the_choice_and_the_refusals():
     report = str(pk.explain(pk.depthwise_conv, X, W, padding=1))
-    assert "plane_forward" in report
-    assert "channel_vector_forward declined: needs adjacent channels" in report
+    assert "row_vectors" in report
+    assert "channel_vectors declined: needs adjacent channels" in report
     choices = check_layer(get_engine("cpu"), (1, 2, 20, 20), (3, 3), stride=9)
     assert all(choice.general and "strides up to 8" in str(choice) for choice in choices)
     assert not pk.explain(pk.depthwise_conv, laid_out(X, "channels"), W).choices[0].declined

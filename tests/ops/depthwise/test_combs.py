@@ -10,11 +10,17 @@ from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.core.targets import cuda_target
 from polykern.ops.depthwise import reference
 from tests.conftest import GPU, get_engine
-from tests.ops.depthwise.test_forms import check_transposed
-from tests.ops.depthwise.test_gpu import choices_for, kernels_of, last_alternatives, on_gpu
-from tests.ops.depthwise.test_results import check_layer, make_layer
+from tests.support.depthwise_layers import (
+    check_layer,
+    check_transposed,
+    choices_for,
+    kernels_of,
+    last_alternatives,
+    make_layer,
+    on_gpu,
+)
 
-BOTH = {"comb_filter", "comb_correlation"}
+BOTH = {"dilated_convolve", "dilated_grad_weight"}
 ON_A_GPU = ["interpreter:sm_90", GPU]
 
 
@@ -69,7 +75,7 @@ def test_an_infinity_reaches_only_its_own_window(name):
 def test_an_activation_and_a_transposed_layer_s_bias_are_fused(name):
     engine, layer = get_engine(name), ((2, 8, 9, 11), (3, 3), bf16)
     choices = check_layer(engine, *layer, padding=4, dilation=4, activation="silu")
-    assert kernels_of(choices[:1]) == {"comb_filter"}
+    assert kernels_of(choices[:1]) == {"dilated_convolve"}
     assert kernels_of(check_transposed(engine, *layer, padding=4, dilation=4)) >= BOTH
 
 
@@ -108,7 +114,7 @@ def test_what_autotuning_may_choose_is_right(name):
     assert counts == [3] * 3
 
 
-@pytest.mark.parametrize(("size", "dilation", "kernel"), [(56, 4, "slide"), (32, 12, "comb")])
+@pytest.mark.parametrize(("size", "dilation", "kernel"), [(56, 4, "sliding"), (32, 12, "dilated")])
 def test_aligned_rows_slide_unless_their_combs_are_short(size, dilation, kernel):
     choices = choices_for((64, 96, size, size), (3, 3), "planes", dilation=dilation)
-    assert kernels_of(choices[:1]) == {f"{kernel}_filter"}
+    assert kernels_of(choices[:1]) == {f"{kernel}_convolve"}

@@ -1,5 +1,7 @@
 """The CPU schedules: when each is chosen, and the edges of its tiles and tasks."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,17 +10,24 @@ from polykern.core.dtypes import bf16, f32, f64
 from polykern.core.targets import CPU_TARGETS
 from polykern.ops.depthwise import op, reference
 from tests.conftest import get_engine
-from tests.ops.depthwise.test_results import check_layer, laid_out, make_layer
+from tests.support.depthwise_layers import check_layer, laid_out, make_layer
 
 pytestmark = pytest.mark.standalone
 
 CPU = get_engine("cpu")
+SCHEDULES = {
+    "channel_vectors": "in_place",
+    "channel_vectors_staged": "staged",
+    "row_vectors": "planes",
+    "tap_vectors": "runs",
+}
 
 
 def schedules(choices):
     """The names of the main kernels, less their verbs."""
     names = [launch.kernel.kernel.name for choice in choices for launch in choice.plan.launches]
-    return {name.split("_", 1)[1] for name in names if name.startswith(("filter_", "correlate_"))}
+    stems = {re.sub("_(convolve|forward|grad_.*)", "", name) for name in names}
+    return {SCHEDULES[stem] for stem in stems & SCHEDULES.keys()}
 
 
 def choose(level, shape, kernel, layout, multiplier=1, stride=1, dilation=1):

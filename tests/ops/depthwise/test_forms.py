@@ -10,12 +10,12 @@ from polykern import lang as kl
 from polykern import testing
 from polykern.core.dtypes import FLOATS, bf16, f16, f32, f64
 from polykern.ops.depthwise import reference
-from polykern.runtime import hooks
 from polykern.testing.comparison import assert_agrees
-from tests.ops.depthwise.test_results import (
+from tests.support.depthwise_layers import (
     LAYOUTS,
     assert_close,
     check_layer,
+    check_transposed,
     laid_out,
     make_layer,
 )
@@ -239,22 +239,6 @@ def test_a_bad_activation(activation, error, message):
 # Transposed convolution.
 
 
-def check_transposed(engine, shape, kernel, dtype=f32, layouts=ORDERS[:1] * 2, multiplier=1, **how):
-    """Checks every pass, and returns the planners' choices."""
-    draw = testing.Draw(dtype, 0)
-    x, weight = laid_out(draw(*shape), layouts[0]), draw(shape[1], multiplier, *kernel)
-    arguments, choices = (x, weight, draw(shape[1] * multiplier)), []
-    expected = reference.transpose(*arguments, **how)
-    dy = laid_out(draw(*expected.shape), layouts[1])
-    with hooks.observe_calls(choices.append):
-        y = engine(pk.depthwise_conv_transpose, *arguments, **how)
-        gradients = engine(pk.depthwise_conv_transpose_backward, dy, *arguments, **how)
-    assert [array.dtype for array in (y, *gradients)] == [dtype.numpy] * 4
-    expected = expected, *reference.transpose_gradients(dy, *arguments, **how)
-    assert_agrees((y, *gradients), expected, None)
-    return choices
-
-
 @pytest.mark.standalone
 @settings(max_examples=12)
 @given(layer=layers([2, 1, 3]), extra=st.integers(0, 2))
@@ -340,6 +324,6 @@ def test_a_chained_call_is_explained_pass_by_pass():
     report = pk.explain(
         pk.depthwise_conv_backward, dy, x, weight, bias, stride=9, activation="relu"
     )
-    assert [(choice.planner, choice.general) for choice in report.choices] == [
-        (f"any_{name}", True) for name in ("forward", "grad_weight", "grad_input")
+    assert [(choice.operator, choice.planner) for choice in report.choices] == [
+        (f"depthwise_conv{name}", "general") for name in ("", "_grad_weight", "_grad_input")
     ]

@@ -1,6 +1,5 @@
 """The sliding GPU kernels: every schedule on offer, which kernels run, and their registers."""
 
-import contextlib
 import itertools
 from unittest import mock
 
@@ -12,12 +11,19 @@ from hypothesis import strategies as st
 import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.core.targets import cuda_target
-from polykern.ops.depthwise import op, reference
-from polykern.ops.depthwise.simt import plans as simt_plans
-from polykern.ops.depthwise.simt import rules as simt_rules
-from polykern.runtime import autotune, frontend
+from polykern.ops.depthwise import reference
+from polykern.ops.depthwise.gpu.sliding import planner as simt_plans
+from polykern.ops.depthwise.gpu.sliding import rules as simt_rules
+from polykern.runtime import frontend
 from tests.conftest import GPU, get_engine
-from tests.ops.depthwise.test_results import assert_close, check_layer, make_layer
+from tests.support.depthwise_layers import (
+    assert_close,
+    check_layer,
+    choices_for,
+    kernels_of,
+    make_layer,
+    on_gpu,
+)
 
 ORDERS = ["planes", "channels"]
 ON_A_GPU = ["interpreter:sm_90", GPU]
@@ -27,39 +33,6 @@ ON_A_GPU = ["interpreter:sm_90", GPU]
 def _forget_plans():
     yield
     frontend.forget_calls()
-
-
-def kernels_of(choices):
-    return {launch.kernel.kernel.name for choice in choices for launch in choice.plan.launches}
-
-
-@contextlib.contextmanager
-def last_alternatives():
-    """Runs the last of each plan's alternatives, and lists how many each plan that has any had."""
-    counts = []
-
-    def last(plan):
-        others = list(plan.alternatives()) if plan.alternatives else []
-        counts.extend([len(others)] * bool(others))
-        return others[-1] if others else plan
-
-    frontend.forget_calls()
-    with mock.patch.object(autotune, "fastest", last):
-        yield counts
-    frontend.forget_calls()
-
-
-def choices_for(shape, kernel, layout, dtype=bf16, capability=90, multiplier=1, **options):
-    """Those of the forward pass and of each part of the backward, from metadata alone."""
-    order = (0, *range(2, len(shape)), 1) if layout == "channels" else None
-    x = pk.View.dense("x", dtype, shape, order)
-    weight = pk.View.dense("weight", dtype, (shape[1] * multiplier, 1, *kernel))
-    geometry = options.get("stride", 1), "same", options.get("dilation", 1), "channels_first"
-    chosen = {"geometry": geometry, "activation": options.get("activation")}
-    forward, target = op.activated.declare(x, weight, **chosen), cuda_target(capability)
-    dy = pk.View.dense("dy", dtype, forward.outputs.shape, order)
-    backward = op.backward.choose(op.backward.declare(dy, x, weight, **chosen), target)
-    return [op.forward.choose(forward, target), *backward.parts]
 
 
 @pytest.mark.parametrize("name", ON_A_GPU)
@@ -104,7 +77,10 @@ def test_every_schedule_on_offer_is_right(
 )
 def test_small_planes_are_staged(name, shape, options):
     choices = check_layer(get_engine(name), shape, (3, 3), bf16, **{"padding": 1} | options)
-    assert kernels_of(choices) - {"_total_simt"} == {"stage_filter", "stage_correlation"}
+    assert kernels_of(choices) - {"_total_simt"} == {
+        "sliding_staged_convolve",
+        "sliding_staged_grad_weight",
+    }
 
 
 @pytest.mark.parametrize("name", ON_A_GPU)
@@ -141,7 +117,7 @@ def test_filters_too_large_for_the_registers(name, shape, kernel, layout, option
 
 def test_a_gpu_without_background_copies_slides_in_place():
     choices = check_layer(get_engine("interpreter:sm_75"), (2, 8, 7, 7), (3, 3), f16, padding=1)
-    assert kernels_of(choices) - {"_total_simt"} == {"slide_filter", "slide_correlation"}
+    assert kernels_of(choices) - {"_total_simt"} == {"sliding_convolve", "sliding_grad_weight"}
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -219,28 +195,6 @@ def test_common_layers_do_not_spill(assemble, channels, size, taps, stride, dtyp
     choices = choices_for((64, channels, size, size), (taps, taps), layout, dtype, stride=stride)
     for function in {choice.plan.launches[0].trace(target).function for choice in choices}:
         assert " 0 bytes spill stores" in assemble(function, target)
-
-
-def on_gpu(shape, kernel, dtype, layout, **options):
-    """Inputs, our results and PyTorch's in float64, at a size that NumPy would be slow for."""
-    import torch
-
-    torch.manual_seed(0)
-    order = torch.channels_last if layout == "channels" else torch.contiguous_format
-    x, weight, bias = (
-        torch.randn(size, device="cuda").to(getattr(torch, dtype.name))
-        for size in (shape, (shape[1], 1, *kernel), shape[1])
-    )
-    x = x.contiguous(memory_format=order)
-    wide = [array.double().requires_grad_() for array in (x, weight, bias)]
-    expected = torch.conv2d(*wide, groups=shape[1], **options)
-    dy = torch.randn_like(expected).to(x.dtype, memory_format=order)
-
-    def run():
-        y = pk.depthwise_conv(x, weight, bias, **options)
-        return y, *pk.depthwise_conv_backward(dy, x, weight, bias, **options)
-
-    return run, (expected.detach(), *torch.autograd.grad(expected, wide, dy.double()))
 
 
 @pytest.mark.gpu

@@ -11,14 +11,19 @@ import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.lang import kernels
 from polykern.ops.depthwise import reference
-from polykern.ops.depthwise.large import line_plans
+from polykern.ops.depthwise.gpu.long_filters import planner as line_plans
 from polykern.runtime import frontend
 from tests.conftest import GPU, get_engine
-from tests.ops.depthwise.test_forms import check_transposed
-from tests.ops.depthwise.test_gpu import choices_for, kernels_of, last_alternatives
-from tests.ops.depthwise.test_results import check_layer, make_layer
+from tests.support.depthwise_layers import (
+    check_layer,
+    check_transposed,
+    choices_for,
+    kernels_of,
+    last_alternatives,
+    make_layer,
+)
 
-ALL = {"line_filter", "line_correlation", "_total_simt"}
+ALL = {"long_filters_convolve", "long_filters_grad_weight", "_total_simt"}
 ON_A_GPU = ["interpreter:sm_90", GPU]
 
 

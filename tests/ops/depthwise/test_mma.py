@@ -14,15 +14,16 @@ from polykern.lang import kernels
 from polykern.ops.depthwise import op, reference
 from polykern.runtime import frontend, hooks
 from tests.conftest import GPU, get_engine
-from tests.ops.depthwise.test_calls import ORDERS, plans
-from tests.ops.depthwise.test_forms import check_transposed
-from tests.ops.depthwise.test_results import (
+from tests.support.depthwise_layers import (
     LAYOUTS,
+    ORDERS,
     assert_close,
     check_layer,
+    check_transposed,
     laid_out,
     make_layer,
     pairs,
+    plans,
 )
 
 both_orders = pytest.mark.parametrize("layout", ORDERS)
@@ -60,7 +61,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_large_filters_run_on_tensor_cores(gpu, name, layout):
     choices = check_layer(gpu, *LAYERS[name], (layout,) * 2, padding="same")
-    assert families(choices) == {"matrix"}
+    assert families(choices) == {"mma"}
 
 
 @pytest.mark.standalone
@@ -83,7 +84,7 @@ def test_other_dtypes_and_older_gpus_use_plain_arithmetic(name, dtype, kernel, l
     choices = check_layer(
         get_engine(name), (2, 5, 18, 20), kernel, dtype, (layout,) * 2, padding="same"
     )
-    assert families(choices) == {"plain"}
+    assert families(choices) == {"large"}
 
 
 @pytest.mark.standalone
@@ -172,7 +173,7 @@ def test_autocast_rounds_a_float32_x_as_pytorch_does(gpu, layout):
 def test_an_activation_is_fused(gpu, dtype, kernel, layout):
     options = {"padding": "same", "activation": "silu"}
     choices = check_layer(gpu, (2, 4, 10, 18), kernel, dtype, (layout,) * 2, **options)
-    assert choices[0].planner == "matrix_forward"
+    assert choices[0].planner == "mma_toeplitz"
     assert not any(choice.general for choice in choices)
 
 
@@ -188,7 +189,7 @@ def test_a_block_takes_several_tiles_of_the_weight_gradient(gpu, dtype, kernel):
     choices = []
     with hooks.observe_calls(choices.append):
         dw = gpu(pk.depthwise_conv_grad_weight, x, dy, weight.shape, padding="same")
-    assert families(choices) <= {"matrix", "plain"}
+    assert families(choices) <= {"mma", "large"}
     assert_close(dw, reference.gradients(dy, x, weight, padding="same")[1], dtype)
 
 

@@ -13,17 +13,24 @@ from polykern.core.dtypes import bf16, f16, f32
 from polykern.core.targets import cuda_target
 from polykern.lang import kernels
 from polykern.ops.depthwise import reference
-from polykern.ops.depthwise.large import mma_patch_plans
-from polykern.ops.depthwise.large.staged_plans import blocks_that_fit
+from polykern.ops.depthwise.gpu.mma_patches import planner as mma_patch_plans
+from polykern.ops.depthwise.gpu.tiling_plans import blocks_that_fit
 from polykern.runtime import frontend, hooks
 from tests.conftest import GPU, get_engine
-from tests.ops.depthwise.test_calls import ORDERS, plans
-from tests.ops.depthwise.test_forms import check_transposed
-from tests.ops.depthwise.test_gpu import kernels_of
-from tests.ops.depthwise.test_results import assert_close, check_layer, laid_out, make_layer, pairs
+from tests.support.depthwise_layers import (
+    ORDERS,
+    assert_close,
+    check_layer,
+    check_transposed,
+    kernels_of,
+    laid_out,
+    make_layer,
+    pairs,
+    plans,
+)
 
 ADJACENT = ("channels",) * 2
-BOTH = {"patch_filter", "patch_correlation", "_total_simt"}
+BOTH = {"mma_patches_convolve", "mma_patches_grad_weight", "_total_simt"}
 
 
 @pytest.fixture(scope="module", params=["interpreter:sm_90", GPU])
@@ -92,7 +99,7 @@ def test_the_weight_gradient_of_a_smaller_filter_does_too(gpu, kernel):
     choices = []
     with hooks.observe_calls(choices.append):
         dw = gpu(pk.depthwise_conv_grad_weight, x, dy, weight.shape, padding="same", dtype=f32)
-    assert "patch_correlation" in kernels_of(choices)
+    assert "mma_patches_grad_weight" in kernels_of(choices)
     assert_close(dw, reference.gradients(dy, x, weight, padding="same")[1], f32)
 
 
@@ -115,7 +122,7 @@ def test_any_mosaic_of_any_layer_matches_the_reference(force_mosaic, name, examp
         assume(min(np.add(shape[2:], np.sum(padding, 1)) - kernel) >= 0)
         force_mosaic(across, band)
         choices = check_layer(get_engine(name), shape, kernel, bf16, ADJACENT, padding=padding)
-        assert "patch_filter" in kernels_of(choices)
+        assert "mma_patches_convolve" in kernels_of(choices)
 
     check()
 
@@ -186,12 +193,12 @@ def test_subnormals_are_kept_and_float32_parameters_are_rounded(gpu):
 def test_an_activation_is_fused(gpu):
     options = {"padding": 2, "activation": "silu"}
     choices = check_layer(gpu, (2, 16, 10, 18), (5, 5), f16, ADJACENT, **options)
-    assert kernels_of(choices[:1]) == {"patch_filter"}
+    assert kernels_of(choices[:1]) == {"mma_patches_convolve"}
 
 
 def test_a_transposed_layer_adds_its_bias(gpu):
     choices = check_transposed(gpu, (2, 8, 9, 10), (7, 7), bf16, ADJACENT, padding=2)
-    assert "patch_filter" in kernels_of(choices)
+    assert "mma_patches_convolve" in kernels_of(choices)
 
 
 def test_64_bit_indices(monkeypatch, replanned, gpu):

@@ -9,75 +9,24 @@ from hypothesis import strategies as st
 
 import polykern as pk
 from polykern import testing
-from polykern.core.dtypes import FLOATS, as_dtype, bf16, f16, f32, f64
+from polykern.core.dtypes import FLOATS, as_dtype, bf16, f16, f32
 from polykern.core.targets import CPU_TARGETS
 from polykern.lang import kernels
 from polykern.ops.depthwise import reference
-from polykern.runtime import frontend, hooks
+from polykern.runtime import frontend
 from tests.conftest import get_engine
 from tests.support import paths
+from tests.support.depthwise_layers import (
+    LAYOUTS,
+    assert_close,
+    check_layer,
+    laid_out,
+    make_layer,
+    pairs,
+)
 
 DATA = paths.DATA / "depthwise"
 CASES = json.loads((DATA / "cases.json").read_text())
-# Half a unit in the last place, and a little for the order of the sum.
-TOLERANCES = {f16: 6e-4, bf16: 4e-3, f32: 2e-6, f64: 1e-14}
-LAYOUTS = (
-    "planes",
-    "channels",
-    "plane slice",
-    "channel slice",
-    "transposed",
-    "reversed",
-    "unaligned",
-)
-
-
-def assert_close(actual, expected, dtype):
-    assert actual.shape == expected.shape
-    assert actual.dtype == dtype.numpy
-    scale = max(1, np.abs(expected).max(initial=0))
-    np.testing.assert_allclose(actual.astype(np.float64), expected, 0, TOLERANCES[dtype] * scale)
-
-
-def laid_out(values, layout):
-    """The same (N, C, *size) values with other strides."""
-    spatial = range(2, values.ndim)
-    if layout == "reversed":
-        return np.ascontiguousarray(values[:, ::-1, ..., ::-1])[:, ::-1, ..., ::-1]
-    if layout == "unaligned":
-        return np.append(values.ravel()[:1], values)[1:].reshape(values.shape)
-    if layout.endswith("slice"):
-        wider = np.pad(values, [(0, 0), (3, 2), *[(0, 0)] * len(spatial)], constant_values=np.nan)
-        return laid_out(wider, layout.replace(" slice", "s"))[:, 3:-2]
-    order = {"planes": (1, *spatial), "channels": (*spatial, 1), "transposed": (1, *spatial[::-1])}
-    order = 0, *order[layout]
-    return np.ascontiguousarray(values.transpose(order)).transpose(np.argsort(order))
-
-
-def make_layer(shape, kernel, dtype=f32, layouts=("planes", "planes"), multiplier=1, **geometry):
-    rng = np.random.default_rng(0)
-    features = shape[1] * multiplier
-    x, weight, bias = (
-        rng.standard_normal(size).astype(dtype.numpy)
-        for size in (shape, (features, 1, *kernel), features)
-    )
-    dy = rng.standard_normal(reference.convolve(x, weight, **geometry).shape).astype(dtype.numpy)
-    return laid_out(dy, layouts[1]), laid_out(x, layouts[0]), weight, bias
-
-
-def check_layer(
-    engine, shape, kernel, dtype=f32, layouts=("planes",) * 2, multiplier=1, **geometry
-):
-    """Checks every pass, at any rank and with any activation, and returns the planners' choices."""
-    dy, x, weight, bias = make_layer(shape, kernel, dtype, layouts, multiplier, **geometry)
-    choices = []
-    with hooks.observe_calls(choices.append):
-        y = engine(pk.depthwise_conv, x, weight, bias, **geometry)
-        gradients = engine(pk.depthwise_conv_backward, dy, x, weight, bias, **geometry)
-    assert_close(y, reference.convolve(x, weight, bias, **geometry), dtype)
-    for pair in zip(gradients, reference.gradients(dy, x, weight, bias, **geometry), strict=True):
-        assert_close(*pair, dtype)
-    return choices
 
 
 @pytest.mark.standalone
@@ -109,10 +58,6 @@ def test_tensorflow_cases(engine, case):
     assert_close(dx, expected["dx"], dtype)
     dw = engine(pk.depthwise_conv_grad_weight, x, dy, weight.shape, **options)
     assert_close(dw, our_filter(expected.get("dfilter", np.zeros(inputs["filter"].shape))), dtype)
-
-
-def pairs(values):
-    return st.tuples(st.sampled_from(values), st.sampled_from(values))
 
 
 @pytest.mark.standalone

@@ -9,7 +9,8 @@ import polykern as pk
 from polykern import testing
 from polykern.core.dtypes import FLOATS, bf16, f32, f64
 from polykern.core.targets import cuda_target
-from polykern.ops.depthwise import reference, step
+from polykern.ops.depthwise import reference
+from polykern.ops.depthwise.decoding import op as step
 from polykern.testing.cases import arranged
 from polykern.testing.comparison import assert_agrees
 

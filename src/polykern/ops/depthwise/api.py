@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from polykern.ops.depthwise import step, transposed
+from polykern.ops.depthwise import transposed
+from polykern.ops.depthwise.decoding import op as decoding
 from polykern.ops.depthwise.op import activated, backward, forward, grad_input, grad_weight
 from polykern.runtime.frontend import dispatch
 
@@ -183,9 +184,9 @@ def depthwise_conv_step(
         inplace: Write the next state into `state`, and return that.
     """
     if inplace is False:
-        y, state = dispatch(step.step, (x, state, weight, bias), {"activation": activation})
+        y, state = dispatch(decoding.step, (x, state, weight, bias), {"activation": activation})
     else:
-        y, state = step.in_place((x, state, weight, bias), activation, inplace)
+        y, state = decoding.in_place((x, state, weight, bias), activation, inplace)
     return y, state
 
 
@@ -203,5 +204,7 @@ def depthwise_conv_step_backward(
 
     `dy` and `dstate` are those of its two results. `dstate` may be None, for zeros.
     """
-    dx, dstate, dw, db = step.checked_gradients(dy, dstate, (x, state, weight, bias), activation)
+    dx, dstate, dw, db = decoding.checked_gradients(
+        dy, dstate, (x, state, weight, bias), activation
+    )
     return dx, dstate, dw, db

@@ -6,7 +6,8 @@ import functools
 from typing import Any
 
 from polykern.core.options import is_last
-from polykern.ops.depthwise import op, step, transposed
+from polykern.ops.depthwise import op, transposed
+from polykern.ops.depthwise.decoding import op as decoding
 from polykern.runtime.batching import Batched
 from polykern.runtime.frontend import outputs_of
 
@@ -19,7 +20,7 @@ _ROLES = {
     op.backward: ("iiwb", "iwb"),
     transposed.forward: ("iwb", "i"),
     transposed.backward: ("iiwb", "iwb"),
-    step.step: ("iiwb", "ii"),
+    decoding.step: ("iiwb", "ii"),
 }
 _SHAPES = {"input_shape": "i", "weight_shape": "w"}
 _IMAGE_AXIS = {"i": 0}

@@ -12,7 +12,6 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.geometry import Axis, Convolution
-from polykern.ops.depthwise.op import forward, grad_input, grad_weight
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.runtime.plans import Launch, Plan
 
@@ -21,15 +20,15 @@ _MOST_NARROW_TERMS = 4096
 _ITEMS_WANTED = 1 << 18
 
 
-def rounded(parameter: kl.Value, like: kl.DType) -> kl.Value:
+def rounded(parameter: kl.Value, rounding: kl.DType) -> kl.Value:
     """A weight or bias as the arithmetic sees it."""
-    return parameter.to(like).to(kl.compute_dtype(like))
+    return parameter.to(rounding).to(kl.compute_dtype(rounding))
 
 
-def _start(bias: kl.In | None, channel: kl.Value, copy: kl.Index, like: kl.DType) -> kl.Value:
+def _start(bias: kl.In | None, channel: kl.Value, copy: kl.Index, rounding: kl.DType) -> kl.Value:
     if bias is None:
-        return kl.zeros(kl.compute_dtype(like))
-    return rounded(bias.load(channel, copy), like)
+        return kl.zeros(kl.compute_dtype(rounding))
+    return rounded(bias.load(channel, copy), rounding)
 
 
 def _coordinates(item: kl.Value, array: kl.Array, order: Sequence[int]) -> list[kl.Value]:
@@ -78,18 +77,18 @@ def general_forward(
     axes: Sequence[Axis],
     *,
     order: Any,
-    like: kl.DType,
+    rounding: kl.DType,
     real: kl.DType,
     activation: Activation | None,
 ) -> None:
     for item in kl.each(math.prod(y.shape)):
         image, channel, copy, *pixel = _coordinates(item, y, order)
-        total = kl.var(_start(bias, channel, copy, like).to(real))
+        total = kl.var(_start(bias, channel, copy, rounding).to(real))
         for tap, source in _taps(axes, pixel, backward=False):
-            factor = rounded(weight.load(channel, copy, *tap), like).to(real)
+            factor = rounded(weight.load(channel, copy, *tap), rounding).to(real)
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
         place = image, channel, copy, *pixel
-        z = total.get().to(kl.compute_dtype(like))
+        z = total.get().to(kl.compute_dtype(rounding))
         result = activate(activation, z, upstream.load(*place) if upstream else None)
         y.store(*place, result.to(y.dtype))
 
@@ -103,15 +102,15 @@ def general_grad_input(
     axes: Sequence[Axis],
     *,
     order: Any,
-    like: kl.DType,
+    rounding: kl.DType,
     real: kl.DType,
 ) -> None:
     for item in kl.each(math.prod(dx.shape)):
         image, channel, *pixel = _coordinates(item, dx, order)
-        total = kl.var(_start(bias, channel, 0, like).to(real))
+        total = kl.var(_start(bias, channel, 0, rounding).to(real))
         for tap, source in _taps(axes, pixel, backward=True):
             for copy in kl.loop(weight.shape[1]):
-                factor = rounded(weight.load(channel, copy, *tap), like).to(real)
+                factor = rounded(weight.load(channel, copy, *tap), rounding).to(real)
                 total.set(
                     kl.fma(dy.load(image, channel, copy, *source).to(real), factor, total.get())
                 )
@@ -173,8 +172,7 @@ def _one_at_a_time(output: View, kernel: Any, target: Target) -> Plan:
     return Plan([Launch.over(output.size, kernel, target)])
 
 
-@forward.planner()
-def any_forward(conv: Convolution, target: Target) -> Plan:
+def _plan_forward(conv: Convolution, target: Target) -> Plan:
     y = conv.features
     kernel = general_forward(
         conv.image,
@@ -184,24 +182,22 @@ def any_forward(conv: Convolution, target: Target) -> Plan:
         y,
         conv.axes,
         order=y.order,
-        like=conv.rounding,
+        rounding=conv.rounding,
         real=_sum_dtype(conv, conv.taps),
         activation=conv.activation,
     )
     return _one_at_a_time(y, kernel, target)
 
 
-@grad_input.planner()
-def any_grad_input(conv: Convolution, target: Target) -> Plan:
+def _plan_grad_input(conv: Convolution, target: Target) -> Plan:
     dx, over_dy = conv.image, [axis._replace(size=axis.out) for axis in conv.axes]
     arguments = conv.features, conv.weight, conv.bias, dx, over_dy
     real = _sum_dtype(conv, conv.taps * conv.multiplier)
-    kernel = general_grad_input(*arguments, order=dx.order, like=conv.rounding, real=real)
+    kernel = general_grad_input(*arguments, order=dx.order, rounding=conv.rounding, real=real)
     return _one_at_a_time(dx, kernel, target)
 
 
-@grad_weight.planner()
-def any_grad_weight(conv: Convolution, target: Target) -> Plan:
+def _plan_grad_weight(conv: Convolution, target: Target) -> Plan:
     rows = conv.batch * math.prod(axis.out for axis in conv.axes[:-1])
     sums = partial_sums(conv, 1).size
     chunks = clamp(_ITEMS_WANTED // sums, 1, min(rows, most_chunks(conv)))
@@ -209,3 +205,12 @@ def any_grad_weight(conv: Convolution, target: Target) -> Plan:
     partials = partial_sums(conv, ceil_div(max(rows, 1), rows_per_chunk))
     kernel = general_grad_weight(conv.image, conv.features, partials, conv.axes, rows_per_chunk)
     return plan_with_total(conv, target, partials, Launch.over(partials.size, kernel, target))
+
+
+def general(conv: Convolution, target: Target) -> Plan:
+    plans = {
+        "forward": _plan_forward,
+        "grad_input": _plan_grad_input,
+        "grad_weight": _plan_grad_weight,
+    }
+    return plans[conv.role](conv, target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
@@ -14,6 +14,8 @@ from polykern.core.views import View
 from polykern.ops.depthwise.activations import Activation
 
 PADDINGS = ("valid", "same", "causal")
+
+Role = Literal["forward", "grad_input", "grad_weight"]
 
 
 class Axis(NamedTuple):
@@ -142,6 +144,7 @@ def _padding(caller: str, padding: object, axis: Axis) -> tuple[int, int]:
 class Convolution:
     """A checked call of any pass. Each view is an input or an output, as the pass has it."""
 
+    role: Role
     outputs: View | tuple[View | None, ...]
     image: View
     """x or dx, as (batch, channels, *size)."""
@@ -158,6 +161,14 @@ class Convolution:
     """For the forward pass, which gives its totals to `activate`."""
     upstream: View | None = None
     """dy, with the axes of `features` and any strides, if the activation is a gradient."""
+
+    @property
+    def transposed(self) -> bool:
+        return self.role == "grad_input"
+
+    @property
+    def for_weights(self) -> bool:
+        return self.role == "grad_weight"
 
     @property
     def batch(self) -> int:
@@ -240,6 +251,7 @@ def filters_first(weight: View, channels_last: bool) -> View:
 
 
 def arrange(
+    role: Role,
     outputs: View | tuple[View | None, ...],
     image: View,
     features: View,
@@ -257,4 +269,4 @@ def arrange(
     channels, multiplier = weight.shape[:2]
     features = features.split(1, channels, multiplier)
     bias = bias and bias.split(0, channels, multiplier)
-    return Convolution(outputs, image, features, weight, bias, axes, features.dtype)
+    return Convolution(role, outputs, image, features, weight, bias, axes, features.dtype)

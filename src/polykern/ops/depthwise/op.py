@@ -16,10 +16,10 @@ from polykern.core.dtypes import FLOATS, DType, compute_dtype
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.activations import Activation, read_activation
-from polykern.ops.depthwise.chains import chain
 from polykern.ops.depthwise.checks import Geometry, Layer, check_dtypes, check_layer, result_dtype
-from polykern.ops.depthwise.geometry import Convolution, arrange
+from polykern.ops.depthwise.geometry import Convolution, Role, arrange
 from polykern.ops.depthwise.second_order import Arrays, second_order
+from polykern.runtime.chains import chain
 from polykern.runtime.operators import Backward, OneCall, Operator, operator
 from polykern.runtime.plans import Plan
 
@@ -42,7 +42,7 @@ def forward(
     layer = check_layer(caller, x.shape, weight.shape, bias, geometry)
     order = None if contiguous else x.order
     y = View.dense("y", result_dtype(caller, x, autocast), layer.out_shape, order)
-    return arrange(y, x, y, weight, bias, layer.axes, layer.channels_last)
+    return arrange("forward", y, x, y, weight, bias, layer.axes, layer.channels_last)
 
 
 @functools.partial(Operator, name="depthwise_conv_activated", autocast="autocast", listed=False)
@@ -76,7 +76,7 @@ def grad_input(
     layer = check_layer(caller, shape, weight.shape, None, geometry)
     layer.check_dy(caller, dy)
     dx = View.dense("dx", dy.dtype, shape, (x or dy).order)
-    return arrange(dx, dx, dy, weight, None, layer.axes, layer.channels_last)
+    return arrange("grad_input", dx, dx, dy, weight, None, layer.axes, layer.channels_last)
 
 
 @operator(name="depthwise_conv_grad_weight")
@@ -97,7 +97,10 @@ def grad_weight(
     layer.check_dy(caller, dy)
     chosen = (weight or x).dtype if dtype is None else options.dtype(caller, "dtype", dtype, FLOATS)
     dw = View.dense("dw", chosen, shape, weight.order if weight else None)
-    return arrange(dw, x, dy, dw, None, layer.axes, layer.channels_last)
+    return arrange("grad_weight", dw, x, dy, dw, None, layer.axes, layer.channels_last)
+
+
+PASSES = {"forward": forward, "grad_input": grad_input, "grad_weight": grad_weight}
 
 
 @dataclass(frozen=True)
@@ -155,19 +158,21 @@ def backward(
     layer, (dx, dw, db) = new_gradients(caller, arrays, geometry, needed, bias_dtype)
     function = read_activation(caller, activation, compute_dtype(dy.dtype))
 
-    def a_pass(outputs: Any, image: View, features: View, filters: View, extra: Any) -> Convolution:
-        conv = arrange(outputs, image, features, filters, extra, layer.axes, layer.channels_last)
+    def a_pass(role: Role, *arrays: Any) -> Convolution:
+        conv = arrange(role, *arrays, layer.axes, layer.channels_last)
         return replace(conv, rounding=dy.dtype)
 
     dz, recomputation = dy, None
     if function is not None:  # dz stays in the arithmetic's dtype, so that results round once
         dz = View.dense("dz", compute_dtype(dy.dtype), dy.shape, x.order)
-        upstream = a_pass(dz, x, dy, weight, bias).features
+        upstream = a_pass("forward", dz, x, dy, weight, bias).features
         recomputation = replace(
-            a_pass(dz, x, dz, weight, bias), activation=function.gradient, upstream=upstream
+            a_pass("forward", dz, x, dz, weight, bias),
+            activation=function.gradient,
+            upstream=upstream,
         )
-    for_input = a_pass(dx, dx, dz, weight, None) if dx else None
-    for_weight = a_pass((dw, db), x, dz, dw, db) if dw else None
+    for_input = a_pass("grad_input", dx, dx, dz, weight, None) if dx else None
+    for_weight = a_pass("grad_weight", (dw, db), x, dz, dw, db) if dw else None
     return Gradients((dx, dw, db), arrays, for_input, for_weight, function, recomputation)
 
 

@@ -11,8 +11,8 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
+from polykern.ops.depthwise.cpu.totals import total_on_cpu
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.simd.totals import total_on_cpu
 from polykern.runtime.plans import Launch, Plan
 
 _LOADS_IN_FLIGHT = 16

@@ -14,12 +14,12 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.depthwise import op
-from polykern.ops.depthwise.chains import chain
 from polykern.ops.depthwise.checks import Geometry, Layer, check_dtypes, check_layer, result_dtype
-from polykern.ops.depthwise.geometry import arrange, channels_first, filters_first
+from polykern.ops.depthwise.geometry import Role, arrange, channels_first, filters_first
 from polykern.ops.depthwise.second_order import Arrays, second_order, sum_formula
 from polykern.ops.elementwise.op import Application, evaluate
-from polykern.runtime.operators import Backward, Operator, operator
+from polykern.runtime.chains import chain
+from polykern.runtime.operators import Backward, operator
 from polykern.runtime.plans import Choice, Plan
 
 _MOST_SEPARATE_TERMS = 8
@@ -76,7 +76,7 @@ def _backward_gradient(context: Backward, *seeds: Any) -> tuple[Any, ...]:
 def input_gradient_kernels(call: Transposition, target: Target) -> Plan:
     steps = _Steps(forward.name, call, target)
     x, weight = steps.repeated_x(), steps.stacked_weight()
-    steps.run(op.grad_input, steps.y, x, weight, call.arrays.bias)
+    steps.run("grad_input", steps.y, x, weight, call.arrays.bias)
     return steps.plan()
 
 
@@ -90,14 +90,14 @@ def forward_and_weight_kernels(call: Transposition, target: Target) -> Plan:
     if dw is not None:
         dw = filters_first(dw, last)
         dense = dw if _stacked(dw) else steps.scratch("dense_dw", dw.dtype, dw.shape)
-        steps.run(op.grad_weight, dense, steps.repeated_x(), dense)
+        steps.run("grad_weight", dense, steps.repeated_x(), dense)
         if dense is not dw:
             steps.copy(dense, dw)
     if dx is not None:
         dx = channels_first(dx, last)
         # The terms of each channel's sum stay in the arithmetic's dtype, so that it rounds once.
         terms = dx if steps.multiplier == 1 else steps.widened("terms", compute_dtype(dx.dtype))
-        steps.run(op.forward, terms, terms, steps.stacked_weight())
+        steps.run("forward", terms, terms, steps.stacked_weight())
         if terms is not dx:
             steps.add_filters(terms, dx)
     return steps.plan()
@@ -129,11 +129,13 @@ class _Steps:
         return chain([replace(part, operator=self._name) for part in parts], self._scratch)
 
     def run(
-        self, a_pass: Operator, output: View, x: View, weight: View, bias: View | None = None
+        self, role: Role, output: View, x: View, weight: View, bias: View | None = None
     ) -> None:
         """A pass of the convolution that goes from y to the repeated x."""
-        conv = arrange(output, self.y, x, _stacked(weight) or weight, bias, self._axes, False)
-        self._choices.append(a_pass.choose(replace(conv, rounding=self.y.dtype), self._target))
+        conv = arrange(role, output, self.y, x, _stacked(weight) or weight, bias, self._axes, False)
+        self._choices.append(
+            op.PASSES[role].choose(replace(conv, rounding=self.y.dtype), self._target)
+        )
 
     def copy(self, source: View, dest: View) -> None:
         """It repeats along axes where `source` has size 1, and sums where `dest` has."""

@@ -1,0 +1,1 @@
+"""CPU kernels whose vectors run across channels, for channels-last arrays and small planes."""

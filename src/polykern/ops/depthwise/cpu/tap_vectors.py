@@ -1,0 +1,232 @@
+"""CPU kernels whose vectors run along the filter, for lengths and strides too large to unroll.
+
+Each pixel of y meets one run of taps and one run of x. The three passes differ only in which of the
+three they add to.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.integers import ceil_div, clamp
+from polykern.core.targets import Target
+from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.cpu.loops import TapsInside, has_uneven_taps, simplified, task_count
+from polykern.ops.depthwise.cpu.packing import pack
+from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.limits import beyond_tuning
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.depthwise.stencils import Stencil
+from polykern.runtime.plans import Decline, Launch, Plan
+
+_BLOCK = 1024
+"""The pixels of dx, or taps of dw, that are summed together, and the terms in one running sum."""
+_FEWEST_TAPS = 4
+
+
+class Layer(NamedTuple):
+    """What is left to run time."""
+
+    paddings: tuple[Any, ...]
+    """Before each outer axis."""
+    taps: Any
+    stride: Any
+    before: Any
+
+
+def _filter_rows(
+    outer: Sequence[Stencil], place: Sequence[kl.Index], paddings: Any, sizes: Any
+) -> Iterator[tuple[kl.Index, tuple[kl.Value, ...]]]:
+    """The number of each row of the filter that lies inside the source, and the row under it."""
+    if not outer:
+        yield 0, ()
+        return
+    last = len(outer) - 1
+    for number, rows in _filter_rows(outer[:last], place, paddings, sizes):
+        for tap, row in TapsInside(outer[last], place[last], paddings[last], sizes[last]):
+            yield number * outer[last].taps + tap, (*rows, row)
+
+
+def _overlap(
+    left: kl.Value, taps: kl.Index, width: kl.Index, lanes: int
+) -> Iterator[tuple[kl.Span, kl.Span]]:
+    """The taps of a row that starts at `left` which lie in [0, width), and their pixels."""
+    first = kl.maximum(-left, 0)
+    for span in kl.spans(kl.maximum(kl.minimum(taps, width - left) - first, 0), lanes):
+        tap = first + span.start
+        yield span._replace(start=tap), span._replace(start=left + tap)
+
+
+def _add(sums: kl.Array, span: kl.Span, factor: kl.Value, run: kl.Value) -> None:
+    sums.store(span, kl.fma(kl.splat(factor, span.lanes), run.to(sums.dtype), sums.load(span)))
+
+
+def _fill(sums: kl.Out, count: kl.Index, value: kl.Value, lanes: int) -> None:
+    for at in kl.loop(0, count, lanes):
+        sums.store(at, kl.splat(value, lanes))
+
+
+def _blocks(dest: kl.Array, per_task: kl.Value) -> Iterator[tuple[Any, kl.Value, kl.Value]]:
+    """This task's pieces of rows: the index of each, its first column and its length."""
+    shape, first = (*dest.shape[:-1], ceil_div(dest.shape[-1], _BLOCK)), kl.task_id() * per_task
+    for item in kl.loop(first, kl.minimum(first + per_task, math.prod(shape))):
+        *index, block = kl.unravel(item, *shape)
+        yield tuple(index), block * _BLOCK, kl.minimum(dest.shape[-1] - block * _BLOCK, _BLOCK)
+
+
+@kl.kernel
+def tap_vectors_forward(
+    x: kl.In,
+    packed: kl.In,
+    upstream: kl.In | None,
+    y: kl.Out,
+    layer: Layer,
+    per_task: kl.Value,
+    *,
+    outer: tuple[Stencil, ...],
+    activation: Activation | None,
+) -> None:
+    """`packed` is (channels, multiplier, taps + 1)."""
+    real, lanes = packed.dtype, kl.target().lanes(packed.dtype)
+    for index, start, count in _blocks(y, per_task):
+        channel, copy = kl.divmod(index[1], packed.shape[1])
+        weights = packed[channel, copy]
+        for column in kl.loop(start, start + count):
+            total, left = kl.var(kl.zeros(real, lanes)), column * layer.stride - layer.before
+            for number, row in _filter_rows(outer, index[2:], layer.paddings, x.shape[2:]):
+                line, own = x[(index[0], channel, *row)], weights.at(number * layer.taps)
+                for taps, pixels in _overlap(left, layer.taps, x.shape[-1], lanes):
+                    total.set(kl.fma(line.load(pixels).to(real), own.load(taps), total.get()))
+            z = kl.sum(total.get()) + weights.load(packed.shape[2] - 1)
+            dy = upstream.load(*index, column) if upstream else None
+            y.store(*index, column, activate(activation, z, dy).to(y.dtype))
+
+
+@kl.kernel
+def tap_vectors_grad_input(
+    dy: kl.In,
+    packed: kl.In,
+    dx: kl.Out,
+    layer: Layer,
+    per_task: kl.Value,
+    *,
+    outer: tuple[Stencil, ...],
+) -> None:
+    real, lanes, multiplier = packed.dtype, kl.target().lanes(packed.dtype), packed.shape[1]
+    sums = kl.local(real, _BLOCK)
+    for index, start, count in _blocks(dx, per_task):
+        (image, channel, *place), origin = index, start + layer.before
+        _fill(sums, count, packed.load(channel, 0, packed.shape[2] - 1), lanes)
+        first = kl.divmod(kl.maximum(origin - layer.taps + layer.stride, 0), layer.stride)[0]
+        stop = kl.minimum(kl.divmod(origin + count - 1, layer.stride)[0] + 1, dy.shape[-1])
+        for copy in kl.loop(multiplier):
+            for number, row in _filter_rows(outer, place, layer.paddings, dy.shape[2:]):
+                line = dy[(image, channel * multiplier + copy, *row)]
+                own = packed[channel, copy].at(number * layer.taps)
+                for column in kl.loop(first, stop):
+                    factor, left = line.load(column).to(real), column * layer.stride - origin
+                    for taps, pixels in _overlap(left, layer.taps, count, lanes):
+                        _add(sums, pixels, factor, own.load(taps))
+        for span in kl.spans(count, lanes):
+            dx[index].at(start).store(span, sums.load(span).to(dx.dtype))
+
+
+@kl.kernel
+def tap_vectors_grad_weight(
+    x: kl.In,
+    dy: kl.In,
+    partials: kl.Out,
+    layer: Layer,
+    per_task: kl.Value,
+    *,
+    outer: tuple[Stencil, ...],
+) -> None:
+    """A task sums a block of one row of one filter, over a chunk of dy's rows."""
+    real, lanes = partials.dtype, kl.target().lanes(partials.dtype)
+    (batch, features, *heights, width), sizes = dy.shape, [axis.taps for axis in outer]
+    chunk, feature, number, block = kl.unravel(
+        kl.task_id(), None, features, math.prod(sizes), ceil_div(layer.taps, _BLOCK)
+    )
+    channel = kl.divmod(feature, kl.divmod(features, x.shape[1])[0])[0]
+    start, first = block * _BLOCK, chunk * per_task
+    count = kl.minimum(layer.taps - start, _BLOCK)
+    sums, totals = kl.local(real, _BLOCK), kl.local(kl.f64, _BLOCK)
+    for_bias = kl.var(kl.zeros(kl.f64))
+    _fill(totals, count, kl.zeros(kl.f64), lanes)
+    for item in kl.loop(first, kl.minimum(first + per_task, batch * math.prod(heights))):
+        image, *place = kl.unravel(item, batch, *heights)
+        gradients = dy[(image, feature, *place)]
+        with kl.when((number == 0) & (block == 0)):
+            for column in kl.loop(width):
+                for_bias.add(gradients.load(column).to(kl.f64))
+        for found, row in _filter_rows(outer, place, layer.paddings, x.shape[2:]):
+            for begin in kl.loop(0, kl.where(found == number, width, 0), _BLOCK):
+                _fill(sums, count, kl.zeros(real), lanes)
+                for column in kl.loop(begin, kl.minimum(begin + _BLOCK, width)):
+                    factor = gradients.load(column).to(real)
+                    left = column * layer.stride - layer.before + start
+                    for taps, pixels in _overlap(left, count, x.shape[-1], lanes):
+                        _add(sums, taps, factor, x.load(image, channel, *row, pixels))
+                for at in kl.loop(0, count, lanes):
+                    more = sums.load(at, lanes=lanes).to(kl.f64)
+                    totals.store(at, totals.load(at, lanes=lanes) + more)
+    for tap in kl.loop(count):
+        partials.store(chunk, number * layer.taps + start + tap, feature, totals.load(tap).to(real))
+    with kl.when((number == 0) & (block == 0)):
+        partials.store(chunk, partials.shape[1] - 1, feature, for_bias.get().to(real))
+
+
+def _layout(
+    conv: Convolution, transposed: bool
+) -> tuple[Convolution, Layer, tuple[Stencil, ...]] | Decline:
+    if (declined := beyond_tuning(conv, unrolled=False)) is not None:
+        return declined
+    conv = simplified(conv)
+    *outer, across = conv.axes
+    if across.taps < _FEWEST_TAPS or across.dilation > 1:
+        return Decline(f"takes rows of {_FEWEST_TAPS} adjacent taps or more")
+    if any(has_uneven_taps(axis, transposed) for axis in outer):
+        return Decline("takes a vertical stride or dilation, but not both")
+    layer = Layer(tuple(axis.before for axis in outer), across.taps, across.stride, across.before)
+    return conv, layer, tuple(Stencil.of(axis, 1, transposed) for axis in outer)
+
+
+def _plan_filter(conv: Convolution, transposed: bool) -> Plan | Decline:
+    layout = _layout(conv, transposed)
+    if isinstance(layout, Decline):
+        return layout
+    conv, layer, outer = layout
+    source, dest = conv.source_and_dest(transposed)
+    blocks = math.prod(dest.shape[:-1]) * ceil_div(dest.shape[-1], _BLOCK)
+    per_task = ceil_div(blocks, task_count(conv))
+    packed, packing = pack(conv, 1)
+    weights = packed.permute(0, 2, 1).pin(strides=[2])
+    if transposed:
+        kernel = tap_vectors_grad_input(source, weights, dest, layer, per_task, outer=outer)
+    else:
+        arguments = source, weights, conv.merged_upstream, dest, layer, per_task
+        kernel = tap_vectors_forward(*arguments, outer=outer, activation=conv.activation)
+    return Plan([packing, Launch(kernel, ceil_div(blocks, per_task))], [packed])
+
+
+def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
+    layout = _layout(conv, transposed=False)
+    if isinstance(layout, Decline):
+        return layout
+    conv, layer, outer = layout
+    x, dy = conv.source_and_dest(transposed=False)
+    rows = conv.batch * math.prod(dy.shape[2:-1])
+    pieces = dy.shape[1] * conv.taps // layer.taps * ceil_div(layer.taps, _BLOCK)
+    per_task = ceil_div(rows, clamp(task_count(conv) // pieces, 1, most_chunks(conv)))
+    partials = partial_sums(conv, ceil_div(rows, per_task))
+    kernel = tap_vectors_grad_weight(x, dy, partials, layer, per_task, outer=outer)
+    return plan_with_total(conv, target, partials, Launch(kernel, partials.shape[0] * pieces))
+
+
+def tap_vectors(conv: Convolution, target: Target) -> Plan | Decline:
+    if conv.for_weights:
+        return _plan_grad_weight(conv, target)
+    return _plan_filter(conv, conv.transposed)

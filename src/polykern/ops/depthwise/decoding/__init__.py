@@ -1,0 +1,1 @@
+"""One decoding step of a causal 1-D convolution."""

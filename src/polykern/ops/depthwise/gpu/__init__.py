@@ -1,0 +1,1 @@
+"""The tuned GPU kernels, family by family, and what several families share."""

@@ -1,0 +1,1 @@
+"""GPU kernels for dilated filters over dense NCHW planes."""

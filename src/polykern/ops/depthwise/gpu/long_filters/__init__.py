@@ -1,0 +1,1 @@
+"""GPU kernels for sequences under filters of more than 64 taps."""

@@ -1,0 +1,163 @@
+"""Where the tensor-core kernels work in patches, and the mosaic that they work on.
+
+The rules are fitted to a sweep of random layers on an H100.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.targets import WARP, Target
+from polykern.core.views import View
+from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.depthwise.gpu.mma_patches.kernels import (
+    RESIDENT_WARPS,
+    PatchTile,
+    mma_patches_convolve,
+    mma_patches_grad_weight,
+)
+from polykern.ops.depthwise.gpu.mma_patches.mosaic import PIECE, STRIP, Mosaic
+from polykern.ops.depthwise.gpu.tiling import Count
+from polykern.ops.depthwise.gpu.tiling_plans import Pass, is_tiny, tensor_core_refusal
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.runtime.plans import Decline, Launch, Plan
+
+_SIDES = range(2, 8)
+_SMALL_FILTER = 25
+_SECTOR = 16
+"""In channels."""
+_FEWEST_WARPS_PAID = 6
+_MOST_IMAGES_DOWN, _MOST_COLUMNS = 64, 1 << 28
+_CUTS_WORTH_TIMING = 6
+
+
+class Rules(NamedTuple):
+    """What differs between filtering and the weight gradient."""
+
+    for_weights: bool
+    fewest_taps: int
+    fewest_taps_if_split: int
+    """Blocks that split a sector each move all of it, which the sliding kernels avoid."""
+    ahead: int
+    steps_to_start: int
+    longest_band: int
+    """Tensor cores truncate, and a band's weight gradient is one chain of products."""
+
+
+_FILTERING = Rules(False, 25, 26, ahead=4, steps_to_start=5, longest_band=128)
+_SUMMING = Rules(True, 9, 25, ahead=3, steps_to_start=8, longest_band=96)
+
+
+class Cut(NamedTuple):
+    """A mosaic with so many images `across`, and the blocks of each few channels."""
+
+    across: int
+    strips: int
+    steps: int
+    bands: int = 1
+
+    def in_bands(self, most: int) -> Cut:
+        """Of equal length, with none empty."""
+        return self._replace(bands=ceil_div(self.steps, ceil_div(self.steps, most)))
+
+
+def _arranged(array: View) -> View:
+    return array.permute(0, 2, 3, 1).aligned(PIECE)
+
+
+def _refusal(work: Pass, rules: Rules) -> Decline | None:
+    conv, arrays = work.conv, (_arranged(work.source), _arranged(work.dest))
+    if conv.channels % PIECE or any(array.vector < PIECE for array in arrays):
+        return Decline(f"takes adjacent 16-bit channels, in aligned groups of {PIECE}")
+    if any(array.dtype is not conv.rounding for array in arrays):
+        return Decline(f"takes x in {conv.rounding}")
+    fewest = rules.fewest_taps_if_split if conv.channels % _SECTOR else rules.fewest_taps
+    if any(side not in _SIDES for side in work.taps) or conv.taps < fewest:
+        return Decline(f"takes {fewest} taps or more, with 2 to 7 on each axis")
+    if is_tiny(work.dest) and not (rules.for_weights and conv.taps <= _SMALL_FILTER):
+        return Decline("the gaps between tiny images would cost too much")
+    return None
+
+
+def _cell(work: Pass, axis: int) -> int:
+    """An image and its gap. It is even, so that all images fall into patches alike."""
+    size, out, taps = work.source.shape[2 + axis], work.dest.shape[2 + axis], work.taps[axis]
+    before = (work.top, work.left)[axis]
+    after = out + taps - 1 - size - before
+    return round_up(out + taps - 1 - clamp(min(before, after), 0, taps - 1), 2)
+
+
+def _whole(work: Pass, across: int) -> Cut:
+    batch, _, height, width = work.dest.shape
+    rows = (ceil_div(batch, across) - 1) * _cell(work, 0) + height
+    return Cut(across, ceil_div((across - 1) * _cell(work, 1) + width, STRIP), ceil_div(rows, 2))
+
+
+def _cuts(work: Pass, tile: PatchTile, target: Target, rules: Rules) -> Iterator[Cut]:
+    """Each mosaic, in as many bands as give every processor some whole number of blocks."""
+    batch, channel_blocks = work.dest.shape[0], ceil_div(work.conv.channels, tile.channels)
+    for across in {ceil_div(batch, down) for down in range(1, _MOST_IMAGES_DOWN + 1)}:
+        cut = _whole(work, across)
+        for load in (1, 2, 4, 6, 8, 12, 16) if cut.strips * STRIP < _MOST_COLUMNS else ():
+            bands = load * target.processors // (channel_blocks * cut.strips)
+            yield cut.in_bands(max(bands, ceil_div(cut.steps, rules.longest_band)))
+
+
+def _cost(cut: Cut, work: Pass, tile: PatchTile, target: Target, rules: Rules) -> int:
+    """In steps of one warp. Blocks run in waves, and only a lone one is quicker for being small."""
+    blocks = ceil_div(work.conv.channels, tile.channels) * cut.strips * cut.bands
+    warps = ceil_div(blocks, target.processors) * tile.warps
+    paid = round_up(warps, RESIDENT_WARPS) if warps > _FEWEST_WARPS_PAID else _FEWEST_WARPS_PAID
+    return paid * (ceil_div(cut.steps, cut.bands) + tile.lag) + warps * rules.steps_to_start
+
+
+def _plan_of(work: Pass, tile: PatchTile, cut: Cut, target: Target, rules: Rules) -> Plan:
+    conv, channel_blocks = work.conv, ceil_div(work.conv.channels, tile.channels)
+    mosaic = Mosaic(
+        Count.of(channel_blocks),
+        Count.of(cut.strips),
+        ceil_div(cut.steps, cut.bands),
+        cut.steps,
+        cut.across,
+        Count.of(_cell(work, 0) // 2),
+        Count.of(_cell(work, 1)),
+        work.top,
+        work.left,
+    )
+    source, dest, chunks = _arranged(work.source), _arranged(work.dest), cut.strips * cut.bands
+    sizes = chunks * channel_blocks, tile.warps * WARP
+    if not rules.for_weights:
+        kernel = mma_patches_convolve(
+            source, work.filters, dest, mosaic, tile=tile, activation=conv.activation
+        )
+        return Plan([Launch(kernel, *sizes)])
+    partials = partial_sums(conv, chunks)
+    kernel = mma_patches_grad_weight(
+        source, dest, partials.aligned(4), mosaic, tile=tile, with_bias=conv.bias is not None
+    )
+    return plan_with_total(conv, target, partials, Launch(kernel, *sizes))
+
+
+def mma_patches(conv: Convolution, target: Target) -> Plan | Decline:
+    rules = _SUMMING if conv.for_weights else _FILTERING
+    work = tensor_core_refusal(conv, target) or Pass.of(conv, conv.transposed)
+    if isinstance(work, Decline):
+        return work
+    if declined := _refusal(work, rules):
+        return declined
+    warps = 4 if conv.channels > 2 * PIECE else conv.channels // PIECE
+    tile = PatchTile(conv.rounding, *work.taps, warps, rules.ahead)
+    cuts = set(_cuts(work, tile, target, rules))
+    if rules.for_weights:
+        cuts = {cut for cut in cuts if cut.strips * cut.bands <= most_chunks(conv)}
+    if not cuts:
+        return Decline("no mosaic has few enough strips")
+    ranked = sorted(cuts, key=lambda c: (_cost(c, work, tile, target, rules), c.bands, c))
+    best, *others = ranked[:_CUTS_WORTH_TIMING]
+    return replace(
+        _plan_of(work, tile, best, target, rules),
+        alternatives=lambda: [_plan_of(work, tile, cut, target, rules) for cut in others],
+    )

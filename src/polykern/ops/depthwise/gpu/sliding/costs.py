@@ -1,0 +1,89 @@
+"""What a GPU schedule takes: registers, shared memory and time.
+
+The constants are fitted to sweeps of tiles, bands and blocks on Hopper GPUs, where the schedule
+with the least `cycles` is on average within 2% of the fastest with the same tile.
+"""
+
+from __future__ import annotations
+
+from polykern.core.integers import ceil_div, round_up
+from polykern.core.targets import WARP, Target
+from polykern.core.views import View
+from polykern.ops.depthwise.gpu.sliding.schedules import (
+    Job,
+    Schedule,
+    division_of,
+    staging_room,
+    tile_of,
+)
+from polykern.ops.depthwise.gpu.sliding.strips import Layout, StripTile
+
+SCHEDULERS = 4
+_REGISTERS_A_SCHEDULER = 16384
+
+# In cycles.
+_BLOCK_LATENCY, _TURN_LATENCY, _LAUNCH_LATENCY = 4000, 2500, 4500
+_PER_PRODUCT, _PER_ELEMENT, _PER_SUM = 1.5, 8, 20
+
+
+def registers(job: Job, tile: StripTile) -> int:
+    """An estimate. Addresses and masks take a fixed number, which is more for sums."""
+
+    def while_loading(pixels: int, layout: Layout, array: View | None) -> int:
+        together = layout.piece if layout.planar else layout.lanes
+        return pixels * layout.lanes * max(array.dtype.itemsize, 4 // together) // 4 if array else 0
+
+    conv, rows, arrays = job.conv, tile.rows, job.arrays
+    pixels = tile.taps[0] * rows.source_step * len(tile.source_columns)
+    dests = rows.dest_step * tile.columns.dests
+    in_flight = while_loading(pixels, tile.source, arrays.source)
+    in_flight += while_loading(dests, tile.dest, arrays.other)
+    taps = 2 * min(tile.columns.taps, 8) if tile.shared_taps else conv.taps
+    held = (taps + 1) * job.passes + dests * bool(conv.activation)
+    held += dests * (tile.depth * job.passes - bool(job.filtering))
+    computing = (held * tile.lanes + pixels * tile.source.lanes) * conv.real.itemsize // 4
+    overhead = (24 + 3 * min(dests, 7) if job.correlation else 26) + 4 * (tile.taps[0] - 1)
+    if not tile.unrolled:
+        return computing + overhead + in_flight * tile.ahead + max(in_flight, 20) * (tile.ahead > 1)
+    # In unrolled code the assembler delays the loads that it has no room for.
+    if job.correlation:
+        return max(computing + overhead + in_flight, 96 if conv.taps <= 9 else 128)
+    return max(computing + overhead + in_flight * min(tile.ahead, 2) - 10, 80 * (conv.taps > 9))
+
+
+def resident_blocks(job: Job, schedule: Schedule, tile: StripTile, target: Target) -> int:
+    """How many blocks a processor holds at once."""
+    for_copies = 12 if job.correlation else 40
+    staged = (registers(job, tile_of(job, shape)) + for_copies for shape in schedule.family)
+    most = max(staged, default=registers(job, tile))
+    warps = max(_REGISTERS_A_SCHEDULER // (WARP * round_up(most, 8)), 2)
+    blocks = max(SCHEDULERS * warps // ceil_div(schedule.threads, WARP), 1)
+    if not schedule.family:
+        return blocks
+    pairs = zip(job.arrays, staging_room(job, schedule), strict=True)
+    shared = sum(size * array.dtype.itemsize for array, size in pairs if array)
+    if job.correlation:
+        sums = (job.conv.taps + 1) * schedule.threads * tile.lanes * job.conv.real.itemsize
+        shared += min(sums, target.local_bytes // 2)
+    return min(blocks, target.most_local_bytes // (shared + 1024))
+
+
+def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target: Target) -> float:
+    """Blocks start and end together, in waves, so a part of a wave costs as much as a whole one."""
+    _, _, _, turns, chunks, channel_blocks = division_of(job, schedule, tile)
+    elements = tile.taps[0] * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
+    elements += tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes * job.passes
+    step = _PER_PRODUCT * tile.products * job.passes + _PER_ELEMENT * elements
+    step *= job.conv.real.itemsize // 4
+    steps = schedule.band + (tile.depth - 1) / 2
+    if not tile.unrolled and not tile.branches:
+        steps = round_up(schedule.band + tile.depth - 1, max(tile.ahead, 1))
+    thread = turns * steps * step + _PER_SUM * job.conv.taps * tile.lanes * bool(job.correlation)
+
+    blocks = ceil_div(chunks * channel_blocks, target.processors)
+    warps = ceil_div(schedule.threads, WARP) / SCHEDULERS
+    # With too few warps to hide its waits, a scheduler takes as long as with more.
+    sharers = max(min(blocks, resident) * warps, 0.8 * resident * warps, 2)
+    wave = _BLOCK_LATENCY + turns * _TURN_LATENCY + thread * sharers
+    adds_partials = job.correlation is not None and chunks > 1
+    return ceil_div(blocks, resident) * wave + _LAUNCH_LATENCY * adds_partials

@@ -1,1 +1,0 @@
-"""The GPU kernels for large filters, on tensor cores or with plain multiply-adds."""

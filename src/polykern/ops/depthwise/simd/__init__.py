@@ -1,1 +1,0 @@
-"""The tuned CPU kernels, and their planners."""

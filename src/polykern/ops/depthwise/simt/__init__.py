@@ -1,1 +1,0 @@
-"""The GPU kernels that slide a strip down the image, and their planners."""
