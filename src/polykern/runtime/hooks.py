@@ -20,6 +20,7 @@ active: list[Any] = []
 """Not empty while any thread observes calls or stands a back end in."""
 
 _observers: list[Callable[[Choice], None]] = []
+_work_observers: list[Callable[[Any], None]] = []
 _plan_listeners: list[Callable[[Any, Any], None]] = []
 _compile_listeners: list[Callable[[str], None]] = []
 _host_backend: ContextVar[Backend | None] = ContextVar("host_backend", default=None)
@@ -41,6 +42,13 @@ def _listed(item: Any, *lists: list[Any]) -> Iterator[None]:
 def observe_calls(observer: Callable[[Choice], None]) -> Iterator[None]:
     """Tell `observer` of every operator call, on any thread: autograd has threads of its own."""
     with _listed(observer, _observers, active):
+        yield
+
+
+@contextmanager
+def observe_work(observer: Callable[[Any], None]) -> Iterator[None]:
+    """Tell `observer` of each group that a compiled model fuses, and each node that it leaves."""
+    with _listed(observer, _work_observers, active):
         yield
 
 
@@ -84,6 +92,11 @@ def announce_call(choice: Choice) -> None:
     for observer in tuple(_observers):
         for part in choice.parts:
             observer(part)
+
+
+def announce_work(work: Any) -> None:
+    for observer in tuple(_work_observers):
+        observer(work)
 
 
 def announce_planning(op: Any, call: Any) -> None:

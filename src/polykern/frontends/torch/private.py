@@ -66,6 +66,11 @@ NAMES = {
     "inductor_config": "torch._inductor.config",
     "inductor_state": "torch._inductor.virtualized:V",
     "inductor_call_writers": "torch._inductor.codegen.custom_extern_kernel_codegen",
+    # The back end of torch.compile.
+    "log_api_usage": "torch._C:_log_api_usage_once",
+    "reinterpret": "torch._C:_dynamo.guards._reinterpret_tensor",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "without_autocast": "torch._C:_DisableAutocast",
     # Benchmarks.
     "onednn_has_bfloat16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }

@@ -18,7 +18,7 @@ Launcher = Callable[[Sequence[Any], list[Any]], Any]
 
 
 @functools.cache
-def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -32,7 +32,7 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def launcher(prepared: Prepared) -> Launcher:
-    allocate = _allocator(prepared.device)
+    allocate = allocator(prepared.device)
     makers: list[Any] = [functools.partial(allocate, *recipe) for recipe in prepared.allocations]
     gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
     current_stream: Any = None if gpu is None else private.current_stream

@@ -1,0 +1,77 @@
+"""Rewriting dynamo's graph, with one call in place of each span."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from polykern.frontends.torch import private
+from polykern.runtime import hooks
+from polykern.runtime.explanation import Left
+from polykern.torch.compiling.examples import operation_of, tensors_of
+from polykern.torch.compiling.matching import is_view
+from polykern.torch.compiling.partition import partition
+from polykern.torch.compiling.runs import Run
+
+
+def compile_graph(module: GraphModule) -> GraphModule:
+    """A new module. The original stays as it is, since DDP goes on to run it on fake tensors."""
+    source = Graph()
+    source.output(source.graph_copy(module.graph, {}))
+    for node in list(source.nodes):
+        if node.target is private.log_api_usage:
+            source.erase_node(node)
+    pieces, left = partition(source)
+
+    graph, made = Graph(), dict[Node, Node]()
+    attributes: dict[str, Any] = {}
+    for piece in pieces:
+        if not isinstance(piece, Node):
+            attributes[name := f"polykern_span_{len(attributes)}"] = Run(piece)
+            call = graph.call_module(name, tuple(made[each] for each in piece.inputs))
+            for at, exit in enumerate(piece.exits):
+                made[exit.node] = graph.call_function(operator.getitem, (call, at))
+            continue
+        if piece.op == "output":
+            reported = [Left(operation_of(n), why) for n, why in left.items() if _is_work(n)]
+            attributes["polykern_report"] = Report(reported)
+            graph.call_module("polykern_report")
+        elif piece.op in ("get_attr", "call_module"):
+            attributes[piece.target] = _attribute(module, piece)
+        made[piece] = copy = graph.node_copy(piece, made.__getitem__)
+        if _is_checkpoint(piece):
+            copy.target, copy.kwargs = _checkpointed, {}
+    return GraphModule(attributes, graph)
+
+
+def _attribute(module: GraphModule, node: Node) -> Any:
+    """A checkpointed region is a graph of its own, which is compiled too."""
+    found = operator.attrgetter(str(node.target))(module)
+    is_region = isinstance(found, GraphModule) and all(map(_is_checkpoint, node.users))
+    return compile_graph(found) if is_region and node.op == "get_attr" else found
+
+
+def _is_work(node: Node) -> bool:
+    return bool(tensors_of(node)) and not is_view(node) and not _is_checkpoint(node)
+
+
+def _is_checkpoint(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def _checkpointed(region: GraphModule, *arguments: Any) -> Any:
+    """Dynamo's own node would draw other random masks when it recomputes."""
+    return checkpoint(region.forward, *arguments, use_reentrant=False)
+
+
+class Report:
+    def __init__(self, left: list[Left]) -> None:
+        self._left = left
+
+    def __call__(self) -> None:
+        if hooks.active:
+            for each in self._left:
+                hooks.announce_work(each)

@@ -1,0 +1,54 @@
+"""Reading a stretch of dynamo's graph into lazy values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from polykern.core.dtypes import DType
+from polykern.torch.compiling.examples import is_arithmetic, operation_of
+from polykern.torch.compiling.rules import RULES
+from polykern.torch.compiling.rules.table import Site
+from polykern.torch.compiling.values import ORIGIN, Order, Origin, Value
+
+
+class Exit(NamedTuple):
+    """A node whose result is used outside its span."""
+
+    node: Node
+    dtype: DType | None
+    """None unless it is a tensor."""
+    order: Order | None
+    """Eager PyTorch's memory order, or None if nothing that follows could tell."""
+
+
+class Span(NamedTuple):
+    """Consecutive nodes that all have rules."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Node]
+    exits: Sequence[Exit]
+    device: torch.device
+
+
+def lower(span: Span, arguments: Sequence[Any]) -> tuple[list[Any], list[Value]]:
+    """The result of each exit, and the effects."""
+    known = dict(zip(span.inputs, arguments, strict=True))
+    effects: list[Value] = []
+    for place, node in enumerate(span.nodes):
+        ORIGIN.set(Origin(place, operation_of(node)))
+        known[node] = lower_node(Site(node, span.device, effects), known)
+    ORIGIN.set(None)
+    return [known[exit.node] for exit in span.exits], effects
+
+
+def lower_node(site: Site, known: Mapping[Node, Any]) -> Any:
+    node: Any = site.node
+    arguments, options = map_arg((node.args, node.kwargs), known.__getitem__)
+    if is_arithmetic(node):
+        return node.target(*arguments, **options)
+    return RULES[node.target].lower(site, *arguments, **options)

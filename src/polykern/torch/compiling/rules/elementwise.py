@@ -1,0 +1,281 @@
+"""Arithmetic, activations, comparisons and casts, with PyTorch's values and slopes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from polykern import lang
+from polykern.core.dtypes import DType, boolean
+from polykern.ops.stages.activations import NAMED
+from polykern.torch.compiling import values, variables
+from polykern.torch.compiling.examples import example_of, traced_layout
+from polykern.torch.compiling.rules.table import Role, Site, require, rule
+from polykern.torch.compiling.variables import Variable
+
+kl: Any = lang  # its functions take elements while they are being recorded
+Operand = Variable | float
+
+fusible = functools.partial(rule, Role.FUSIBLE)
+
+
+def apply(site: Site, function: Callable[..., Any], *operands: Operand) -> Variable:
+    require(site.dtype.is_float, "its result is not a float")
+    require(all(isinstance(each, Variable | int | float) for each in operands), "not real")
+    return variables.compute(function, *map(_as_number, operands), dtype=site.dtype)
+
+
+def _as_number(operand: Operand) -> Operand:
+    """Formulas read bools as conditions, but arithmetic takes them for 0 and 1."""
+    if isinstance(operand, Variable) and operand.dtype is boolean:
+        return Variable(values.compute(_one_or_zero, operand.value))
+    return operand
+
+
+def _one_or_zero(condition: Any) -> Any:
+    return kl.where(condition, 1.0, 0.0)
+
+
+def _of_one_tensor(function: Callable[[Any], Any]) -> Callable[..., Variable]:
+    return lambda site, input, inplace=False: apply(site, function, input)
+
+
+for _name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid", "sigmoid", "tanh", "mish"):
+    fusible(_name)(_of_one_tensor(NAMED[_name]))
+for _name in "exp exp2 expm1 log log2 log1p sqrt rsqrt erf sin cos".split():  # noqa: SIM905
+    fusible(_name)(_of_one_tensor(getattr(kl, _name)))
+fusible("abs", operator.abs)(_of_one_tensor(kl.abs))
+fusible("neg", operator.neg)(_of_one_tensor(operator.neg))
+fusible("square")(_of_one_tensor(lambda x: x * x))
+fusible("reciprocal")(_of_one_tensor(lambda x: 1 / x))
+
+
+def _scaled(site: Site, x: Operand, factor: float) -> Operand:
+    if factor == 1:
+        return x
+    return apply(site, operator.mul, x, factor) if isinstance(x, Variable) else x * factor
+
+
+def counted_in(node: torch.fx.Node) -> list[Any]:
+    """The counter that a node adds a number to, if it does."""
+    counter, step = (*node.args, None, None)[:2]
+    if node.target not in ("add_", operator.iadd) or node.users or type(step) is not int:
+        return []
+    example = example_of(counter) if isinstance(counter, torch.fx.Node) else None
+    is_counter = isinstance(example, torch.Tensor) and example.dtype is torch.int64
+    return [counter] if is_counter and example.ndim == 0 and not node.kwargs else []  # type: ignore[union-attr]
+
+
+@fusible("add", operator.add, operator.iadd, writes=counted_in)
+def _add(site: Site, input: Any, other: Any, *, alpha: float = 1) -> Variable:
+    if not counted_in(site.node):
+        return apply(site, operator.add, input, _scaled(site, other, alpha))
+    counter, step = input.value, values.number(other)
+    formula = values.formula_of(operator.add, (counter.dtype, step.dtype))
+    total = values.mapped(formula, [counter, step], counter.layout)
+    site.effects.append(values.Write(counter.layout, (total, counter), is_counted=True))
+    return Variable(total)
+
+
+@fusible("sub", "subtract", operator.sub, operator.isub)
+def _subtract(site: Site, input: Operand, other: Operand, *, alpha: float = 1) -> Variable:
+    return apply(site, operator.sub, input, _scaled(site, other, alpha))
+
+
+@fusible("mul", "multiply", operator.mul, operator.imul)
+def _multiply(site: Site, input: Operand, other: Operand) -> Variable:
+    return apply(site, operator.mul, input, other)
+
+
+@fusible("div", "divide", "true_divide", operator.truediv, operator.itruediv)
+def _divide(site: Site, input: Operand, other: Operand, *, rounding_mode: Any = None) -> Variable:
+    require(rounding_mode is None, "it rounds")
+    return apply(site, operator.truediv, input, other)
+
+
+@fusible("addcmul")
+def _add_product(
+    site: Site, input: Variable, tensor1: Variable, tensor2: Variable, *, value: float = 1
+) -> Variable:
+    return apply(site, kl.fma, _scaled(site, tensor1, value), tensor2, input)
+
+
+@functools.cache
+def _raising_to(exponent: float) -> Callable[[Any], Any]:
+    return lambda x: x**exponent
+
+
+@fusible("pow", operator.pow, operator.ipow)
+def _power(site: Site, input: Variable, exponent: Any) -> Variable:
+    is_fixed = not isinstance([*site.node.args, *site.node.kwargs.values()][1], torch.fx.Node)
+    require(is_fixed, "its exponent is not a constant")
+    return apply(site, _raising_to(exponent), input)
+
+
+@fusible("gelu")
+def _gelu(site: Site, input: Variable, approximate: str = "none") -> Variable:
+    return apply(site, NAMED["gelu" if approximate == "none" else "gelu_tanh"], input)
+
+
+def _limited(x: Any, low: Any, high: Any) -> Any:
+    return kl.where(x <= low, low, kl.where(x >= high, high, x))
+
+
+@fusible("hardtanh")
+def _hardtanh(
+    site: Site, input: Variable, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Variable:
+    if (min_val, max_val) == (0, 6):
+        return apply(site, NAMED["relu6"], input)
+    return apply(site, _limited, input, min_val, max_val)
+
+
+def _at_least(x: Any, low: Any) -> Any:
+    return kl.clamp(x, low, None)
+
+
+def _at_most(x: Any, high: Any) -> Any:
+    return kl.clamp(x, None, high)
+
+
+@fusible("clamp", "clip")
+def _clamp(site: Site, input: Variable, min: Any = None, max: Any = None) -> Variable:
+    require(not isinstance(min, Variable) and not isinstance(max, Variable), "a bound is a tensor")
+    for limit, bound in ((_at_least, min), (_at_most, max)):
+        input = input if bound is None else apply(site, limit, input, bound)
+    return input
+
+
+fusible("clamp_min")(lambda site, input, min: _clamp(site, input, min))
+fusible("clamp_max")(lambda site, input, max: _clamp(site, input, max=max))
+fusible("maximum")(lambda site, input, other: apply(site, kl.maximum, input, other))
+fusible("minimum")(lambda site, input, other: apply(site, kl.minimum, input, other))
+
+
+def _leaky(x: Any, slope: Any) -> Any:
+    return kl.where(x > 0, x, x * slope)
+
+
+@fusible("leaky_relu")
+def _leaky_relu(
+    site: Site, input: Variable, negative_slope: float = 0.01, inplace: bool = False
+) -> Variable:
+    return apply(site, _leaky, input, negative_slope)
+
+
+@fusible("prelu")
+def _prelu(site: Site, input: Variable, weight: Variable) -> Variable:
+    shape = [weight.value.size if axis == 1 else 1 for axis in range(input.ndim)]
+    return apply(site, _leaky, input, variables.reshaped(weight, shape))
+
+
+@fusible("elu")
+def _elu(site: Site, input: Variable, alpha: float = 1.0, inplace: bool = False) -> Variable:
+    require(alpha == 1, "alpha is not 1")
+    return apply(site, NAMED["elu"], input)
+
+
+@fusible("softplus")
+def _softplus(site: Site, input: Variable, beta: float = 1, threshold: float = 20) -> Variable:
+    require((beta, threshold) == (1, 20), "beta or the threshold is not the default")
+    return apply(site, NAMED["softplus"], input)
+
+
+def _gated(value: Any, gate: Any) -> Any:
+    return value * kl.sigmoid(gate)
+
+
+@fusible(F.glu)
+def _glu(site: Site, input: Variable, dim: int = -1) -> Variable:
+    axis, half = dim % input.ndim, input.shape[dim] // 2
+    halves = (variables.sliced(input, axis, start, start + half) for start in (0, half))
+    return apply(site, _gated, *halves)
+
+
+@functools.cache
+def _comparing(relation: Callable[[Any, Any], Any], dtype: DType) -> Callable[[Any, Any], Any]:
+    """Fusion skips roundings, but a comparison must see the values that PyTorch would."""
+    return lambda left, right: relation(left.to(dtype), right.to(dtype))
+
+
+def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[..., Variable]:
+    def lower(site: Site, input: Operand, other: Operand) -> Variable:
+        dtypes = {each.dtype for each in (input, other) if isinstance(each, Variable)}
+        dtype = dtypes.pop()
+        require(dtype.is_float and not dtypes, "it does not compare floats of one dtype")
+        require(site.dtype is boolean, "it is in place")
+        return variables.compute(_comparing(relation, dtype), input, other, dtype=boolean)
+
+    return lower
+
+
+for _relation in (operator.lt, operator.le, operator.gt, operator.ge):
+    fusible(_relation.__name__, _relation)(_comparison(_relation))
+
+
+def _choose(site: Site, condition: Variable, chosen: Operand, other: Operand) -> Variable:
+    require(site.dtype.is_float and condition.dtype is boolean, "it does not choose among floats")
+    operands = condition, _as_number(chosen), _as_number(other)
+    return variables.compute(kl.where, *operands, dtype=site.dtype)
+
+
+fusible(torch.where)(lambda site, condition, input, other: _choose(site, condition, input, other))
+fusible("masked_fill")(lambda site, input, mask, value: _choose(site, mask, value, input))
+
+
+@functools.cache
+def _rounding_to(dtype: DType) -> Callable[[Any], Any]:
+    return lambda x: x.to(dtype)
+
+
+@fusible("clone")
+def _clone(site: Site, input: Variable, *, memory_format: Any = None) -> Variable:
+    return apply(site, _rounding_to(site.dtype), input)
+
+
+@rule(Role.BOOKKEEPING, "to", "type", "type_as", "float", "double", "half", "bfloat16")
+def _convert(site: Site, input: Variable, *arguments: Any, **options: Any) -> Variable:
+    if example_of(site.node) is example_of(site.node.args[0]):  # type: ignore[arg-type]
+        return input
+    return apply(site, _rounding_to(site.dtype), input)
+
+
+@rule(Role.BOOKKEEPING, "dropout", F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
+def _dropout(
+    site: Site, input: Variable, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Variable:
+    is_fixed = len(site.node.all_input_nodes) == 1
+    require(not training or (is_fixed and p == 0), "its mask must be the one that PyTorch draws")
+    return input
+
+
+@rule(Role.BOOKKEEPING, torch.empty, "new_empty", torch.empty_like)
+def _empty(site: Site, *arguments: Any, size: Any = None, **options: Any) -> Variable:
+    """Drop path draws its mask in one."""
+    require(all(user.target == "bernoulli_" for user in site.node.users), "no rule knows it")
+    if site.node.target is torch.empty_like:
+        size = arguments[0].shape
+    elif size is None:
+        sizes = [each for each in arguments if not isinstance(each, Variable)]
+        size = sizes if isinstance(sizes[0], int) else sizes[0]
+    order = traced_layout(example_of(site.node)).order
+    return Variable(values.Blank(values.dense(site.dtype, size, order)))
+
+
+@rule(Role.BOOKKEEPING, "bernoulli_")
+def _bernoulli(site: Site, input: Variable, p: float = 0.5) -> Variable:
+    require(isinstance(p, int | float) and not input.requires_grad, "no rule knows this form")
+    example, shape, device = example_of(site.node), input.shape, site.device
+    layout, dtype = values.dense(site.dtype, shape, traced_layout(example).order), example.dtype
+
+    def draw() -> torch.Tensor:
+        return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device).bernoulli_(p)
+
+    (mask,) = values.call_torch(draw, [], [layout], "its mask must be the one that PyTorch draws")
+    site.effects.append(mask)
+    return Variable(mask)

@@ -1,0 +1,105 @@
+"""Norms. Batch norm is written in lazy values, so its passes fuse with whatever surrounds them."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch.nn.functional as F
+from torch.fx import Node
+
+from polykern import lang
+from polykern.core.dtypes import compute_dtype
+from polykern.torch.compiling import values, variables
+from polykern.torch.compiling.rules.table import Role, Site, require, rule
+from polykern.torch.compiling.values import Value
+from polykern.torch.compiling.variables import Variable
+
+kl: Any = lang  # its functions take elements while they are being recorded
+
+
+def _statistics_of(node: Node) -> list[Any]:
+    names = "input", "running_mean", "running_var", "weight", "bias", "training"
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    statistics = [given.get("running_mean"), given.get("running_var")]
+    return [each for each in statistics if each is not None and given.get("training")]
+
+
+def _inverse_deviation(variance: Any, eps: Any) -> Any:
+    return kl.rsqrt(variance + eps)
+
+
+def _normalised(x: Any, mean: Any, scale: Any, bias: Any) -> Any:
+    """The mean is not folded into the bias, where a large one would cancel."""
+    return kl.fma(x - mean, scale, bias)
+
+
+def _moved(running: Any, batch: Any, kept: Any, taken: Any) -> Any:
+    return kl.fma(running, kept, batch * taken)
+
+
+def _times_deviation(g: Any, x: Any, mean: Any) -> Any:
+    return g * (x - mean)
+
+
+def _slope(moment: Any, scale: Any, inverse: Any, share: Any) -> Any:
+    return moment * inverse * inverse * scale * share
+
+
+def _offset(total: Any, scale: Any, share: Any) -> Any:
+    return total * scale * share
+
+
+def _input_gradient(g: Any, x: Any, mean: Any, scale: Any, slope: Any, offset: Any) -> Any:
+    return kl.fma(g, scale, kl.fma(x - mean, slope, offset))
+
+
+@rule(Role.KERNEL, F.batch_norm, writes=_statistics_of)
+def _batch_norm(
+    site: Site,
+    input: Variable,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Variable:
+    require(input.dtype.is_float, "its input is not a float")
+    along = [0 if axis == 1 else None for axis in range(input.ndim)]
+    running_mean, running_var, weight, bias = (
+        each and variables.with_axes(each, along)
+        for each in (running_mean, running_var, weight, bias)
+    )
+    real = compute_dtype(input.dtype)
+    if not training:
+        scale = variables.compute(_inverse_deviation, running_var, eps, dtype=real)
+        if weight:
+            scale = variables.compute(operator.mul, scale, weight, dtype=real)
+        terms = input, running_mean, scale, bias or 0.0
+        return variables.compute(_normalised, *terms, dtype=site.dtype)
+
+    x, axes = input.value, [axis for axis in range(input.ndim) if axis != 1]
+    count = x.size // x.shape[1]
+    mean, variance = (values.reduced(kind, x, axes) for kind in ("mean", "variance"))
+    inverse = values.compute(_inverse_deviation, variance, eps)
+    factor = values.compute(operator.mul, inverse, weight.value) if weight else inverse
+    updates = (running_mean, mean, 1), (running_var, variance, count / (count - 1))
+    for running, batch, correction in updates:
+        if running is not None:
+            old = running.value
+            new = values.compute(_moved, old, batch, 1 - momentum, momentum * correction)
+            site.effects.append(values.Write(old.layout, (new, old)))
+    y = values.compute(_normalised, x, mean, factor, bias.value if bias else 0.0, dtype=site.dtype)
+
+    def pullback(g: Value) -> list[Value]:
+        total = values.reduced("sum", g, axes)
+        moment = values.reduced("sum", values.compute(_times_deviation, g, x, mean), axes)
+        slope = values.compute(_slope, moment, factor, inverse, -1 / count)
+        offset = values.compute(_offset, total, factor, -1 / count)
+        dweight = values.compute(operator.mul, moment, inverse)
+        dx = values.compute(_input_gradient, g, x, mean, factor, slope, offset, like=x.layout)
+        return [dx, dweight, total]
+
+    return Variable(y, [input, weight, bias], pullback)

@@ -1,0 +1,360 @@
+"""Lazy arrays: what a program computes, before it is decided which of them are stored.
+
+Every value has the layout that it would have in memory, so layouts are settled as a graph is read.
+Values are numbered as they are made, which is an order that they can be computed in.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from polykern.core.dtypes import DType, boolean, compute_dtype, f64, i64
+from polykern.core.views import Scalar, View
+from polykern.lang.formulas.graph import Formula
+from polykern.lang.formulas.promotion import Kind
+from polykern.lang.formulas.recording import record_function
+from polykern.runtime.operators import Operator
+
+Shape = tuple[int, ...]
+Order = tuple[int, ...]
+
+
+class Origin(NamedTuple):
+    """The node of the graph that a value comes from."""
+
+    place: int
+    operation: str
+
+
+ORIGIN: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_serials = itertools.count()
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    layout: View
+    operands: tuple[Value, ...] = ()
+    turn: tuple[int, ...] = field(init=False, default_factory=lambda: (next(_serials),))
+    origin: Origin | None = field(init=False, default_factory=ORIGIN.get)
+    copies: dict[Any, Value] = field(init=False, default_factory=dict)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @functools.cached_property
+    def size(self) -> int:
+        return self.layout.size
+
+    @functools.cached_property
+    def has_chosen_order(self) -> bool:
+        """Whether its memory order comes from a layer, rather than from the caller's arrays."""
+        return any(each.has_chosen_order for each in self.operands if each.size == self.size)
+
+
+@dataclass(eq=False, repr=False)
+class Input(Value):
+    """An argument of the program."""
+
+
+@dataclass(eq=False, repr=False)
+class Blank(Value):
+    """New memory, which `Write`s fill."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Number(Value):
+    """A Python number. It reaches kernels at launch, so that layers can share them."""
+
+    number: int | float
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Map(Value):
+    """A formula of its operands, which are numbers or have its rank and broadcast to its shape."""
+
+    formula: Formula
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Reduction(Value):
+    """A "sum", "mean" or "variance" that keeps its axes, with size 1."""
+
+    kind: str
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Axes(Value):
+    """Its operand's axes in another order, with or without those of size 1. Fusion sees through."""
+
+    sources: tuple[int | None, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Window(Value):
+    """Any other view of the memory of its first operand. Further operands write that memory."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Write(Value):
+    """Stores its first operand in the memory of its second."""
+
+    is_counted: bool = False
+    """Whether autograd's version counter sees it."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Call(Value):
+    """Something that needs its arguments in memory, and gives new arrays."""
+
+    arguments: tuple[Value | None, ...]
+    results: list[Value | None] = field(init=False, default_factory=list)
+    has_chosen_order = True
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KernelCall(Call):
+    op: Operator
+    options: dict[str, Any]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class TorchCall(Call):
+    function: Callable[..., Any]
+    reason: str
+    """Why PyTorch does this."""
+
+
+@dataclass(eq=False, repr=False)
+class Result(Value):
+    """An array that a call gives."""
+
+    has_chosen_order = True
+
+
+_NO_LAYOUT = View("", boolean, (), ())
+
+
+def dense(dtype: DType, shape: Sequence[int], order: Order | None = None) -> View:
+    return View.dense("", dtype, shape, order)
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def number(given: int | float) -> Number:
+    is_whole = isinstance(given, int) and abs(given) < 1 << 63
+    held = int(given) if is_whole else float(given)
+    return Number(dense(i64 if is_whole else f64, ()), number=held)
+
+
+@functools.lru_cache(1024)
+def formula_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Formula:
+    kinds = [Kind(dtype) for dtype in dtypes]
+    return record_function(lambda elements: function(*elements), kinds, function).formula
+
+
+def compute(
+    function: Callable[..., Any],
+    *operands: Value | float,
+    dtype: DType | None = None,
+    like: View | None = None,
+) -> Map:
+    """`function` of the operands' elements, which are bools or floats of one precision.
+
+    The result has the shape and memory order of `like`, or else of the largest operand. Its dtype
+    is `dtype`, or else that of `like`, or else the arithmetic's.
+    """
+    values = [each if isinstance(each, Value) else number(each) for each in operands]
+    formula, layout = recorded(function, values, dtype, like)
+    return mapped(formula, values, layout)
+
+
+def recorded(
+    function: Callable[..., Any],
+    operands: Sequence[Value],
+    dtype: DType | None,
+    like: View | None = None,
+) -> tuple[Formula, View]:
+    """The formula and the layout of what `compute` gives."""
+    arrays = [each for each in operands if not isinstance(each, Number)]
+    dtype = dtype or (like.dtype if like else None)
+    real = compute_dtype(dtype or boolean, *(each.dtype for each in arrays))
+    dtypes = tuple(boolean if each.dtype is boolean else real for each in operands)
+    if like is None:
+        shape = [max(sizes) for sizes in zip(*(each.shape for each in arrays), strict=True)]
+        leading = max(arrays, key=lambda each: (each.size, each.has_chosen_order))
+        like = dense(real, shape, leading.layout.order)
+    return formula_of(function, dtypes), dense(dtype or real, like.shape, like.order)
+
+
+def mapped(formula: Formula, operands: Sequence[Value], layout: View) -> Map:
+    """Drops the operands that the formula does not read."""
+    read = formula.inputs
+    if len(read) < len(operands):
+        formula = formula.reading({old: new for new, old in enumerate(read)})
+    made = Map(layout, tuple(operands[at] for at in read), formula=formula)
+    made.has_chosen_order  # noqa: B018 - asked later, a long chain would recurse
+    return made
+
+
+def filled(layout: View, fill: float) -> Map:
+    return compute(_itself, fill, like=layout)
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+def copied(value: Value, layout: View) -> Map:
+    return mapped(Formula.identity(value.dtype), [value], layout)
+
+
+def same_places(left: View, right: View) -> bool:
+    """Whether two views of one shape put each element in the same place."""
+    strides = zip(left.shape, left.strides, right.strides, strict=True)
+    return all(size == 1 or one == other for size, one, other in strides)
+
+
+def cast(value: Value, dtype: DType) -> Value:
+    return value if value.dtype is dtype else arranged(value, value.layout.order, dtype)
+
+
+def arranged(value: Value, order: Order | None, dtype: DType | None = None) -> Value:
+    """The value with no gaps, in this memory order. A copy fuses with what it is a copy of."""
+    layout = dense(dtype or value.dtype, value.shape, order)
+    if layout.dtype is value.dtype and same_places(layout, value.layout):
+        return value
+    if layout not in value.copies:
+        value.copies[layout] = copied(value, layout)
+    return value.copies[layout]
+
+
+def restrided(value: Value, order: Order | None, dtype: DType | None = None) -> Value:
+    """`arranged`, with the strides by which a callee knows that order on axes of size 1 too."""
+    value = arranged(value, order, dtype)
+    strides = dense(value.dtype, value.shape, order).strides
+    if strides == value.layout.strides:
+        return value
+    return Window(value.layout.restride(value.shape, strides), (value,))
+
+
+def with_axes(value: Value, sources: Sequence[int | None]) -> Value:
+    """Axis i of the result is axis `sources[i]` of the value, or a new one of size 1."""
+    if list(sources) == list(range(len(value.shape))):
+        return value
+    shape = [1 if axis is None else value.shape[axis] for axis in sources]
+    strides = [0 if axis is None else value.layout.strides[axis] for axis in sources]
+    return Axes(value.layout.restride(shape, strides), (value,), sources=tuple(sources))
+
+
+def reshaped(value: Value, shape: Sequence[int]) -> Value:
+    if [n for n in shape if n != 1] == [n for n in value.shape if n != 1]:
+        kept = (axis for axis, size in enumerate(value.shape) if size != 1)
+        same = tuple(shape) == value.shape
+        return value if same else with_axes(value, [None if n == 1 else next(kept) for n in shape])
+    model = torch.empty_strided(value.shape, value.layout.strides, device="meta")
+    try:
+        strides = model.view(tuple(shape)).stride()
+    except RuntimeError:  # no strides give that shape
+        value, strides = arranged(value, None), dense(value.dtype, shape).strides
+    return Window(value.layout.restride(shape, strides), (value,))
+
+
+def sliced(value: Value, axis: int, start: int, stop: int) -> Value:
+    if (start, stop) == (0, value.shape[axis]):
+        return value
+    return Window(value.layout.slice(axis, start, stop), (value,))
+
+
+def joined(pieces: Sequence[Value], axis: int, layout: View) -> Value:
+    """The pieces end to end. Each is stored in its place by the stage that computes it."""
+    memory, writes, start = Blank(layout), [], 0
+    for piece in pieces:
+        place = sliced(memory, axis, start, start := start + piece.shape[axis])
+        writes.append(Write(place.layout, (piece, place)))
+    return Window(layout, (memory, *writes))
+
+
+def reduced(kind: str, value: Value, axes: Iterable[int], dtype: DType | None = None) -> Value:
+    """Its dtype is by default the arithmetic's."""
+    along = tuple(sorted(axis for axis in axes if value.shape[axis] != 1))
+    shape = [1 if axis in along else size for axis, size in enumerate(value.shape)]
+    layout = dense(dtype or compute_dtype(value.dtype), shape, value.layout.order)
+    if along:
+        return Reduction(layout, (value,), kind=kind, axes=along)
+    return filled(layout, 0.0) if kind == "variance" else copied(value, layout)
+
+
+def described(op: Operator, arguments: Sequence[Value | None]) -> list[View | Scalar | None]:
+    """Values as an operator's declaration sees them."""
+    return [
+        Scalar(op.argument_name(at), each.dtype)
+        if isinstance(each, Number)
+        else each and replace(each.layout, buffer=op.argument_name(at), is_new=False)
+        for at, each in enumerate(arguments)
+    ]
+
+
+def call_kernel(op: Operator, *arguments: Value | None, **options: Any) -> list[Any]:
+    """A value or None for each of the operator's outputs, which must all be new arrays."""
+    outputs = op.declare(*described(op, arguments), **options).outputs
+    operands = tuple(each for each in arguments if each is not None)
+    call = KernelCall(_NO_LAYOUT, operands, arguments=arguments, op=op, options=options)
+    return _results(call, [outputs] if isinstance(outputs, View) else outputs)
+
+
+def call_torch(
+    function: Callable[..., Any],
+    arguments: Sequence[Value | None],
+    layouts: Sequence[View | None],
+    reason: str,
+) -> list[Any]:
+    """`function` takes tensors, and gives a new tensor or a tuple of them and None."""
+    operands = tuple(each for each in arguments if each is not None)
+    call = TorchCall(
+        _NO_LAYOUT, operands, arguments=tuple(arguments), function=function, reason=reason
+    )
+    return _results(call, layouts)
+
+
+def _results(call: Call, layouts: Sequence[View | None]) -> list[Value | None]:
+    call.results = [each and Result(replace(each, buffer=""), (call,)) for each in layouts]
+    return call.results
+
+
+def through_axes(value: Value) -> Value:
+    while isinstance(value, Axes):
+        value = value.operands[0]
+    return value
+
+
+def base_of(value: Value) -> Value:
+    """The value whose memory this is."""
+    while isinstance(value, Axes | Window):
+        value = value.operands[0]
+    return value
+
+
+def reachable(targets: Iterable[Value], given: set[Value]) -> list[Value]:
+    """The targets and what they need besides `given`, in an order that they can be computed in."""
+    found, pending = set[Value](), list(targets)
+    while pending:
+        value = pending.pop()
+        if value not in found and value not in given:
+            found.add(value)
+            pending += value.operands
+    return sorted(found, key=lambda value: value.turn)
