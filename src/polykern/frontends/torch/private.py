@@ -71,6 +71,12 @@ NAMES = {
     "reinterpret": "torch._C:_dynamo.guards._reinterpret_tensor",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "without_autocast": "torch._C:_DisableAutocast",
+    # Replay.
+    "clear_cublas_workspaces": "torch._C:_cuda_clearCublasWorkspaces",
+    "graph_is_kept": "torch._C:_autograd._get_current_graph_task_keep_graph",
+    "multiply_each": "torch:_foreach_mul",
+    "saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "storage_at": "torch._C:_construct_storage_from_data_pointer",
     # Benchmarks.
     "onednn_has_bfloat16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }
@@ -141,3 +147,16 @@ def expected_gradients(node: Any) -> Any:
 def sequence_number(node: Any) -> int:
     """Autograd runs the node with the highest first."""
     return int(node._sequence_nr())
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def belongs_to_module(tensor: torch.Tensor) -> bool:
+    """Whether an input of dynamo's graph is a parameter or a buffer."""
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
