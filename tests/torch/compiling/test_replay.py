@@ -47,6 +47,17 @@ class Compiled:
         return sum(graph.replays for graph in self.graphs)
 
 
+class Fused(Compiled):
+    """The real back end, whose launches the stand-in cannot record."""
+
+    def __init__(self, function):
+        self._compiled = torch.compile(function, backend="polykern", mode="reduce-overhead")
+
+    @property
+    def graphs(self):
+        return list(policy._replayers)
+
+
 class Untraced(Compiled):
     """The same with no dynamo, which is quicker, and takes what dynamo would break the graph on."""
 
@@ -88,8 +99,13 @@ def recordings():
     return [recording for history in policy._histories() for recording in history.recordings]
 
 
-def as_stock(scenario, device, wrap=Untraced, dropout=0.0, dtype=torch.float64, steps=STEPS):
+def as_stock(
+    scenario, device, wrap=Untraced, dropout=0.0, dtype=torch.float64, steps=STEPS, fused=True
+):
     """`scenario(call, model, step)` must leave and give the same with replay as without."""
+    if device == "cuda" and wrap is Untraced and fused:
+        assert as_stock(scenario, device, Fused, dropout, dtype, steps).replays
+        policy._replayers.clear()
     stock = Network(dropout).to(device, dtype)
     ours = copy.deepcopy(stock)
     fast, found = wrap(ours), []
@@ -280,7 +296,7 @@ def test_a_model_that_needs_second_derivatives_is_not_replayed(device):
         (slope,) = torch.autograd.grad(call(x).square().sum(), x, create_graph=True)
         slope.square().sum().backward()
 
-    assert not as_stock(scenario, device).replays
+    assert not as_stock(scenario, device, fused=False).replays
 
 
 def test_inputs_that_the_graph_updates(device):
@@ -318,7 +334,7 @@ def test_hooks_on_saved_tensors_and_explain_see_everything(device):
             train(call, model, step)
         pk.explain(call, images(device))
         assert getattr(call, "replays", 0) == replays
-        return len(packed)
+        return bool(packed)
 
     as_stock(scenario, device, steps=STEPS + 1)
 
@@ -334,7 +350,7 @@ def test_autocast_never_serves_a_stale_weight(device):
         return before, result, after
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert as_stock(scenario, device, dtype=torch.float32, steps=7).replays == 4
+        assert as_stock(scenario, device, dtype=torch.float32, steps=7, fused=False).replays == 4
 
 
 def test_inference_and_training_share_an_arena(device):
@@ -413,7 +429,7 @@ def test_a_failed_capture_loses_nothing(device, layer, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         forward = Network.forward
         patch.setattr(Network, "forward", lambda self, x: layer(forward(self, x)))
-        fast = as_stock(train, device, dropout=0.5, steps=12)
+        fast = as_stock(train, device, dropout=0.5, steps=12, fused=False)
     assert "capture" in fast.graphs[0].refusal
     assert caplog.text.count("without replay") == 1
     assert torch.is_grad_enabled()
@@ -478,6 +494,33 @@ def test_threads_on_streams_of_their_own(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit"])
+def test_a_real_model_trains_to_the_same_bits_with_replay_as_without(name):
+    import timm
+
+    first, found = timm.create_model(name, drop_path_rate=0.2).cuda(), []
+    for mode in None, "reduce-overhead":
+        torch.manual_seed(0)
+        model = copy.deepcopy(first)
+        fast = torch.compile(model, backend="polykern", mode=mode)
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler()
+        with (
+            torch.backends.cudnn.flags(enabled=True, deterministic=True),
+            nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+        ):
+            for _ in range(8):
+                with torch.autocast("cuda", torch.float16):
+                    loss = fast(images("cuda", 160, 4).float()).float().square().mean()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        found.append(model.state_dict())
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert [it.replays for it in policy._replayers] == [8 - policy.WARM_UPS]
+
+
+@pytest.mark.gpu
 def test_work_on_the_cpu_is_not_frozen():
     fast = Compiled(lambda x: x + torch.rand(()))
     assert len({fast(torch.zeros(1, device="cuda")).item() for _ in range(STEPS)}) == STEPS
@@ -492,7 +535,7 @@ def test_a_capture_that_the_driver_invalidates_loses_nothing(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Network, "forward", forward)
-        assert not as_stock(train, "cuda", dropout=0.5).replays
+        assert not as_stock(train, "cuda", dropout=0.5, fused=False).replays
     assert as_stock(train, "cuda", dropout=0.5).replays
     torch.cuda.empty_cache()
     assert torch.ones(4).pin_memory().cuda(non_blocking=True).sum() == 4

@@ -12,6 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from polykern.torch.compiling.graphs import compile_graph
+from polykern.torch.compiling.replay import replayed
 
 _MODES = (None, "default", "reduce-overhead")
 
@@ -28,4 +29,5 @@ def backend(
         raise ValueError(f'polykern has the modes "default" and "reduce-overhead", got {mode!r}')
     if options:
         raise ValueError(f"polykern takes no options, got {', '.join(options)}")
-    return compile_graph(graph).forward
+    run = compile_graph(graph).forward
+    return replayed(run, graph) if mode == "reduce-overhead" else run
