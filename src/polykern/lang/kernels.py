@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from polykern.lang.memory import Array
 from polykern.lang.pickling import Definition
 from polykern.lang.tracer import Tracer, definition_line, is_tracing, kernel_error, trace
 from polykern.lang.values import Value
+from polykern.lang.watching import Watch, is_own_module, watch
 
 # GPUs index in 32 bits below this, which leaves room for tiles that overhang an array.
 NARROW_INDEX_LIMIT = 1 << 30
@@ -50,6 +52,8 @@ class Kernel(Definition):
         self._body = body
         self._declared = [_annotated_dtype(p) for p in inspect.signature(body).parameters.values()]
         self._functions: dict[Hashable, Function] = {}
+        self._watches: weakref.WeakKeyDictionary[Function, Watch] = weakref.WeakKeyDictionary()
+        """What a user's kernel read as it was traced."""
 
     def __call__(self, *arguments: Any, **constants: Hashable) -> BoundKernel:
         if is_tracing():
@@ -84,10 +88,16 @@ class Kernel(Definition):
         constants = tuple((name, type(value), value) for name, value in bound.constants.items())
         key = (target, threads, index, _signature(bound.arguments), constants)
         function = self._functions.get(key)
+        seen = function and self._watches.get(function)
+        if seen and not seen.holds(self._body, *bound.constants.values()):
+            function = None
+            self._functions.pop(key, None)
         if function is None:
             tracer = Tracer(self.name, target, threads, index)
             recorded = trace(lambda: self._record(tracer, bound, operands), tracer)
             function = self._functions.setdefault(key, recorded)
+            if not is_own_module(self.__module__):
+                self._watches[function] = watch(self._body, bound.constants)
         return Traced(function, operands, fixed)
 
     def _record(

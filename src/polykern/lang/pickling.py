@@ -24,6 +24,9 @@ class Definition:
     if TYPE_CHECKING:
         __qualname__: str
 
+    traced_parts: tuple[str, ...] = ("_body",)
+    """The attributes that hold the user's Python code."""
+
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         made = super().__new__(cls)
         DEFINITIONS[id(made)] = made

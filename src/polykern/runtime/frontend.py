@@ -371,6 +371,8 @@ def dispatch(op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) 
     if dynamo.is_reading():
         return dynamo.call_unread(op, "__call__", arguments, options)
     front = BY_TYPE.get(type(arguments[0])) or find(op.name, arguments)
+    if op.watcher is not None:
+        return op.watcher.call(front, op, arguments, options)
     return front.call(op, arguments, options)
 
 

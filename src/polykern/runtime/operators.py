@@ -15,7 +15,8 @@ from polykern.core.targets import MODELS, Target
 from polykern.core.views import Scalar, View
 from polykern.lang import kernels
 from polykern.lang.pickling import Definition
-from polykern.runtime import autotune, backend, dynamo, frontend
+from polykern.lang.watching import is_own_module
+from polykern.runtime import autotune, backend, dynamo, freshness, frontend
 from polykern.runtime.plans import Choice, Decline, Plan
 
 if TYPE_CHECKING:
@@ -89,6 +90,8 @@ class _Registered(NamedTuple):
 class Operator(Definition):
     """A function of arrays that runs as compiled kernels. Make one with `@operator`."""
 
+    traced_parts = ("_declare", "_plans")
+
     resizer: Callable[..., frontend.Prepared] | None = None
 
     def __init__(
@@ -114,12 +117,18 @@ class Operator(Definition):
         self.zeros_for_unused = True
         self._declare = declare
         self._planners: list[_Registered] = []
+        self._plans: tuple[Planner, ...] = ()
         self._has_planned = False
         self._signature = inspect.signature(declare)
         parameters = self._signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")]
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "argument")
         self._names = frozenset(self._positional)
+        self.watcher: freshness.Watcher | None = None
+        if not is_own_module(self.__module__):
+            self.watcher = freshness.CodeWatcher()
+        elif "activation" in self._signature.parameters:
+            self.watcher = freshness.ActivationWatcher()
         if listed:
             REGISTRY[self.name] = self
         self.stored_name = self.name
@@ -132,7 +141,10 @@ class Operator(Definition):
         if not self._names.isdisjoint(options):
             arguments, options = self._by_position(arguments, options)
         front = frontend.BY_TYPE.get(type(arguments[0])) if arguments else None
-        return (front or frontend.find(self.name, arguments)).call(self, arguments, options)
+        front = front or frontend.find(self.name, arguments)
+        if self.watcher is not None:
+            return self.watcher.call(front, self, arguments, options)
+        return front.call(self, arguments, options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -151,6 +163,7 @@ class Operator(Definition):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Operator.__init__(self, state["declare"], **state["options"])
         self._planners = [_Registered(*planner) for planner in state["planners"]]
+        self._plans = tuple(planner.plan for planner in self._planners)
         self.gradient_rule, self.saves, self.zeros_for_unused = state["gradient"]
         self.batching_rule = state.get("batching")
 
@@ -174,6 +187,9 @@ class Operator(Definition):
             planners = [new if new.redefines(old) else old for old in self._planners]
             self._planners = planners if new in planners else [*planners, new]
             self._planners.sort(key=lambda planner: planner.general)
+            self._plans = tuple(planner.plan for planner in self._planners)
+            if self.watcher is not None:
+                self.watcher.forget()
             if self._has_planned:
                 frontend.forget_calls()
             return plan
@@ -235,6 +251,8 @@ class Operator(Definition):
 
     def declare(self, *arguments: View | Scalar | None, **options: Any) -> Any:
         """Run the declaration."""
+        if self.watcher is not None:
+            self.watcher.has_run = True
         try:
             return self._declare(*arguments, **options)
         except AttributeError as error:  # it took a number for an array

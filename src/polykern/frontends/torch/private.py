@@ -60,6 +60,8 @@ NAMES = {
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     # torch.compile.
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",
+    "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
+    "install_guard": "torch._dynamo.guards:install_guard",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "current_node": "torch._dynamo.utils:get_current_node",
     "functorch_config": "torch._functorch.config",

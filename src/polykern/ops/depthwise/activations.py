@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.formulas.promotion import Kind
 from polykern.lang.formulas.recording import record_function
+from polykern.ops.elementwise.declaration import Declaration
 from polykern.ops.elementwise.function import Elementwise
 
 kl: Any = lang  # its functions take elements while they are being recorded
@@ -58,25 +58,17 @@ def read_activation(caller: str, given: object, real: DType) -> Activation | Non
     """The `activation` option of a call that computes in `real`."""
     if given is None:
         return None
-    function: Callable[[Any], Any]
+    given = given.snapshot() if isinstance(given, Elementwise) else given
     if isinstance(given, str):
         function = NAMED[options.choice(caller, "activation", given, list(NAMED))]
-    elif isinstance(given, Elementwise) and _takes_one_argument(given):
-        function = given
+        recording = record_function(lambda z: function(*z), [Kind(real)], function)
+    elif isinstance(given, Declaration):
+        recording = given.recording((Kind(real),))
     else:
         raise TypeError(
             f"{caller}: activation must be None, one of {', '.join(map(repr, NAMED))} or a "
             f"pk.elementwise function of one argument, got {given!r}"
         )
-    recording = record_function(lambda z: function(*z), [Kind(real)], inspect.unwrap(function))
     if recording.is_tuple:
         raise TypeError(f"{caller}: activation must return one value, but {given!r} gives a tuple")
     return Activation(recording.formula)
-
-
-def _takes_one_argument(function: Elementwise) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    return True

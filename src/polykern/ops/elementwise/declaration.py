@@ -3,66 +3,61 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from polykern.core.dtypes import KERNEL_DTYPES, c64, c128, f32, f64, u64
 from polykern.core.views import Scalar, View
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.promotion import Kind, Standing, can_store
-from polykern.lang.formulas.recording import Recording, record_function
+from polykern.lang.formulas.recording import Recording
 from polykern.ops.elementwise import op, plans
 from polykern.ops.elementwise.op import Application, Operand
 from polykern.ops.elementwise.overlap import Overlap, repeats_elements
+from polykern.ops.elementwise.patterns import Pattern
 from polykern.runtime.operators import Operator
 
 _PARTS = {c64: f32, c128: f64}
 
 
-class Pattern(NamedTuple):
-    """A way of calling. Its operator takes positional arguments, keywords, and outs or seeds."""
+Kinds = tuple[tuple[Kind | None, ...], tuple[int, ...]]
+"""Those of the inputs, and which inputs are complex. Their imaginary parts follow the others."""
 
-    positional: int
-    keywords: tuple[str, ...] = ()
-    settings: tuple[tuple[str, Hashable], ...] = ()
-    """Keywords that are neither arrays nor numbers. The function is given them as they are."""
-    spelling: str = ""
-    """The settings' repr, which tells (1,) from (1.0,) where == does not."""
-    outs: int = 0
-    seeds: int = 0
-    """The gradients of the results, in a call of `backward`."""
+
+class Source(Protocol):
+    """What can run the function. It refers to the user's objects, so it is held weakly."""
+
+    pattern: Pattern
 
     @property
-    def inputs(self) -> int:
-        return self.positional + len(self.keywords)
+    def function(self) -> Any: ...
 
-    @property
-    def stored(self) -> tuple[Any, ...]:
-        """As exported programs hold it, and `from_stored` takes it."""
-        return self.positional, self.keywords, self.settings, self.outs, self.seeds
-
-    @classmethod
-    def from_stored(cls, positional: int, keywords: Any, settings: Any, *counts: int) -> Pattern:
-        return cls(positional, keywords, settings, repr(settings) if settings else "", *counts)
+    def record_for(self, declaration: Declaration, kinds: Kinds) -> Recording: ...
 
 
 class PatternOperator(Operator):
-    """A traced program refers to it by the elementwise function and the pattern."""
+    """A stored program refers to it by the elementwise function and the pattern."""
 
-    function: object
-    pattern: Pattern
+    declaration: Declaration
 
 
 class Declaration:
+    """One version of a function: the formulas that it gives while what it reads stays the same.
+
+    Prepared calls, autograd's nodes and compiled graphs all hold one, so it holds only data.
+    """
+
     def __init__(
-        self, name: str, body: Callable[..., Any], pattern: Pattern, on_truths: bool, listed: bool
+        self, name: str, parameters: Sequence[str], pattern: Pattern, on_truths: bool, listed: bool
     ) -> None:
         """With `on_truths`, arguments of any dtype, complex too, reach the body as bools."""
-        self._name, self._body, self._pattern, self._on_truths = name, body, pattern, on_truths
-        self._recordings: dict[Hashable, Recording] = {}
+        self._name, self._pattern, self._on_truths = name, pattern, on_truths
+        self.recordings: dict[Kinds, Recording] = {}
+        self._sources: dict[weakref.ref[Source], None] = {}
         self._saved: set[str] = set()
-        names = [*_positional_names(body, pattern.positional), *pattern.keywords]
+        names = pattern.names(parameters)
         for word, count in (("out", pattern.outs), ("dy", pattern.seeds)):
             extra = [word] if count == 1 else [f"{word}_{number}" for number in range(count)]
             names += [each + "_" * (each in names) for each in extra]
@@ -76,28 +71,30 @@ class Declaration:
 
         declare.__signature__ = signature  # type: ignore[attr-defined]
         self.operator = PatternOperator(declare, name=name, dtypes=dtypes, listed=listed)
-        self.operator.pattern = pattern
+        self.operator.declaration = self
         self.operator.planner("simd", "simt")(plans.fused)
         self.operator.gradient(zeros_for_unused=False)(op.gradient_rule)
         self.operator.batching(op.batching_rule)
 
+    def __repr__(self) -> str:
+        return f"<polykern elementwise function {self._name}>"
+
+    def lend(self, source: Source) -> None:
+        """Let this source record other dtypes, for as long as it lives."""
+        self._sources[weakref.ref(source, self._sources.pop)] = None
+
+    @property
+    def source(self) -> Source:
+        for reference in reversed([*self._sources]):
+            if (source := reference()) is not None:
+                return source
+        raise ValueError(f"{self._name}: it was traced for other dtypes, and no longer exists")
+
     def recording(
         self, kinds: tuple[Kind | None, ...], complexes: tuple[int, ...] = ()
     ) -> Recording:
-        """The imaginary parts of the inputs at `complexes` follow the other inputs."""
-        pattern = self._pattern
-
-        def call(elements: list[Any]) -> Any:
-            if self._on_truths:
-                elements = [x.to(bool) for x in elements]
-                for at, imaginary in zip(complexes, elements[pattern.inputs :], strict=True):
-                    elements[at] |= imaginary
-            named = zip(pattern.keywords, elements[pattern.positional :], strict=False)
-            return self._body(*elements[: pattern.positional], **dict((*named, *pattern.settings)))
-
-        if (kinds, complexes) not in self._recordings:
-            self._recordings[kinds, complexes] = record_function(call, kinds, self._body)
-        return self._recordings[kinds, complexes]
+        found = self.recordings.get((kinds, complexes))
+        return found or self.source.record_for(self, (kinds, complexes))
 
     def _declare(
         self,
@@ -208,9 +205,3 @@ class Declaration:
         moves = {at: out_at + shift for at, out_at in overlap.in_place} if len(outs) > 1 else {}
         formula = call.formula.reading(moves)
         return Application(tuple(outs), formula, call.inputs, shape, call.order, overlap.partial)
-
-
-def _positional_names(body: Callable[..., Any], count: int) -> list[str]:
-    parameters = inspect.signature(body).parameters.values()
-    names = [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")]
-    return [*names[:count], *(f"argument_{at}" for at in range(len(names), count))]

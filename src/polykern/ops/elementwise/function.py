@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import inspect
-import numbers
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
-
-import numpy as np
 
 from polykern import lang as kl
 from polykern.lang.formulas.elements import Element, number_dtype
 from polykern.lang.formulas.promotion import Kind, Standing
 from polykern.lang.pickling import Definition
 from polykern.lang.tracer import is_recording, is_tracing
-from polykern.ops.elementwise.declaration import Declaration, Pattern
+from polykern.lang.watching import is_constant
+from polykern.ops.elementwise.declaration import Declaration
 from polykern.ops.elementwise.overlap import find_overlap
+from polykern.ops.elementwise.patterns import Pattern, holds_array, split
+from polykern.ops.elementwise.versions import Caller, Versions
 from polykern.runtime import dynamo, frontend
 from polykern.runtime.operators import Operator
 
 _LEAST_UINT64_ONLY = 1 << 63
+_MOST_PATTERNS = 1024
 
 
 class Elementwise(Definition):
@@ -38,28 +40,44 @@ class Elementwise(Definition):
                 f"{self.__name__}: no parameter may be named out; return the result, and callers "
                 "pass out= to say where it goes"
             )
-        self._declarations: dict[Pattern, Declaration] = {}
-        self._plain: dict[int, Operator] = {}
+        self._versions: dict[Hashable, Versions] = {}
+        self._callers: dict[Pattern, Caller] = {}
+        """Those whose settings are all constants. Any other lasts only as long as its call."""
+        self._stored: dict[Pattern, Caller] = {}
+        self._plain: dict[int, Caller] = {}
         if logical:
             self.__module__ = "polykern"
-            self._declaration(Pattern(len(self._parameters)), listed=True)
+            self._caller(Pattern(len(self._parameters))).present()
 
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
         if dynamo.is_reading():
             return dynamo.call_unread(self, "__call__", arguments, {"out": out, **named})
-        operator = self._plain.get(len(arguments))
-        if operator is not None and out is None and not named:
-            has_array = False
+        caller = self._plain.get(len(arguments))
+        if caller is not None and out is None and not named:
+            front = None
             for argument in arguments:
                 kind = type(argument)
                 if kind in frontend.BY_TYPE:
-                    has_array = True
+                    front = front or frontend.BY_TYPE[kind]
                 elif kind is not float and (kind is not int or argument >= _LEAST_UINT64_ONLY):
                     break
             else:
-                if has_array:
-                    return frontend.dispatch(operator, arguments, {})
-        return self._call(arguments, named, out)
+                if front is not None:
+                    return front.call(caller.present().operator, arguments, {})
+        kinds = {*map(type, arguments), *map(type, named.values())}
+        only_numbers = kinds <= {bool, int, float}
+        if Element in kinds or (only_numbers and is_recording()):  # from another such function
+            if self._logical:
+                arguments = tuple(kl.where(x, True, False) for x in arguments)
+                named = {name: kl.where(x, True, False) for name, x in named.items()}
+            return self._body(*arguments, **named)
+        if self._logical and complex in kinds:
+            arguments = tuple(bool(x) if type(x) is complex else x for x in arguments)
+            named = {name: bool(x) if type(x) is complex else x for name, x in named.items()}
+        if kl.Value in kinds or (only_numbers and is_tracing()):
+            return self._run(self._inside_kernel, arguments, named)
+        outs = None if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
+        return self._run(self._forward, arguments, named, outs=outs)
 
     def backward(self, dy: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
         """The gradient of each argument, in the order given, from `dy` for the call's result.
@@ -73,15 +91,35 @@ class Elementwise(Definition):
             )
             return gradients
         seeds = tuple(dy) if isinstance(dy, tuple | list) else (dy,)
-        pattern, operands = self._split(arguments, named)
-        frontend.find(self.__name__, operands)
-        operator = self.operator_for(pattern._replace(seeds=len(seeds)))
-        gradients = operator(*operands, *seeds, **_unsigned_option(operands))
-        by_name = dict(zip(pattern.keywords, gradients[len(arguments) :], strict=True))
-        return *gradients[: len(arguments)], *map(by_name.get, named)
+        gradients, by_name = self._run(self._backward, arguments, named, seeds=seeds)
+        return *gradients, *[by_name[n] if holds_array(x) else None for n, x in named.items()]
+
+    def snapshot(self) -> Declaration | Elementwise:
+        """As a function of one argument, its present version. Any other gives itself."""
+        if not self._takes_one_argument:
+            return self
+        return (self._plain.get(1) or self._caller(Pattern(1))).present()
 
     def operator_for(self, pattern: Pattern) -> Operator:
-        return self._declaration(pattern).operator
+        """The present version of a call that a stored program makes."""
+        if pattern not in self._stored:
+            self._stored[pattern] = self._caller(pattern)
+        return self._stored[pattern].present().operator
+
+    def tester(self, pattern: Pattern, version: Declaration) -> Callable[[], bool]:
+        """A test of whether this is still the present version, which keeps no function alive."""
+        names = [name for name, _ in pattern.settings]
+        held = [_weakly(each) for each in (self, *dict(pattern.settings).values())]
+        bare = pattern._replace(settings=())
+
+        def is_present() -> bool:
+            function, *values = [each() for each in held]
+            whole = (
+                bare._replace(settings=tuple(zip(names, values, strict=True))) if names else bare
+            )
+            return function is not None and function._caller(whole).present() is version
+
+        return is_present
 
     def __repr__(self) -> str:
         return f"<polykern elementwise function {self.__name__}>"
@@ -92,59 +130,77 @@ class Elementwise(Definition):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Elementwise.__init__(self, state["body"])
 
-    def _call(self, arguments: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
-        kinds = {*map(type, arguments), *map(type, named.values())}
-        only_numbers = kinds <= {bool, int, float}
-        if Element in kinds or (
-            only_numbers and is_recording()
-        ):  # from another elementwise function
-            if self._logical:
-                arguments = tuple(kl.where(x, True, False) for x in arguments)
-                named = {name: kl.where(x, True, False) for name, x in named.items()}
-            return self._body(*arguments, **named)
-        if self._logical and complex in kinds:
-            arguments = tuple(bool(x) if type(x) is complex else x for x in arguments)
-            named = {name: bool(x) if type(x) is complex else x for name, x in named.items()}
-        pattern, operands = self._split(arguments, named)
-        if kl.Value in kinds or (only_numbers and is_tracing()):
-            return self._inside_kernel(pattern, operands)
+    @functools.cached_property
+    def _takes_one_argument(self) -> bool:
+        try:
+            inspect.signature(self._body).bind(None)
+        except TypeError:
+            return False
+        return True
+
+    def _caller(self, pattern: Pattern) -> Caller:
+        caller = self._callers.get(pattern)
+        if caller is not None:
+            return caller
+        if len(self._versions) >= _MOST_PATTERNS:
+            self._versions, self._callers, self._plain = {}, {}, {}
+        objects = {name: value for name, value in pattern.settings if not is_constant(value)}
+        bare = pattern
+        if objects:
+            settings = [(name, ... if name in objects else x) for name, x in pattern.settings]
+            bare = Pattern.from_stored(*pattern[:2], tuple(settings), pattern.outs, pattern.seeds)
+        key = bare, *objects
+        if (versions := self._versions.get(key)) is None:
+            versions = self._versions.setdefault(key, Versions(self.__name__, bare, self._logical))
+        caller = Caller(self, pattern, objects, versions)
+        if not objects:
+            caller = self._callers.setdefault(pattern, caller)
+        if pattern == Pattern(pattern.positional):
+            self._plain[pattern.positional] = caller
+        return caller
+
+    def _run(
+        self,
+        action: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        named: dict[str, Any],
+        outs: tuple[Any, ...] | None = None,
+        seeds: tuple[Any, ...] | None = None,
+    ) -> Any:
+        """A tuple's numbers are run-time values, unless the function needs to look at them."""
+        extras = outs if seeds is None else seeds
+        counts = len(outs or ()), len(seeds or ())
+        pattern, operands = split(self.__name__, arguments, named, *counts)
+        caller = self._caller(pattern)
+        versions = caller.versions
+        if not versions.needs_constants:
+            try:
+                return action(caller, operands, extras)
+            except Exception:
+                tuples = [value for value in named.values() if isinstance(value, tuple)]
+                versions.needs_constants &= not any(map(holds_array, tuples))
+                if not versions.needs_constants:
+                    raise
+        pattern, operands = split(self.__name__, arguments, named, *counts, open_tuples=False)
+        try:
+            return action(self._caller(pattern), operands, extras)
+        except Exception:
+            versions.needs_constants = False
+            raise
+
+    def _forward(self, caller: Caller, operands: Sequence[Any], outs: Any) -> Any:
         options = _unsigned_option(operands)
-        if out is not None:
-            outs = tuple(out) if isinstance(out, tuple | list) else (out,)
+        if outs is not None:
             options["overlap"] = self._check_outs(operands, outs)
-            pattern, operands = pattern._replace(outs=len(outs)), (*operands, *outs)
-        return self.operator_for(pattern)(*operands, **options)
+        return caller.present().operator(*operands, *outs or (), **options)
 
-    def _declaration(self, pattern: Pattern, listed: bool = False) -> Declaration:
-        if pattern not in self._declarations:
-            made = Declaration(self.__name__, self._body, pattern, self._logical, listed)
-            made.operator.function = self
-            self._declarations[pattern] = made
-            if pattern == Pattern(pattern.positional):
-                self._plain[pattern.positional] = made.operator
-        return self._declarations[pattern]
+    def _backward(self, caller: Caller, operands: Sequence[Any], seeds: Any) -> Any:
+        frontend.find(self.__name__, operands)
+        gradients = caller.present().operator(*operands, *seeds, **_unsigned_option(operands))
+        count = caller.pattern.positional
+        return gradients[:count], caller.pattern.named(gradients[count:])
 
-    def _split(
-        self, arguments: tuple[Any, ...], named: dict[str, Any]
-    ) -> tuple[Pattern, tuple[Any, ...]]:
-        """The pattern of a call, and its run-time operands."""
-        given = (*arguments, *named.values())
-        if any(isinstance(x, np.generic) for x in given) and any(map(_is_array, given)):
-            arguments = tuple(map(_as_number, arguments))  # as beside a tensor
-            named = {name: _as_number(value) for name, value in named.items()}
-        if not named:
-            return Pattern(len(arguments)), arguments
-        live = {name: value for name, value in named.items() if _is_run_time(value)}
-        settings = tuple((name, value) for name, value in named.items() if name not in live)
-        for name, value in settings:
-            if not isinstance(value, Hashable):
-                raise TypeError(
-                    f"{self.__name__}: {name} must be an array, a number or hashable, got {value!r}"
-                )
-        pattern = Pattern.from_stored(len(arguments), tuple(live), settings)
-        return pattern, (*arguments, *live.values())
-
-    def _inside_kernel(self, pattern: Pattern, operands: Sequence[Any]) -> Any:
+    def _inside_kernel(self, caller: Caller, operands: Sequence[Any], _: None) -> Any:
         values: dict[int, kl.Value] = {}
         kinds: list[Kind | None] = [None] * len(operands)
         for at, operand in enumerate(operands):
@@ -153,7 +209,7 @@ class Elementwise(Definition):
             elif operand is not None:
                 values[at] = kl.constant(operand, number_dtype(operand))
                 kinds[at] = Kind(values[at].dtype, Standing.NUMBER)
-        formula, dtypes, is_tuple = self._declaration(pattern).recording(tuple(kinds))
+        formula, dtypes, is_tuple = caller.present().recording(tuple(kinds))
         lanes = max(value.lanes for value in values.values())
         pairs = zip(formula.evaluate(values), dtypes, strict=True)
         results = tuple(kl.splat(result.to(dtype), lanes) for result, dtype in pairs)
@@ -175,19 +231,8 @@ class Elementwise(Definition):
         return tuple(find_overlap(name, front, everything, len(operands)))
 
 
-def _is_array(value: Any) -> bool:
-    has_memory = hasattr(value, "__dlpack__") or hasattr(value, "strides")
-    return has_memory and not isinstance(value, type | np.generic)
-
-
-def _as_number(value: Any) -> Any:
-    is_bfloat16 = type(value).__name__ == "bfloat16"
-    return float(value) if is_bfloat16 else frontend.plain_scalar(value)
-
-
-def _is_run_time(value: Any) -> bool:
-    is_symbol = type(value).__name__ in ("SymInt", "SymFloat", "SymBool")  # PyTorch's, when traced
-    return is_symbol or _is_array(value) or isinstance(value, numbers.Real | np.generic | kl.Value)
+def _weakly(value: Any) -> Callable[[], Any]:
+    return weakref.ref(value) if isinstance(value, Definition) else lambda: value
 
 
 def _unsigned_option(operands: Sequence[Any]) -> dict[str, Any]:

@@ -20,15 +20,18 @@ from polykern.frontends.torch import tracing
 from polykern.frontends.torch.graphs import inductor, stored
 from polykern.frontends.torch.private import (
     DynamoError,
+    GlobalStateSource,
     InstructionTranslator,
     current_node,
     dual_level,
+    install_guard,
 )
 from polykern.lang.pickling import DEFINITIONS, Definition
+from polykern.runtime import freshness
 from polykern.runtime.procedures import Procedure
 
 _PASSED = (bool, int, float, complex, str, torch.dtype, torch.SymInt, torch.SymFloat, torch.SymBool)
-_OBJECT = "polykern object"
+_OBJECT, _DEFINITION = "polykern object", "polykern definition"
 
 _FunctionT = TypeVar("_FunctionT")
 _run_while_reading: Callable[[_FunctionT], _FunctionT] = torch.compiler.assume_constant_result
@@ -61,7 +64,7 @@ def _packed(value: Any, seen: list[str]) -> Any:
     if type(value) in (tuple, list, torch.Size, range):
         return tuple([_packed(item, seen) for item in value])
     if isinstance(value, Definition):
-        return _OBJECT, _token_of_definition(id(value)), None
+        return _DEFINITION, id(value)  # a token would keep it alive, and all that it refers to
     if isinstance(value, DType):
         return _OBJECT, _token(as_dtype), (value.name,)
     if isinstance(value, tuple):
@@ -75,6 +78,8 @@ def _packed(value: Any, seen: list[str]) -> Any:
 def _unpacked(value: Any) -> Any:
     if not isinstance(value, tuple | list):
         return value
+    if value and isinstance(value[0], str) and value[0] == _DEFINITION:
+        return DEFINITIONS[value[1]]
     if value and isinstance(value[0], str) and value[0] == _OBJECT:
         found, fields = stored.LIVE[value[1]], value[2]
         return found if fields is None else found(*_unpacked(fields))
@@ -105,12 +110,6 @@ def _token(value: Any) -> str:
 
 
 @_run_while_reading
-def _token_of_definition(identity: int) -> str:
-    """PyTorch 2.11 cannot pass the object itself."""
-    return stored.token(DEFINITIONS[identity])
-
-
-@_run_while_reading
 def _dual_level() -> int:
     return dual_level()
 
@@ -128,8 +127,27 @@ def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision
 
 @_never_read
 def _try_packed(*call: Any) -> Any:
-    if current_node() is None or not _may_break_graph():
+    if current_node() is None:
         return _call_packed(*call)
+    freshness.observers.append(_guard)
+    try:
+        return _call_or_break(*call) if _may_break_graph() else _call_packed(*call)
+    finally:
+        freshness.observers.remove(_guard)
+
+
+def _guard(test: Callable[[], bool]) -> None:
+    """Have the function compiled again once the test fails."""
+
+    def polykern_values(builder: Any, guard: Any) -> None:
+        reason = ["a Python value that an elementwise function reads has changed"]
+        builder.add_python_lambda_leaf_guard_to_root(["test()"], reason, {"test": test})
+
+    if current_node() is not None:  # other threads' calls are announced too
+        install_guard(GlobalStateSource().make_guard(polykern_values))
+
+
+def _call_or_break(*call: Any) -> Any:
     try:
         with tracing.trying_gradient_rules():  # the next stage is too late for a break
             return _call_packed(*call)

@@ -30,7 +30,7 @@ def _on_data(
     found = stored.read_cached(name, tuple(sizes), call, version)
     op, arguments = found.op, found.arguments(tensors)
     # Quicker to look up than the options. Under autocast, a guard refuses what is kept here.
-    key = op, call, tensors[0].shape, *sizes
+    key = op, call, found.options.get("activation"), tensors[0].shape, *sizes
     results = recall(key, arguments)
     if results is None:
         results = run_on_data(op, arguments, found.options, found.written)

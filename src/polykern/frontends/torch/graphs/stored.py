@@ -6,7 +6,8 @@ Version 1 has the operator's name, its tensors, the sizes that vary, and this ob
     "options"    an object of values
     "written"    if any, the positions of arguments whose new contents are returned
     "operator"   for a user's operator, a value that gives it
-    "pattern"    for an elementwise function, which "operator" then gives, how it was called
+    "pattern"    for an elementwise function, which "operator" then gives, how it was called. A
+                 keyword that is a list leads to an operand within a tuple among the settings
 
 A value is null, a bool, a number, a string, a list (for a tuple), or an object with one key:
 
@@ -33,6 +34,7 @@ import pickle
 import pkgutil
 import threading
 import uuid
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -43,7 +45,9 @@ from polykern import ops
 from polykern.core.dtypes import DType, as_dtype
 from polykern.frontends.torch import sizes
 from polykern.lang.pickling import Definition
-from polykern.ops.elementwise.declaration import Pattern, PatternOperator
+from polykern.ops.elementwise.declaration import Declaration, PatternOperator
+from polykern.ops.elementwise.function import Elementwise
+from polykern.ops.elementwise.patterns import Pattern
 from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import BUILT_IN, Operator
 from polykern.runtime.procedures import Slot
@@ -52,6 +56,8 @@ VERSION = 1
 
 LIVE: dict[str, Any] = {}
 """The objects that this process has written, by their text."""
+_BORROWED: weakref.WeakValueDictionary[str, Elementwise] = weakref.WeakValueDictionary()
+"""Those that can be read back from their text, and so need not be kept alive."""
 _TOKENS: dict[Any, str] = {}
 _numbering = threading.Lock()
 
@@ -62,6 +68,17 @@ class Stored(NamedTuple):
     """The arguments, with a `Slot` for each tensor."""
     options: dict[str, Any]
     written: Sequence[int]
+    pattern: Pattern | None = None
+    """Until `present` has chosen a version, `op` is the elementwise function."""
+
+    def present(self) -> Stored:
+        """The call as Python would make it now, whatever its functions read before."""
+        op: Any = self.op
+        if self.pattern is not None:
+            return Stored(op.operator_for(self.pattern), self.slotted, self.options, self.written)
+        if op.watcher is None or (options := op.watcher.refresh(op, self.options)) is self.options:
+            return self
+        return Stored(op, self.slotted, options, self.written)
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         return tuple([tensors[a.position] if type(a) is Slot else a for a in self.slotted])
@@ -93,9 +110,9 @@ class Writer:
             "options": {name: self._value(value) for name, value in options.items()},
             **{name: note for name, note in notes.items() if note},
         }
-        if isinstance(op, PatternOperator):
-            entries["operator"] = self._value(op.function)
-            entries["pattern"] = self._value(op.pattern.stored)
+        if isinstance(op, PatternOperator) and self._portable:
+            entries["operator"] = self._value(op.declaration)
+            entries["pattern"] = self._value(op.declaration.source.pattern.stored)
         elif BUILT_IN.get(op.stored_name) is not op:
             entries["operator"] = self._value(op)
         text = json.dumps(entries, separators=(",", ":"))
@@ -124,6 +141,8 @@ class Writer:
         if sizes.is_symbolic(value) and (fields := sizes.fields_of(value)):
             written = {name: self._value(field) for name, field in fields.items()}
             return {"record": [self._value(type(value)), written]}
+        if isinstance(value, Declaration) and self._portable:
+            value = value.source.function
         frozen_options(self._op, {"": value})  # refuses what an eager call would
         return _reference(value) if self._portable else {"live": token(value)}
 
@@ -138,13 +157,26 @@ def _reference(value: Any) -> dict[str, str]:
             kind, text = "pickle", base64.b64encode(cloudpickle.dumps(value)).decode()
         except (TypeError, pickle.PicklingError):  # the program still runs in this process
             kind, text = "live", f"{token(value)}@{uuid.uuid4()}"
-    if LIVE.get(text, value) is not value:
-        read_cached.cache_clear()
-    LIVE[text] = value
+    if _BORROWED.get(text, LIVE.get(text, value)) is not value:
+        _read_once.cache_clear()
+    if kind == "pickle" and isinstance(value, Elementwise):
+        if _BORROWED.get(text) is not value:
+            weakref.finalize(value, _read_once.cache_clear)
+        _BORROWED[text] = value
+    else:
+        LIVE[text] = value
     return {kind: text}
 
 
 def read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
+    return _read(name, varying, text, version).present()
+
+
+def read_cached(name: str, varying: tuple[int, ...], text: str, version: int) -> Stored:
+    return _read_once(name, varying, text, version).present()
+
+
+def _read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
     if version != VERSION:
         raise ValueError(
             f"{name}: this program was exported by a later polykern, in format {version}; "
@@ -172,14 +204,16 @@ def read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
 
     entries = json.loads(text if is_portable(text) else unquote(text))
     op: Any = value(entries["operator"]) if "operator" in entries else _built_in(name)
-    if "pattern" in entries:
-        op = op.operator_for(Pattern.from_stored(*value(entries["pattern"])))
+    pattern = Pattern.from_stored(*value(entries["pattern"])) if "pattern" in entries else None
     options = {option: value(item) for option, item in entries["options"].items()}
-    return Stored(op, value(entries["arguments"]), options, entries.get("written", ()))
+    if pattern is not None:  # so that a cached reading keeps no function alive
+        op = weakref.proxy(op)
+    elif "operator" not in entries and isinstance(options.get("activation"), Elementwise):
+        options["activation"] = weakref.proxy(options["activation"])
+    return Stored(op, value(entries["arguments"]), options, entries.get("written", ()), pattern)
 
 
-read_cached = functools.lru_cache(4096)(read)
-"""For sizes that are a tuple of integers."""
+_read_once = functools.lru_cache(4096)(_read)
 
 
 def is_portable(text: str) -> bool:
@@ -188,6 +222,8 @@ def is_portable(text: str) -> bool:
 
 
 def _referred(name: str, kind: str, text: str) -> Any:
+    if (borrowed := _BORROWED.get(text)) is not None:
+        return borrowed
     if text not in LIVE:
         if kind == "live":
             raise ValueError(
