@@ -67,7 +67,7 @@ class CodeWatcher(Watcher):
     def call(self, front: Any, op: Operator, arguments: Any, options: dict[str, Any]) -> Any:
         seen = self._of_code
         is_simple = not options or SIMPLE.issuperset(map(type, options.values()))
-        if not (seen and is_simple and seen.holds(op)):
+        if seen is None or not is_simple or not seen.holds(op):
             self.refresh(op, options)
         results = front.call(op, arguments, options)
         if self.has_run:  # what the code changed itself, such as a count, is no news

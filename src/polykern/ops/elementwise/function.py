@@ -19,7 +19,7 @@ from polykern.ops.elementwise.declaration import Declaration
 from polykern.ops.elementwise.overlap import find_overlap
 from polykern.ops.elementwise.patterns import Pattern, holds_array, split
 from polykern.ops.elementwise.versions import Caller, Versions
-from polykern.runtime import dynamo, frontend
+from polykern.runtime import dynamo, freshness, frontend
 from polykern.runtime.operators import Operator
 
 _LEAST_UINT64_ONLY = 1 << 63
@@ -63,7 +63,10 @@ class Elementwise(Definition):
                     break
             else:
                 if front is not None:
-                    return front.call(caller.present().operator, arguments, {})
+                    holds, version, _ = caller.versions.watched[0]
+                    if freshness.observers or not holds(self._body):
+                        version = caller.present()
+                    return front.call(version.operator, arguments, {})
         kinds = {*map(type, arguments), *map(type, named.values())}
         only_numbers = kinds <= {bool, int, float}
         if Element in kinds or (only_numbers and is_recording()):  # from another such function
@@ -96,9 +99,11 @@ class Elementwise(Definition):
 
     def snapshot(self) -> Declaration | Elementwise:
         """As a function of one argument, its present version. Any other gives itself."""
-        if not self._takes_one_argument:
-            return self
-        return (self._plain.get(1) or self._caller(Pattern(1))).present()
+        if (caller := self._plain.get(1)) is not None and not freshness.observers:
+            holds, version, _ = caller.versions.watched[0]
+            if holds(self._body) and version.recordings:
+                return version
+        return self._caller(Pattern(1)).present() if self._takes_one_argument else self
 
     def operator_for(self, pattern: Pattern) -> Operator:
         """The present version of a call that a stored program makes."""

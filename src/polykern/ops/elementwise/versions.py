@@ -19,6 +19,7 @@ from polykern.ops.elementwise.patterns import Pattern
 from polykern.runtime import freshness
 
 _MOST_KEPT = 64
+_UNWATCHED = ((lambda *roots: False, None, None),)
 
 
 class Versions:
@@ -27,7 +28,8 @@ class Versions:
     def __init__(self, name: str, pattern: Pattern, logical: bool) -> None:
         self.name, self.pattern, self.logical = name, pattern, logical
         self.declarations: tuple[Declaration, ...] = ()
-        self.watched: tuple[tuple[Callable[..., bool], Declaration, Watch], ...] = ()
+        self.watched: tuple[tuple[Callable[..., bool], Any, Any], ...] = _UNWATCHED
+        """Each watch's test, the version, and the watch. There is always a first to try."""
         self.incomplete: Watch | None = None
         """While this holds, there is no use in making another."""
         self.needs_constants = False
@@ -47,6 +49,7 @@ class Caller:
 
     def present(self) -> Declaration:
         """The version that Python would compute now."""
+        found: Declaration
         for holds, found, _ in self.versions.watched:  # noqa: B007
             if holds(*self._roots):
                 break
@@ -70,7 +73,8 @@ class Caller:
         before = self._watch(declaration)
         recording = declaration.recordings.setdefault(kinds, self._record(kinds))
         # The version's other watches were tried only on the earlier dtypes.
-        versions.watched = tuple(each for each in versions.watched if each[1] is not declaration)
+        others = [each for each in versions.watched if each[1] is not declaration]
+        versions.watched = tuple(others) or _UNWATCHED
         self._keep(before, declaration)
         return recording
 
