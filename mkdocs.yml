@@ -34,6 +34,7 @@ nav:
       - Sampling: sampling.md
   - In your stack:
       - PyTorch models: models.md
+      - Replay with CUDA graphs: replay.md
       - PyTorch tensors: pytorch.md
       - JAX and Flax: jax.md
       - CuPy: cupy.md

@@ -120,6 +120,7 @@ def test_a_bad_request_gets_one_line(arguments, message):
         ("multinomial", "sampling"),
         ("logical_and", "elementwise"),
         ("model", "models"),
+        ("compiled", "models"),
     ],
 )
 def test_an_operator_names_its_suite(given, suite):
@@ -209,12 +210,3 @@ def test_a_wrong_result_fails_the_benchmark(monkeypatch):
     result = run("bench", "models")
     assert (result.exit_code, "First" in result.stdout) == (1, True)
     assert "wrong result: off by one" in result.stderr
-
-
-def test_the_suite_of_models_runs(device):
-    options = ["--quick", "--json", "--dtype", "float32", "--device", device]
-    steps, host = json.loads(run("bench", "models", *options).stdout)["tables"]
-    assert [row["layout"] for row in steps["rows"]] == ["NCHW", "NHWC"]
-    for row in steps["rows"]:
-        assert row["step speed-up"] == row["PyTorch step ms"] / row["polykern step ms"]
-    assert all(row["accelerated us"] > 0 for row in host["rows"])

@@ -9,21 +9,20 @@ import timm
 import torch
 from PIL import ExifTags, Image
 
-from polykern.bench import networks
-from polykern.cli import comparison, photos, preprocessing
+from polykern.cli import comparison, models, photos, preprocessing
 from polykern.runtime import frontend
 from polykern.runtime.operators import REGISTRY
+from tests.support import small_models
 from tests.support.command_runner import run
+from tests.support.processes import LONG
 
-SMALL = ["--image-size", "32", "--batch-size", "3"]
-# A few depthwise layers, one with a bias, so that few kernels are compiled.
-TINY = "test_convnext"
+SMALL = ["--image-size", "32", "--batch-size", "3", "--dtype", "float32"]
+TINY = "tests.support.small_models:mobile"
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(comparison, "_LAYER_SECONDS", 1e-4)
-    monkeypatch.setattr(comparison, "_MODEL_SECONDS", 1e-4)
+    monkeypatch.setattr(comparison, "_SECONDS", 1e-4)
     monkeypatch.setattr(preprocessing, "_SECONDS", 1e-4)
 
 
@@ -32,48 +31,55 @@ def compare(*arguments):
     return run("compare", "--device", "cpu", *arguments)
 
 
-def test_the_defaults_agree_on_tuned_kernels(device):
-    result = compare("--device", device, "--batch-size", 3)
+def test_agreement_times_and_memory_are_shown(device):
+    is_whole = LONG or device == "cuda"
+    result = compare("--device", device, *(["-b", 3] if is_whole else [TINY, *SMALL]))
     assert result.exit_code == 0, result.stderr
     for expected in (
-        "efficientnet_b0, with seeded random weights",
+        "efficientnet_b0, with seeded random weights" if is_whole else "Dropout and the like",
         "chelsea.png (451x300 RGB), coffee.png (600x400 RGB), camera.png (512x512 L)",
-        "96x112x112 k3 s2",
-        "whole model, inference",
-        "whole model, training step",
+        "The layout is the one that stock PyTorch is faster in.",
         "They give the same bits.",
-        "All 16 depthwise layers agree, 16 of them on tuned kernels.",
+        "polykern agrees. It trains at",
     ):
         assert expected in result.stdout
-    assert "checking each layer" in result.stderr
+    assert "training step: compiling for polykern" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("dtype", "layout"), [("bf16", "nhwc"), ("float16", "NCHW"), ("float64", "channels_last")]
-)
+@pytest.mark.parametrize(("dtype", "layout"), [("bf16", "nhwc"), ("float64", "channels_first")])
 def test_other_dtypes_as_json(dtype, layout, device):
     options = ["--dtype", dtype, "--layout", layout, "--device", device, "--json"]
     found = json.loads(compare(TINY, *SMALL, *options).stdout)
     assert (found["agrees"], found["preprocessing error"]) == (True, 0)
-    assert (found["batch"], found["weights"]) == ([3, 3, 32, 32], "seeded")
-    assert len(found["layers"]) == 9
-    for layer in found["layers"]:
-        assert list(layer["errors"]) == ["y", "dx", "dw", "db"]
-        assert max(layer["errors"].values()) <= found["tolerance"]
-        assert len(layer["kernels"]) == 3
-    assert found["layers"][0]["errors"]["y"] > 0 or dtype == "float64"
-    assert all(row["polykern ms"] > 0 for row in found["overall"])
+    assert (found["batch"], found["weights"]) == ([3, 3, 32, 32], "own")
+    stock, ours, *_ = found["agreement"]
+    assert ours["contender"] == "polykern"
+    for kind in "outputs", "gradients", "statistics":
+        assert ours[f"{kind} error"] < 3 * stock[f"{kind} error"] + 1e-12
+    assert ours["gradients error"] > 1e-4 or dtype == "float64"
+    assert {row["layout"] for row in found["times"]} == {"NHWC" if dtype == "bf16" else "NCHW"}
+    assert min(row["ms"] for row in found["times"]) > 0
+    assert found["times"][0]["peak MB"] > 0 or device == "cuda"
+    assert found["fused calls"] > 0
 
 
-def test_calls_through_the_functional_interface_are_compared():
-    found = json.loads(compare("efficientnet_cc_b0_4e", *SMALL, "--json").stdout)
-    assert (found["agrees"], len(found["layers"])) == (True, 16)
-    assert not any("stayed with PyTorch" in note for note in found["notes"])
+def test_a_model_of_sequences_with_several_outputs():
+    found = json.loads(
+        compare("tests.support.small_models:TwoHeads", "-s", "2x4x6", "--json").stdout
+    )
+    assert (found["agrees"], found["batch"], found["photos"]) == (True, [2, 4, 6], [])
 
 
-def test_calls_that_stay_with_pytorch_are_counted(monkeypatch):
-    monkeypatch.setattr(networks, "accelerate", lambda model: model)
-    assert "9 of 9 depthwise calls stayed with PyTorch" in compare(TINY, *SMALL).stdout
+def test_a_layout_that_the_model_cannot_take_is_passed_over():
+    found = json.loads(compare("tests.support.small_models:Flattener", *SMALL, "--json").stdout)
+    assert (found["agrees"], found["layout"]) == (True, "NCHW")
+
+
+@pytest.mark.gpu
+def test_torch_compile_joins_on_request():
+    result = compare(TINY, *SMALL, "--device", "cuda", "--torch-compile", "--json")
+    names = [row["contender"] for row in json.loads(result.stdout)["times"][:4]]
+    assert names == ["PyTorch", "torch.compile", "polykern", "polykern replay"]
 
 
 @pytest.fixture
@@ -103,28 +109,19 @@ def plant(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("operator", "result"),
+    ("operator", "first"),
     [
-        ("depthwise_conv", "y"),
-        ("depthwise_conv_grad_input", "dx"),
-        ("depthwise_conv_grad_weight", "dw"),
+        ("depthwise_conv", "output 0 among the outputs"),
+        ("depthwise_conv_grad_input", "0.weight among the gradients"),
+        ("depthwise_conv_grad_weight", "1.weight among the gradients"),
     ],
 )
-def test_a_planted_wrong_kernel_is_caught(operator, result, plant):
+def test_a_planted_wrong_kernel_is_caught(operator, first, plant):
     plant(operator)
-    outcome = compare(TINY, *SMALL, "--json")
-    found = json.loads(outcome.stdout)
-    assert (outcome.exit_code, found["agrees"]) == (1, False)
-    errors = found["layers"][0]["errors"]
-    assert [name for name, error in errors.items() if error > found["tolerance"]] == [result]
-    assert "depthwise layers are wrong, first stages.0.blocks.0.conv_dw" in outcome.stderr
-
-
-def test_a_disagreement_is_marked_in_the_table(plant):
-    plant("depthwise_conv")
-    result = compare(TINY, *SMALL)
-    assert (result.exit_code, " NO\n" in result.stdout) == (1, True)
+    result = compare(TINY, *SMALL, "--layout", "nchw")
+    assert (result.exit_code, " NO " in result.stdout) == (1, True)
     assert "DISAGREES" in result.stdout.splitlines()[-1]
+    assert f"in training step, polykern is wrong in {first}" in result.stderr
 
 
 def test_one_wrong_level_in_preprocessing_is_caught(monkeypatch):
@@ -136,25 +133,58 @@ def test_one_wrong_level_in_preprocessing_is_caught(monkeypatch):
         return batch
 
     monkeypatch.setattr(preprocessing.Preprocess, "__call__", one_off)
-    result = compare(TINY, *SMALL)
+    result = compare("torch.nn:PReLU", *SMALL)
     assert (result.exit_code, "from timm's transform" in result.stderr) == (1, True)
 
 
-def test_a_model_without_depthwise_layers_says_so():
-    result = compare("timm/ResNet10t", *SMALL)
-    assert result.exit_code == 0
-    assert "resnet10t has no 2-D depthwise layer" in result.stdout
-    assert "agree" not in result.stdout
+@pytest.fixture
+def small_timm_model():
+    @timm.models.register_model
+    def one_stage(pretrained=False, **options):
+        shape = {"depths": (1, 0, 0, 0), "dims": (8,) * 4, "kernel_sizes": 3}
+        return timm.models.build_model_with_cfg(
+            timm.models.ConvNeXt, "one_stage", pretrained, **shape | options
+        )
+
+    return one_stage
 
 
-def test_pretrained_weights_give_labels(tmp_path):
-    model = timm.create_model(TINY)
+def test_pretrained_weights_give_labels(tmp_path, small_timm_model):
+    model = timm.create_model("one_stage")
     torch.nn.init.constant_(model.get_classifier().bias[285], 100)
     timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
     result = compare(f"local-dir:{tmp_path}", "--pretrained", *SMALL)
     assert "with pretrained weights" in result.stdout
     rows = [line.split() for line in result.stdout.splitlines()]
     assert ["chelsea.png", *["285", "Egyptian", "cat"] * 2] in rows
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"epoch": 3, "model_state_dict": state},
+        lambda state: {"model": {f"module._orig_mod.{name}": it for name, it in state.items()}},
+        lambda state: {"state_dict": {f"net.{name}": it for name, it in state.items()}},
+    ],
+    ids=["plain", "tutorial", "compiled under DDP", "Lightning"],
+)
+def test_checkpoints_as_trainers_save_them(wrap, tmp_path):
+    trained, model = (timm.create_model("test_resnet", num_classes=n) for n in (7, 1000))
+    torch.save(wrap(trained.state_dict()), tmp_path / "last.pt")
+    models.load_checkpoint(model, tmp_path / "last.pt")
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+def test_a_checkpoint_gives_classes_or_a_reason(tmp_path):
+    model, path = small_models.mobile(), tmp_path / "last.pt"
+    torch.nn.init.constant_(model[-1].bias[3], 100)
+    torch.save(model.state_dict(), path)
+    found = json.loads(compare(TINY, *SMALL, "--checkpoint", path, "--json").stdout)
+    assert found["photos"][0]["top class"]["polykern"] == 3
+    assert "does not fit the model: Missing" in compare("test_resnet", "--checkpoint", path).stderr
+    torch.save(model, path)
+    assert "must hold a state_dict" in compare(TINY, "--checkpoint", path).stderr
 
 
 @pytest.mark.parametrize(
@@ -165,6 +195,9 @@ def test_pretrained_weights_give_labels(tmp_path):
         (["efficientnet_b0.nonesuch"], "timm could not load efficientnet_b0.nonesuch"),
         (["efficientnet_blur_b0_x", "--pretrained"], "timm has no model"),
         (["efficientnet_b8", "--pretrained", "--layout", "hwc"], "--layout must be nchw or nhwc"),
+        ([TINY, "--pretrained"], "--checkpoint loads weights into your own"),
+        ([TINY, "--checkpoint", "absent.pt"], "cannot read absent.pt"),
+        ([TINY, "-s", "1,3,8,8", "-b", 2], "--input-shape takes the place of"),
         (["mixnet_xxl", "--pretrained"], "Without --pretrained it needs no download."),
         (["--dtype", "int8"], "--dtype must be float32, bfloat16, float16 or float64"),
         (["no/such/folder"], "is neither a timm model nor a file or folder"),
@@ -247,7 +280,7 @@ def album(tmp_path):
 
 
 def test_a_folder_skips_and_names_what_it_cannot_read(album):
-    result = compare(TINY, album, "--image-size", 32, "-b", 2)
+    result = compare("torch.nn:PReLU", album, "--image-size", 32, "-b", 2)
     assert result.exit_code == 0
     assert f"{album}/b [1].JPG (24x16 RGB), {album}/inner/a.png (24x16 RGB)\n" in result.stdout
     assert "the first 2 of 3 images" in result.stdout

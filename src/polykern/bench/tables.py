@@ -15,6 +15,10 @@ class WrongResultError(Exception):
     """A contender disagreed with the reference, so it was not timed."""
 
 
+class BadSettingError(Exception):
+    """An option has a value that only the suite could find fault with."""
+
+
 @dataclass(frozen=True)
 class Settings:
     device: str
@@ -24,6 +28,13 @@ class Settings:
     quick: bool = False
     """Small sizes and few rows: enough to see that the suite runs, not to quote."""
     progress: Callable[[str], None] = lambda step: None
+    threads: int | None = None
+    """The CPU threads that were asked for, and that PyTorch now has."""
+    models: tuple[str, ...] = ()
+    """This and the rest are for the suites of whole models. Empty means their usual ones."""
+    batch_sizes: tuple[int, ...] = ()
+    peers: tuple[str, ...] = ()
+    only: str | None = None
 
 
 @dataclass

@@ -19,6 +19,7 @@ Job = Callable[[], object]
 _LARGER_THAN_L2 = 300_000_000
 _ENOUGH_MICROSECONDS = 100_000
 _BATCH_MICROSECONDS = 8000
+_GPU_CALLS, _LEAST_GPU_ROUNDS = 8, 2
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -116,6 +117,19 @@ def synchronised_race(jobs: Mapping[str, Job], seconds: float = 0.3) -> dict[str
             calls = clamp(int(_BATCH_MICROSECONDS / times[name]), 1, 100)
             times[name] = min(times[name], synchronised_time(job, calls, 1))
     return times
+
+
+def wall_times(jobs: Mapping[str, Job], device: str, seconds: float) -> dict[str, float]:
+    """Each job's best time in milliseconds, host work included.
+
+    On a CPU each gets `seconds`. On a GPU they share them, in turns of a few queued calls.
+    """
+    if device == "cpu":
+        return {name: taken / 1e3 for name, taken in race(jobs, seconds).items()}
+    rounds, end = list[dict[str, float]](), time.perf_counter() + seconds
+    while len(rounds) < _LEAST_GPU_ROUNDS or time.perf_counter() < end:
+        rounds.append({name: synchronised_time(job, _GPU_CALLS, 1) for name, job in jobs.items()})
+    return {name: min(times[name] for times in rounds) / 1e3 for name in jobs}
 
 
 @functools.cache

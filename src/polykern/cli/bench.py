@@ -11,14 +11,14 @@ from typing import Annotated
 import typer
 
 from polykern.bench import run_suite, suite_names
-from polykern.bench.tables import Settings, Table, WrongResultError
+from polykern.bench.tables import BadSettingError, Settings, Table, WrongResultError
 from polykern.cli import environment, output, results
 
 # Words of operators' names that are no part of their suite's name.
 _SUITE_OF_WORD = {
     **dict.fromkeys(("resize", "normalize", "preprocess", "tensor"), "images"),
     **dict.fromkeys(("multinomial", "categorical", "pvals"), "sampling"),
-    **dict.fromkeys(("accelerate", "training"), "models"),
+    **dict.fromkeys(("accelerate", "training", "inference", "compiled"), "models"),
     "conv": "depthwise",
     "logical": "elementwise",
     "repeats": "repeat",
@@ -58,6 +58,21 @@ def bench(
     quick: Annotated[
         bool, typer.Option("--quick", help="Small sizes: shows that a suite runs, not its speed.")
     ] = False,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", help="For the suites of whole models. May be repeated."),
+    ] = None,
+    batch_sizes: Annotated[
+        list[int] | None,
+        typer.Option("--batch-size", "-b", min=1, help="For the same suites. May be repeated."),
+    ] = None,
+    peers: Annotated[
+        list[str] | None,
+        typer.Option("--peer", help="Who runs them besides stock, or none. May be repeated."),
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option(help="training or inference.", show_default="both")
+    ] = None,
     as_json: environment.JsonOption = False,
     chart: Annotated[
         Path | None,
@@ -72,7 +87,7 @@ def bench(
 ) -> None:
     """Time operators beside their peers and the hardware's floor."""
     suites = list(dict.fromkeys(map(find_suite, operators or suite_names())))
-    dtypes = tuple(environment.dtype_name(d) for given in dtype or () for d in given.split(","))
+    dtypes = tuple(map(environment.dtype_name, _listed(dtype)))
     if chart is not None:
         results.require_chart(chart)
     if load:
@@ -85,10 +100,23 @@ def bench(
             run.show()
     else:
         environment.require("bench", "torch")
-        settings = Settings(environment.use_device(device, threads), dtypes, quick)
+        settings = Settings(
+            environment.use_device(device, threads),
+            dtypes,
+            quick,
+            threads=threads,
+            models=_listed(models),
+            batch_sizes=tuple(batch_sizes or ()),
+            peers=_listed(peers),
+            only=only,
+        )
         runs = [_run(suites, settings, as_json)]
     if chart is not None:
         results.draw(runs, chart)
+
+
+def _listed(given: list[str] | None) -> tuple[str, ...]:
+    return tuple(name.strip() for names in given or () for name in names.split(","))
 
 
 def _run(suites: list[str], settings: Settings, as_json: bool) -> results.Run:
@@ -123,6 +151,8 @@ def _measure(suite: str, settings: Settings) -> Iterator[Table]:
                 table = next(tables, None)
         except WrongResultError as error:
             output.fail(f"bench {suite}: wrong result: {error}", output.DISAGREEMENT)
+        except BadSettingError as error:
+            output.fail(f"bench {suite}: {error}")
         except ModuleNotFoundError as error:
             output.fail(f"bench {suite} needs {error.name}: pip install 'polykern[bench]'")
         if table is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -21,8 +22,20 @@ def layout_name(given: str) -> str:
     return order
 
 
+def input_shape(given: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,x]\s*|\s+", given.lower().strip(" ,()[]"))
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        output.fail(f"--input-shape takes positive sizes, such as 8,3,224,224; got {given!r}")
+    return tuple(map(int, sizes))
+
+
 def compare(
-    model: Annotated[str, typer.Argument(help="The name of a timm model.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A timm model, or MODULE:NAME of a PyTorch module or a function that makes one."
+        ),
+    ] = DEFAULT_MODEL,
     images: Annotated[
         list[Path] | None,
         typer.Argument(
@@ -35,6 +48,13 @@ def compare(
     pretrained: Annotated[
         bool, typer.Option("--pretrained", help="Download real weights, in place of seeded ones.")
     ] = False,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A state_dict to load.", readable=False)
+    ] = None,
+    torch_compile: Annotated[
+        bool,
+        typer.Option("--torch-compile", help="Add PyTorch's own back end, which takes minutes."),
+    ] = False,
     device: environment.DeviceOption = None,
     dtype: Annotated[
         str | None,
@@ -43,7 +63,10 @@ def compare(
             show_default="bfloat16 where the hardware has it",
         ),
     ] = None,
-    layout: Annotated[str, typer.Option(help="nchw, or nhwc for channels_last.")] = "nchw",
+    layout: Annotated[
+        str | None,
+        typer.Option(help="nchw, or nhwc for channels_last.", show_default="stock's faster one"),
+    ] = None,
     batch_size: Annotated[
         int | None,
         typer.Option(
@@ -58,14 +81,21 @@ def compare(
         int | None,
         typer.Option(min=1, help="The model's input, in pixels.", show_default="the model's own"),
     ] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option("--input-shape", "-s", metavar="N,C,...", help="Feed noise, not photos."),
+    ] = None,
     threads: environment.ThreadsOption = None,
     as_json: environment.JsonOption = False,
 ) -> None:
-    """Run photos through a timm model, stock PyTorch beside polykern: agreement and times.
+    """Train and run a model on stock PyTorch and on polykern: agreement, times and memory.
 
-    Exits with 1 if a depthwise layer's output or gradients disagree with a float64 reference.
+    Exits with 1 if polykern's outputs, gradients or statistics disagree with a precise reference.
     """
-    order = layout_name(layout)
+    order = None if layout is None else layout_name(layout)
+    sizes = None if shape is None else input_shape(shape)
+    if sizes and (images or batch_size or image_size):
+        output.fail("--input-shape takes the place of images, --batch-size and --image-size")
     precision = None if dtype is None else environment.dtype_name(dtype)
     environment.require("compare", "torch", "torchvision", "timm", "PIL")
 
@@ -76,7 +106,17 @@ def compare(
 
         kind = environment.use_device(device, threads)
         request = subjects.Request(
-            model, tuple(images or ()), pretrained, kind, precision, order, batch_size, image_size
+            model,
+            tuple(images or ()),
+            pretrained,
+            kind,
+            precision,
+            order,
+            batch_size,
+            image_size,
+            checkpoint,
+            sizes,
+            torch_compile,
         )
         found = comparison.run(subjects.prepare(request, progress.step), progress.step)
     if as_json:

@@ -2,133 +2,146 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
-from polykern.bench import layers
-from polykern.bench.networks import Network, model_times, side_by_side
+from polykern.bench.models import agreement, weights
+from polykern.bench.models.networks import Contender, Network, Results, Task, float_tensors
+from polykern.bench.tables import LAYOUT_NAMES
+from polykern.bench.timing import wall_times
 from polykern.cli import output, preprocessing
 from polykern.cli.environment import Contention
-from polykern.cli.preprocessing import Outcome
 from polykern.cli.subjects import Subject
-from polykern.runtime import hooks
-from polykern.runtime.plans import Choice
-from polykern.torch import report
+from polykern.runtime.explanation import Explanation, explain
 
-Times = dict[str, float]
-"""Milliseconds for "PyTorch" and for "polykern"."""
+TRAINING, INFERENCE = "training step", "inference"
 
-# What each side may spend on a CPU, over all layers and on one whole job.
-_LAYER_SECONDS, _MODEL_SECONDS = 1.0, 1.0
+_SECONDS = 1.5
+_FEW_IMAGES = 4
+
+Step = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    description: str
-    agreement: layers.Agreement
-    times: dict[str, Times]
-    """For "forward" and for "forward and backward"."""
+@dataclass
+class Side:
+    """One contender at one kind of work."""
+
+    layout: str
+    first_seconds: float
+    peak_bytes: int
+    verdict: agreement.Verdict
+    outputs: torch.Tensor
+    ms: float = 0.0
 
 
 @dataclass
 class Findings:
     subject: Subject
-    preprocessing: Outcome
-    layers: list[Layer] = field(default_factory=list)
-    overall: dict[str, Times] = field(default_factory=dict)
-    logits: dict[str, torch.Tensor] = field(default_factory=dict)
-    """From inference on each side, a row for each photo."""
+    preprocessing: preprocessing.Outcome | None = None
+    works: dict[str, dict[str, Side]] = field(default_factory=dict)
+    """By the kind of work, and then by the contender."""
+    explanation: Explanation = field(default_factory=lambda: Explanation(()))
     caveats: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
 
-def run(subject: Subject, step: Callable[[str], None]) -> Findings:
+def run(subject: Subject, step: Step) -> Findings:
     try:
-        return _run(subject, step)
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            return _run(subject, step)
     except (torch.OutOfMemoryError, MemoryError):
         output.fail(f"a batch of {subject.batch_size} does not fit in memory; lower --batch-size")
+    finally:
+        torch.compiler.reset()
 
 
-def _run(subject: Subject, step: Callable[[str], None]) -> Findings:
-    device = subject.request.device
-    step("preprocessing the photos")
-    outcome, batches = preprocessing.run(subject)
-    found = Findings(subject, outcome)
-    if outcome.error > preprocessing.TOLERANCE:
-        found.faults.append(f"preprocess is {outcome.error:.1e} from timm's transform")
-    stock, accelerated = side_by_side(subject.model, batches, subject.dtype, subject.request.layout)
-
-    step("running the stock model")
-    calls = _run_stock(stock, found)
-    step("running the accelerated model")
-    _run_accelerated(accelerated, len(calls), found)
-
-    step("checking each layer against float64")
-    agreements = [layers.check(call) for call in calls]
-    wrong = [call.name for call, a in zip(calls, agreements, strict=True) if not a.holds]
-    if wrong:
-        found.faults.append(
-            f"{len(wrong)} of {len(calls)} depthwise layers are wrong, first {wrong[0]}"
-        )
-
-    step("timing each layer")
-    contention = Contention()
-    distinct = {call.signature: call for call in calls}
-    seconds = _LAYER_SECONDS / max(len(distinct), 1)
-    times: dict[Hashable, dict[str, Times]] = {
-        signature: {
-            "forward": layers.layer_times(call.forward, device, seconds / 2),
-            "forward and backward": layers.layer_times(call.forward_and_backward, device, seconds),
-        }
-        for signature, call in distinct.items()
-    }
-    for call, agreement in zip(calls, agreements, strict=True):
-        found.layers.append(Layer(call.name, call.description, agreement, times[call.signature]))
-    del calls, distinct  # they hold every layer's activations
-
-    step("timing the whole model")
-    found.overall = model_times(stock, accelerated, _MODEL_SECONDS)
-    if contention.was_serious():
-        found.caveats.append(contention.NOTE)
+def _run(subject: Subject, step: Step) -> Findings:
+    found, request = Findings(subject), subject.request
+    if request.input_shape:
+        batch = torch.randn(request.input_shape, generator=torch.Generator().manual_seed(0))
+    else:
+        step("preprocessing the photos")
+        found.preprocessing, batches = preprocessing.run(subject)
+        batch = batches[-1].cpu()
+        if (error := found.preprocessing.error) > preprocessing.TOLERANCE:
+            found.faults.append(f"preprocess is {error:.1e} from timm's transform")
+    for work in TRAINING, INFERENCE:
+        step(f"{work}: computing the reference")
+        task, exact = _task(found, batch, training=work == TRAINING)
+        found.works[work] = _contest(found, work, task, exact, step)
     return found
 
 
-def _run_stock(stock: Network, found: Findings) -> list[layers.LayerCall]:
-    """The calls are those of a training step, where batch norm keeps untrained values in range."""
-    subject = found.subject
+def _task(found: Findings, batch: torch.Tensor, *, training: bool) -> tuple[Task, Results]:
+    subject, request = found.subject, found.subject.request
+    model = copy.deepcopy(subject.model).to("cpu", torch.float32)
+    task = Task(model, batch, subject.dtype, request.device, training)
     try:
-        found.logits["PyTorch"] = stock.infer()[: len(subject.photos)].float().cpu()
-        with layers.recording(stock.model) as calls:
-            stock.train()
+        if not subject.is_trained:
+            weights.perturb(model)
+            if not training:
+                weights.calibrate(model, batch[:_FEW_IMAGES])
+        if weights.switch_off_randomness(model.train(training), batch[:_FEW_IMAGES]) and training:
+            found.caveats.append("Dropout and the like are off, so that results can be compared.")
+        with torch.no_grad():
+            if not float_tensors(copy.deepcopy(model).eval()(batch[:1])):
+                raise ValueError("it returns no floating-point tensor")
+        return task, agreement.reference(task)
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, AssertionError) as error:
-        shape = "x".join(map(str, stock.batch.shape))
-        output.fail(f"stock {subject.request.model} fails on a batch of {shape}: {error}")
-    for call in calls:
-        if not call.tensors[0].isfinite().all():
-            output.fail(f"stock {subject.request.model} overflows before {call.name} in this dtype")
-    return calls
+    except Exception as error:  # the model's own code may raise anything
+        shape = "x".join(map(str, batch.shape))
+        output.fail(f"stock {request.model} fails on a batch of {shape}: {error}")
 
 
-def _run_accelerated(accelerated: Network, expected: int, found: Findings) -> None:
-    logits = found.logits["polykern"] = (
-        accelerated.infer()[: len(found.subject.photos)].float().cpu()
-    )
-    if found.logits["PyTorch"].isfinite().all() and not logits.isfinite().all():
-        found.faults.append("the accelerated model's logits are not finite")
-    choices: list[Choice] = []
-    with hooks.observe_calls(choices.append):
-        accelerated.train()
-    taken = Counter(choice.operator for choice in choices)["depthwise_conv"]
-    if taken < expected:
-        reasons = {entry.reason or "" for entry in report(accelerated.model).left if entry.calls}
-        why = "; ".join(sorted(r for r in reasons if not r.startswith("not depthwise")))
-        found.caveats.append(
-            f"{expected - taken} of {expected} depthwise calls stayed with PyTorch: "
-            f"{why or 'accelerate did not find them'}."
-        )
+def _contest(found: Findings, work: str, task: Task, exact: Results, step: Step) -> dict[str, Side]:
+    request = found.subject.request
+    step(f"{work}: running stock PyTorch")
+    layout = request.layout or _faster_layout(task)
+    engines = ["PyTorch", *["torch.compile"] * request.torch_compile, "polykern"]
+    engines += ["polykern replay"] * (task.device == "cuda")
+    networks, sides, stock = {}, {}, None
+    for engine in engines:
+        if engine != "PyTorch":
+            step(f"{work}: compiling for {engine}")
+        network = networks[engine] = Network(task, Contender(engine, layout))
+        first, peak, results = network.warm_up(), network.peak_bytes(), network.results()
+        stock = stock or results
+        if not agreement.is_finite(stock):
+            output.fail(f"stock {request.model} overflows in this dtype; choose another --dtype")
+        verdict = agreement.judge(results, stock, exact, task.dtype)
+        if verdict.fault and engine.startswith("polykern"):
+            found.faults.append(f"in {work}, {engine} {verdict.fault}")
+        outputs = torch.from_numpy(results["outputs"]["output 0"])
+        sides[engine] = Side(layout, first, peak, verdict, outputs)
+    if task.training:
+        found.explanation = explain(networks["polykern"].step)
+
+    step(f"{work}: timing")
+    contention = Contention()
+    jobs = {engine: network.step for engine, network in networks.items()}
+    for engine, ms in wall_times(jobs, task.device, _SECONDS).items():
+        sides[engine].ms = ms
+    if contention.was_serious() and contention.NOTE not in found.caveats:
+        found.caveats.append(contention.NOTE)
+    return sides
+
+
+def _faster_layout(task: Task) -> str:
+    jobs = {}
+    for layout in LAYOUT_NAMES if task.batch.ndim in (4, 5) else LAYOUT_NAMES[:1]:
+        step = Network(task, Contender("PyTorch", layout)).step
+        try:
+            step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # a model that calls `view` may work in only one layout
+            continue
+        jobs[layout] = step
+    if len(jobs) < 2:
+        return next(iter(jobs), LAYOUT_NAMES[0])
+    times = wall_times(jobs, task.device, _SECONDS / 3)
+    return min(times, key=times.__getitem__)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from polykern.cli import environment, output
-from polykern.cli.compare import layout_name
+from polykern.cli.compare import input_shape, layout_name
 from polykern.core.dtypes import as_dtype
 
 
@@ -71,7 +70,7 @@ def compile(
 ) -> None:
     """Compile kernels into the cache for a target, which need not be present."""
     precision = None if dtype is None else environment.dtype_name(dtype)
-    order, sizes = layout_name(layout), [_shape(shape) for shape in shapes or ()]
+    order, sizes = layout_name(layout), [input_shape(shape) for shape in shapes or ()]
     if model is None and (sizes or training or input_dtype or order != "NCHW" or not autocast):
         output.fail("only --target, --dtype, --output and --import apply when no model is named")
     from polykern.cli import compilation
@@ -92,13 +91,6 @@ def compile(
             subject = dry_runs.Subject(model, sizes, settings)
         reports = [compilation.run(each, subject, precision, progress) for each in chosen]
     compilation.show(filled, reports, as_json=as_json)
-
-
-def _shape(given: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[,x]\s*|\s+", given.lower().strip(" ,()[]"))
-    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        output.fail(f"--input-shape takes positive sizes, such as 8,3,224,224; got {given!r}")
-    return tuple(map(int, sizes))
 
 
 def _input_dtype(given: str | None) -> str | None:

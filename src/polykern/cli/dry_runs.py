@@ -6,7 +6,6 @@ no such device present, and a batch of any size takes no memory.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from polykern.cli import environment, output
+from polykern.cli import environment, models, output
 from polykern.frontends.torch import FRONTEND
 from polykern.frontends.torch.graphs import library
 from polykern.frontends.torch.private import (
@@ -104,8 +103,7 @@ class Subject:
 
 
 def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shape]]:
-    module, colon, attribute = name.rpartition(":")
-    if not colon or module in ("hf-hub", "hf_hub", "local-dir"):
+    if not models.is_own(name):
         environment.require("compile, with a timm model,", "timm", "PIL")
         from timm.data.config import resolve_model_data_config
 
@@ -116,15 +114,7 @@ def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shap
         return model, shapes or [(1, *resolve_model_data_config(model)["input_size"])]
     if not shapes:
         output.fail(f"{name} needs --input-shape")
-    imported = environment.import_module(module)
-    try:
-        found: Any = functools.reduce(getattr, attribute.split("."), imported)
-        found = found if isinstance(found, nn.Module) else found()
-    except Exception as error:  # the user's own code
-        output.fail(f"cannot make a model of {name}: {error}")
-    if not isinstance(found, nn.Module):
-        output.fail(f"{name} must give a torch.nn.Module, got {type(found).__name__}")
-    return found, shapes
+    return models.own(name), shapes
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]

@@ -10,8 +10,8 @@ import PIL
 import torch
 from timm.data.transforms_factory import create_transform
 
-from polykern.bench.layers import relative_error
-from polykern.bench.networks import wall_times
+from polykern.bench.models.agreement import relative_error
+from polykern.bench.timing import wall_times
 from polykern.cli.subjects import Subject
 from polykern.transforms import Preprocess
 

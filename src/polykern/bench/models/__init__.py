@@ -1,0 +1,1 @@
+"""Whole networks, for `polykern compare` and for the suites that time them."""

@@ -1,0 +1,187 @@
+"""Checking and timing several contenders on several workloads.
+
+Compiling takes far longer than timing, so each compiler of each workload has a process of its own.
+They prepare together, as many as the machine holds, and are then timed one at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from polykern.bench.models import agreement, floors
+from polykern.bench.models.networks import Contender, Network, Results
+from polykern.bench.models.zoo import Workload
+from polykern.bench.tables import LAYOUT_NAMES, Settings
+from polykern.bench.timing import race, synchronised_time
+
+STOCK = [Contender("PyTorch", layout) for layout in LAYOUT_NAMES]
+
+_GPU_BYTES_FOR_AN_IMAGE = {True: 110 << 20, False: 30 << 20}
+"""What all the contenders of a workload hold together, in training and in inference."""
+_ROUNDS = {"cuda": 2, "cpu": 3}
+_GPU_CALLS, _GPU_CALLS_OF_ONE_IMAGE, _CPU_SECONDS = 10, 50, 0.5
+
+_networks: dict[tuple[Workload, Contender], Network] = {}
+"""Those of this process."""
+
+
+class _Prepared(NamedTuple):
+    results: Results
+    first_seconds: float
+    peak_bytes: int
+
+
+@dataclass
+class Figures:
+    first_seconds: float
+    peak_bytes: int
+    ms: float = float("inf")
+
+
+@dataclass
+class Outcome:
+    workload: Workload
+    floor_ms: float = 0.0
+    figures: dict[Contender, Figures] = field(default_factory=dict)
+    faults: dict[Contender, str] = field(default_factory=dict)
+    """Of the contenders that were not timed."""
+
+
+class _Here(Executor):
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **_: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def hold(
+    workloads: Sequence[Workload], teams: Sequence[Sequence[Contender]], settings: Settings
+) -> Iterator[Outcome]:
+    """Stock PyTorch always takes part. The contenders of a team share a process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    threads = torch.get_num_threads()
+    for wave in _waves(workloads, max(1, cores // len(teams))):
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_num_threads, threads)
+            stack.callback(_forget)
+            settings.progress(f"preparing {', '.join(dict.fromkeys(it.model for it in wave))}")
+            spawn, helpers = multiprocessing.get_context("spawn"), max(1, 2 * cores // len(wave))
+            homes: dict[Workload, dict[Contender, Executor]] = {}
+            for workload in wave:
+                homes[workload] = {}
+                for team in teams:
+                    home = _Here() if settings.quick else ProcessPoolExecutor(1, spawn)
+                    homes[workload] |= dict.fromkeys(team, stack.enter_context(home))
+            yield from _hold_wave(homes, helpers, settings)
+
+
+def _waves(workloads: Sequence[Workload], most: int) -> Iterator[list[Workload]]:
+    on_gpu = workloads[0].device == "cuda"
+    wave, room = list[Workload](), torch.cuda.mem_get_info()[0] if on_gpu else float("inf")
+    for workload in workloads:
+        need = sum(
+            _GPU_BYTES_FOR_AN_IMAGE[it.training] * it.batch_size * it.dtype.itemsize / 2
+            for it in (*wave, workload)
+        )
+        if wave and (len(wave) == most or need > room):
+            yield wave
+            wave = []
+        wave.append(workload)
+    yield wave
+
+
+def _hold_wave(
+    homes: dict[Workload, dict[Contender, Executor]], helpers: int, settings: Settings
+) -> Iterator[Outcome]:
+    preparing = {
+        (workload, contender): home.submit(_prepare, workload, contender, helpers)
+        for workload, its_homes in homes.items()
+        for contender, home in its_homes.items()
+    }
+    references = {}
+    for workload in homes:
+        references[workload] = agreement.reference(_task(workload))
+        for contender in STOCK:
+            home = homes[workload][contender] = _Here()
+            preparing[workload, contender] = home.submit(_prepare, workload, contender, None)
+    outcomes = [Outcome(workload) for workload in homes]
+    for outcome in outcomes:
+        workload = outcome.workload
+        stock = preparing[workload, STOCK[-1]].result().results
+        for contender in homes[workload]:
+            _check(outcome, contender, preparing[workload, contender], stock, references[workload])
+    for outcome in outcomes:  # only now is the machine quiet
+        workload = outcome.workload
+        settings.progress(f"timing {workload.model}")
+        torch.set_num_threads(workload.threads)
+        outcome.floor_ms = floors.floor_ms(_task(workload))
+        for _ in range(1 if settings.quick else _ROUNDS[workload.device]):
+            for contender, figures in outcome.figures.items():
+                timing = homes[workload][contender].submit(_ms, workload, contender, settings.quick)
+                figures.ms = min(figures.ms, timing.result())
+        yield outcome
+
+
+def _check(
+    outcome: Outcome, contender: Contender, future: Future[_Prepared], *standards: Results
+) -> None:
+    if (error := future.exception()) is not None:
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        outcome.faults[contender] = f"fails with {cause}"
+        return
+    prepared, (stock, exact) = future.result(), standards
+    if fault := agreement.judge(prepared.results, stock, exact, outcome.workload.dtype).fault:
+        outcome.faults[contender] = fault
+    else:
+        outcome.figures[contender] = Figures(prepared.first_seconds, prepared.peak_bytes)
+
+
+_task = functools.cache(Workload.task)
+
+
+def _forget() -> None:
+    _networks.clear()
+    _task.cache_clear()
+    torch.compiler.reset()
+
+
+def _prepare(workload: Workload, contender: Contender, helpers: int | None) -> _Prepared:
+    if helpers is not None:
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(helpers))
+    torch.set_num_threads(workload.threads)
+    with _at_its_best():
+        network = _networks[workload, contender] = Network(_task(workload), contender)
+        first = network.warm_up()
+        peak = network.peak_bytes()
+        prepared = _Prepared(network.results(), first, peak)
+    if workload.device == "cuda":
+        torch.cuda.empty_cache()
+    return prepared
+
+
+def _ms(workload: Workload, contender: Contender, quick: bool) -> float:
+    step = _networks[workload, contender].step
+    if workload.device == "cpu":
+        return race({"step": step}, 1e-4 if quick else _CPU_SECONDS)["step"] / 1e3
+    with _at_its_best():
+        if workload.batch_size == 1:  # a server waits for each result
+            return synchronised_time(step, 1, _GPU_CALLS_OF_ONE_IMAGE) / 1e3
+        taken = synchronised_time(step, _GPU_CALLS, 1) / 1e3
+    torch.cuda.empty_cache()
+    return taken
+
+
+def _at_its_best() -> contextlib.AbstractContextManager[Any]:
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True)  # type: ignore[no-any-return]

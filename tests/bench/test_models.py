@@ -1,0 +1,84 @@
+"""The suites of whole models."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from polykern.bench.models import floors, networks, weights, zoo
+from tests.support import small_models
+from tests.support.command_runner import run
+from tests.support.processes import LONG
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(zoo, "_build", lambda name, size: (small_models.mobile()[:6], (3, 32, 32)))
+
+
+def bench(*arguments):
+    result = run("bench", "--quick", "--json", "--dtype", "float32", *arguments)
+    return result, json.loads(result.stdout or "{}").get("tables")
+
+
+def test_training_memory_and_inference_are_tabled(small, device):
+    result, (training, costs, inference) = bench("models", "--device", device)
+    assert result.exit_code == 0
+    for table in training, inference:
+        (row,) = table["rows"]
+        assert row["speed-up"] == row["PyTorch ms"] / row["polykern ms"]
+        assert 0 < row["floor ms"] < row["NCHW ms"]
+    assert costs["rows"][0]["polykern first step s"] > 0
+
+
+def test_a_wrong_contender_is_not_timed_and_costs_no_other_row(small, monkeypatch):
+    def wrong_in_nchw(model, batch):
+        return (lambda x: 2 * model(x)) if batch.is_contiguous() else model
+
+    monkeypatch.setitem(networks.ENGINES, "polykern", wrong_in_nchw)
+    monkeypatch.setitem(networks.ENGINES, "accelerate", lambda model, batch: 1 / 0)
+    options = "--model", "resnet18,resnet34", "--only", "inference", "--peer", "accelerate"
+    result, (table,) = bench("models", "--device", "cpu", *options)
+    first, _, mean = table["rows"]
+    assert (result.exit_code, first["NCHW ms"], first["accelerate ms"]) == (1, None, None)
+    assert mean["speed-up"] > 0
+    assert "On resnet34, polykern in NCHW is wrong in output 0" in result.stderr
+    assert "fails with ZeroDivisionError" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "option", ["--model=nonesuch", "--peer=tensorrt", "--only=serving"], ids=str
+)
+def test_a_bad_setting_is_named(option):
+    result, _ = bench("models", "--device", "cpu", option)
+    assert (result.exit_code, f"{option.split('=')[0]} takes" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", [zoo.DETECTOR, zoo.CONFORMER, "test_vit"][: 3 if LONG else 2])
+def test_every_weight_of_a_workload_gets_a_gradient(name):
+    task = zoo.Workload(name, 2, 32, torch.float32, "cpu", 1, training=True).task()
+    gradients = networks.Network(task, networks.Contender("PyTorch")).results()["gradients"]
+    assert sum(gradient.any() for gradient in gradients.values()) > 0.9 * len(gradients)
+
+
+def test_the_floor_counts_multiply_adds(monkeypatch):
+    monkeypatch.setattr(floors, "arithmetic_floor", lambda products, device: products * 1e3)
+    task = networks.Task(
+        small_models.mobile(), torch.ones(2, 3, 32, 32), torch.float32, "cpu", True
+    )
+    assert floors.floor_ms(task) == 3 * 2 * (8 * 64 * 48 + 8 * 36 * 9 + 8 * 5)
+
+
+def test_only_the_modules_that_draw_random_numbers_are_switched_off():
+    model = nn.Sequential(small_models.mobile())
+    assert weights.switch_off_randomness(model, torch.ones(2, 3, 32, 32)) == 1
+    assert [type(it) for it in model.modules() if not it.training] == [nn.Dropout]
+    assert model[0][2].num_batches_tracked == 0
+
+
+@pytest.mark.gpu
+def test_contenders_are_prepared_in_processes_of_their_own():
+    options = "--model", "test_convnext", "-b", 4, "--only", "training", "--peer", "none", "--json"
+    training, _ = json.loads(run("bench", "models", *options).stdout)["tables"]
+    assert training["rows"][0]["no replay speed-up"] > 0
