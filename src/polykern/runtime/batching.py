@@ -60,12 +60,17 @@ class Batched:
         if not self.mapped[position]:
             array = self.xp.broadcast_to(array, (self.size, *array.shape))
         shape = array.shape[1:]
-        return self.xp.moveaxis(array, 0, axis % len(shape)).reshape(self.scaled(shape, axis))
+        return _moved(self.xp, array, 0, axis % len(shape)).reshape(self.scaled(shape, axis))
 
     def _split(self, array: Any, one: View, axis: int) -> Any:
         axis %= one.ndim
         apart = array.reshape((*one.shape[:axis], self.size, *one.shape[axis:]))
-        return self.xp.moveaxis(apart, axis, 0)
+        return _moved(self.xp, apart, axis, 0)
+
+
+def _moved(xp: Any, array: Any, source: int, destination: int) -> Any:
+    """PyTorch's `moveaxis` fails inside an outer vmap."""
+    return (getattr(xp, "movedim", None) or xp.moveaxis)(array, source, destination)
 
 
 def apply_rule(
@@ -85,7 +90,7 @@ def apply_rule(
         return None
     mapped = tuple(axis is not None for axis in axes)
     moved = tuple(
-        given if axis is None else xp.moveaxis(given, axis, 0)
+        given if axis is None else _moved(xp, given, axis, 0)
         for given, axis in zip(arguments, axes, strict=True)
     )
     size = moved[mapped.index(True)].shape[0]

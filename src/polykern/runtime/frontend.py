@@ -64,6 +64,10 @@ class Prepared:
     """The arguments that are also outputs."""
     saved: list[int]
     """The array arguments that the gradient rule reads."""
+    dirty: Sequence[int] = ()
+    """The written arguments that have a gradient."""
+    described: Sequence[Any] = ()
+    """The arguments as the declaration saw them."""
     launch: Any = None
     """The front end's own, set by `Frontend.finish`."""
     may_recur: bool = True
@@ -239,6 +243,8 @@ class Frontend(ABC):
             places[call.outputs.buffer] if isinstance(call.outputs, View) else results,
             written,
             op.saved_among(at for at, each in enumerate(described) if isinstance(each, View)),
+            [place for place in op.with_gradient(results) if place in written],
+            described,
         )
         self.finish(prepared)
         return prepared

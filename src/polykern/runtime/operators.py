@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
@@ -55,22 +55,36 @@ class Backward(NamedTuple):
     options: dict[str, Any]
     needed: tuple[bool, ...]
     """For each positional argument, whether its gradient is wanted."""
+    outputs: tuple[Any, ...] = ()
+    """The forward outputs, with None for those that were not saved."""
 
 
 @dataclass(frozen=True, eq=False)
 class OneCall:
-    """A gradient rule that is one call, on the results' gradients and the saved arrays.
+    """A gradient rule that is one call of another operator, which gives the arguments' gradients.
 
-    It suits an operator that takes no numbers. The options may depend on anything but data, so a
-    front end can repeat the call without running the rule.
+    That takes the outputs' gradients, the arguments that `saves` names (arrays, numbers or None),
+    and the saved outputs. Its options may depend on anything but data, so a front end can repeat
+    the call without running the rule.
     """
 
     op: Operator
     options: Callable[[Backward], dict[str, Any]]
+    arguments: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    """These two are positions, and are set when the rule is registered."""
 
     def __call__(self, backward: Backward, *of_outputs: Any) -> Any:
-        saved = [each for each in backward.arguments if each is not None]
-        return self.op(*of_outputs, *saved, **self.options(backward))
+        outputs = [*map(dict(enumerate(backward.outputs)).get, self.outputs)]
+        operands = self.operands(of_outputs, backward.arguments, outputs)
+        return self.op(*operands, **self.options(backward))
+
+    def operands(
+        self, of_outputs: Sequence[Any], arguments: Sequence[Any], saved_outputs: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        given = len(arguments)
+        saved = [arguments[at] if at < given else None for at in self.arguments]
+        return *of_outputs, *saved, *saved_outputs
 
 
 class _Registered(NamedTuple):
@@ -114,6 +128,8 @@ class Operator(Definition):
         self.follows_layout = False
         """Whether it is as right and as fast in any memory order that a compiler may choose."""
         self.saves: frozenset[str] | None = None
+        self.saved_outputs: tuple[int, ...] = ()
+        self.no_gradient: tuple[int, ...] = ()
         self.zeros_for_unused = True
         self._declare = declare
         self._planners: list[_Registered] = []
@@ -157,6 +173,7 @@ class Operator(Definition):
             },
             "planners": [tuple(planner) for planner in self._planners],
             "gradient": (self.gradient_rule, self.saves, self.zeros_for_unused),
+            "gradient_outputs": (self.saved_outputs, self.no_gradient),
             "batching": self.batching_rule,
         }
 
@@ -165,6 +182,7 @@ class Operator(Definition):
         self._planners = [_Registered(*planner) for planner in state["planners"]]
         self._plans = tuple(planner.plan for planner in self._planners)
         self.gradient_rule, self.saves, self.zeros_for_unused = state["gradient"]
+        self.saved_outputs, self.no_gradient = state.get("gradient_outputs", ((), ()))
         self.batching_rule = state.get("batching")
 
     def __repr__(self) -> str:
@@ -197,12 +215,19 @@ class Operator(Definition):
         return register
 
     def gradient(
-        self, saves: Sequence[str] | None = None, *, zeros_for_unused: bool = True
+        self,
+        saves: Sequence[str] | None = None,
+        *,
+        outputs: Sequence[int] = (),
+        no_gradient: Sequence[int] = (),
+        zeros_for_unused: bool = True,
     ) -> Callable[[_RuleT], _RuleT]:
         """Register `rule(backward, *output_gradients)`, giving a gradient for each argument.
 
-        `saves` names the array arguments that the rule reads; by default all are kept. The
-        gradient of an output that went unused is zeros; without `zeros_for_unused`, None.
+        `saves` names the array arguments that the rule reads; by default all are kept. `outputs`
+        has the positions of the forward outputs that it reads. The outputs at the positions in
+        `no_gradient` are constants to differentiation, and the rule is given no gradient for them.
+        The gradient of an output that went unused is zeros; without `zeros_for_unused`, None.
         """
         if callable(saves):
             raise TypeError(f"write @{self.name}.gradient(), with the brackets")
@@ -211,11 +236,24 @@ class Operator(Definition):
         ]
         if unknown:
             raise ValueError(f"{self.name}: saves must list names of its arguments, got {saves!r}")
+        for name, positions in (("outputs", outputs), ("no_gradient", no_gradient)):
+            is_list = isinstance(positions, tuple | list | range)
+            if not is_list or not all(type(at) is int and at >= 0 for at in positions):
+                raise ValueError(
+                    f"{self.name}: {name} must list positions among its outputs, counted from 0, "
+                    f"got {positions!r}"
+                )
 
         def register(rule: _RuleT) -> _RuleT:
             self.revision = str(int(self.revision) + (rule is not self.gradient_rule))
             self.gradient_rule, self.zeros_for_unused = rule, zeros_for_unused
             self.saves = None if saves is None else frozenset(saves)
+            self.saved_outputs, self.no_gradient = tuple(outputs), tuple(no_gradient)
+            if isinstance(rule, OneCall):
+                saved = tuple(self.saved_among(range(len(self._positional))))
+                self.gradient_rule = replace(rule, arguments=saved, outputs=self.saved_outputs)
+            if self._has_planned:
+                frontend.forget_calls()
             return rule
 
         return register
@@ -232,6 +270,23 @@ class Operator(Definition):
     def saved_among(self, arrays: Iterable[int]) -> list[int]:
         """Of the arguments at these positions, those that the gradient rule reads."""
         return [at for at in arrays if self.saves is None or self.argument_name(at) in self.saves]
+
+    def with_gradient(self, for_outputs: Iterable[Any]) -> tuple[Any, ...]:
+        """Of one item for each output, those of the outputs that are not in `no_gradient`."""
+        return tuple([item for at, item in enumerate(for_outputs) if at not in self.no_gradient])
+
+    def spread_saved(self, call: Any, saved_outputs: Sequence[Any]) -> tuple[Any, ...]:
+        """`Backward.outputs`, from an array or None for each of `saved_outputs`."""
+        found = dict(zip(self.saved_outputs, saved_outputs, strict=True))
+        return tuple(map(found.get, range(len(frontend.outputs_of(call)))))
+
+    def check_gradient(self, position: int, shape: Sequence[int], wanted: Sequence[int]) -> None:
+        """PyTorch would sum a gradient that is too large, which hides a mistake in the rule."""
+        if tuple(shape) != tuple(wanted):
+            raise ValueError(
+                f"{self.name}: the gradient of {self.argument_name(position)} must have shape "
+                f"{tuple(wanted)}, but the gradient rule gave {tuple(shape)}"
+            )
 
     def gradients(self, backward: Backward, of_outputs: Sequence[Any]) -> list[Any]:
         """Run the gradient rule. Gives a gradient or None for each argument."""

@@ -70,7 +70,7 @@ class Resizer:
             if (found := recording.replay(sizes)) is not None:
                 if at:
                     family.recordings = recording, *recordings[:at], *recordings[at + 1 :]
-                return _replayed(front, key, recording, *found)
+                return _replayed(front, self._op, arguments, key, recording, *found)
 
         prepared = front.prepare(key, self._op, arguments, options)
         changes = zip(family.varying, family.first_sizes, sizes, strict=True)
@@ -146,7 +146,14 @@ def _next(sizes: Iterator[Any], old: Any) -> Any:
 
 
 def _replayed(
-    front: Frontend, key: Hashable, recording: _Recording, steps: Any, recipes: Any, details: Any
+    front: Frontend,
+    op: Operator,
+    arguments: Any,
+    key: Hashable,
+    recording: _Recording,
+    steps: Any,
+    recipes: Any,
+    details: Any,
 ) -> Prepared:
     _, model, engine = recording
     call = type(model.call)(model.call.outputs)
@@ -155,6 +162,7 @@ def _replayed(
     shared = model.results, model.written, model.saved
     prepared = Prepared(call, model.choice, run, model.device, model.gpu, recipes, [], [], *shared)
     prepared.may_recur = False
+    prepared.described = front.describe(op, arguments)
     front.finish(prepared)
     frontend.remember(key, prepared)
     _kept.append(key)

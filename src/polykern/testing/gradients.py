@@ -34,6 +34,8 @@ def check_gradients(
         widened(np.asarray(rng.standard_normal(np.shape(output))).astype(bf16.numpy))
         for output in outputs(*wide.arguments)
     ]
+    for constant in set(getattr(function, "no_gradient", ())) & set(range(len(weights))):
+        weights[constant][...] = 0
     exact = _gradients(engine, function, wide, places, weights)
     for place, gradient in zip(places, exact, strict=True):
         direction = rng.standard_normal(gradient.shape)

@@ -15,6 +15,7 @@ from polykern.ops import register_all
 from polykern.runtime.operators import REGISTRY
 from tests.support import paths
 from tests.support.operator_calls import CALLS, assert_same, energy, gate
+from tests.support.running_mean import by_rule
 
 pytest_plugins = ["tests.support.jax_setup"]
 pytestmark = pytest.mark.usefixtures("x64")
@@ -237,3 +238,23 @@ def test_the_gradient_rule_of_the_tutorial_serves_jax(on_cpu):
         return jax.jit(jax.grad(lambda *both: jnp.sin(function(*both)).sum(), (0, 1)))(x, weight)
 
     assert_trees_close(gradients(rms_norm), gradients(reference))
+
+
+@pytest.mark.parametrize("transform", [jax.vmap, lambda f: jax.vmap(jax.vmap(f)), "grad"])
+def test_an_eager_vmap_with_no_batching_rule_compiles_once(transform, caplog):
+    xs, weight = jnp.ones((2, 2, 3) if callable(transform) else (2, 3)), jnp.ones(3)
+
+    def call(rate):
+        def one(x):
+            return by_rule(x.reshape(-1)[:3], weight, rate)[1]
+
+        mapped = jax.grad(lambda xs: jax.vmap(one)(xs).sum()) if transform == "grad" else None
+        return (mapped or transform(one))(xs)
+
+    with jax.log_compiles():
+        first = call(1.0)
+        caplog.clear()
+        np.testing.assert_array_equal(call(1.0), first)
+        if transform != "grad":
+            np.testing.assert_allclose(call(2.0), 4, 1e-6)
+    assert not caplog.records

@@ -404,10 +404,13 @@ x = torch.ones(4, requires_grad=True)
 assert torch.compile(head, fullgraph=True)(x.detach()).tolist() == [factor] * int(factor)
 compiled = [torch.compile(Model(), fullgraph=True)]
 compiled.append(torch.compile(torch.export.export(Model(), (x,)).module(), fullgraph=True))
+recomputed = lambda x: torch.utils.checkpoint.checkpoint(scale, x, use_reentrant=False)
+compiled.append(torch.compile(recomputed, fullgraph=True))
 for model in compiled:
     y = model(x)
     (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
     assert (y.tolist(), dx.tolist()) == ([factor] * 4, [factor**factor] * 4), (y, dx)
+assert torch._functorch.config.enable_autograd_cache
 print(counters["inductor"]["fxgraph_cache_hit"])
 """
 

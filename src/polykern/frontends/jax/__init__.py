@@ -122,26 +122,28 @@ def _seed_of_key(op: Operator, key: jax.Array) -> jax.Array:
     return words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)
 
 
-def _map_operator(arrays: Any, axes: Any, *, site: Site, numbers: bytes) -> tuple[Any, list[int]]:
+def _map_operator(
+    operands: Any, axes: Any, *, site: Site, numbers: bytes | None
+) -> tuple[Any, list[int]]:
     """One call for all the examples if the operator's batching rule has one, and else a loop."""
-    arrays = primitives.whole_and_alike([*map(jnp.asarray, arrays)])
-    arguments = site.arguments(zip(site.arrays, arrays, strict=True), numbers)
-    axis_of = dict(zip(site.arrays, axes, strict=True))
-    mapped = [axis_of.get(at) for at in range(len(arguments))]
-    outputs = apply_rule(site.op, jnp, FRONTEND, arguments, mapped, site.options, site.call)
-    if outputs is not None:
-        return jax.tree.leaves(outputs), [0] * len(site.results)
+    operands = primitives.whole_and_alike([*map(jnp.asarray, operands)])
+    if numbers is not None:
+        arguments = site.arguments(zip(site.arrays, operands, strict=True), numbers)
+        axis_of = dict(zip(site.arrays, axes, strict=True))
+        mapped = [axis_of.get(at) for at in range(len(arguments))]
+        outputs = apply_rule(site.op, jnp, FRONTEND, arguments, mapped, site.options, site.call)
+        if outputs is not None:
+            return jax.tree.leaves(outputs), [0] * len(site.results)
+    if numbers and all(map(_is_only_mapped, operands)):  # so that new numbers compile nothing
+        operands, axes, numbers = [*operands, lowering.words(numbers)], [*axes, None], None
+    return primitives.loop(site, tuple(axes), numbers)(*operands), [0] * len(site.results)
 
-    def one_example(own: dict[int, Any]) -> Any:
-        operands = [own.get(at, array) for at, array in enumerate(arrays)]
-        return primitives.bind(*operands, site=site, numbers=numbers)
 
-    examples = {
-        at: jnp.moveaxis(array, axis, 0)
-        for at, (array, axis) in enumerate(zip(arrays, axes, strict=True))
-        if axis is not None
-    }
-    return jax.lax.map(one_example, examples), [0] * len(site.results)
+def _is_only_mapped(array: Any) -> bool:
+    """Whether no other transformation, which may need a call's numbers, has a hold on it."""
+    while isinstance(array, jax.core.Tracer) and hasattr(array, "batch_dim"):
+        array = array.val  # type: ignore[attr-defined]
+    return not isinstance(array, jax.core.Tracer)
 
 
 batching.primitive_batchers[primitives.operator_p] = _map_operator

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -57,21 +58,17 @@ def _result_types(*operands: Any, site: Site, **_: Any) -> list[Any]:
     ]
 
 
-def _has_tangent(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
-
-
 def _tangent_types(*operands: Any, site: Site, **_: Any) -> list[Any]:
-    return [each for each in _result_types(*operands, site=site) if _has_tangent(each.dtype)]
+    return [*compress(_result_types(*operands, site=site), site.has_tangent)]
 
 
 def run(*operands: Any, site: Site, numbers: bytes | None) -> Any:
     """An eager call. Its numbers become one more array, so that new ones compile nothing."""
+    compiled = site.compiled.get(None) or site.keep(None, _compiled(site))
     with jax.disable_jit(False):
-        return _compiled(site)(*operands, *[lowering.words(numbers)] if numbers else ())
+        return compiled(*operands, *[lowering.words(numbers)] if numbers else ())
 
 
-@functools.lru_cache(4096)
 def _compiled(site: Site) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
         return bind(*operands, site=site, numbers=None if site.scalars else b"")
@@ -80,6 +77,21 @@ def _compiled(site: Site) -> Callable[..., Any]:
     # So that jax_debug_nans blames this call, and does not run it again in search of the culprit.
     call._apply_primitive = True  # type: ignore[attr-defined]
     return jax.jit(call)
+
+
+def loop(site: Site, axes: tuple[int | None, ...], numbers: bytes | None) -> Callable[..., Any]:
+    """Makes the call for each example. It is kept, since JAX compiles every loop that is new."""
+
+    def each_example(*operands: Any) -> Any:
+        def one(own: dict[int, Any]) -> Any:
+            mixed = [own.get(at, operand) for at, operand in enumerate(operands)]
+            return bind(*mixed, site=site, numbers=numbers)
+
+        mapped = {at: axis for at, axis in enumerate(axes) if axis is not None}
+        return jax.lax.map(one, {at: jnp.moveaxis(operands[at], mapped[at], 0) for at in mapped})
+
+    key = axes, numbers
+    return site.compiled.get(key) or site.keep(key, jax.jit(each_example))
 
 
 def _refuse_platform(context: Any, *operands: Any, site: Site, **_: Any) -> Any:
@@ -95,22 +107,22 @@ for _kind in ("cpu", "cuda"):
 
 # In the derivative, `saved` and `moving` are the positions of the arguments that the gradient rule
 # reads and of those that have tangents. The operands are the former's values, then the tangents.
+# Saved outputs are numbered after the arguments.
 
 
 def _differentiate(primals: Any, tangents: Any, *, site: Site, numbers: bytes) -> tuple[Any, Any]:
     results = operator_p.bind(*primals, site=site, numbers=numbers)
-    values = dict(zip(site.arrays, primals, strict=True))
     live = {at: t for at, t in zip(site.arrays, tangents, strict=True) if type(t) is not ad.Zero}
     found = iter(())
-    if any(map(_has_tangent, site.dtypes)):
-        saved = tuple(site.op.saved_among(site.arrays))
-        operands = *[values[at] for at in saved], *live.values()
+    if any(site.has_tangent):
+        values = site.saved(primals, results)
+        saved, operands = tuple(values), (*values.values(), *live.values())
         found = iter(
             tangent_p.bind(*operands, site=site, numbers=numbers, saved=saved, moving=tuple(live))
         )
     return results, [
-        next(found) if _has_tangent(its.dtype) else ad.Zero(its.to_tangent_aval())
-        for its in map(jax.typeof, results)
+        next(found) if has_tangent else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for result, has_tangent in zip(results, site.has_tangent, strict=True)
     ]
 
 
@@ -119,25 +131,23 @@ def _pull_back(
 ) -> list[Any]:
     """Run the gradient rule. `moving` has the type of each argument whose gradient is wanted."""
     given, seeds = iter(cotangents), []
-    for view, dtype in zip(site.results, site.dtypes, strict=True):
-        seed = next(given) if _has_tangent(dtype) else ad.Zero(ShapedArray(view.shape, dtype))
+    for view, dtype, has_tangent in zip(site.results, site.dtypes, site.has_tangent, strict=True):
+        seed = next(given) if has_tangent else ad.Zero(ShapedArray(view.shape, dtype))
         unused = type(seed) is ad.Zero and not site.op.zeros_for_unused
         seeds.append(None if unused else jnp.asarray(ad.instantiate_zeros(seed)))
-    arguments = site.arguments([(at, jnp.asarray(array)) for at, array in saved.items()], numbers)
+    saved = {at: jnp.asarray(array) for at, array in saved.items()}
+    arguments, spread = site.arguments(saved.items(), numbers), site.spread(seeds)
+    outputs = tuple(saved.get(len(arguments) + number) for number in range(len(spread)))
     needed = tuple(at in moving for at in range(len(arguments)))
-    backward = Backward(site.call, arguments, site.options, needed)
-    gradients = site.op.gradients(backward, site.spread(seeds))
+    backward = Backward(site.call, arguments, site.options, needed, outputs)
+    gradients = site.op.gradients(backward, site.op.with_gradient(spread))
     return [_fitted(site, at, gradients[at], wanted) for at, wanted in moving.items()]
 
 
 def _fitted(site: Site, position: int, gradient: Any, wanted: Any) -> Any:
     if gradient is None:
         return ad.Zero(wanted)
-    if gradient.shape != wanted.shape:
-        raise ValueError(
-            f"{site.op.name}: the gradient of {site.op.argument_name(position)} must have shape "
-            f"{wanted.shape}, but the gradient rule gave {gradient.shape}"
-        )
+    site.op.check_gradient(position, gradient.shape, wanted.shape)
     return gradient.astype(wanted.dtype)
 
 
@@ -157,9 +167,10 @@ def _transpose(cotangents: Any, *operands: Any, site: Site, numbers: bytes) -> l
     """A call that is linear in some arguments is its own derivative, at zero as anywhere else."""
     given = dict(zip(site.arrays, operands, strict=True))
     moving = {at: each for at, each in given.items() if ad.is_undefined_primal(each)}
-    saved = site.op.saved_among(site.arrays)
-    values = [ad.zeros_like_aval(given[at].aval) if at in moving else given[at] for at in saved]
-    floats = [c for c, dtype in zip(cotangents, site.dtypes, strict=True) if _has_tangent(dtype)]
+    at_zero = [ad.zeros_like_aval(given[at].aval) if at in moving else given[at] for at in given]
+    results = operator_p.bind(*at_zero, site=site, numbers=numbers) if site.op.saved_outputs else ()
+    known = site.saved(at_zero, results)
+    saved, values, floats = [*known], known.values(), [*compress(cotangents, site.has_tangent)]
     found = _transpose_tangent(
         floats, *values, *moving.values(), site=site, numbers=numbers, saved=saved, moving=[*moving]
     )

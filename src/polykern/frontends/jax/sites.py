@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from polykern.core.dtypes import boolean, f64
 from polykern.core.views import Scalar, View
 from polykern.frontends.strided import native_dtype
 from polykern.runtime.frontend import outputs_of, written_by
 from polykern.runtime.operators import Operator
+
+_MOST_COMPILED = 16
 
 
 class Site:
@@ -37,13 +40,39 @@ class Site:
         """As JAX sees the results. Without x64, those of 64 bits are narrowed."""
         if not getattr(self.call, "keeps_dtypes", False):
             self.dtypes = [*map(jax.dtypes.canonicalize_dtype, self.dtypes)]
+        self._numbers = [at for at, view in enumerate(outputs_of(self.call)) if view is not None]
         self.arrays = [at for at, each in enumerate(described) if isinstance(each, View)]
         self.scalars = {at: each for at, each in enumerate(described) if isinstance(each, Scalar)}
         codes = ["d" if scalar.dtype is f64 else "q" for scalar in self.scalars.values()]
         self.numbers = struct.Struct("".join(codes))
+        self.compiled: dict[Hashable, Callable[..., Any]] = {}
+        """The jitted functions that serve its eager calls."""
+
+    def keep(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
+        if len(self.compiled) >= _MOST_COMPILED:
+            self.compiled.clear()
+        self.compiled[key] = function
+        return function
 
     def __repr__(self) -> str:
         return self.op.name
+
+    @property
+    def has_tangent(self) -> list[bool]:
+        """For each result."""
+        return [
+            jax.dtypes.issubdtype(dtype, np.inexact) and number not in self.op.no_gradient
+            for number, dtype in zip(self._numbers, self.dtypes, strict=True)
+        ]
+
+    def saved(self, operands: Sequence[Any], results: Sequence[Any]) -> dict[int, Any]:
+        """What the gradient rule reads, by position among the arguments followed by the outputs."""
+        given = dict(zip(self.arrays, operands, strict=True))
+        return {at: given[at] for at in self.op.saved_among(given)} | {
+            len(self.described) + number: result
+            for number, result in zip(self._numbers, results, strict=False)
+            if number in self.op.saved_outputs
+        }
 
     def arguments(self, arrays: Iterable[tuple[int, Any]], numbers: bytes) -> tuple[Any, ...]:
         """The positional arguments, from arrays by position. The rest are numbers or None."""

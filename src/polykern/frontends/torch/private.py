@@ -64,7 +64,6 @@ NAMES = {
     "install_guard": "torch._dynamo.guards:install_guard",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "current_node": "torch._dynamo.utils:get_current_node",
-    "functorch_config": "torch._functorch.config",
     "inductor_config": "torch._inductor.config",
     "inductor_state": "torch._inductor.virtualized:V",
     "inductor_call_writers": "torch._inductor.codegen.custom_extern_kernel_codegen",

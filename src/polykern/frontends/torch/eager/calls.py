@@ -9,15 +9,17 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from polykern.frontends.torch import tracing
-from polykern.frontends.torch.eager import shortcuts
+from polykern.frontends.torch.eager import shortcuts, writes
+from polykern.frontends.torch.eager.gradients import record
 from polykern.frontends.torch.eager.shortcuts import recall
 from polykern.frontends.torch.eager.tensors import TensorFrontend
 from polykern.frontends.torch.private import any_autocast
 from polykern.runtime import dynamo, hooks
 from polykern.runtime.keys import key_parts
-from polykern.runtime.operators import Backward, OneCall, Operator
+from polykern.runtime.operators import Operator
 
 _Tensor = torch.Tensor
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -41,12 +43,38 @@ class TorchFrontend(TensorFrontend):
         if tracing.is_traced(*arguments):
             return self.call_abstract(op, arguments, options)
         prepared, values, launched = self.look_up(op, arguments, options, parts)
-        if prepared.may_recur:
-            shortcuts.add(key, arguments, (op, options, prepared), _record)
+        call = op, options, prepared
+        is_recorded = _is_grad_enabled() and any(
+            [getattr(each, "requires_grad", False) for each in arguments]
+        )
+        if prepared.written:
+            writes.check(op, prepared, arguments, launched)
+            if writes.must_be_seen(prepared, arguments, is_recorded=is_recorded):
+                return self._call_on_copies(call, arguments, is_recorded=is_recorded)
+            increment_version([arguments[position] for position in prepared.written])
+        if prepared.may_recur and not (is_recorded and prepared.dirty):
+            shortcuts.add(key, arguments, call, record)
         prepared.may_recur = True
-        if _is_grad_enabled() and any([getattr(a, "requires_grad", False) for a in arguments]):
-            return _record(((op, options, prepared), launched, values), *arguments)
-        return prepared.launch(launched, values)
+        if hooks.active:
+            hooks.announce_call(prepared.choice)
+        results = prepared.launch(launched, values)
+        return record(call, results, arguments) if is_recorded else results
+
+    def _call_on_copies(
+        self, call: shortcuts.Call, arguments: tuple[Any, ...], *, is_recorded: bool
+    ) -> Any:
+        op, options, prepared = call
+        written = prepared.written
+        copies = tuple([a.clone() if at in written else a for at, a in enumerate(arguments)])
+        prepared, values, launched = self.look_up(op, copies, options, key_parts(op, options))
+        hooks.announce_call(prepared.choice)
+        results = prepared.launch(launched, values)
+        if is_recorded:
+            record((op, options, prepared), results, copies)
+        originals = {id(copies[at]): arguments[at].copy_(copies[at]) for at in written}
+        if isinstance(results, _Tensor):
+            return originals[id(results)]
+        return tuple([originals.get(id(each), each) for each in results])
 
     def remember(
         self, key: Hashable, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
@@ -55,7 +83,7 @@ class TorchFrontend(TensorFrontend):
         if not hooks.active and not tracing.is_traced(*arguments):
             options = self.with_autocast(op, arguments, options)
             prepared = self.look_up(op, arguments, options, key_parts(op, options))[0]
-            shortcuts.add(key, arguments, (op, options, prepared), _record)
+            shortcuts.add(key, arguments, (op, options, prepared), record)
 
     def with_autocast(
         self, op: Operator, arguments: Any, options: dict[str, Any]
@@ -85,44 +113,5 @@ class TorchFrontend(TensorFrontend):
 
         return transforms.call(op, arguments, options)
 
-
-class _Recorded(torch.autograd.Function):
-    """A call in the autograd graph. With `setup_context` it would cost 10 us more."""
-
-    @staticmethod
-    def forward(ctx: Any, request: tuple[Any, ...], *arguments: Any) -> Any:
-        (op, options, prepared), launched, values = request
-        results = prepared.launch(launched, values)
-        if prepared.written:
-            ctx.mark_dirty(*[arguments[position] for position in prepared.written])
-        if not op.zeros_for_unused:
-            ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[arguments[position] for position in prepared.saved])
-        plain = [None if isinstance(argument, _Tensor) else argument for argument in arguments]
-        ctx.request = op, options, prepared, plain
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        op, options, prepared, plain = ctx.request
-        rule, saved, needed = op.gradient_rule, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        key = None
-        if type(rule) is OneCall and not _is_compiling():
-            key = rule, prepared.launch, needed
-            if (results := recall(key, gradients + saved)) is not None:
-                pairs = zip(results, needed, strict=False)
-                return None, *[result if need else None for result, need in pairs]
-        arguments = [*plain]
-        for position, tensor in zip(prepared.saved, saved, strict=True):
-            arguments[position] = tensor
-        backward = Backward(prepared.call, tuple(arguments), options, needed)
-        results = op.gradients(backward, gradients)
-        if key is not None:
-            FRONTEND.remember(key, rule.op, gradients + saved, rule.options(backward))
-        return None, *results
-
-
-# Function.apply spends microseconds preparing for torch.func before it calls this.
-_record: Any = super(torch.autograd.Function, _Recorded).apply
 
 FRONTEND = TorchFrontend()

@@ -24,12 +24,16 @@ from polykern.runtime import hooks
 from polykern.runtime.frontend import PREPARED, Prepared
 from polykern.runtime.operators import Operator
 
+LOW_ADDRESS = 1 << 40
+"""A view of a freed storage has its offset for an address. Memory seldom lies this low."""
+
 _MOST_FOR_ONE_KEY = 8
 _MISALIGNED = ALIGNMENT - 1
 _PLAIN = (type(None), bool, int, float)
 
 _address_of = torch.Tensor.data_ptr
 _is_grad_enabled = torch.is_grad_enabled
+_is_inference_mode = torch.is_inference_mode_enabled
 
 Call = tuple[Operator, dict[str, Any], Prepared]
 
@@ -68,7 +72,8 @@ def _shortcut(
     """Gives the results for arguments like those of `model`, and otherwise None."""
     plain = [(at, type(each)) for at, each in enumerate(model) if type(each) in _PLAIN]
     present = [at for at, each in enumerate(model) if type(each) not in _PLAIN]
-    written = [at for at in call[2].written if not model[at].is_inference()]
+    written = call[2].written
+    must_check = bool(call[2].dirty) or any(model[at].requires_grad for at in written)
     only = slice(present[0], present[0] + 1)  # one index would give the tensor, not a sequence
     tensors_of = operator.itemgetter(*present if len(present) > 1 else [only])
     fits = TensorGuards(
@@ -83,18 +88,30 @@ def _shortcut(
         values = [*arguments]
         for at in present:
             values[at] = address = _address_of(arguments[at])
-            if not address or address & _MISALIGNED:
+            if address & _MISALIGNED or (
+                address < LOW_ADDRESS and has_no_memory(arguments[at], address)
+            ):
                 return None
         for at, kind in plain:
             if type(values[at]) is not kind or (kind is int and values[at].bit_length() > 63):
                 return None
+        is_recorded = requires_grad and _is_grad_enabled()
         if written:
+            if is_recorded and must_check:
+                return None
+            for at in written:  # a guard sees the same keys for these two in some modes
+                if arguments[at].is_inference() and not _is_inference_mode():
+                    return None
             increment_version([arguments[at] for at in written])
-        if requires_grad and _is_grad_enabled():
-            return record((call, arguments, values), *arguments)
+        if is_recorded:
+            return record(call, launch(arguments, values), arguments)
         return launch(arguments, values)
 
     return shortcut
+
+
+def has_no_memory(tensor: torch.Tensor, address: int) -> bool:
+    return address <= tensor.storage_offset() * tensor.itemsize
 
 
 def _is_plain_tensor(tensor: Any) -> bool:

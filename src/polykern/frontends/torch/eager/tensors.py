@@ -18,7 +18,7 @@ from polykern.frontends.torch import private, sizes, tracing
 from polykern.frontends.torch.eager import uploads
 from polykern.frontends.torch.eager.launches import launcher
 from polykern.frontends.torch.eager.mailboxes import Mailbox
-from polykern.runtime import hooks
+from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS, has_no_memory
 from polykern.runtime.frontend import (
     Frontend,
     Prepared,
@@ -66,10 +66,6 @@ class TensorFrontend(Frontend):
         if prepared is None:
             options = frozen_options(op, options)
             return self.look_up(op, arguments, options, key_parts(op, options))
-        for position in prepared.written:
-            _begin_write(op, position, arguments[position], tensors[position])
-        if hooks.active:
-            hooks.announce_call(prepared.choice)
         return prepared, values, tensors
 
     def prepare_views(
@@ -101,6 +97,12 @@ class TensorFrontend(Frontend):
                 return tensor.resolve_conj().resolve_neg()
         except RuntimeError:
             pass
+        is_plain = type(tensor) in (_Tensor, torch.nn.Parameter) and not tensor.is_nested
+        if is_plain and tensor.layout is torch.strided:
+            raise RuntimeError(
+                f"{op.name}: {name} has {tensor.numel()} elements, but its data is not allocated: "
+                "its storage was resized to zero, as FSDP leaves a weight outside its forward pass"
+            )
         raise TypeError(
             f"{op.name}: {name} must be a dense tensor with memory of its own, got a "
             f"{type(tensor).__name__} of layout {tensor.layout}; sparse, nested and distributed "
@@ -145,7 +147,7 @@ class TensorFrontend(Frontend):
         for position, tensor in enumerate(arrays):
             if not _address(tensor) or tensor.is_neg():
                 tensor = plain[position] = self._materialised(op, 0, tensor)
-            facts += tensor.data_ptr(), *tensor.shape, *tensor.stride()
+            facts += _address(tensor), *tensor.shape, *tensor.stride()
         return plain, facts
 
     def recipe(self, view: View) -> tuple[Any, ...]:
@@ -207,9 +209,10 @@ def _drawn_on_device(like: torch.Tensor) -> torch.Tensor:
 def _address(tensor: torch.Tensor) -> int:
     """Zero for a tensor with no plain memory."""
     try:
-        return 0 if tensor.is_nested else tensor.data_ptr()
+        address = 0 if tensor.is_nested else tensor.data_ptr()
     except RuntimeError:
         return 0
+    return 0 if address < LOW_ADDRESS and has_no_memory(tensor, address) else address
 
 
 def _dtype(native: torch.dtype) -> DType:
@@ -217,11 +220,3 @@ def _dtype(native: torch.dtype) -> DType:
         _DTYPES[native] = intern_dtype(str(native), "opaque", native.itemsize)
         _NATIVE[_DTYPES[native]] = native
     return _DTYPES[native]
-
-
-def _begin_write(op: Operator, position: int, given: torch.Tensor, used: torch.Tensor) -> None:
-    if used is not given:
-        name = op.argument_name(position)
-        raise ValueError(f"{op.name}: {name} is lazily negated or conjugated, so cannot be written")
-    if not given.is_inference():
-        torch.autograd.graph.increment_version(given)

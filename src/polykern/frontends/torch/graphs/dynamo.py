@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from polykern.core.dtypes import DType, as_dtype
 from polykern.frontends.torch import tracing
-from polykern.frontends.torch.graphs import inductor, stored
+from polykern.frontends.torch.graphs import caching, inductor, stored
 from polykern.frontends.torch.private import (
     DynamoError,
     GlobalStateSource,
@@ -129,6 +129,7 @@ def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision
 def _try_packed(*call: Any) -> Any:
     if current_node() is None:
         return _call_packed(*call)
+    caching.exempt_current_graph()
     freshness.observers.append(_guard)
     try:
         return _call_or_break(*call) if _may_break_graph() else _call_packed(*call)

@@ -14,7 +14,7 @@ import torch
 
 from polykern.frontends.torch import FRONTEND, private, tracing
 from polykern.frontends.torch.eager.shortcuts import recall
-from polykern.frontends.torch.graphs import stored, transforms
+from polykern.frontends.torch.graphs import caching, stored, transforms
 from polykern.frontends.torch.graphs.requests import Request, as_list, run_on_data
 from polykern.frontends.torch.private import any_autocast, dispatch_modes, is_profiling
 from polykern.runtime.procedures import Procedure
@@ -67,6 +67,8 @@ def _on_shapes(*node: Any) -> list[torch.Tensor]:
 def _above_autograd(own: Any, *node: Any) -> list[torch.Tensor]:
     """Reached by programs that were recorded before autograd, and by compiled code."""
     name, tensors, sizes, call, version = node
+    if torch.compiler.is_compiling():
+        caching.exempt_current_graph()
     if stored.is_portable(call) and tracing.has_hidden_tangent(tensors):
         duals: list[torch.Tensor] = tracing.at_dual_level(0, lambda: _transformed(*node))
         return duals
@@ -78,10 +80,6 @@ def _above_autograd(own: Any, *node: Any) -> list[torch.Tensor]:
             with private.below_autograd():
                 results: list[torch.Tensor] = own(*node)
                 return results
-    if torch.compiler.is_compiling():
-        # That cache knows the node but not its gradient rule, which may have changed since.
-        private.functorch_config.enable_autograd_cache = False
-        private.functorch_config.enable_remote_autograd_cache = False
     return _transformed(*node)
 
 

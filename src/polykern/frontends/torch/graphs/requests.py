@@ -25,6 +25,10 @@ class Request:
         with tracing.unseen_by_jit():
             self.call = _declare(op, arguments, options)
         self.outputs = outputs_of(self.call)
+        self.numbers = [number for number, view in enumerate(self.outputs) if view is not None] or [
+            0
+        ]
+        """For each of a node's results, its position among the outputs."""
         self.written = written_by(op, self.call, len(arguments))
         """For each output that is an argument, that argument's position."""
 

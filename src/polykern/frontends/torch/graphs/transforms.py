@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from polykern.frontends.torch import FRONTEND, private, sizes, tracing
+from polykern.frontends.torch.eager.writes import require_overwritable
 from polykern.frontends.torch.graphs.requests import Request, as_list
 from polykern.runtime import batching
 from polykern.runtime.frontend import plain_scalar
@@ -24,6 +25,10 @@ def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
     arguments = [unwrap(a) if isinstance(a, _Tensor) else _number(a) for a in given]
     options = {name: sizes.for_declarations(value) for name, value in options.items()}
     request = Request(op, arguments, options)
+    for number, position in request.written.items():
+        if number in op.no_gradient or len(request.written) > 1:  # or else `copy_` raises in time
+            name, has_gradient = op.argument_name(position), number not in op.no_gradient
+            require_overwritable(op, name, arguments[position], has_gradient=has_gradient)
     results = request.record(arguments) if tracing.is_saving() else apply(request, arguments)
     if tracing.tries_gradient_rules.get() and not private.in_transform():
         _try_gradient_rule(op, results)
@@ -31,11 +36,10 @@ def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
         private.assert_async.msg(results[0].all(), op.name)
     if not request.written:
         return request.arranged(results)
-    numbers = [number for number, view in enumerate(request.outputs) if view is not None]
     return request.arranged(
         [
             given[request.written[number]].copy_(result) if number in request.written else result
-            for number, result in zip(numbers, results, strict=True)
+            for number, result in zip(request.numbers, results, strict=True)
         ]
     )
 
@@ -78,20 +82,28 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         request, *arguments = inputs
-        results = request.arranged(output)
+        op, outputs = request.op, dict(zip(request.numbers, output, strict=True))
         for number, position in request.written.items():  # as if it had been written in place
-            arguments[position] = results[number] if isinstance(results, tuple) else results
+            arguments[position] = outputs[number]
         tensors = [at for at, each in enumerate(arguments) if isinstance(each, _Tensor)]
-        ctx.request, ctx.saved = request, request.op.saved_among(tensors)
+        ctx.request, ctx.saved = request, op.saved_among(tensors)
+        ctx.saved_outputs = [number for number in op.saved_outputs if number in outputs]
         ctx.plain = [None if at in tensors else each for at, each in enumerate(arguments)]
-        ctx.results = [(each.shape, each.dtype, each.device) for each in output]
+        ctx.shapes = {at: sizes.for_declarations(arguments[at].shape) for at in tensors}
+        ctx.results = {
+            number: (each.shape, each.dtype, each.device)
+            for number, each in outputs.items()
+            if number not in op.no_gradient
+        }
+        ctx.mark_non_differentiable(*[outputs[at] for at in outputs if at not in ctx.results])
         ctx.set_materialize_grads(False)
         for save in (ctx.save_for_backward, ctx.save_for_forward):
-            save(*[arguments[position] for position in ctx.saved])
+            save(*[arguments[at] for at in ctx.saved], *map(outputs.get, ctx.saved_outputs))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> Any:
-        return None, *_gradients(ctx, ctx.saved_tensors, ctx.needs_input_grad[1:], seeds)
+        numbered = dict(zip(ctx.request.numbers, seeds, strict=True))
+        return None, *_gradients(ctx, ctx.saved_tensors, ctx.needs_input_grad[1:], numbered)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
@@ -111,27 +123,33 @@ def _zeros(ctx: Any, number: int) -> torch.Tensor:
 
 
 def _gradients(
-    ctx: Any, saved: Sequence[Any], needed: Sequence[bool], seeds: Sequence[Any]
+    ctx: Any, saved: Sequence[Any], needed: Sequence[bool], seeds: dict[int, Any]
 ) -> list[Any]:
+    """`seeds` are by the positions of their outputs."""
     request: Request = ctx.request
-    arguments = [*ctx.plain]
-    for position, tensor in zip(ctx.saved, saved, strict=True):
+    op, numbers, arguments = request.op, range(len(request.outputs)), [*ctx.plain]
+    for position, tensor in zip(ctx.saved, saved, strict=False):
         arguments[position] = tensor
-    if request.op.zeros_for_unused:
-        seeds = [_zeros(ctx, at) if seed is None else seed for at, seed in enumerate(seeds)]
-    arranged = request.arranged(seeds)
-    backward = Backward(request.call, tuple(arguments), request.options, tuple(needed))
-    return request.op.gradients(backward, arranged if isinstance(arranged, tuple) else [arranged])
+    outputs = dict(zip(ctx.saved_outputs, saved[len(ctx.saved) :], strict=True))
+    if op.zeros_for_unused:
+        seeds = seeds | {at: _zeros(ctx, at) for at in ctx.results if seeds.get(at) is None}
+    known = tuple(arguments), request.options, tuple(needed), tuple(map(outputs.get, numbers))
+    found = op.gradients(Backward(request.call, *known), op.with_gradient(map(seeds.get, numbers)))
+    for position, gradient in enumerate(found):
+        if gradient is not None:
+            shape = sizes.for_declarations(gradient.shape)
+            op.check_gradient(position, shape, ctx.shapes[position])
+    return found
 
 
 def _tangents(ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
     """The gradient rule is linear in its seeds, so its own gradient carries tangents forward."""
-    floats = [at for at, (_, dtype, _) in enumerate(ctx.results) if _has_gradient(dtype)]
+    floats = [at for at, (_, dtype, _) in ctx.results.items() if _has_gradient(dtype)]
     needed = [each is not None and _has_gradient(each.dtype) for each in tangents]
     op, reached = ctx.request.op, []
 
     def pull_back(*seeds: torch.Tensor) -> list[torch.Tensor]:
-        spread = [*map(dict(zip(floats, seeds, strict=True)).get, range(len(ctx.results)))]
+        spread = dict(zip(floats, seeds, strict=True))
         found = []
         for at, gradient in enumerate(_gradients(ctx, saved, needed, spread)):
             if gradient is not None and not gradient.requires_grad:
@@ -142,14 +160,14 @@ def _tangents(ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> tuple[
                 )
             if gradient is not None:
                 reached.append(tangents[at])
-                found.append(gradient.sum_to_size(tangents[at].shape).to(tangents[at].dtype))
+                found.append(gradient.to(tangents[at].dtype))
         return [*found, seeds[0]]  # there must be one, and this one is given zeros
 
     pushed = [_zeros(ctx, at) for at in floats]
     if floats and any(needed):
         push = torch.func.vjp(pull_back, *pushed)[1]
         pushed = push([*reached, pushed[0]])
-    return tuple(map(dict(zip(floats, pushed, strict=True)).get, range(len(ctx.results))))
+    return tuple(map(dict(zip(floats, pushed, strict=True)).get, ctx.request.numbers))
 
 
 def _has_gradient(dtype: torch.dtype) -> bool:
