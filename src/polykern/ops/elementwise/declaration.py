@@ -153,7 +153,7 @@ class Declaration:
         gradients = differentiate(call.formula, seeds, op.float_positions(call.inputs))
         read = [call.inputs[at] for at in gradients.inputs if at not in seeds]
         self._saved.update(operand.buffer for operand in read if operand)
-        self.operator.gradient(saves=tuple(self._saved), zeros_for_unused=False)(op.gradient_rule)
+        self.operator.saves = frozenset(self._saved)
 
     def _backward(self, call: Application, seeds: Sequence[Any]) -> Application:
         for seed in filter(None, seeds):
