@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
@@ -64,7 +65,14 @@ def _is_checkpoint(node: Node) -> bool:
 
 def _checkpointed(region: GraphModule, *arguments: Any) -> Any:
     """Dynamo's own node would draw other random masks when it recomputes."""
-    return checkpoint(region.forward, *arguments, use_reentrant=False)
+    # A checkpoint refuses arguments that change, as a batch norm's counter does.
+    held = {at: it for at, it in enumerate(arguments) if torch.is_tensor(it) and not it.ndim}
+
+    def recomputed(*saved: Any) -> Any:
+        return region.forward(*[held.get(at, it) for at, it in enumerate(saved)])
+
+    saved = [None if at in held else it for at, it in enumerate(arguments)]
+    return checkpoint(recomputed, *saved, use_reentrant=False)
 
 
 class Report:
