@@ -36,6 +36,7 @@ class Target:
     features: frozenset[str] = frozenset()
     """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses.
     On a GPU, "matrices" marks `kl.mma`, and "copies" and "prefetch" transfers in the background.
+    "approximations" marks instructions for an approximate exp2 and reciprocal.
     With "overlap", a launch is under way before the kernel ahead of it has ended."""
     processors: int = 1
     threads: int = MAX_THREADS
@@ -75,7 +76,8 @@ _MOST_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 def cuda_target(capability: int, processors: int = 132) -> Target:
     """An NVIDIA GPU of compute capability `capability` / 10."""
     since_ampere = ["bfloat16", "matrices", "copies"] * (capability >= 80)
-    features = frozenset(["float16", "prefetch", *since_ampere, *["overlap"] * (capability >= 90)])
+    always = ["float16", "prefetch", "approximations"]
+    features = frozenset([*always, *since_ampere, *["overlap"] * (capability >= 90)])
     most = _MOST_SHARED_KIB.get(capability, 99 if capability >= 80 else 48) << 10
     name = f"sm_{capability}"
     return Target(

@@ -230,6 +230,11 @@ OPERATIONS: dict[str, Operation] = {
     **{name: Operation(_same(2, _INTEGERS)) for name in ("rem", "shl", "shr", "min", "max")},
     **{name: Operation(_same(2, _BITS)) for name in ("and", "or", "xor")},
     **{name: Operation(_same(1, _REALS)) for name in ("neg", "abs", "sqrt")},
+    # The hardware's, within 2 ulp. Subnormal operands and results count as zero.
+    **{
+        name: Operation(_same(1, frozenset({f32})), model="simt", feature="approximations")
+        for name in ("approximate_exp2", "approximate_reciprocal")
+    },
     "fma": Operation(_same(3, _REALS)),
     **{name: Operation(_comparison(_NUMBERS)) for name in ("lt", "le")},
     **{name: Operation(_comparison(_NUMBERS | _BITS)) for name in ("eq", "ne")},

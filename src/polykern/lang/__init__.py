@@ -17,6 +17,7 @@ from polykern.core.dtypes import (
     u32,
     u64,
 )
+from polykern.lang.approximations import approximate_exp2, approximate_reciprocal
 from polykern.lang.arithmetic import (
     abs,
     clamp,
@@ -70,6 +71,8 @@ __all__ = [
     "Value",
     "Variable",
     "abs",
+    "approximate_exp2",
+    "approximate_reciprocal",
     "array_at",
     "barrier",
     "bf16",

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from polykern.core.dtypes import i32
 from polykern.lang import arithmetic
 from polykern.lang.symbols import Holder
 from polykern.lang.tracer import current, kernel_error
 from polykern.lang.values import Condition, Index, Operand, Value, as_value, splat, unify
+from polykern.lang.vectors import iota
 
 
 class Variable(Holder):
@@ -90,6 +92,13 @@ class Span(NamedTuple):
     start: Index
     lanes: int
     length: Index | None = None
+
+    @property
+    def mask(self) -> Condition:
+        """Which lanes exist: a vector of bools, or True if all do."""
+        if self.length is None:
+            return True
+        return iota(i32, self.lanes) < arithmetic.clamp(self.length, 0, self.lanes).to(i32)
 
 
 def spans(size: Index, lanes: int, start: Index = 0) -> Iterator[Span]:

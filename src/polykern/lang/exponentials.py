@@ -16,7 +16,11 @@ LN2 = {f32: (0.693145751953125, 1.4286068203094173e-06),
        f64: (0.6931471803691238, 1.9082149292705877e-10)}  # fmt: skip
 EXP_RANGE = {f32: (-104.0, 89.0), f64: (-746.0, 710.0)}
 """Beyond these, exp is zero or infinite."""
+NORMAL_RANGE = 14.45
+"""Beyond this, the normal density is zero in float32."""
+NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
+_RAISED = 64
 _EXP2_RANGE = {f32: (-151.0, 128.0), f64: (-1076.0, 1024.0)}
 _BIAS = {f32: 127, f64: 1023}
 _LOG2_E = 1 / math.log(2)
@@ -98,9 +102,38 @@ def tanh(value: Operand) -> Value:
 def sigmoid(value: Operand) -> Value:
     """1 / (1 + exp(-value))."""
     x = real(value)
-    q, exponent = split_exp(limited(-abs(x), EXP_RANGE[x.dtype][0], None))
-    small = scaled(1 + q, exponent)
-    return select(x < 0, small, 1.0) / (1 + small)
+    small = _raised_exp(limited(-abs(x), EXP_RANGE[x.dtype][0], None))
+    return select(x < 0, small, 2.0**_RAISED) / (small + 2.0**_RAISED)
+
+
+def _raised_exp(x: Value) -> Value:
+    """exp(x) * 2^_RAISED for x <= 0, which is never subnormal and so takes one scaling."""
+    q, exponent = split_exp(x)
+    power = _power_of_two(exponent + _RAISED, x.dtype)
+    return fma(q, power, power)
+
+
+@lanewise
+def normal_cdf(value: Operand) -> Value:
+    """P(X < value) for a standard normal X. In float32 its lower tail does not cancel."""
+    x = real(value)
+    if x.dtype is f64:
+        return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    size = limited(abs(x), None, NORMAL_RANGE)
+    t = 1 / fma(size, polynomials.NORMAL_TAIL_SCALE, 1)
+    lowered = [term * 2.0**-_RAISED for term in polynomials.NORMAL_TAIL]
+    tail = horner(t, lowered) * t * _raised_exp(size * size * -0.5)
+    return select(x < 0, tail, 1 - tail)
+
+
+@lanewise
+def normal_pdf(value: Operand) -> Value:
+    """The slope of `normal_cdf`. In float32 the two share their exponential."""
+    x = real(value)
+    if x.dtype is f64:
+        return exp(x * x * -0.5) * NORMAL_PEAK
+    size = limited(abs(x), None, NORMAL_RANGE)
+    return _raised_exp(size * size * -0.5) * (NORMAL_PEAK * 2.0**-_RAISED)
 
 
 @lanewise

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from polykern.core.dtypes import DType, i32, i64
+from polykern.core.dtypes import DType, i64
 from polykern.core.views import ALIGNMENT, View
 from polykern.ir.nodes import Access, Node, Type
 from polykern.lang import arithmetic, vectors
@@ -107,10 +107,7 @@ class Array(Holder):
         )
         if fill is None:
             return loaded
-        if span.length is not None:
-            length = arithmetic.minimum(arithmetic.maximum(span.length, 0), span.lanes)
-            mask = (vectors.iota(i32, span.lanes) < length.to(i32)) & mask
-        return arithmetic.where(mask, loaded, fill)
+        return arithmetic.where(span.mask & mask, loaded, fill)
 
     def store(self, *indices_and_value: Any, mask: Condition = True) -> None:
         """`array.store(i, j, value)` writes a scalar or vector of the array's dtype."""

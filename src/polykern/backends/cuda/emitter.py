@@ -133,6 +133,14 @@ class CudaEmitter(Emitter):
         moved = self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", whole_warp, word, lane, last_lane)
         return self.cast("bitcast", moved, value.type)
 
+    def emit_approximate_exp2(self, node: Node, value: Operand) -> Operand:
+        name = "ex2" if node.op == "approximate_exp2" else "rcp"
+        lanes = self.scatter("float", value, node.type.lanes)
+        text = f"{name}.approx.ftz.f32 $0, $1;"
+        return self.gather("float", [self.ptx(text, ["float"], [lane])[0] for lane in lanes])
+
+    emit_approximate_reciprocal = emit_approximate_exp2
+
     def _split(self, node: Node, register: str) -> list[Operand]:
         """A vector's 32-bit parts. Those of the matrix instructions' results are already known."""
         if node in self._registers:

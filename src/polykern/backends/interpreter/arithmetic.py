@@ -54,6 +54,19 @@ def _exact_fma(itemsize: int) -> Any:
     return ctypes.CFUNCTYPE(real, real, real, real)((name, library))
 
 
+def _approximate(function: Callable[[Rows], Rows]) -> Callable[..., Any]:
+    """Subnormals count as zero, as on a GPU. Rounding toward zero stands for its error."""
+
+    def flushed(values: Rows) -> Rows:
+        return np.where(abs(values) < 2.0**-126, values * 0, values)
+
+    def run(node: Node, operand: Rows) -> Any:
+        exact = flushed(function(flushed(operand).astype(np.float64)))
+        return (exact.view(np.uint64) >> 29 << 29).view(np.float64).astype(np.float32)
+
+    return run
+
+
 def _side_by_side(node: Node, *parts: Rows) -> Rows:
     return parts[0] if len(parts) == 1 else np.concatenate(np.broadcast_arrays(*parts), axis=1)
 
@@ -80,6 +93,8 @@ PURE: dict[str, Callable[..., Any]] = {
     "abs": _plain(np.abs),
     "sqrt": _plain(np.sqrt),
     "fma": _fma,
+    "approximate_exp2": _approximate(np.exp2),
+    "approximate_reciprocal": _approximate(np.reciprocal),
     "lt": _plain(np.less),
     "le": _plain(np.less_equal),
     "eq": _plain(np.equal),

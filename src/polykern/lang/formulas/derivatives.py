@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang
+from polykern.lang.exponentials import normal_pdf
 from polykern.lang.formulas.elements import Element, as_element, held_as, read, record
 from polykern.lang.formulas.graph import Builder, Formula
 from polykern.lang.formulas.promotion import Kind
@@ -68,6 +69,8 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "tanh": lambda g, y, a: (g * kl.fma(-y, y, 1),),
     "sigmoid": lambda g, y, a: (g * (y * (1 - y)),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * kl.exp(-a * a),),
+    "normal_cdf": lambda g, y, a: (g * normal_pdf(a),),
+    "normal_pdf": lambda g, y, a: (-g * (a * y),),
     "sin": lambda g, y, a: (g * kl.cos(a),),
     "cos": lambda g, y, a: (-g * kl.sin(a),),
 }

@@ -24,7 +24,7 @@ _NOT_ON_BOOLS = {"sub": "-", "neg": "-", "floordiv": "//", "mod": "%", "pow": "*
                  "lshift": "<<", "rshift": ">>"}  # fmt: skip
 _GIVE_FLOATS = frozenset(
     "truediv sqrt rsqrt exp exp2 expm1 log log2 log1p tanh sigmoid erf sin cos copysign".split()  # noqa: SIM905
-)
+) | {"normal_cdf", "normal_pdf"}
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., Any]:

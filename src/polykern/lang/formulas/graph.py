@@ -10,21 +10,35 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import DType, f32
+from polykern.lang import approximations, exponentials
 from polykern.lang.powers import SHORT_POWERS
 from polykern.lang.tracer import MAX_OPERATIONS, kernel_error
 from polykern.lang.values import Value
 
 _OPERATORS = "add sub mul truediv floordiv mod neg and_ or_ xor invert lshift rshift lt le eq ne"
+_APPROXIMATIONS: dict[str, Callable[..., Any]] = {
+    "exp": approximations.exp,
+    "sigmoid": approximations.sigmoid,
+    "tanh": approximations.tanh,
+    "normal_cdf": approximations.normal_cdf,
+    "normal_pdf": approximations.normal_pdf,
+    "truediv": approximations.divide,
+}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     "at_least": kl.maximum,
     "at_most": kl.minimum,
+    "normal_cdf": exponentials.normal_cdf,
+    "normal_pdf": exponentials.normal_pdf,
+    **{f"approximate {name}": function for name, function in _APPROXIMATIONS.items()},
 }
 _COSTS = {
     "constant": 0,
     **dict.fromkeys(("truediv", "sqrt", "rsqrt", "floor", "ceil", "round", "trunc"), 8),
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid"), 25),
     **dict.fromkeys(("erf", "sin", "cos", "floordiv", "mod"), 40),
+    **dict.fromkeys(("normal_cdf", "normal_pdf"), 25),
+    **{f"approximate {name}": 8 for name in _APPROXIMATIONS},
 }
 REDUCTIONS = frozenset({"sum", "mean", "variance"})
 """Steps that only a stage can run. They keep their axes as size 1. The variance is biased."""
@@ -74,6 +88,21 @@ class Formula:
         exponent = self.steps[step.operands[1]]
         return 8 if exponent.op == "constant" and exponent.number in SHORT_POWERS else 150
 
+    @functools.cached_property
+    def approximated(self) -> Formula:
+        """With cheaper float32 functions and fused products, for results stored in 16 bits."""
+        builder = Builder()
+        for step in self.steps:
+            if step.dtype is f32 and step.op in _APPROXIMATIONS:
+                step = step._replace(op=f"approximate {step.op}")
+            elif step.dtype is f32 and step.op == "add":
+                for product, addend in (step.operands, step.operands[::-1]):
+                    if self.steps[product].op == "mul":
+                        step = Step("fma", f32, (*self.steps[product].operands, addend))
+                        break
+            builder.steps.append(step)
+        return builder.formula(self.results)
+
     def following(self, places: Collection[int]) -> set[int]:
         """These steps, and those that depend on any of them."""
         reached = set(places)
@@ -121,8 +150,10 @@ class Formula:
     def evaluate(self, inputs: Mapping[int, Value], approximate: bool = False) -> list[Value]:
         """Trace it into the current kernel. Scalar inputs stay scalar until they meet a vector.
 
-        `approximate` allows cheaper float32 functions, for results that are stored in 16 bits.
+        With `approximate`, it is the `approximated` formula that is traced.
         """
+        if approximate:
+            return self.approximated.evaluate(inputs)
         values: list[Value] = []
         unwidened: list[Value] = []  # a trip through float32 may change a NaN's bits
         for step in self.steps:

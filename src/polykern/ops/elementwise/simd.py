@@ -347,9 +347,7 @@ class _RowSums(_Elements):
         self.row_sum = kl.var(kl.zeros(self.dtype, self.lanes))
 
     def take(self, row: kl.Value, span: kl.Span, result: kl.Value) -> None:
-        if span.length is not None:
-            inside = kl.iota(kl.i32, span.lanes) < kl.minimum(span.length, span.lanes).to(kl.i32)
-            result = kl.where(inside, result, 0)
+        result = kl.where(span.mask, result, 0)
         while result.lanes > self.lanes:
             result = result[: result.lanes // 2] + result[result.lanes // 2 :]
         self.row_sum.add(result)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from polykern import lang
+from polykern.lang.exponentials import normal_cdf
 
 kl: Any = lang  # its functions take elements while they are being recorded
 
@@ -31,7 +32,7 @@ NAMED: dict[str, Callable[[Any], Any]] = {
     "relu": lambda z: kl.where(z <= 0, 0, z),
     "relu6": lambda z: kl.where(z <= 0, 0, kl.where(z >= 6, 6, z)),
     "silu": lambda z: z * kl.sigmoid(z),
-    "gelu": lambda z: 0.5 * z * (1 + kl.erf(z * math.sqrt(0.5))),
+    "gelu": lambda z: z * normal_cdf(z),
     "gelu_tanh": _gelu_tanh,
     "hardswish": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, z, z * kl.fma(z, 1 / 6, 0.5))),
     "hardsigmoid": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, 1, kl.fma(z, 1 / 6, 0.5))),

@@ -73,5 +73,10 @@ def _launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
     if work.reduction:
         return general.plan(work, work.reduction, target, scratch)
     elementwise = elementwise_simt if target.model == "simt" else elementwise_simd
-    loops = Traversal.of(work.body, work.operands, work.stored, work.shape)
+    loops = Traversal.of(
+        work.body.approximated if work.approximate else work.body,
+        work.operands,
+        work.stored,
+        work.shape,
+    )
     return [elementwise.launch(loops, target)]

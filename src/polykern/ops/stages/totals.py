@@ -41,7 +41,8 @@ def _merge_moments(left: Partial, right: Partial) -> Partial:
 
 
 def _inverse(count: kl.Value) -> kl.Value:
-    return 1 / kl.where(count == 0, 1, count)
+    count = kl.where(count == 0, 1, count)
+    return kl.approximate_reciprocal(count) if count.dtype is kl.f32 else 1 / count
 
 
 def merge_all(totals: Sequence[Total], partials: Sequence[Partial]) -> Partial:
