@@ -16,6 +16,7 @@ from polykern.backends.cpu import machines
 from polykern.backends.cuda import images, ptx
 from polykern.runtime import backend, threads
 from polykern.testing import Engine, engines
+from tests.support import system
 
 settings.register_profile(
     "seeded",
@@ -41,6 +42,24 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not backend.device_count("cuda"):
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Inductor compiles C++ for the CPU."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "No working C++ compiler" in str(error):
+            system.program("g++", "g++")
+        raise
+
+
+def pytest_terminal_summary(terminalreporter):
+    if system.POSTPONED:
+        skipped = terminalreporter.stats.get("skipped", [])
+        with open(system.POSTPONED, "a") as listing:
+            listing.writelines(f"{r.nodeid}\n" for r in skipped if system.REASON in r.longrepr[2])
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +104,13 @@ def cpu_level(request):
     return get_engine(request.param)
 
 
+@pytest.fixture(scope="session")
+def opencl():
+    """The device that POLYKERN_TEST_OPENCL names, or the first."""
+    system.require_opencl()
+    return get_engine(os.environ.get("POLYKERN_TEST_OPENCL", "opencl:0"))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """A PyTorch device."""
@@ -113,6 +139,7 @@ def assemble(tmp_path):
 @pytest.fixture
 def quick_inductor():
     """Probing the C++ compiler, and its vector headers, would take longer than the test."""
+    system.program("g++", "g++")
     from torch._inductor import config
 
     quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}

@@ -13,7 +13,7 @@ import pytest
 from polykern import lang as kl
 from polykern.runtime.operators import REGISTRY
 from tests.conftest import GPU
-from tests.support import paths
+from tests.support import paths, system
 
 ROOT = paths.ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,6 +43,8 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
 def test_the_snippets_of_a_page_run_in_order(page, monkeypatch):
+    if "import pyopencl" in page.read_text():
+        system.require_opencl()
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     for snippet in snippets(page):

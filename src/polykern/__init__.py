@@ -2,7 +2,8 @@
 
 import lazy_loader
 
-# It must see a fork even if that comes before the first call.
+# They must see a fork even if that comes before the first call.
+from polykern.runtime import compiling as _compiling  # noqa: F401
 from polykern.runtime import threads as _threads  # noqa: F401
 
 __version__ = "0.1.0"

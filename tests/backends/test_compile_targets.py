@@ -1,24 +1,30 @@
 """Every operator, pass and dtype compiles for every family, and runs where it can."""
 
 import itertools
+import re
 import subprocess
 import sys
 
 import pytest
 
+import polykern as pk
 from polykern import lang as kl
 from polykern.backends import ahead
-from polykern.backends.cpu import machines
-from polykern.backends.cuda import images
+from polykern.backends.cpu import CpuBackend, machines
+from polykern.backends.cuda import graphs, images  # noqa: F401 - for its stub
+from polykern.backends.llvm import compiler, linker
 from polykern.core.targets import CPU_TARGETS, cuda_target
+from polykern.frontends.jax import handler  # noqa: F401 - for its stubs
 from polykern.runtime import cache
 from polykern.runtime.operators import BUILT_IN, REGISTRY
 from polykern.runtime.procedures import Procedure
 from polykern.testing.catalogue import CATALOGUE
 from polykern.testing.samples import rehearse
-from tests.support.catalogue_checks import EXAMPLES, USUAL, conforms, program, require
+from tests.support.catalogue_checks import EXAMPLES, USUAL, conforms, require
 from tests.support.emulated import aarch64_engine
+from tests.support.object_files import undefined_symbols
 from tests.support.processes import LONG, in_new_process
+from tests.support.system import program
 
 CELLS = [(example, dtype) for example in EXAMPLES for dtype in example.dtypes]
 GPUS = (75, 80, 86, 89, 90, 100, 120)
@@ -74,15 +80,43 @@ def cells_for(level):
 @pytest.mark.parametrize("level", CPU_TARGETS)
 def test_a_cpu_level_compiles_with_no_unresolved_symbol(level, tmp_path):
     """On a level that this CPU lacks, each example takes every other dtype."""
+    nm = program("aarch64-linux-gnu-nm" if level == "neon" else "nm", "binutils")
     for key, code in compiled(cells_for(level), CPU_TARGETS[level]).items():
         (tmp_path / key).write_bytes(code)
-    nm = "aarch64-linux-gnu-nm" if level == "neon" else "nm"
-    command = [program(nm, "binutils"), "--portability", "-A", *tmp_path.iterdir()]
+    command = [nm, "--portability", "-A", *tmp_path.iterdir()]
     symbols = subprocess.run(
         command, capture_output=True, text=True, check=True
     ).stdout.splitlines()
     assert sum(" polykern_kernel T " in line for line in symbols) == len([*tmp_path.iterdir()])
     assert [line for line in symbols if line.split()[2] == "U"] == []
+
+
+@pytest.mark.parametrize(
+    "triple", ["x86_64-pc-windows-msvc", "x86_64-apple-darwin", "arm64-apple-darwin"]
+)
+def test_objects_for_other_systems_need_only_what_the_linker_supplies(triple):
+    target = CPU_TARGETS["neon" if triple.startswith("arm") else "avx2"]
+    machine = machines.machine(target)._replace(triple=triple)
+
+    @kl.kernel
+    def deep(out):
+        held = kl.local(kl.f32, 1 << 15)
+        for at in kl.loop(1 << 15):
+            held.store(at, out.load(at) * 1.5)
+        out.store(0, held.load(out.shape[0]))
+
+    function = deep(pk.View.dense("out", kl.f32, [9])).trace(target, 1, 1).function
+    sources = [CpuBackend(target).llvm_ir(function), *(stub.source for stub in linker.STUBS)]
+    assert len(sources) >= 6
+    for source in sources:
+        needed = undefined_symbols(compiler.object_code(source, machine))
+        supplied = set(re.findall(r"declare \S+ @(_?Py\w+)", source))
+        assert needed - ({"__chkstk"} if "windows" in triple else set()) == supplied
+
+
+@pytest.mark.parametrize(("capability", "kib"), [(86, 99), (101, 227), (110, 227), (120, 99)])
+def test_a_block_may_have_the_shared_memory_that_nvidia_documents(capability, kib):
+    assert cuda_target(capability).most_local_bytes == kib << 10
 
 
 @pytest.mark.parametrize("capability", GPUS)

@@ -1,7 +1,6 @@
 """Operators on OpenCL, and the language's rules there. POLYKERN_TEST_OPENCL picks the device."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -14,18 +13,11 @@ from polykern.ir.operations import OPERATIONS
 from polykern.runtime import backend, frontend
 from polykern.testing.catalogue import CATALOGUE
 from polykern.testing.samples import rehearse
-from tests.lang.test_language import run_kernel
-from tests.support.catalogue_checks import EXAMPLES, conforms, require
+from tests.support.catalogue_checks import EXAMPLES, conforms
+from tests.support.kernel_calls import run_kernel, run_uneven_warps
 from tests.support.processes import LONG
 
-ENGINE = os.environ.get("POLYKERN_TEST_OPENCL", "opencl:0")
 INTERPRETER = testing.Engine("interpreter:sm_90")
-
-
-@pytest.fixture(scope="module")
-def opencl():
-    require(backend.device_count("opencl"), "pyopencl and a driver, such as pocl-opencl-icd")
-    return testing.Engine(ENGINE)
 
 
 @pytest.mark.parametrize(
@@ -135,35 +127,6 @@ def test_floats_are_fused_only_when_asked_and_round_correctly(opencl):
     assert_same_bits(opencl, formulas, a, b)
 
 
-@kl.kernel
-def uneven_warps(values, result):
-    """Warps exchange in different branches, and in loops of different lengths."""
-    item = kl.task_id() * kl.thread_count() + kl.thread_id()
-    warp, lane = kl.divmod(item, 32)
-    value = kl.var(values.load(item))
-    with kl.when(warp % 3 == 0):
-        value.add(kl.exchange(value.get(), lane ^ 1))
-    with kl.otherwise():
-        for turn in kl.loop(warp):
-            value.add(kl.exchange(value.get(), (lane + turn) % 32))
-            for _ in kl.loop(lane % 3):
-                value.add(1)
-    # Lanes leave this loop at different turns, after exchanging together in the first.
-    turn = kl.var(0)
-    for _ in kl.loop_while(lambda: turn.get() <= lane % 4):
-        with kl.when((turn.get() == 0) & (warp != 1)):
-            value.add(kl.exchange(value.get(), 31 - lane))
-        turn.add(1)
-    with kl.when(kl.task_id() == 1):
-        value.add(kl.block_reduce(value.get()))
-    result.store(item, value.get())
-
-
-def run_uneven_warps(engine):
-    values = np.random.default_rng(0).integers(0, 1000, 192, np.int32)
-    return engine(run_kernel, uneven_warps, values, out=(kl.i32, [192]), tasks=2, threads=96)
-
-
 def test_warps_exchange_when_only_some_of_a_block_take_part(opencl):
     np.testing.assert_array_equal(run_uneven_warps(opencl), run_uneven_warps(INTERPRETER))
 
@@ -192,7 +155,7 @@ def limited(opencl, monkeypatch):
     from polykern.backends.opencl import device
 
     def limit(**limits):
-        number = int(ENGINE.partition(":")[2] or 0)
+        number = int(opencl.name.partition(":")[2] or 0)
         found = device.numbered(number)
         smaller = device.OpenCLBackend(found, device.Limits.of(found)._replace(**limits))
         monkeypatch.setitem(backend._opened, ("opencl", number), smaller)
@@ -235,6 +198,12 @@ def test_a_device_with_small_blocks_gets_the_next_planner(opencl, limited):
     report = str(pk.explain(opencl, op, np.zeros(100)))
     assert "2 tasks of 64 threads" in report
     assert "it needs 128 threads, and the device allows 64" in report
+
+
+def test_a_kernel_s_own_limit_on_threads_declines_it(opencl, limited, monkeypatch):
+    monkeypatch.setattr(limited(), "_most_threads", lambda function: 32)
+    with pytest.raises(pk.NoKernelError, match="64 threads, and its registers leave room for 32"):
+        opencl(run_kernel, extremes, np.zeros(64, np.int64), out=(kl.i64, [3]), threads=64)
 
 
 @pytest.mark.parametrize(

@@ -16,16 +16,14 @@ import pytest
 import polykern as pk
 from polykern import devices
 from polykern.runtime import backend
-from tests.backends.test_opencl import opencl  # noqa: F401 - a fixture
 from tests.support import paths
-from tests.support.catalogue_checks import program
 from tests.support.command_runner import run
+from tests.support.system import program
 
 if not os.environ.get("CI"):
     pytest.importorskip("pyopencl")
 cl, cl_array, cl_tools = (import_module(f"pyopencl{part}") for part in ("", ".array", ".tools"))
 
-TESTS = paths.ROOT / "tests"
 FOLDER = Path(pk.__file__).parent / "backends" / "opencl"
 X = np.arange(24, dtype=np.float32)
 
@@ -36,7 +34,7 @@ def add(x, y):
 
 
 @pytest.fixture(scope="module")
-def queue(opencl):  # noqa: F811
+def queue(opencl):
     """In a context of the user's own."""
     return cl.CommandQueue(cl.Context([opencl.place(X).queue.device]))
 
@@ -105,7 +103,7 @@ def test_empty_and_0_d_arrays(queue):
     assert add(cl_array.to_device(queue, X)[5], 1).get() == 6
 
 
-def test_a_list_of_images_and_boxes_on_the_device(opencl):  # noqa: F811
+def test_a_list_of_images_and_boxes_on_the_device(opencl):
     image = np.random.default_rng(0).integers(0, 256, (15, 12, 3), np.uint8)
     arguments = [image, image[3:, ::-1]], (7, 9)
     options = {"boxes": np.array([1, 2, 9, 8]), "mean": (0.5, 0.4, 0.3), "std": 0.25}
@@ -124,7 +122,7 @@ def test_threads_share_a_kernel(queue):
         assert all(threads.map(work, range(4)))
 
 
-def test_unusable_arrays_are_named(queue, opencl):  # noqa: F811
+def test_unusable_arrays_are_named(queue, opencl):
     x = cl_array.to_device(queue, X)
     shifted = cl_array.Array(queue, 4, np.float32, data=x.data, offset=2)
     for other, error, message in [
@@ -199,7 +197,7 @@ UNDER_OCLGRIND = """
     import numpy as np
     from tests.support.catalogue_checks import CATALOGUE, USUAL
     from tests.support.processes import LONG
-    from tests.backends.test_opencl import run_kernel, run_uneven_warps
+    from tests.support.kernel_calls import run_kernel, run_uneven_warps
     from polykern import lang as kl, testing
     from polykern.runtime import backend, frontend, hooks
 
@@ -232,7 +230,7 @@ UNDER_OCLGRIND = """
 def test_oclgrind_finds_no_fault_but_the_planted_race():
     """It exits with 0 whatever it finds."""
     launcher = program("oclgrind", "oclgrind"), "--data-races", "--uniform-writes"
-    path = os.pathsep.join([str(TESTS), *sys.path])
+    path = os.pathsep.join([str(paths.ROOT), *sys.path])
     report = in_new_process(UNDER_OCLGRIND, *launcher, PYTHONPATH=path).stderr
     ours, planted = report.split("A race follows.")
     assert [line for line in ours.splitlines() if not line.endswith(" generated.")] == []

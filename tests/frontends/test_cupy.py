@@ -1,11 +1,16 @@
 """CuPy arrays: every operator, any strides, and CuPy's streams, allocator and graphs."""
 
+import gc
+import time
+
 import numpy as np
 import pytest
 
 import polykern as pk
 from polykern import testing
+from polykern.backends.cuda import graphs
 from polykern.core.dtypes import bf16
+from polykern.runtime import frontend
 from polykern.testing.cases import arranged
 from polykern.testing.comparison import as_results
 from tests.support import paths
@@ -140,3 +145,43 @@ def test_the_manuals_example_runs(cupy):
     page, names = (paths.ROOT / "docs" / "cupy.md").read_text(), {}
     exec(page.split("```py\n")[1].partition("```")[0], names)
     assert names["y"].get()[0, 0, 3, 3] == 49
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+@pytest.mark.parametrize("name", ["backward", "resize", "list", "repeat", "draw"])
+def test_a_graph_keeps_its_own_memory_until_it_is_destroyed(name, is_warm, cupy):
+    x = cupy.random.random((32, 24, 28, 28), "f4")
+    image, weight = cupy.random.random((2, 90, 70, 3), "f4"), cupy.ones((24, 1, 3, 3), "f4")
+    photos, counts = [cupy.full((50 + n, 40, 3), n, "u1") for n in range(3)], cupy.full(28, 2)
+    call = {
+        "backward": lambda: pk.depthwise_conv_backward(x, x, weight, padding=1)[1],
+        "resize": lambda: pk.resize(image, (33, 21), data_format="channels_last"),
+        "list": lambda: pk.preprocess(photos, (8, 8)),
+        "repeat": lambda: pk.repeat_interleave(x, counts, 3, output_size=56, check=False),
+        "draw": lambda: pk.categorical(x.reshape(2, -1), 5, seed=1, check=False),
+    }[name]
+    expected, pool = call().get(), cupy.get_default_memory_pool()
+    if not is_warm:
+        frontend.forget_calls()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        result = call()
+        graph = stream.end_capture()
+        frontend.forget_calls()
+        gc.collect()
+        others = [cupy.full(512 << power, 7, "u1") for power in range(14) for _ in range(6)]
+        with cupy.cuda.Stream.null:
+            others += [cupy.full(512 << power, 7, "u1") for power in range(8) for _ in range(6)]
+            cupy.cuda.Device().synchronize()
+        graph.launch(stream)
+        assert (result.get() == expected).all()
+        assert all((other == 7).all() for other in others)
+        del result
+        held = pool.used_bytes()
+        del graph
+        for _ in range(100):  # the driver tells of it from another thread
+            time.sleep(0.01)
+            graphs.release_finished()
+            if pool.used_bytes() < held:
+                break
+        assert pool.used_bytes() < held

@@ -11,10 +11,9 @@ from polykern.backends.cpu import machines
 from polykern.backends.cuda import ptx
 from polykern.ir.nodes import walk
 from polykern.ir.operations import OPERATIONS
-from polykern.runtime import backend, hooks
+from polykern.runtime import hooks
 from polykern.testing import Engine, engines
-from tests.lang.test_language import run_kernel
-from tests.support.catalogue_checks import require
+from tests.support.kernel_calls import run_kernel
 from tests.support.processes import seeds
 from tests.support.random_kernels import Recipe, difference, results_of
 
@@ -35,10 +34,9 @@ def test_each_cpu_level(seed):
     assert_agree(recipe, "interpreter:avx512", *(f"cpu:{level}" for level in levels))
 
 
-@pytest.mark.parametrize("seed", sorted({*seeds(3, 100), 89}))
-def test_opencl(seed):
-    """In kernel 89, threads diverge after a barrier inside a branch."""
-    require(backend.device_count("opencl"), "pyopencl and a driver, such as pocl-opencl-icd")
+@pytest.mark.parametrize("seed", sorted({*seeds(1, 300), 21, 43, 89, 121}))
+def test_opencl(seed, opencl):
+    """In kernel 89, threads diverge after a barrier inside a branch. PoCL 3.1 breaks the others."""
     assert_agree(Recipe(seed, seed % 4 > 0, statements=12, sweeps=seed % 9 == 0), "opencl")
 
 

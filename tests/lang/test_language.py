@@ -15,11 +15,9 @@ from polykern.backends.llvm.emitter import INSTRUCTIONS, INTRINSICS
 from polykern.core.dtypes import FLOATS, INTEGERS, KERNEL_DTYPES, as_dtype
 from polykern.core.integers import ceil_div
 from polykern.core.targets import CPU_TARGETS
-from polykern.core.views import View
 from polykern.ir.operations import OPERATIONS
-from polykern.runtime.operators import Call, Operator
-from polykern.runtime.plans import Launch, Plan
 from tests.conftest import GPU, get_engine
+from tests.support.kernel_calls import run_kernel
 
 ENGINES = [
     *(f"cpu:{level}" for level in machines.host_levels()),
@@ -32,23 +30,6 @@ LANES = 8
 @pytest.fixture(params=ENGINES)
 def anywhere(request):
     return get_engine(request.param)
-
-
-def run_kernel(kernel, *arrays, out, tasks=1, threads=1, **constants):
-    """Launch `kernel(*arrays, result)`, where the result has the (dtype, shape) `out`."""
-
-    def declare(*views):
-        return Call(View.dense("result", *out), views=views)
-
-    op = Operator(declare, listed=False)
-
-    @op.planner()
-    def plan(call, target):
-        views = [v.aligned(16) if isinstance(v, View) else v for v in (*call.views, call.outputs)]
-        on_gpu = target.model == "simt"
-        return Plan([Launch(kernel(*views, **constants), tasks, threads if on_gpu else 1)])
-
-    return op(*arrays)
 
 
 @kl.kernel

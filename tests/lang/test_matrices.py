@@ -6,7 +6,7 @@ import pytest
 import polykern as pk
 from polykern import lang as kl
 from tests.conftest import GPU, get_engine
-from tests.lang.test_language import run_kernel
+from tests.support.kernel_calls import run_kernel
 
 INTERPRETER = "interpreter:sm_90"
 

@@ -13,8 +13,8 @@ from polykern.backends import ahead
 from polykern.core.targets import cuda_target
 from polykern.runtime import backend, hooks
 from polykern.testing import Engine
-from tests.support.catalogue_checks import require
 from tests.support.processes import LONG
+from tests.support.system import require_opencl
 
 
 def operator_of(body, name="user", threads=1):
@@ -197,7 +197,7 @@ def hostile_functions(name):
 @pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
 def test_a_name_reaches_no_code_or_path_unescaped(name, tmp_path, monkeypatch):
     monkeypatch.setenv("POLYKERN_CACHE_DIR", str(cache := tmp_path / "a" / "b" / "cache"))
-    require(backend.device_count("opencl"), "pyopencl and a driver, such as pocl-opencl-icd")
+    require_opencl()
     engines = {
         "cpu": backend.get("cpu"),
         "interpreter:sm_90": ahead.compiler_for(cuda_target(90), None),

@@ -1,7 +1,6 @@
 """What the tests of devices and targets share: the example calls, and their references."""
 
 import os
-import shutil
 
 import numpy as np
 import pytest
@@ -21,10 +20,6 @@ def require(present, what):
     if not present:
         pytest.skip(f"needs {what}")
     return present
-
-
-def program(name, package):
-    return require(shutil.which(name), f"{name}, from Debian's {package}")
 
 
 def _grad_input(dy, weight, shape, **options):

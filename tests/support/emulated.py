@@ -8,7 +8,7 @@ from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS
 from polykern.core.targets import CPU_TARGETS
 from polykern.core.views import View
 from polykern.testing import Engine
-from tests.support.catalogue_checks import program
+from tests.support.system import program
 
 _ORIGIN, _BLOCK_BYTES = 0x10000000, 1 << 14
 

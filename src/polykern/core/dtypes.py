@@ -60,6 +60,8 @@ class DType:
                 unit = 2.0 ** (max(math.frexp(number)[1], -125) - 8)
                 number = math.copysign(round(number / unit) * unit, number)
             return f32.bit_pattern(number) >> 16
+        if self is f32 and 0 < abs(number) < 2.0**-126:  # which this thread may flush to zero
+            return (number < 0) << 31 | round(abs(number) * 2.0**149)
         with np.errstate(over="ignore"):
             return int(np.array(number).astype(self.numpy).view(f"u{self.itemsize}"))
 

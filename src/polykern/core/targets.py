@@ -70,7 +70,7 @@ CPU_TARGETS = {
 
 
 # Every other GPU since sm_80 has at least 99.
-_MOST_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_MOST_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}
 
 
 def cuda_target(capability: int, processors: int = 132) -> Target:

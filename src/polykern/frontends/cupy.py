@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
+from polykern.backends.cuda import graphs
 from polykern.core.views import ALIGNMENT
 from polykern.frontends.strided import StridedFrontend
 from polykern.runtime.frontend import Prepared
 from polykern.runtime.operators import Operator
 
 _KIND = "rocm" if cupy.cuda.runtime.is_hip else "cuda"
+_LAUNCHES_PER_SWEEP = 64
+
+_launches = itertools.count()
 
 
 class CupyFrontend(StridedFrontend):
@@ -34,18 +40,24 @@ class CupyFrontend(StridedFrontend):
         self.copy_back(aligned, array)
         return aligned
 
-    def launch(self, prepared: Prepared, values: list[Any]) -> list[Any]:
+    def launch(self, prepared: Prepared, values: list[Any], arguments: list[Any]) -> list[Any]:
         if cupy.cuda.runtime.getDevice() != prepared.gpu:
             with cupy.cuda.Device(prepared.gpu):
-                return self.launch(prepared, values)
+                return self.launch(prepared, values, arguments)
         arrays = []
         for shape, dtype, axes in prepared.allocations:
             allocated = cupy.ndarray(shape, dtype)
             values.append(allocated.data.ptr)
             arrays.append(allocated if axes is None else allocated.transpose(axes))
         stream = cupy.cuda.get_current_stream(prepared.gpu)
+        _keep_if_captured(stream, arguments, arrays, prepared.tables)
         prepared.run(values + prepared.table_addresses, stream.ptr)
         return arrays
+
+    def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        plain, facts = super().locate(op, arrays)
+        _keep_if_captured(cupy.cuda.get_current_stream(plain[0].data.device_id), plain)
+        return plain, facts
 
     def copy_back(self, original: Any, written: Any) -> None:
         with original.device:
@@ -62,7 +74,10 @@ class CupyFrontend(StridedFrontend):
 
     def from_host(self, array: np.ndarray[Any, Any], like: Any, *, wait: bool = True) -> Any:
         with like.device:
-            return cupy.asarray(array, order="C", blocking=wait)
+            if not _is_capturing(cupy.cuda.get_current_stream()):
+                return cupy.asarray(array, order="C", blocking=wait)
+            with cupy.cuda.Stream(non_blocking=True):  # a graph cannot hold a copy from the host
+                return cupy.asarray(array, order="C", blocking=True)
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         with array.device:
@@ -76,6 +91,18 @@ class CupyFrontend(StridedFrontend):
         """A float's bits, because drawing an integer would wait for the GPU."""
         with like.device:
             return cupy.random.random(1).view(np.int64)
+
+
+def _is_capturing(stream: Any) -> bool:
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def _keep_if_captured(stream: Any, *lists: Sequence[Any]) -> None:
+    """A graph holds only addresses, and CuPy's pool would hand their memory out again."""
+    if _is_capturing(stream):
+        graphs.keep(stream.ptr, [array for arrays in lists for array in arrays])
+    elif graphs.HELD and next(_launches) % _LAUNCHES_PER_SWEEP == 0:
+        graphs.release_finished()
 
 
 def _as_bytes(array: Any) -> Any:

@@ -47,7 +47,7 @@ class NumpyFrontend(StridedFrontend):
         if not array.flags.writeable:
             raise ValueError(f"{op.name}: {op.argument_name(position)} is read-only")
 
-    def launch(self, prepared: Prepared, values: list[Any]) -> list[NDArray]:
+    def launch(self, prepared: Prepared, values: list[Any], arguments: list[Any]) -> list[NDArray]:
         arrays = []
         for shape, dtype, axes, size in prepared.allocations:
             small = size < _WORTH_ALIGNING

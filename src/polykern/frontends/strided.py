@@ -32,8 +32,8 @@ class StridedFrontend(Frontend):
         """The array, or if kernels cannot address its elements, a copy that they can."""
 
     @abstractmethod
-    def launch(self, prepared: Prepared, values: list[Any]) -> list[Any]:
-        """Run a call, given the values of its arguments, and give the arrays that it allocated."""
+    def launch(self, prepared: Prepared, values: list[Any], arguments: list[Any]) -> list[Any]:
+        """Run a call, given its arguments and their values, and give what it allocated."""
 
     @abstractmethod
     def copy_back(self, original: Any, written: Any) -> None:
@@ -65,7 +65,7 @@ class StridedFrontend(Frontend):
         if hooks.active:
             hooks.announce_call(prepared.choice)
 
-        arrays += self.launch(prepared, values)
+        arrays += self.launch(prepared, values, arrays)
         for position in prepared.written:
             if arrays[position] is not arguments[position]:
                 self.copy_back(arguments[position], arrays[position])

@@ -9,7 +9,7 @@ from dataclasses import replace
 from polykern.ir.nodes import Access, Function, Node, walk
 
 
-@functools.cache
+@functools.lru_cache(256)
 def loading(function: Function, places: tuple[int, ...]) -> Function:
     """A function like this one, that takes a pointer for each scalar parameter at `places`."""
     if not places:

@@ -14,6 +14,7 @@ from polykern.core import dtypes
 from polykern.core.dtypes import DType, boolean, f64, i32, i64, u8
 from polykern.core.errors import KernelError
 from polykern.core.integers import Symbol
+from polykern.core.recent import recent_slots
 from polykern.core.targets import Target
 from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function, Node, Type
@@ -25,6 +26,9 @@ from polykern.lang.watching import Watch, is_own_module, watch
 
 # GPUs index in 32 bits below this, which leaves room for tiles that overhang an array.
 NARROW_INDEX_LIMIT = 1 << 30
+
+MOST_SPECIALISATIONS = 256
+"""How many traces of one kernel are kept."""
 
 ON_REDEFINITION: list[Callable[[], None]] = []
 """Called when a kernel takes an earlier one's name, as when a notebook's cell is run again."""
@@ -51,7 +55,7 @@ class Kernel(Definition):
         self.name: str = body.__name__
         self._body = body
         self._declared = [_annotated_dtype(p) for p in inspect.signature(body).parameters.values()]
-        self._functions: dict[Hashable, Function] = {}
+        self._functions = recent_slots(MOST_SPECIALISATIONS)
         self._watches: weakref.WeakKeyDictionary[Function, Watch] = weakref.WeakKeyDictionary()
         """What a user's kernel read as it was traced."""
 
@@ -87,17 +91,15 @@ class Kernel(Definition):
         index = i32 if target.model == "simt" and _is_narrow([tasks * threads, *leaves]) else i64
         constants = tuple((name, type(value), value) for name, value in bound.constants.items())
         key = (target, threads, index, _signature(bound.arguments), constants)
-        function = self._functions.get(key)
+        slot = self._functions(key)
+        function = slot[0] if slot else None
         seen = function and self._watches.get(function)
-        if seen and not seen.holds(self._body, *bound.constants.values()):
-            function = None
-            self._functions.pop(key, None)
-        if function is None:
+        if function is None or (seen and not seen.holds(self._body, *bound.constants.values())):
             tracer = Tracer(self.name, target, threads, index)
-            recorded = trace(lambda: self._record(tracer, bound, operands), tracer)
-            function = self._functions.setdefault(key, recorded)
+            function = trace(lambda: self._record(tracer, bound, operands), tracer)
             if not is_own_module(self.__module__):
                 self._watches[function] = watch(self._body, bound.constants)
+            slot[:] = [function]
         return Traced(function, operands, fixed)
 
     def _record(

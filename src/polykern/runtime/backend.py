@@ -9,6 +9,7 @@ import os
 import struct
 import sys
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 from polykern.core.dtypes import f64
 from polykern.core.errors import DeviceError, KernelError
+from polykern.core.recent import recent_slots
 from polykern.core.targets import Model, Target
 from polykern.core.views import Scalar, View
 from polykern.ir.nodes import Function
@@ -43,6 +45,9 @@ DEVICES = {
 }
 
 PLUGIN_GROUP = "polykern.devices"
+
+MOST_LOADED = 1024
+"""How many kernels a device keeps, besides those that prepared calls use."""
 
 _opened: dict[tuple[str, int], Backend] = {}
 
@@ -155,8 +160,8 @@ class CompilingBackend(Backend):
     """A device that runs machine code, kept in the disk cache."""
 
     def __init__(self) -> None:
-        self._loaded: dict[Function, Any] = {}
-        self._by_key: dict[str, Any] = {}
+        self._keys: weakref.WeakKeyDictionary[Function, str] = weakref.WeakKeyDictionary()
+        self._loaded = recent_slots(MOST_LOADED)
 
     @property
     @abstractmethod
@@ -170,16 +175,19 @@ class CompilingBackend(Backend):
     def load(self, function: Function, code: bytes) -> Any: ...
 
     def entry(self, function: Function) -> Any:
-        """What `load` gave for this function, compiling it if no cache has it."""
-        if function not in self._loaded:
+        """What `load` gave for this function, compiling it if no cache has it.
+
+        Only the most recent are kept here, so a runner must hold on to those that it needs.
+        """
+        key = self._key(function)
+        slot = self._loaded(key)
+        if not slot:
             with COMPILING:
-                key = self._key(function)
-                if key not in self._by_key:
+                if not slot:
                     code = self._code(function, key)
                     self.dump(function)
-                    self._by_key[key] = self.load(function, code)
-                self._loaded[function] = self._by_key[key]
-        return self._loaded[function]
+                    slot.append(self.load(function, code))
+        return slot[0]
 
     def store(self, function: Function) -> str:
         """Have the disk cache hold a kernel, without loading it. Returns its key."""
@@ -188,7 +196,11 @@ class CompilingBackend(Backend):
         return key
 
     def _key(self, function: Function) -> str:
-        return cache.key(self.target.name, self.compiler, format_function(function))
+        key = self._keys.get(function)
+        if key is None:
+            key = cache.key(self.target.name, self.compiler, format_function(function))
+            self._keys[function] = key
+        return key
 
     def _code(self, function: Function, key: str) -> bytes:
         code = cache.read(key)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import _imp
 import _thread
 import atexit
+import contextlib
 import functools
 import gc
+import logging  # noqa: F401 - so that a fork takes its lock after ours: an import may need it
 import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+from polykern.runtime import imports, stacks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,6 +26,8 @@ COMPILING = threading.RLock()
 """Held while a kernel is looked up, built and loaded, so that each is built once."""
 
 _IN_LLVM = threading.RLock()
+_RELEASES = (_imp.release_lock, _IN_LLVM.release, COMPILING.release)
+_MOST_SECONDS_FOR_IMPORTS = 30  # the importing thread may be waiting for the one that forks
 _exiting = _collections_paused = False
 
 
@@ -38,7 +46,8 @@ def calls_llvm(function: Callable[P, T]) -> Callable[P, T]:
                 return function(*args, **kwargs)
 
         is_main = threading.get_ident() == threading.main_thread().ident
-        if not is_main or _exiting or _holds_llvmlite_s_lock():
+        is_fit = not is_main and stacks.OWN.size >= stacks.AMPLE
+        if is_fit or _exiting or _holds_llvmlite_s_lock():
             return work()
         return _without_collections(lambda: _on_another_thread(work))
 
@@ -78,7 +87,7 @@ def _on_another_thread(work: Callable[[], T]) -> T:
             outcome.put((None, error))
 
     try:
-        _thread.start_new_thread(report, ())
+        stacks.with_ample_stack(lambda: _thread.start_new_thread(report, ()))
     except RuntimeError:  # at a thread limit
         return work()
     result: T
@@ -107,12 +116,23 @@ def _acquire_despite_signals(lock: Any) -> None:
             pass
 
 
+def _before_fork() -> None:
+    """A child would inherit a held lock for ever. Python's own lock keeps new imports back."""
+    end = time.monotonic() + _MOST_SECONDS_FOR_IMPORTS
+    while True:
+        _acquire_despite_signals(COMPILING)
+        _acquire_despite_signals(_IN_LLVM)
+        _imp.acquire_lock()
+        if not imports.in_progress_elsewhere() or time.monotonic() > end:
+            return
+        for release in _RELEASES:
+            release()
+        with contextlib.suppress(BaseException):
+            time.sleep(0.005)
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: gc.enable() if _collections_paused else None)
-    # A child would inherit a held lock for ever. The last to be registered is taken first.
-    for _lock in (_IN_LLVM, COMPILING):
-        os.register_at_fork(
-            before=functools.partial(_acquire_despite_signals, _lock),
-            after_in_parent=_lock.release,
-            after_in_child=_lock.release,
-        )
+    os.register_at_fork(before=_before_fork)
+    for _release in _RELEASES:  # one by one, so that no signal handler runs among them
+        os.register_at_fork(after_in_parent=_release, after_in_child=_release)

@@ -1,5 +1,6 @@
 """The native function that XLA calls: its ABI, threads, subnormals and other processes."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -132,10 +133,28 @@ def test_programs_in_one_bucket_are_told_apart_and_an_unknown_one_is_an_error(pl
         return jax.ffi.ffi_call(programs.TARGET, result)(jnp.ones(1), key=np.int64(key))
 
     key = int(re.search(r"key = (\d+)", jax.jit(halved).lower(jnp.ones(1)).as_text())[1])
-    programs.add(key + handler.BUCKETS, (platform, 0), [])
+    programs.add(key + handler.BUCKETS, (platform, 0), [], call)
     assert call(key).tolist() == [0.5]
     with pytest.raises(Exception, match="kernels that were not built in this process"):
         call(key + 2 * handler.BUCKETS).block_until_ready()
+
+
+def test_programs_are_dropped_only_once_nothing_can_run_them(platform):
+    def traced(number):
+        return jax.jit(lambda x: pk.repeat_interleave(x, number, 0).sum())
+
+    x = jnp.ones(3)
+    lowered, compiled = traced(2).lower(x), traced(3).lower(x).compile()
+    before = set(programs._listed)
+    [*programs._listed.values()][-1].modules.clear()  # as when JAX's own caches overflow
+    assert [traced(number)(x) for number in (4, 5)] == [12, 15]
+    unused = set(programs._listed) - before
+    gc.collect()
+    for _ in range(3):
+        programs._sweep()
+    assert len(unused) == 2
+    assert unused.isdisjoint(programs._listed)
+    assert (lowered.compile()(x), compiled(x), traced(4)(x)) == (6, 9, 12)
 
 
 SCRIPT = """

@@ -9,11 +9,14 @@ from typing import Any
 from polykern.backends.cpu import machines, teams
 from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS, CpuEmitter
 from polykern.backends.llvm import compiler, linker
+from polykern.core.errors import DeviceError
 from polykern.core.targets import Target
 from polykern.ir.nodes import Function
+from polykern.runtime import stacks
 from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+_OTHER_STACK_BYTES = 48 << 10  # for spills, and the frames of the callers
 
 
 class CpuBackend(CompilingBackend):
@@ -42,12 +45,18 @@ class CpuBackend(CompilingBackend):
         return compiler.object_code(self.llvm_ir(function), self._machine)
 
     def load(self, function: Function, code: bytes) -> teams.Entry:
-        return _Entry(linker.link(code, ENTRY))
+        return linker.load(code, ENTRY, _Entry)
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         ready = [(self.entry(s.function), s.tasks, *s.packing("q" * HEADER_SLOTS)) for s in steps]
+        stack = max([step.function.local_bytes for step in steps], default=0) + _OTHER_STACK_BYTES
 
         def run(values: list[Any], stream: int) -> None:
+            if stack > stacks.OWN.size:
+                raise DeviceError(
+                    f"this call needs {stack >> 10} KiB of stack, and its thread has "
+                    f"{stacks.OWN.size >> 10}; give threading.stack_size at least {stacks.AMPLE}"
+                )
             for entry, tasks, pack, pick, numbers in ready:
                 teams.run(entry, pack(0, 0, tasks, *pick(values)) + numbers, tasks)
 

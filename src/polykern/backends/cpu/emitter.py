@@ -19,11 +19,46 @@ HEADER_SLOTS = 3
 _PAGE = 4096
 _SUBNORMAL_CLASSES, _X86_SUBNORMAL_CLASS = 0x90, 0x20
 
+# The caller's thread may flush subnormals to zero, or round in another direction. The work is a
+# function of its own, or LLVM could move arithmetic to outside the change of mode.
+_X86_MODE = """\
+  %saved = alloca i32
+  %standard = alloca i32
+  store i32 8064, ptr %standard
+  call void @llvm.x86.sse.stmxcsr(ptr %saved)
+  %mode = load i32, ptr %saved
+  %controls = and i32 %mode, 65472
+  %differs = icmp ne i32 %controls, 8064
+  br i1 %differs, label %change, label %keep
+change:
+  call void @llvm.x86.sse.ldmxcsr(ptr %standard)
+  %done = call i32 @work(ptr %block)
+  call void @llvm.x86.sse.ldmxcsr(ptr %saved)
+  ret i32 %done"""
+_X86_INTRINSICS = "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)"
+_ARM_MODE = """\
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %differs = icmp ne i64 %mode, 0
+  br i1 %differs, label %change, label %keep
+change:
+  call void @llvm.aarch64.set.fpcr(i64 0)
+  %done = call i32 @work(ptr %block)
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  ret i32 %done"""
+_ARM_INTRINSICS = "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)"
+
 _MODULE = """\
 @zeros = private constant [{zeros} x i8] zeroinitializer, align 64
 {declarations}
 
-define i32 @{entry}(ptr %block) nounwind "probe-stack"="inline-asm" "no-builtins" {{
+define i32 @{entry}(ptr %block) nounwind {{
+{in_standard_mode}
+keep:
+  %result = tail call i32 @work(ptr %block)
+  ret i32 %result
+}}
+
+define private i32 @work(ptr %block) noinline nounwind "no-builtins" "probe-stack"="inline-asm" {{
 entry:
 {allocas}
   %finished = getelementptr i64, ptr %block, i64 1
@@ -53,7 +88,10 @@ class CpuEmitter(Emitter):
         slots = [self.assign("ptr", f"getelementptr i64, ptr %block, i64 {i}") for i in places]
         self.emit_params([self.assign("i64", f"load i64, {slot}") for slot in slots])
         self.emit_region(self.function.body)
+        is_arm = self.target.name == "neon"
+        self.declarations[_ARM_INTRINSICS if is_arm else _X86_INTRINSICS] = None
         return _MODULE.format(
+            in_standard_mode=_ARM_MODE if is_arm else _X86_MODE,
             zeros=8 * MAX_LANES,
             declarations="\n".join(self.declarations),
             entry=ENTRY,

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from polykern.runtime.threads import get_num_threads
+from polykern.runtime import stacks
+from polykern.runtime.threads import get_num_threads, has_openmp_threads
 
 Entry = Callable[[bytes], int]
 
@@ -35,7 +36,9 @@ def run(entry: Entry, block: bytes, tasks: int) -> None:
 
 @functools.cache
 def _openmp_parallel() -> Any:
-    """GOMP_parallel of the OpenMP runtime that PyTorch is linked to, if it is."""
+    """GOMP_parallel of the OpenMP runtime that PyTorch is linked to, if its team can serve."""
+    if not has_openmp_threads() or stacks.of_openmp() < stacks.AMPLE:
+        return None
     try:
         library = ctypes.CDLL(sys.modules["torch"]._C.__file__, os.RTLD_NOLOAD | os.RTLD_LAZY)
         parallel = library.GOMP_parallel
@@ -65,7 +68,7 @@ def _grow_pool(size: int) -> None:
     while len(_workers) < size:
         worker = threading.Thread(target=_serve, name="polykern", daemon=True)
         try:
-            worker.start()
+            stacks.with_ample_stack(worker.start)
         except RuntimeError:  # at a thread limit or at exit, the caller does the work
             return
         _workers.append(worker)
@@ -75,3 +78,14 @@ def _serve() -> None:
     while True:
         entry, block = _jobs.get()
         entry(block)
+
+
+def _forget_threads() -> None:
+    global _jobs
+    _jobs = queue.SimpleQueue()
+    _workers.clear()
+    _openmp_parallel.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

@@ -38,9 +38,9 @@ class CudaBackend(images.ImageMaker):
                 return self._device.load(machine_code, entry_name(function))
         return self._device.load(self.assemble(text), entry_name(function))
 
-    def native_launch(self, step: Step) -> tuple[int, bytes]:
+    def native_launch(self, kernel: Any, step: Step) -> tuple[int, bytes]:
         """For callers that launch with no Python: a C function, and the first of its two blocks."""
-        return launches.native(self._device.fixed(self.entry(step.function), step), step)
+        return launches.native(self._device.fixed(kernel, step), step)
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         launchers = [self._device.launcher(self.entry(step.function), step) for step in steps]

@@ -34,7 +34,6 @@ declare void @PyEval_RestoreThread(ptr)
 declare void @Py_IncRef(ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 
-@_Py_NoneStruct = external global i8
 @name = private constant [4 x i8] c"run\\00"
 @one_int = private constant [2 x i8] c"i\\00"
 @polykern_method = constant {{ptr, ptr, i32, ptr}}
@@ -106,8 +105,9 @@ report:
   %reported = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %fail, ptr @one_int, i32 %status)
   ret ptr %reported
 done:
-  call void @Py_IncRef(ptr @_Py_NoneStruct)
-  ret ptr @_Py_NoneStruct
+  %none = call ptr @PyTuple_GetItem(ptr %self, i64 2)
+  call void @Py_IncRef(ptr %none)
+  ret ptr %none
 }}
 """
 _STUB = linker.Stub("polykern_method", _SOURCE)
@@ -131,4 +131,4 @@ def _picks(function: Function, places: tuple[int, ...]) -> bytes:
 def runner(fixed: launches.Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
     """`fail` is given the driver's status, unless that is success."""
     picks, numbers = _picks(step.function, tuple(step.places)), step.packing("")[2]
-    return _new_builtin()((launches.fixed_slots(fixed, step) + picks + numbers, fail))
+    return _new_builtin()((launches.fixed_slots(fixed, step) + picks + numbers, fail, None))

@@ -70,7 +70,11 @@ def _target_machine(machine: Machine) -> Any:
 
 def _optimized(source: str, machine: Machine) -> Any:
     generator = _target_machine(machine)
-    module = llvm.parse_assembly(source)
+    if "windows" in machine.triple:
+        # There LLVM takes the name for a function, and by default calls the system's __chkstk.
+        # It also refers to _fltused, a marker that a C library would define.
+        source = source.replace('"probe-stack"="inline-asm"', "") + "\n@_fltused = constant i32 0"
+    module = llvm.parse_assembly(source, llvm.create_context())  # the global one keeps constants
     module.triple = machine.triple
     module.data_layout = str(generator.target_data)
     module.verify()

@@ -74,7 +74,10 @@ def overload(dtype: DType, lanes: int) -> str:
 
 def _literal(dtype: DType, bits: int) -> str:
     if dtype is f32:  # LLVM spells a float with the bits of the equal double
-        bits = struct.unpack("Q", struct.pack("d", *struct.unpack("f", struct.pack("I", bits))))[0]
+        (number,) = struct.unpack("f", struct.pack("I", bits))
+        if not bits & 0x7F800000:  # this thread may be reading subnormals as zero
+            number = (bits & 0x7FFFFF) * 2.0**-149 * (-1 if bits >> 31 else 1)
+        (bits,) = struct.unpack("Q", struct.pack("d", number))
     return f"0x{bits:016X}" if dtype in (f32, f64) else str(bits)
 
 

@@ -13,7 +13,7 @@ import pyopencl as cl
 from polykern import DeviceError, Target
 from polykern.devices import CompilingBackend, Function, Memory, Runner, Step
 
-from . import launches
+from . import launches, pocl
 from .emitter import entry_name
 from .lockstep import LockstepEmitter, working_bytes
 
@@ -65,9 +65,10 @@ class OpenCLBackend(CompilingBackend):
 
     def __init__(self, device: cl.Device, limits: Limits) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._limits = device, limits
         # Asking PoCL for a binary triples the time of a compile. It has a cache of its own.
-        self._keeps_source = device.platform.name == "Portable Computing Language"
+        self._keeps_source = device.platform.name == pocl.PLATFORM
+        self._emitter = pocl.PoclEmitter if self._keeps_source else LockstepEmitter
         local_bytes = min(limits.local_bytes - working_bytes(_USUAL_THREADS), _MOST_LOCAL_BYTES)
         self.target = Target(
             device.name.strip(),
@@ -79,7 +80,7 @@ class OpenCLBackend(CompilingBackend):
             features=frozenset({"float16"}),
             processors=device.max_compute_units,
             threads=limits.threads,
-            refusal=functools.cache(limits.refusal),
+            refusal=functools.lru_cache(256)(self._refusal),
         )
         single = device.single_fp_config
         rounds = single & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -89,6 +90,22 @@ class OpenCLBackend(CompilingBackend):
         lacks += ["float32 subnormals"] * (not single & cl.device_fp_config.DENORM)
         self.description = f"{self.target.name}, {device.platform.name}"
         self.description += f"; lacks {', '.join(lacks)}" * bool(lacks)
+
+    def _refusal(self, function: Function) -> str | None:
+        if reason := self._limits.refusal(function):
+            return reason
+        most = self._most_threads(function)
+        if function.threads > most:
+            return f"it needs {function.threads} threads, and its registers leave room for {most}"
+        return None
+
+    def _most_threads(self, function: Function) -> int:
+        """A kernel's own limit, which only building it tells. On a CPU it is the device's."""
+        if self._keeps_source and self._device.type & cl.device_type.CPU:
+            return self._limits.threads
+        kernel = self.entry(function).built_for(own_context(self._device))
+        question = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return int(kernel.get_work_group_info(question, self._device))
 
     @property
     def memory_bytes(self) -> int:
@@ -100,10 +117,10 @@ class OpenCLBackend(CompilingBackend):
         return f"{device.platform.version}, {device.driver_version}, {self._options}"
 
     def forms(self, function: Function) -> dict[str, Callable[[], str]]:
-        return {"source": LockstepEmitter(function).source}
+        return {"source": self._emitter(function).source}
 
     def compile(self, function: Function) -> bytes:
-        source = LockstepEmitter(function).source()
+        source = self._emitter(function).source()
         if self._keeps_source:
             return source.encode()
         program = self._build(function, cl.Program(own_context(self._device), source))

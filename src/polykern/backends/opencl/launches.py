@@ -41,15 +41,18 @@ class Kernel:
         self._in_context: dict[cl.Context, cl.Kernel] = {}
         self._setting_arguments = threading.Lock()
 
+    def built_for(self, context: cl.Context) -> cl.Kernel:
+        if context not in self._in_context:
+            self._in_context[context] = self._build(context)
+        return self._in_context[context]
+
     def enqueue(
         self, queue: cl.CommandQueue, tasks: int, arguments: list[Any], after: list[cl.Event]
     ) -> cl.Event:
         threads, context = self._function.threads, queue.context
         try:
             with self._setting_arguments:
-                if context not in self._in_context:
-                    self._in_context[context] = self._build(context)
-                kernel = self._in_context[context]
+                kernel = self.built_for(context)
                 for place, argument in enumerate(arguments):
                     kernel.set_arg(place, argument)
                 return cl.enqueue_nd_range_kernel(

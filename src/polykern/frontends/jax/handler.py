@@ -11,8 +11,8 @@ from polykern.frontends.jax import abi
 
 BUCKETS = 4096
 ENVIRONMENT = (
-    *("buckets", "most_threads", "unknown_program", "failed_launch", "default_mode"),
-    *("calloc", "free", "fegetenv", "fesetenv", "sched_yield", "snprintf"),
+    *("buckets", "most_threads", "unknown_program", "failed_launch", "running"),
+    *("calloc", "free", "sched_yield", "snprintf"),
 )
 """What a handler needs the address of. Its source holds none, so the disk cache can keep it."""
 
@@ -54,7 +54,9 @@ staged:
   %executes = icmp eq i32 %stage, $EXECUTE_STAGE
   br i1 %executes, label %execute, label %idle
 execute:
+  call void @count(i64 1)
   %error = call ptr @execute(ptr %frame)
+  call void @count(i64 -1)
   ret ptr %error
 idle:
   ret ptr null
@@ -113,6 +115,13 @@ failed:
   call i32 (ptr, i64, ptr, ...) %snprintf(ptr %text, i64 128, ptr %failed_launch, i32 %status)
   %internal = call ptr @error(ptr %frame, ptr %text, i64 $INTERNAL)
   ret ptr %internal
+}
+
+; Programs are freed only while no handler, and no job of one, is running.
+define internal void @count(i64 %change) #0 {
+  %running = known
+  atomicrmw add ptr %running, i64 %change seq_cst
+  ret void
 }
 
 define internal ptr @error(ptr %frame, ptr %message, i64 %code) #0 {
@@ -207,11 +216,7 @@ entry:
   %most_threads = known
   %allowed = load atomic i64, ptr %most_threads monotonic, align 8
   %threads = call i64 @llvm.smin.i64(i64 %available, i64 %allowed)
-  %mode = alloca [8 x i64]
-  call void @keep_subnormals(ptr %mode)
   %error = call ptr @run(ptr %frame, i64 0, i64 %threads)
-  %fesetenv = known
-  call i32 %fesetenv(ptr %mode)
   ret ptr %error
 }
 
@@ -229,6 +234,7 @@ begin:
   %block = slot %job 2
   %its.tasks = slot %block 2
   %parameters = slot %job $JOB_SLOTS
+  call void @count(i64 1)
   store i64 1, ptr %job
   store ptr %kernel, ptr %its.kernel
   store i64 %tasks, ptr %its.tasks
@@ -267,11 +273,7 @@ failed:
 define internal void @help(ptr %job) #0 {
   %kernel = read ptr slot %job 1
   %block = slot %job 2
-  %mode = alloca [8 x i64]
-  call void @keep_subnormals(ptr %mode)
   call i32 %kernel(ptr %block)
-  %fesetenv = known
-  call i32 %fesetenv(ptr %mode)
   call void @release(ptr %job)
   ret void
 }
@@ -283,6 +285,7 @@ define internal void @release(ptr %job) #0 {
 unused:
   %free = known
   call void %free(ptr %job)
+  call void @count(i64 -1)
   br label %done
 done:
   ret void
@@ -295,16 +298,6 @@ destroy:
   %nothing = xla Error_Destroy(ptr %error)
   br label %done
 done:
-  ret void
-}
-
-; XLA's threads flush subnormals to zero.
-define internal void @keep_subnormals(ptr %previous) #0 {
-  %fegetenv = known
-  call i32 %fegetenv(ptr %previous)
-  %fesetenv = known
-  %default_mode = known
-  call i32 %fesetenv(ptr %default_mode)
   ret void
 }
 

@@ -72,7 +72,7 @@ def lower(kind: str, context: Any, *operands: Any, site: Site, numbers: bytes | 
     key = _key(names, bound)
     for number, engine in devices.items():
         launches = [_native(engine, each, names) for each in bound[engine.target]]
-        programs.add(key, (kind, number), launches)
+        programs.add(key, (kind, number), launches, context.module_context.module)
 
     outputs = [jax.core.ShapedArray(view.shape, native_dtype(view.dtype)) for view in site.results]
     extra_in = [jax.core.ShapedArray(array.shape, array.dtype) for array in constants.values()]
@@ -133,7 +133,7 @@ def _native(engine: Any, bound: Bound, names: list[str]) -> programs.NativeLaunc
         (programs.NO_BUFFER if name is None else names.index(name), addend)
         for name, addend in parameters
     ]
+    kernel = engine.entry(step.function)
     if engine.target.device == "cuda":
-        function, fixed = engine.native_launch(step)
-        return programs.NativeLaunch(function, fixed, pairs)
-    return programs.NativeLaunch(engine.entry(step.function), step.tasks, pairs)
+        return programs.NativeLaunch(*engine.native_launch(kernel, step), pairs, kernel)
+    return programs.NativeLaunch(kernel, step.tasks, pairs, kernel)
