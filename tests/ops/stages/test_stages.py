@@ -6,9 +6,11 @@ import warnings
 import numpy as np
 import pytest
 
+import polykern as pk
 from polykern import lang as kl
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.stage import Result
+from tests.support.processes import seeds
 from tests.support.stage_calls import in_float64, mean, run_stage, stage_of, total, variance
 
 pytestmark = pytest.mark.standalone
@@ -113,3 +115,46 @@ def test_bad_stages_and_calls_are_refused():
 def test_a_pickled_stage_is_equal():
     stage = stage_of(lambda x: mean(x, (0,)), [normal(2)], [Result(kl.f32)])
     assert {stage: 1}[pickle.loads(pickle.dumps(stage))]
+
+
+@pytest.mark.parametrize("seed", seeds(16, 400))
+def test_random_layouts(engine, seed):
+    """Any order, slice, reversal and broadcast of each operand, and any axes."""
+    rng = np.random.default_rng(seed)
+    shape = [int(n) for n in rng.choice([1, 2, 3, 8, 10, 16], rng.integers(1, 5))]
+    shape[rng.integers(len(shape))] = int(rng.choice([1, 6, 58, 300, 1100][: 7 - len(shape)]))
+    order = tuple(map(int, rng.permutation(len(shape))))
+    axes = tuple(axis for axis in range(len(shape)) if rng.random() < 0.5)
+
+    def operand(number, own):
+        kind = rng.choice(["dense", "sliced", "stepped", "turned"], p=[0.7, 0.1, 0.1, 0.1])
+        own_order = order[::-1] if kind == "turned" else order
+        if kind in ("dense", "turned"):
+            return normal(own, kl.f32, own_order, number)
+        whole = normal([2 * n for n in own], kl.f32, own_order, number)
+        return whole[tuple(slice(n) if kind == "sliced" else slice(None, None, -2) for n in own)]
+
+    def function(x, other, scale, late):
+        y = x * (scale * 2) + other
+        return (y, variance(y, axes) + late, total(other, axes))[: 3 if seed % 4 else 1]
+
+    shapes = [shape, *([n if rng.random() < p else 1 for n in shape] for p in (0.9, 0.4))]
+    shapes.append([1 if at in axes or rng.random() < 0.3 else n for at, n in enumerate(shape)])
+    operands = [operand(*each) for each in enumerate(shapes)]
+    whole = np.broadcast_arrays(*operands[:3])
+    expected = in_float64(function, [*whole, operands[3]])
+    found = run_stage(engine, function, operands, [Result(kl.f32, order)] * len(expected))
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=3e-6 * max(8, abs(wanted).max()), rtol=0)
+
+
+def test_long_sums_are_accurate_and_the_same_at_any_thread_count(cpu_level):
+    x = np.full((1 << 17, 24), 0.1, np.float32) + normal((1 << 17, 24)) / 1000
+    for axes in ((0,), (0, 1)):
+        function = lambda x: (total(x, axes), variance(x * 2, axes))  # noqa: B023, E731
+        found = []
+        for count in (1, 3):
+            pk.set_num_threads(count)
+            found.append(run_stage(cpu_level, function, [x], [Result(kl.f32)] * 2))
+        np.testing.assert_array_equal(*found)
+        np.testing.assert_allclose(found[0], in_float64(function, [x]), rtol=5e-7)

@@ -11,15 +11,30 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
+from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise.traversal import merged_axes
 from polykern.ops.scratch import Scratch
+from polykern.ops.stages.blocks import block_threads, channel_totals
+from polykern.ops.stages.loops import pinned
 from polykern.ops.stages.passes import Operand, Shape, only_read
 from polykern.ops.stages.stage import Reduction, Total
-from polykern.ops.stages.totals import Partial, Running, by_total, slot_dtypes
+from polykern.ops.stages.totals import (
+    Partial,
+    Running,
+    by_total,
+    merge_all,
+    slot_dtypes,
+    widened,
+)
 from polykern.runtime.plans import Launch
+
+_THREADS = 256
+_LOADS_IN_FLIGHT = 8
+_MOST_SHARERS = 64
+_PARTIALS_PER_CPU_TASK = 1 << 15
 
 
 class Finish(NamedTuple):
@@ -49,35 +64,42 @@ class Finish(NamedTuple):
         for (at, view), own in zip(views.items(), strides, strict=True):
             arrays[at] = view.restride(shape[first:], own[first:])
         split = len(operands)
-        return cls(tuple(arrays[:split]), tuple(arrays[split:]), shape[first:], float(count))
+        return cls(pinned(arrays[:split]), tuple(arrays[split:]), shape[first:], count)
 
 
-def finish(reduction: Reduction, arrays: Finish, channel: kl.Value, partial: Partial) -> None:
-    """Store one channel's results, from the totals of all its elements."""
-    place = kl.unravel(channel, *arrays.shape)
+def finish(
+    reduction: Reduction, arrays: Finish, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
+) -> None:
+    """Store the results of some channels along the last axis, from all their elements' totals."""
 
-    def store(formula: Formula, known: dict[int, kl.Value], outputs: Sequence[kl.Out]) -> None:
-        for at in formula.inputs:
-            if at >= 0:
-                operand = arrays.operands[at]
-                known[at] = operand.load(*place) if isinstance(operand, kl.Array) else operand
+    def store(
+        formula: Formula, known: dict[int, kl.Value], outputs: Sequence[kl.Out], last: Any
+    ) -> None:
+        for at in (at for at in formula.inputs if at >= 0):
+            known[at] = operand = arrays.operands[at]
+            if isinstance(operand, kl.Array):
+                is_constant = isinstance(operand.strides[-1], int) and not operand.strides[-1]
+                known[at] = operand.load(*outer, 0 if is_constant else last)
         for output, result in zip(outputs, formula.evaluate(known), strict=True):
-            output.store(*place, result.to(output.dtype))
+            output.store(*outer, last, result.to(output.dtype))
 
     totals = by_total(reduction.totals, partial)
-    reduced = [_reduced(kind, totals[number], arrays.elements) for kind, number in reduction.steps]
+    known = {
+        -1 - at: _reduced(kind, totals[number], arrays.elements)
+        for at, (kind, number) in enumerate(reduction.steps)
+    }
     many = len(reduction.finish.results)
-    store(reduction.finish, {-1 - at: x for at, x in enumerate(reduced)}, arrays.outputs[:many])
+    store(reduction.finish, known, arrays.outputs[:many], span)
     if reduction.once:
-        with kl.when(channel == 0):
-            store(reduction.once, {}, arrays.outputs[many:])
+        with kl.when(sum(outer, span.start) == 0):
+            store(reduction.once, {}, arrays.outputs[many:], 0)
 
 
 def _reduced(kind: str, slots: Partial, elements: kl.Value) -> kl.Value:
+    count = elements.to(slots[0].dtype)
     if len(slots) == 1:
-        return slots[0] if kind == "sum" else slots[0] / elements.to(slots[0].dtype)
+        return slots[0] if kind == "sum" else slots[0] / count
     _, mean, deviations = slots
-    count = elements.to(mean.dtype)
     if kind == "variance":
         return kl.maximum(deviations, 0) / count
     return mean * count if kind == "sum" else kl.where(count == 0, math.nan, mean)
@@ -100,15 +122,55 @@ def store_partial(
 def finishing_launch(
     reduction: Reduction, partials: Sequence[View], arrays: Finish, target: Target
 ) -> Launch:
-    kernel = stage_finish(tuple(partials), arrays, reduction=reduction)
-    return Launch.over(partials[0].shape[1], kernel, target)
+    """The partials may also come as (lines, chunks, channels along the last of the kept axes)."""
+    lines, width = math.prod(arrays.shape[:-1]), arrays.shape[-1]
+    if partials[0].ndim == 2:
+        partials = [view.split(1, lines, width).permute(1, 0, 2) for view in partials]
+    chunks = partials[0].shape[1]
+    if target.model == "simd":
+        per_task = max(1, _PARTIALS_PER_CPU_TASK // (max(chunks, 1) * width))
+        kernel = stage_finish_simd(tuple(partials), arrays, per_task, reduction=reduction)
+        return Launch(kernel, ceil_div(lines, per_task))
+    threads = block_threads(reduction.totals, _THREADS, target)
+    sharers = 1
+    while sharers * _LOADS_IN_FLIGHT < chunks and sharers < min(_MOST_SHARERS, threads):
+        sharers *= 2
+    kernel = stage_finish_simt(tuple(partials), arrays, sharers, reduction=reduction)
+    return Launch(kernel, ceil_div(lines * width, threads // sharers), threads)
 
 
 @kl.kernel
-def stage_finish(partials: Sequence[kl.In], arrays: Finish, *, reduction: Reduction) -> None:
-    chunks, channels = partials[0].shape
-    for channel in kl.each(channels):
-        running = Running(reduction.totals)
-        for chunk in kl.loop(chunks):
-            running.merge([array.load(chunk, channel) for array in partials])
-        finish(reduction, arrays, channel, running.get())
+def stage_finish_simd(
+    partials: Sequence[kl.In], arrays: Finish, per_task: kl.Value, *, reduction: Reduction
+) -> None:
+    lines, chunks, width = partials[0].shape
+    totals, lanes = widened(reduction.totals), kl.target().lanes(kl.f64)
+    first = kl.task_id() * per_task
+    for line in kl.loop(first, kl.minimum(first + per_task, lines)):
+        outer = kl.unravel(line, *arrays.shape[:-1])
+        for column in kl.loop(0, width, lanes):
+            span, running = kl.Span(column, lanes, width - column), Running(totals, lanes)
+            for chunk in kl.loop(chunks):
+                running.merge([array.load(line, chunk, span) for array in partials])
+            finish(reduction, arrays, outer, span, running.get())
+
+
+@kl.kernel
+def stage_finish_simt(
+    partials: Sequence[kl.In], arrays: Finish, sharers: kl.Value, *, reduction: Reduction
+) -> None:
+    """This is nearly all latency, so several threads share a channel's chunks."""
+    lines, chunks, width = partials[0].shape
+    totals, channels = reduction.totals, kl.divmod(kl.thread_count(), sharers)[0]
+    sharer, own = kl.divmod(kl.thread_id(), channels)
+    line, column = kl.divmod(kl.task_id() * channels + own, width)
+    running = Running(totals)
+    for first in kl.loop(sharer, kl.where(line < lines, chunks, 0), sharers * _LOADS_IN_FLIGHT):
+        batch = [first + sharers * step for step in range(_LOADS_IN_FLIGHT)]
+        loaded = [[x.load(line, at, column, mask=at < chunks) for x in partials] for at in batch]
+        running.merge(merge_all(totals, loaded))
+    # With no more channels than threads, each goes to the thread of its own number.
+    for _, partial in channel_totals(totals, running.get(), sharer, sharers, own, channels):
+        with kl.when(line < lines):
+            outer = kl.unravel(line, *arrays.shape[:-1])
+            finish(reduction, arrays, outer, kl.Span(column, 1), partial)

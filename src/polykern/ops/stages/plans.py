@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from polykern.core.targets import Target
+from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise import simd as elementwise_simd
 from polykern.ops.elementwise import simt as elementwise_simt
 from polykern.ops.elementwise.traversal import Traversal
 from polykern.ops.scratch import Scratch
-from polykern.ops.stages import general
-from polykern.ops.stages.passes import Application, Pass, kept_shape
+from polykern.ops.stages import simd, simt
+from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays
+from polykern.ops.stages.loops import Loops
+from polykern.ops.stages.passes import Application, Pass, Shape, kept_shape
+from polykern.ops.stages.stage import Reduction
 from polykern.runtime.plans import Launch, Plan
+
+_WORTH_TURNING = 1 << 14  # elements
+_WORTH_HOISTING = 16  # instructions
 
 
 def plan_stage(call: Application, target: Target) -> Plan:
@@ -70,13 +80,49 @@ def _passes(call: Application, scratch: Scratch) -> list[Pass]:
 def _launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
     if not work.body.results or not math.prod(kept_shape(work.shape, work.axes)):
         return []
-    if work.reduction:
-        return general.plan(work, work.reduction, target, scratch)
-    elementwise = elementwise_simt if target.model == "simt" else elementwise_simd
-    loops = Traversal.of(
-        work.body.approximated if work.approximate else work.body,
-        work.operands,
-        work.stored,
-        work.shape,
-    )
-    return [elementwise.launch(loops, target)]
+    if work.reduction and not math.prod(work.shape):
+        return [_of_nothing(work, work.reduction, target, scratch)]
+    loops = Loops.of(work)
+    turned = [at for at, x in enumerate(loops.inputs) if isinstance(x, View) and _is_turned(x)]
+    if not work.reduction and _suits_elementwise(loops, turned):
+        formula = work.body.approximated if work.approximate else work.body
+        return [_elementwise(formula, work.operands, work.stored, work.shape, target)]
+    operands: list[Any] = list(work.operands)
+    copies = []
+    for at in turned:
+        source = operands[at]
+        dense = View.dense("", source.dtype, source.shape, loops.order)
+        operands[at] = scratch.take(source.dtype, source.size).restride(dense.shape, dense.strides)
+        formula = Formula.identity(source.dtype)
+        copies.append(_elementwise(formula, [source], [operands[at]], source.shape, target))
+    if turned:
+        loops = Loops.of(replace(work, operands=tuple(operands)))
+    return [*copies, *(simt if target.model == "simt" else simd).launches(loops, target, scratch)]
+
+
+def _is_turned(view: View) -> bool:
+    """Whether a large array lies along another axis than the columns."""
+    return abs(view.strides[-1]) > 1 and 1 in view.strides and view.size >= _WORTH_TURNING
+
+
+def _suits_elementwise(loops: Loops, turned: Sequence[int]) -> bool:
+    """Its kernels have vectors in rows of any length and can transpose, but hoist nothing."""
+    views = {at: x for at, x in enumerate(loops.inputs) if isinstance(x, View)}
+    whole = [at for at, view in views.items() if 0 not in view.strides]
+    if len(whole) == len(views):
+        return True
+    return bool(turned) and loops.work.body.hoisted(whole)[0].cost <= _WORTH_HOISTING
+
+
+def _elementwise(
+    formula: Formula, inputs: Sequence[Any], outputs: Sequence[View], shape: Shape, target: Target
+) -> Launch:
+    device = elementwise_simt if target.model == "simt" else elementwise_simd
+    return device.launch(Traversal.of(formula, inputs, outputs, shape), target)
+
+
+def _of_nothing(work: Pass, reduction: Reduction, target: Target, scratch: Scratch) -> Launch:
+    kept = kept_shape(work.shape, work.axes)
+    arrays = Finish.of(reduction, work.operands, work.finished, kept, range(len(kept)), 0)
+    partials = partial_arrays(scratch, reduction.totals, 1, math.prod(kept))
+    return finishing_launch(reduction, [view.slice(0, 0, 0) for view in partials], arrays, target)

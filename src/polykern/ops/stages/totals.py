@@ -21,12 +21,19 @@ def slot_dtypes(totals: Sequence[Total]) -> list[kl.DType]:
     return [total.dtype for total in totals for _ in range(3 if total.moments else 1)]
 
 
+def widened(totals: Sequence[Total]) -> tuple[Total, ...]:
+    """In float64, which keeps a long chain of merges accurate, and is cheap on a CPU."""
+    return tuple(Total(kl.f64, each.moments) if each.dtype.is_float else each for each in totals)
+
+
 def by_total(totals: Sequence[Total], partial: Partial) -> list[Partial]:
     slots = iter(partial)
     return [[next(slots) for _ in range(3 if total.moments else 1)] for total in totals]
 
 
 def merge(totals: Sequence[Total], first: Partial, second: Partial) -> Partial:
+    """In the dtypes of `first`."""
+    second = [slot.to(like.dtype) for slot, like in zip(second, first, strict=True)]
     merged: Partial = []
     for left, right in zip(by_total(totals, first), by_total(totals, second), strict=True):
         merged += [left[0] + right[0]] if len(left) == 1 else _merge_moments(left, right)
