@@ -1,44 +1,106 @@
 """Calls whose sizes keep changing, which replay a tape in place of planning."""
 
+import functools
 import math
+import operator
+import random
 
 import numpy as np
 import pytest
 import torch
 
 import polykern as pk
+from polykern import lang as kl
+from polykern.core.integers import size_class
 from polykern.core.targets import CPU_TARGETS, cuda_target
-from polykern.frontends.numpy import FRONTEND
-from polykern.ops.repeat import op
-from polykern.ops.repeat.counts import summary_view
-from polykern.runtime import backend, frontend, hooks, resizing
+from polykern.frontends.torch import FRONTEND
+from polykern.runtime import backend, calls, hooks
+from polykern.runtime.preparing import plan_call
 from polykern.runtime.tapes import Tape
+from tests.support.processes import seeds
+
+GRID = [(a, b) for a in range(-9, 26) for b in range(-4, 9)]
 
 
 @pytest.fixture(autouse=True)
 def _afresh():
-    frontend.forget_calls()
+    calls.forget_calls()
     yield
-    frontend.forget_calls()
+    calls.forget_calls()
+
+
+def outcome(function, inputs):
+    try:
+        return repr(function(*inputs))
+    except (ArithmeticError, ValueError):
+        return "an error"
+
+
+def served(function, inputs, grid):
+    """How many of the grid a tape of these inputs serves. It must agree on each."""
+    tape = Tape(inputs, [True] * len(inputs))
+    replay = tape.close([function(*tape.inputs)])
+    alike = [other for other in grid if all(other[at] == inputs[at] for at in replay.fixed)]
+    found = {other: replay.function(other) for other in alike}
+    assert found[inputs] is not None
+    for other, results in found.items():
+        assert results is None or repr(results[0]) == outcome(function, other), (inputs, other)
+    return sum(results is not None for results in found.values())
 
 
 @pytest.mark.parametrize(
     "function",
     [
         lambda a, b: max(1, min(-(-a // 4), b)) * 1 + 0,
-        lambda a, b: (0 - a, 1 // (abs(b) + 1), -7 % (a or 3), a - -2 * b),
+        lambda a, b: (0 - a, 1 // (abs(b) + 1), -7 % (a or 3), a - -2 * b, divmod(a, 5)),
         lambda a, b: [math.gcd(4, a % 4), b, 1 << (a + 20).bit_length()],
         lambda a, b: ({0: "none"}.get(a % 2), b * 1.5, b != None, a * (b > 2)),  # noqa: E711
+        lambda a, b: (math.ceil(a / 3), round(b * 0.5), int(a / 8), -(b * 0.0), isinstance(a, int)),
+        lambda a, b: (f"{a // 9:02}", np.arange(a // 9).tolist(), int(np.minimum(a // 9, 1)), b),
+        lambda a, b: (size_class(abs(a) + 1), a * b),
     ],
 )
 def test_a_replay_agrees_or_declines(function):
-    grid = [(a, b) for a in range(-9, 9) for b in range(-4, 6)]
-    for inputs in grid[::13]:
-        tape = Tape(inputs, [True, True])
-        replay = tape.replay(function(*tape.inputs))
-        served = [other for other in grid if replay(other) is not None]
-        assert inputs in served and len(served) > 1
-        assert [replay(other) for other in served] == [function(*other) for other in served]
+    assert all(served(function, inputs, GRID) > 1 for inputs in GRID[9::29])
+
+
+STEPS = [
+    *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max),
+    *(operator.truediv, operator.lt, operator.le, operator.eq, operator.ne),
+    lambda a, b: int(a),
+    lambda a, b: math.floor(a),
+    lambda a, b: abs(a) if b else -a,
+    lambda a, b: math.ceil(a).bit_length(),
+]
+
+
+def random_program(seed):
+    def program(*inputs):
+        rng, values = random.Random(seed), [*inputs]
+        for _ in range(rng.randrange(3, 12)):
+            pair = [rng.choice(values), rng.choice([rng.choice(values), rng.randrange(-3, 9)])]
+            values.append(rng.choice(STEPS)(*rng.sample(pair, 2)))
+        return values[-2:]
+
+    return program
+
+
+def test_random_arithmetic_is_replayed_exactly_or_not_at_all():
+    total = 0
+    for seed in seeds(300, 20_000):
+        program, rng = random_program(seed), random.Random(seed)
+        grid = rng.sample(GRID, 60)
+        if outcome(program, grid[0]) != "an error":
+            total += served(program, grid[0], grid)
+    assert total > 2000
+
+
+def test_a_taped_number_that_a_cache_kept_is_only_its_value():
+    same = functools.cache(lambda n: n)
+    first, second = Tape([5], [True]), Tape([7], [True])
+    assert first.close(same(first.inputs[0])).fixed == (0,)
+    assert type(same(5) + 1) is int
+    assert second.close(same(5) * second.inputs[0]).function([8]) == 40
 
 
 class _Listing(backend.Backend):
@@ -51,44 +113,144 @@ class _Listing(backend.Backend):
         return steps
 
 
-def _calls(length, size, columns):
-    """One call of each operator, on arrays that take no memory until they are touched."""
-    counts = np.empty(length, np.int64)
-    summary = np.empty(summary_view(length).shape, np.int64)
-    x, dy = (np.empty((2, n, *columns), np.float32) for n in (length, size))
-    yield op.add_counts, (counts,), {"caller": "test"}
-    yield op.to_index, (counts, None), {"size": size}
-    yield op.forward, (x, counts, summary), {"axis": 1, "size": size}
-    yield op.gradient, (dy, counts, summary), {"axis": 1, "length": length, "shape": None}
+def empty(*shape, dtype=torch.float32, last=False):
+    order = torch.channels_last if last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, memory_format=order)
+
+
+def _convolution(n, m, taps, **how):
+    x = empty(2, 32, *(n, m)[: len(taps)], **how)
+    weight = empty(32, 1, *taps, dtype=x.dtype)
+    pk.depthwise_conv(x, weight, padding="same")
+    pk.depthwise_conv_backward(x, x, weight, padding="same")
+
+
+def _repeat(n, m):
+    counts, how = empty(n, dtype=torch.int64), {"check": False}
+    pk.repeat_interleave(empty(2, n, 72), counts, 1, output_size=3 * n + m, **how)
+    pk.repeat_interleave_grad(empty(2, 3 * n + m, 72), counts, 1, **how)
+
+
+add = pk.elementwise(lambda x, y: x + y)
+WORK = {
+    "1-D": lambda n, m: _convolution(9 * n + m, 0, (31,)),
+    "NCHW": lambda n, m: _convolution(n, m, (3, 3)),
+    "NHWC": lambda n, m: _convolution(n, m, (5, 5), last=True, dtype=torch.bfloat16),
+    "elementwise": lambda n, m: add.backward(empty(n, m), empty(n, m), empty(m)),
+    "repeat": _repeat,
+    "categorical": lambda n, m: pk.categorical(empty(n, 9 * m), seed=1, check=False),
+    "to_tensor": lambda n, m: pk.to_tensor(empty(n, m, 3, dtype=torch.uint8)),
+}
 
 
 @pytest.mark.parametrize("target", [CPU_TARGETS["avx2"], cuda_target(90)], ids=["cpu", "gpu"])
-def test_a_replayed_plan_is_the_planners_own(monkeypatch, target):
-    monkeypatch.setattr(backend, "get", lambda *_: _Listing(target))
-    rng, replayed = np.random.default_rng(0), 0
-    for _ in range(60):
-        length = int(rng.integers(1500, 5000))
-        size = int(length * rng.uniform(2, 4))
-        for operator, arguments, options in _calls(length, size, [8 * int(rng.integers(9, 12))]):
-            quick = operator.resizer(FRONTEND, object(), arguments, options)
-            full = FRONTEND.prepare(object(), operator, arguments, options)
-            assert (quick.run, quick.allocations) == (full.run, full.allocations)
-            replayed += not quick.may_recur
-    assert replayed > 160
+@pytest.mark.parametrize("name", WORK)
+def test_a_replayed_plan_is_the_planners_own(monkeypatch, name, target):
+    engine, replayed = _Listing(target), []
+
+    def checked(prepared, arguments, values):
+        if prepared.launch is None:
+            template = prepared.declaration.func.__self__
+            described, options = template.filled(*prepared.declaration.args)
+            assert described == FRONTEND.describe(template.op, arguments)
+            choose = functools.partial(template.op.choose, target=target)
+            planned = plan_call(template.op, described, options, engine, choose)
+            assert (prepared.run, prepared.allocations) == template.outcome(planned)
+            replayed.append(prepared)
+        made = [
+            torch.empty_strided(*layout, dtype=dtype) for *layout, dtype in prepared.allocations
+        ]
+        return prepared.select([*arguments, *made])
+
+    monkeypatch.setattr(backend, "get", lambda *_: engine)
+    monkeypatch.setattr("polykern.frontends.torch.eager.calls.launch", checked)
+    for seed in seeds(24, 400):
+        rng = random.Random(seed)
+        WORK[name](*(rng.randrange(49, 65) if seed < 24 else rng.randrange(5, 300) for _ in "nm"))
+        calls.CALLS.empty()
+    assert len(replayed) >= 6
 
 
-def test_changing_counts_are_seldom_planned(device):
-    rng, planned = np.random.default_rng(0), []
-    with hooks.observe_planning(lambda *call: planned.append(call)):
-        for _ in range(100):
-            counts = torch.tensor(rng.integers(0, 8, rng.integers(300, 400)), device=device)
-            x = torch.rand(len(counts), device=device, requires_grad=True)
-            y = pk.repeat_interleave(x, counts)
-            assert torch.equal(y, x.repeat_interleave(counts))
-            assert y.untyped_storage().nbytes() == y.nbytes
-            assert torch.equal(torch.autograd.grad(y, x, torch.ones_like(y))[0], counts.float())
-            assert torch.equal(pk.repeats_to_index(counts), torch.repeat_interleave(counts))
-    assert len(planned) < 50
+@kl.kernel
+def _scale_head(x, y, factor):
+    for at in kl.each(y.shape[0]):
+        y.store(at, x.load(at) * factor.to(x.dtype))
+
+
+@pytest.fixture
+def head():
+    def declare(x, *, count, factor=1.0):
+        if not isinstance(count, int) or not 0 <= count <= x.shape[0] or factor < 0:
+            raise ValueError(f"head: got {count} and {factor}")
+        return pk.Call(pk.View.dense("y", x.dtype, [count]), x=x, factor=factor)
+
+    def plan(call, target):
+        kernel = _scale_head(call.x, call.outputs, call.factor)
+        return pk.Plan([pk.Launch.over(call.outputs.size, kernel, target)])
+
+    def rule(backward, dy):
+        call = backward.call
+        return torch.cat([dy * call.factor, dy.new_zeros(call.x.shape[0] - len(dy))])
+
+    op = pk.Operator(declare, listed=False)
+    op.planner()(plan)
+    op.gradient(saves=())(rule)
+    return op
+
+
+@pytest.fixture
+def planned():
+    found = []
+    with hooks.observe_planning(lambda *call: found.append(call)):
+        yield found
+
+
+def test_a_user_s_operator_takes_new_sizes_and_numbers_without_planning(head, planned, device):
+    for n in range(10, 40):
+        x = torch.rand(n, device=device, requires_grad=True)
+        y, wanted = head(x, count=n - 3, factor=n / 4), x[:-3] * (n / 4)
+        torch.testing.assert_close(y, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, wanted)))
+        steps = np.arange(2.0 * n)[::2]
+        assert head(steps, count=n - 1).tolist() == steps[:-1].tolist()
+    assert len(planned) <= 8
+    for options in ({"count": 41}, {"count": -1}, {"count": 9, "factor": -2.0}):
+        with pytest.raises(ValueError, match="head: got"):
+            head(x, **{"count": 9, "factor": 2.0} | options)
+
+
+def test_a_planner_that_treats_taped_sizes_differently_is_always_asked(head, planned):
+    def odd(call, target):
+        kernel = _scale_head(call.x, call.outputs, 2.0 if type(call.x.size) is int else 3.0)
+        return pk.Plan([pk.Launch.over(call.outputs.size, kernel, target)])
+
+    head.planner("cpu")(odd)
+    assert {head(np.ones(n), count=2)[0] for n in range(3, 12)} == {2}
+    assert len(planned) == 9
+
+
+def test_views_of_new_sizes_and_offsets_are_prepared_without_planning(head, planned):
+    memory = torch.arange(64.0)
+    for n in range(5, 25):
+        x = pk.View("x", kl.f32, (n,), (2,), byte_offset=4 * (n % 7 + 1))
+        prepared = FRONTEND.prepare_views(head, [x], {"count": n}, memory.device)
+        y = torch.empty(prepared.allocations[0][0])
+        prepared.run([memory.data_ptr(), y.data_ptr()], 0)
+        assert torch.equal(y, memory[n % 7 + 1 :: 2][:n])
+    assert len(planned) <= 4
+
+
+def test_changing_counts_are_seldom_planned(device, planned):
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        counts = torch.tensor(rng.integers(0, 8, rng.integers(300, 400)), device=device)
+        x = torch.rand(len(counts), device=device, requires_grad=True)
+        y = pk.repeat_interleave(x, counts)
+        assert torch.equal(y, x.repeat_interleave(counts))
+        assert y.untyped_storage().nbytes() == y.nbytes
+        assert torch.equal(torch.autograd.grad(y, x, torch.ones_like(y))[0], counts.float())
+        assert torch.equal(pk.repeats_to_index(counts), torch.repeat_interleave(counts))
+    assert len(planned) < 40
 
 
 def test_a_replay_keeps_the_checks():
@@ -101,9 +263,7 @@ def test_a_replay_keeps_the_checks():
         pk.repeats_to_index(np.int32([1, 1]), output_size=1 << 31, check=False)
 
 
-def test_changing_counts_do_not_crowd_out_other_calls(monkeypatch):
-    monkeypatch.setattr(resizing, "_MOST_KEPT", 10)
-    monkeypatch.setattr(resizing, "_kept", type(resizing._kept)())
-    for total in range(100, 200):
-        pk.repeats_to_index(torch.tensor([total, 1]))
-    assert len(frontend.PREPARED) < 40
+def test_only_a_size_that_recurs_is_remembered(head):
+    for count in (*range(2, 50), 40, 40):
+        assert len(head(torch.ones(50), count=count)) == count
+    assert len(head.calls) == len(head.shortcuts) == 4

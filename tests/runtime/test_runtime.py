@@ -9,17 +9,9 @@ from polykern.backends.cpu import machines
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.ir.nodes import walk
 from polykern.ir.verifier import verify
-from polykern.runtime import frontend
 from tests.support.processes import in_new_process
 
 X, W = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4), np.full((2, 1, 1, 1), 2, np.float32)
-
-
-def test_prepared_calls_are_bounded(monkeypatch):
-    monkeypatch.setattr(frontend, "_MOST_PREPARED", 5)
-    for width in range(1, 20):
-        pk.depthwise_conv(np.ones((1, 2, 1, width), np.float32), W, stride=9)
-        assert len(frontend.PREPARED) <= 5
 
 
 def test_bfloat16_constants_round_once():

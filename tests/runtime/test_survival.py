@@ -334,15 +334,15 @@ def test_memory_is_flat_while_shapes_change(place):
     in_new_process(
         f"""
         import gc, os, sys, numpy as np, polykern as pk
-        from polykern.runtime import frontend
+        from polykern.runtime import calls
         {"import torch" * ("torch" in place)}
-        frontend._MOST_PREPARED = {most_prepared}
+        calls.CALLS.entries = calls.PLANS.entries = {most_prepared}
 
         def ones(*shape):
             return {place}
 
         def held():
-            frontend.forget_calls()
+            calls.forget_calls()
             gc.collect()
             with open("/proc/self/statm") as pages:
                 resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -1,6 +1,7 @@
 """Integer arithmetic that planners need."""
 
 import math
+from typing import Any
 
 
 class Symbol:
@@ -8,6 +9,10 @@ class Symbol:
 
     Turning it into an `int` ties the traced program to its present value.
     """
+
+    def fixed(self) -> Any:
+        """Its value as a plain number."""
+        return int(self)  # type: ignore[call-overload]
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

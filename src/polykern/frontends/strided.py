@@ -18,7 +18,7 @@ from polykern.runtime.frontend import (
     plain_scalar,
     slot_value,
 )
-from polykern.runtime.keys import frozen_options, key_parts
+from polykern.runtime.keys import frozen_options, split_options
 from polykern.runtime.operators import Operator
 
 _OPAQUE: dict[DType, np.dtype[Any]] = {}
@@ -43,21 +43,23 @@ class StridedFrontend(Frontend):
         pass
 
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        parts = key_parts(op, options)
+        kinds, sizes = split_options(options)
         values: list[Any] = []
         arrays = list(arguments)
         for position, argument in enumerate(arguments):
             if not isinstance(argument, self.array_types):
                 scalar = arrays[position] = plain_scalar(argument)
-                parts.append(type(scalar))
+                kinds.append(type(scalar))
                 values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
                 continue
             array = arrays[position] = self.addressable(op, position, argument)
             address, device = self.address(array), self.device(array)
-            parts.append((array.shape, array.strides, array.dtype, address % ALIGNMENT, device))
+            kinds += array.ndim, array.dtype, address % ALIGNMENT, device
+            sizes += array.shape
+            sizes += array.strides
             values.append(address)
-        parts.append(self)
-        prepared = self.find_or_prepare(parts, op, arrays, options)
+        kinds.append(self)
+        prepared = self.find_or_prepare(op, kinds, sizes, arrays, options)
         if prepared is None:
             return self.call(op, arguments, frozen_options(op, options))
         for position in prepared.written:

@@ -66,6 +66,8 @@ class Kernel(Definition):
                 "that kernels share"
             )
         for name, value in constants.items():
+            if isinstance(value, Symbol):
+                constants[name] = value.fixed()
             if not isinstance(value, Hashable) or isinstance(value, Scalar):
                 raise kernel_error(
                     f"{self.name}'s keyword {name} is compile-time, so cannot be {value!r}; write "
@@ -194,9 +196,7 @@ def _signature(argument: Any) -> Any:
         return type(argument), *map(_signature, argument)
     if isinstance(argument, View):
         return argument.dtype, argument.vector, *_layout(argument)
-    if isinstance(argument, Symbol):
-        return int
-    return argument.dtype if isinstance(argument, Scalar) else type(argument)
+    return argument.dtype if isinstance(argument, Scalar) else argument.__class__
 
 
 def _operand_type(operand: View | Scalar) -> Type:

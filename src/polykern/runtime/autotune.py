@@ -13,7 +13,7 @@ from polykern.core.dtypes import u8
 from polykern.core.integers import clamp
 from polykern.core.targets import Target
 from polykern.core.views import ALIGNMENT, Scalar, View
-from polykern.runtime import backend, cache, frontend, hooks
+from polykern.runtime import backend, cache, calls, hooks
 from polykern.runtime.plans import Plan
 
 _SECONDS_A_TRIAL = 1e-3
@@ -35,10 +35,10 @@ def set_autotune(enabled: bool | None) -> None:
     if enabled is not None and not isinstance(enabled, bool):
         raise TypeError(f"set_autotune: enabled must be True, False or None, got {enabled!r}")
     _chosen = enabled
-    frontend.forget_calls()
+    calls.forget_calls()
 
 
-def _is_enabled() -> bool:
+def is_enabled() -> bool:
     if _chosen is not None:
         return _chosen
     return os.environ.get("POLYKERN_AUTOTUNE", "") not in ("", "0")
@@ -47,7 +47,7 @@ def _is_enabled() -> bool:
 def fastest(plan: Plan) -> Plan:
     """`plan`, or the best of its alternatives if autotuning is on and a call is being prepared."""
     site = hooks.PREPARING.get()
-    if plan.alternatives is None or site is None or not _is_enabled():
+    if plan.alternatives is None or site is None or not is_enabled():
         return plan
     front, engine, like = site
     offers = (other.unless_refused(engine.target) for other in plan.alternatives())

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from polykern.core.views import View
-from polykern.runtime.frontend import Frontend, outputs_of, written_by
+from polykern.runtime.frontend import Frontend
+from polykern.runtime.preparing import outputs_of, written_by
 
 if TYPE_CHECKING:
     from polykern.runtime.operators import Operator

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from polykern.lang.watching import SIMPLE, Watch, is_constant, watch
-from polykern.runtime import frontend
+from polykern.runtime import calls
 
 if TYPE_CHECKING:
     from polykern.runtime.operators import Operator
@@ -61,7 +61,7 @@ class CodeWatcher(Watcher):
 
     def refresh(self, op: Operator, options: dict[str, Any]) -> dict[str, Any]:
         if self._has_changed(op, options.values()):
-            frontend.forget_calls()
+            calls.forget_calls()
         return options
 
     def call(self, front: Any, op: Operator, arguments: Any, options: dict[str, Any]) -> Any:

@@ -6,18 +6,21 @@ import importlib
 import numbers
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from polykern.core.dtypes import boolean, f64, i64
-from polykern.core.errors import KernelError, TooLargeError
-from polykern.core.targets import Target
 from polykern.core.views import Scalar, View, require_rank
-from polykern.runtime import backend, dynamo, hooks
-from polykern.runtime.plans import Choice, Plan
+from polykern.runtime import autotune, backend, dynamo, hooks
+from polykern.runtime.calls import TABLE_BYTES_PER_ENTRY
+from polykern.runtime.calls import forget_calls as forget_calls
+from polykern.runtime.plans import Choice
+from polykern.runtime.preparing import Declared, Described, plan_call
+from polykern.runtime.preparing import Prepared as Prepared
+from polykern.runtime.preparing import outputs_of as outputs_of
+from polykern.runtime.resizing import Family, Template
 
 if TYPE_CHECKING:
     from polykern.runtime.operators import Operator
@@ -33,50 +36,10 @@ LIBRARIES = [
 AN_ARRAY = "a NumPy array or a PyTorch tensor, or an array of JAX or CuPy"
 BY_TYPE: dict[type, Frontend] = {}
 
-PREPARED: dict[Hashable, Any] = {}
-"""Prepared calls, and whatever a front end derives from them."""
-_MOST_PREPARED = 4096
-_MOST_TABLE_BYTES = 64 << 20
-_table_bytes = 0
+Key = tuple[tuple[Any, ...], tuple[Any, ...]]
+"""A call's kinds and its sizes."""
 
 _SCALAR_DTYPES = {bool: boolean, int: i64, float: f64}
-
-
-@dataclass(slots=True)
-class Prepared:
-    """Everything about a call that does not depend on its data."""
-
-    call: Any
-    choice: Choice
-    run: backend.Runner
-    """Takes the values of the arguments, then of the allocations, then of the tables."""
-    device: Any
-    """As the array library names it."""
-    gpu: int | None
-    """The device's number, unless it is the CPU."""
-    allocations: list[Any]
-    """The front end's recipes for the new outputs and the scratch arrays."""
-    tables: list[Any]
-    table_addresses: list[int]
-    results: int | tuple[int | None, ...]
-    """Where the outputs stand among the arguments followed by the allocations."""
-    written: list[int]
-    """The arguments that are also outputs."""
-    saved: list[int]
-    """The array arguments that the gradient rule reads."""
-    dirty: Sequence[int] = ()
-    """The written arguments that have a gradient."""
-    described: Sequence[Any] = ()
-    """The arguments as the declaration saw them."""
-    launch: Any = None
-    """The front end's own, set by `Frontend.finish`."""
-    may_recur: bool = True
-    """False until its second use, if its shapes are likely never to come again."""
-
-    def select(self, arrays: Sequence[Any]) -> Any:
-        if isinstance(self.results, int):
-            return arrays[self.results]
-        return tuple([None if place is None else arrays[place] for place in self.results])
 
 
 class Frontend(ABC):
@@ -87,6 +50,8 @@ class Frontend(ABC):
     """
 
     name: str
+    has_byte_strides = True
+    """Whether the strides among a key's sizes count bytes, and not elements."""
     has_addresses = True
     """False if the library decides where arrays lie, and which to differentiate, after the call."""
 
@@ -137,10 +102,6 @@ class Frontend(ABC):
         They are a Python int, or one int64 on the device of `like`.
         """
 
-    def strides(self, array: Any) -> Sequence[int]:
-        """Those of its `view`."""
-        return self.view("", array).strides
-
     def trial_stream(self, like: Any) -> int | None:
         """Where autotuning may run kernels and wait for them. None during a graph's capture."""
         return 0 if self.device(like)[0] == "cpu" else None
@@ -175,78 +136,81 @@ class Frontend(ABC):
         return self.to_host(array).tobytes()
 
     def find_or_prepare(
-        self, parts: list[Any], op: Operator, arguments: Sequence[Any], options: dict[str, Any]
+        self,
+        op: Operator,
+        kinds: list[Any],
+        sizes: list[Any],
+        arguments: Sequence[Any],
+        options: dict[str, Any],
     ) -> Prepared | None:
-        """The call whose key has these parts, or None if the options must be frozen first."""
+        """The call that has this key, or None if the options must be frozen first."""
         if hooks.active:
-            parts.append(hooks.host_backend())
-        key = tuple(parts)
+            kinds.append(hooks.host_backend())
+        key = tuple(kinds), tuple(sizes)
         try:
-            prepared: Prepared | None = PREPARED.get(key)
+            prepared: Prepared | None = op.calls.get(key)
         except TypeError:
             return None
-        if prepared is None and op.resizer is not None and not hooks.active:
-            return op.resizer(self, key, arguments, options)
-        return prepared or self.prepare(key, op, arguments, options)
-
-    def prepare(
-        self, key: Hashable, op: Operator, arguments: Sequence[Any], options: dict[str, Any]
-    ) -> Prepared:
-        """Check a call, plan it, compile it, and remember the result under `key`."""
-        arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}
-        described = self.describe(op, arguments)
-        self.common_device(op, arrays)
-        prepared = self.prepare_beside(next(iter(arrays.values())), op, described, options)
-        remember(key, prepared, sum(view.nbytes for view in prepared.choice.plan.tables))
+        if prepared is None and (prepared := self.resized(op, key, options)) is None:
+            arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}
+            described = self.describe(op, arguments)
+            self.common_device(op, arrays)
+            like = next(iter(arrays.values()))
+            prepared = self.prepare(op, key, described, options, like)
         return prepared
 
-    def prepare_beside(
-        self,
-        like: Any,
-        op: Operator,
-        described: Sequence[View | Scalar | None],
-        options: dict[str, Any],
+    def resized(self, op: Operator, key: Key, options: dict[str, Any]) -> Prepared | None:
+        """The call, if a tape that was made for other sizes serves it."""
+        family: Family | None = op.families.get(key[0])
+        if family is None or (prepared := family.resized(key[1])) is None:
+            return None
+        if family.recurs(key[1]):
+            self.finish(prepared)
+            op.calls.keep(key, prepared, options.values())
+        return prepared
+
+    def prepare(
+        self, op: Operator, key: Key, described: Described, options: dict[str, Any], like: Any
     ) -> Prepared:
-        """Check, plan and compile a call for the device of the array `like`."""
-        names = [op.argument_name(position) for position in range(len(described))]
+        """Check, plan and compile a call for the device of the array `like`, and remember it."""
         kind, number = self.device(like)
         engine = _backend(op, kind, number)
-        call = op.declare(*described, **options)
-        outputs = outputs_of(call)
-        fresh = [view for view in outputs if view is not None and _is_allocated(view, names)]
-        for view in fresh:
-            require_room(op, view, engine)
-        hooks.announce_planning(op, call)
-        choice = hooks.choose_at((self, engine, like), lambda: op.choose(call, engine.target))
-        plan = choice.plan
 
-        allocated = [*fresh, *plan.scratch]
-        buffers = [*described, *allocated, *plan.tables]
-        places = _places(op, len(names), fresh)
-        results = tuple(None if view is None else places[view.buffer] for view in outputs)
-        written = [place for place in results if place is not None and place < len(names)]
-        steps = steps_of(op, described, fresh, plan, engine.target, written)
-        tables = [
-            self.from_host(np.array(data, view.dtype.numpy, order="C").reshape(view.shape), like)
-            for view, data in plan.tables.items()
-        ]
-        memory = backend.Memory(buffers, len(names), len(fresh), len(plan.scratch))
+        def choose(call: Any) -> Choice:
+            hooks.announce_planning(op, call)
+            return hooks.choose_at((self, engine, like), lambda: op.choose(call, engine.target))
+
+        planned = plan_call(op, described, options, engine, choose)
+        call, choice, steps, fresh, results, _ = planned
+        given, plan = len(described), choice.plan
+        written = [place for place in results if place is not None and place < given]
+        tables = [self.from_host(table, like) for table in planned.tables]
+        buffers = [*described, *planned.allocated, *plan.tables]
+        report = getattr(call, "report", None) if getattr(call, "is_reporting", False) else None
         prepared = Prepared(
-            call,
+            Declared(described, call),
             choice,
-            engine.bind(steps, memory),
+            engine.bind(steps, backend.Memory(buffers, given, len(fresh), len(plan.scratch))),
             getattr(like, "device", None),
             None if kind == "cpu" else number,
-            [self.recipe(view) for view in allocated],
+            [self.recipe(view) for view in planned.allocated],
             tables,
             [self.address(table) for table in tables],
-            places[call.outputs.buffer] if isinstance(call.outputs, View) else results,
+            cast(int, results[0]) if isinstance(call.outputs, View) else results,
             written,
             op.saved_among(at for at, each in enumerate(described) if isinstance(each, View)),
             [place for place in op.with_gradient(results) if place in written],
-            described,
+            None if report is None else fresh.index(report),
         )
         self.finish(prepared)
+        cost = 1 + sum(table.nbytes for table in planned.tables) // TABLE_BYTES_PER_ENTRY
+        op.calls.keep(key, prepared, options.values(), cost)
+        # Observers are shown each call's own plan, and a plug-in's runner may depend on `Memory`.
+        if not hooks.active and kind in backend.DEVICES and not autotune.is_enabled():
+            family = op.families.get(key[0]) or Family(key[1])
+            template = Template(op, described, options, engine, self.recipe, self.has_byte_strides)
+            family.learn(key[1], template, planned, prepared)
+            op.families.keep(key[0], family, options.values(), cost)
         return prepared
 
     def finish(self, prepared: Prepared) -> None:  # noqa: B027 - optional
@@ -289,64 +253,6 @@ def _backend(op: Operator, kind: str, number: int) -> backend.Backend:
     if not op.serves(kind):
         raise op.no_kernel(kind)
     return backend.get(kind, number)
-
-
-def steps_of(
-    op: Operator,
-    described: Sequence[View | Scalar | None],
-    fresh: Sequence[View],
-    plan: Plan,
-    target: Target,
-    written: Sequence[int] = (),
-) -> list[backend.Step]:
-    """A plan's launches. Their places count the arguments, `fresh`, the scratch and the tables."""
-    others, first = [*fresh, *plan.scratch, *plan.tables], len(described)
-    places = _places(op, first, others)
-    writable = {*written, *range(first, first + len(fresh) + len(plan.scratch))}
-    return [
-        backend.Step.of(launch, target, [*described, *others], places, writable)
-        for launch in plan.launches
-        if launch.tasks > 0
-    ]
-
-
-def _places(op: Operator, arguments: int, others: Sequence[View]) -> dict[str, int]:
-    places = {op.argument_name(place): place for place in range(arguments)}
-    for place, view in enumerate(others, arguments):
-        if places.setdefault(view.buffer, place) != place:
-            raise KernelError(f"{op.name} has two buffers named {view.buffer!r}; rename one")
-    return places
-
-
-def _is_allocated(output: View, arguments: list[str]) -> bool:
-    """A new array that takes an argument's name counts, so that the clash is found."""
-    return output.is_new or output.buffer not in arguments
-
-
-def require_room(op: Operator, output: View, engine: backend.Backend) -> None:
-    require_rank(op.name, output)
-    if output.nbytes > engine.memory_bytes:
-        raise TooLargeError(
-            f"{op.name}: the result is too large to allocate: {output.dtype} of shape "
-            f"{output.shape} takes {output.nbytes} bytes, and the device has {engine.memory_bytes}"
-        )
-
-
-def outputs_of(call: Any) -> tuple[View | None, ...]:
-    outputs = getattr(call, "outputs", None)
-    if outputs is None:
-        raise TypeError(f"an operator's declaration must return a Call, got {call!r}")
-    return (outputs,) if isinstance(outputs, View) else tuple(outputs)
-
-
-def written_by(op: Operator, call: Any, arguments: int) -> dict[int, int]:
-    """For each output that is one of so many arguments, that argument's position."""
-    names = [op.argument_name(position) for position in range(arguments)]
-    return {
-        number: names.index(view.buffer)
-        for number, view in enumerate(outputs_of(call))
-        if view is not None and not _is_allocated(view, names)
-    }
 
 
 def find(operator: str, arguments: Sequence[Any]) -> Frontend:
@@ -398,18 +304,3 @@ def slot_value(op: Operator, integer: int) -> int:
     if not -(1 << 63) <= integer < 1 << 64:
         raise ValueError(f"{op.name}: an integer argument must fit 64 bits, got {integer}")
     return integer - (1 << 64) if integer >= 1 << 63 else integer
-
-
-def forget_calls() -> None:
-    global _table_bytes
-    PREPARED.clear()
-    _table_bytes = 0
-
-
-def remember(key: Hashable, prepared: Any, table_bytes: int = 0) -> None:
-    """Starting afresh when full keeps bookkeeping off the warm path; kernels stay loaded."""
-    global _table_bytes
-    if len(PREPARED) >= _MOST_PREPARED or _table_bytes > _MOST_TABLE_BYTES:
-        forget_calls()
-    _table_bytes += table_bytes
-    PREPARED[key] = prepared

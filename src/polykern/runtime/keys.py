@@ -1,7 +1,12 @@
-"""A call's options as part of the key under which it is remembered."""
+"""The key under which a call is remembered. It has two parts: the kinds and the sizes.
+
+The sizes are the numbers among the options, and then each array's shape and strides. The kinds are
+all the rest, such as dtypes, ranks and devices. Calls of one kind may share their plans.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,25 +14,46 @@ import numpy as np
 if TYPE_CHECKING:
     from polykern.runtime.operators import Operator
 
-
-def key_parts(op: Operator, options: dict[str, Any]) -> list[Any]:
-    """The start of a call's key."""
-    parts: list[Any] = [op]
-    for name, value in options.items():
-        parts += name, value, (kind := type(value))
-        if kind is tuple or kind is float:
-            _add_distinctions(parts, value if kind is tuple else (value,))
-    return parts
+_LONGEST_SHAPE = 16
+"""A longer tuple is taken to be data, and is all part of the kind."""
+_AN_INT, _A_FLOAT, _A_TUPLE = object(), object(), object()
 
 
-def _add_distinctions(parts: list[Any], values: tuple[Any, ...]) -> None:
-    """What equality overlooks: 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
+def split_options(options: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The start of a call's kinds, and of its sizes."""
+    kinds: list[Any] = []
+    sizes: list[Any] = []
+    if options:
+        kinds += options
+        _split(options.values(), kinds, sizes)
+    return kinds, sizes
+
+
+def _split(values: Any, kinds: list[Any], sizes: list[Any]) -> None:
+    """It also tells apart what equality does not: 1, 1.0 and True, and 0.0 and -0.0."""
     for value in values:
         kind = type(value)
-        if kind is tuple:
-            _add_distinctions(parts, value)
+        if kind is int:
+            kinds.append(_AN_INT)
+            sizes.append(value)
+        elif kind is tuple:
+            kinds += _A_TUPLE, len(value)
+            _split(value, kinds, sizes if len(value) <= _LONGEST_SHAPE else kinds)
+        elif kind is not float:
+            kinds += value, kind
+        elif value > 0 or value < 0:
+            kinds.append(_A_FLOAT)
+            sizes.append(value)
         else:
-            parts.append(value.hex() if kind is float else kind)
+            kinds += _A_FLOAT, _A_FLOAT, value.hex()
+
+
+def with_sizes(option: Any, sizes: Iterator[Any]) -> Any:
+    """An option with the next of `sizes` in place of each that `split_options` finds in it."""
+    kind = type(option)
+    if kind is tuple and len(option) <= _LONGEST_SHAPE:
+        return tuple([with_sizes(item, sizes) for item in option])
+    return next(sizes) if kind is int or (kind is float and (option > 0 or option < 0)) else option
 
 
 def frozen_options(op: Operator, options: dict[str, Any]) -> dict[str, Any]:

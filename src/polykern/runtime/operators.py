@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from polykern.core.views import Scalar, View
 from polykern.lang import kernels
 from polykern.lang.pickling import Definition
 from polykern.lang.watching import is_own_module
-from polykern.runtime import autotune, backend, dynamo, freshness, frontend
+from polykern.runtime import autotune, backend, calls, dynamo, freshness, frontend
 from polykern.runtime.plans import Choice, Decline, Plan
 
 if TYPE_CHECKING:
@@ -27,11 +28,11 @@ GradientRule = Callable[..., Any]
 _PlannerT = TypeVar("_PlannerT", bound=Planner)
 _RuleT = TypeVar("_RuleT", bound=GradientRule)
 
-REGISTRY: dict[str, Operator] = {}
+REGISTRY: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
 BUILT_IN: dict[str, Operator] = {}
 """polykern's own operators, listed or not, under the names that exported programs know."""
 
-kernels.ON_REDEFINITION.append(frontend.forget_calls)
+kernels.ON_REDEFINITION.append(calls.forget_calls)
 
 
 class Call(SimpleNamespace):
@@ -104,9 +105,9 @@ class _Registered(NamedTuple):
 class Operator(Definition):
     """A function of arrays that runs as compiled kernels. Make one with `@operator`."""
 
+    is_new_size = False
+    """Whether its last call on tensors had sizes that never came before."""
     traced_parts = ("_declare", "_plans")
-
-    resizer: Callable[..., frontend.Prepared] | None = None
 
     def __init__(
         self,
@@ -131,6 +132,9 @@ class Operator(Definition):
         self.saved_outputs: tuple[int, ...] = ()
         self.no_gradient: tuple[int, ...] = ()
         self.zeros_for_unused = True
+        self.calls, self.shortcuts = calls.CallCache(), calls.CallCache()
+        """Prepared calls by their keys, and a front end's quicker ways to find them."""
+        self.families = calls.CallCache(calls.PLANS)
         self._declare = declare
         self._planners: list[_Registered] = []
         self._plans: tuple[Planner, ...] = ()
@@ -209,7 +213,7 @@ class Operator(Definition):
             if self.watcher is not None:
                 self.watcher.forget()
             if self._has_planned:
-                frontend.forget_calls()
+                calls.forget_calls()
             return plan
 
         return register
@@ -253,7 +257,7 @@ class Operator(Definition):
                 saved = tuple(self.saved_among(range(len(self._positional))))
                 self.gradient_rule = replace(rule, arguments=saved, outputs=self.saved_outputs)
             if self._has_planned:
-                frontend.forget_calls()
+                calls.forget_calls()
             return rule
 
         return register

@@ -18,7 +18,7 @@ from polykern.runtime.frontend import (
     plain_scalar,
     slot_value,
 )
-from polykern.runtime.keys import frozen_options, key_parts
+from polykern.runtime.keys import frozen_options, split_options
 from polykern.runtime.operators import Operator
 
 
@@ -41,18 +41,19 @@ class DeviceFrontend(Frontend):
         """For `polykern.testing`: a copy on that device, with the same strides if it can."""
 
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        parts, values, arrays = key_parts(op, options), list(arguments), []
+        (kinds, sizes), values, arrays = split_options(options), list(arguments), []
         for position, argument in enumerate(arguments):
             if self.owns(argument):
                 arrays.append(argument)
                 alignment = self.address(argument) % ALIGNMENT
-                parts.append((argument.shape, argument.strides, argument.dtype, alignment))
+                kinds += len(argument.shape), argument.dtype, alignment
+                sizes += *argument.shape, *argument.strides
             else:
                 scalar = plain_scalar(argument)
-                parts.append(type(scalar))
+                kinds.append(type(scalar))
                 values[position] = slot_value(op, scalar) if type(scalar) is int else scalar
-        parts.append(self._shared_context(op, arrays))
-        prepared = self.find_or_prepare(parts, op, values, options)
+        kinds.append(self._shared_context(op, arrays))
+        prepared = self.find_or_prepare(op, kinds, sizes, values, options)
         if prepared is None:
             return self.call(op, arguments, frozen_options(op, options))
         if hooks.active:

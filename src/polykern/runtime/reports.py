@@ -17,4 +17,5 @@ class ReportingCall(Call):
     That must be read before the thread makes another such call.
     """
 
+    is_reporting = True
     report: View | None

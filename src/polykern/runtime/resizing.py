@@ -1,171 +1,169 @@
-"""First calls in microseconds, for operators whose shapes depend on data and so seldom recur.
+"""Calls of a size that was never seen, in microseconds, for any operator.
 
-Once some sizes have been seen to vary, a call is planned again with those on a tape. Later first
-calls replay the tape, and get the very plan that the planner would give.
+Once some sizes of a kind of call have been seen to vary, its declaration and planner run once more
+with those on a tape. A later size that meets the tape's conditions replays its arithmetic, and gets
+the very plan that the planner would give. Any other size is planned, and may be taped in turn.
 """
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from polykern.core.views import ALIGNMENT, View
-from polykern.runtime import backend, frontend
-from polykern.runtime.frontend import PREPARED, Frontend, Prepared
-from polykern.runtime.operators import Operator
+import numpy as np
+
+from polykern.core.views import View
+from polykern.runtime import backend
+from polykern.runtime.keys import with_sizes
+from polykern.runtime.preparing import Declared, Described, Planned, Prepared, plan_call
 from polykern.runtime.tapes import Replay, Tape
 
-_PLANS_BEFORE_TAPING = 2
-"""A tape costs as much as several plans."""
-_MOST_TAPES = 64
-_MOST_KEPT = 1024
-_UNREAD = backend.Memory((), 0, 0, 0)
+Sizes = tuple[Any, ...]
 
-_kept: collections.deque[Hashable] = collections.deque()
-"""The keys of replayed calls. The oldest make way, so that they never crowd out costlier ones."""
+_PLANS_BEFORE_TAPING = 2
+_TAPES_ON_TRUST, _PLANS_FOR_A_TAPE = 48, 16
+"""A tape costs as much as several plans, so a kind whose tapes serve nothing makes few more."""
+_MOST_ALIKE = 48
+_MOST_SEEN = 4096
+_UNREAD = backend.Memory((), 0, 0, 0)
+_step = functools.partial(tuple.__new__, backend.Step)
+
+
+class Template(NamedTuple):
+    """A call that was planned, as a pattern for those that differ only in their sizes."""
+
+    op: Any
+    described: Described
+    options: dict[str, Any]
+    engine: backend.Backend
+    recipe: Callable[[View], Any]
+    has_byte_strides: bool
+
+    def filled(self, sizes: Sequence[Any]) -> tuple[Described, dict[str, Any]]:
+        """The arguments and the options. Any sizes after the last strides are byte offsets."""
+        given = iter(sizes)
+        options = {name: with_sizes(value, given) for name, value in self.options.items()}
+        layouts = {
+            at: [next(given) for _ in range(2 * view.ndim)]
+            for at, view in enumerate(self.described)
+            if isinstance(view, View)
+        }
+        described: list[Any] = [*self.described]
+        for at, layout in layouts.items():
+            view = described[at]
+            unit = view.dtype.itemsize if self.has_byte_strides else 1
+            shape, strides = layout[: view.ndim], [each // unit for each in layout[view.ndim :]]
+            described[at] = replace(
+                view, shape=tuple(shape), strides=tuple(strides), byte_offset=next(given, 0)
+            )
+        return described, options
+
+    def declare(self, sizes: Sizes) -> Declared:
+        described, options = self.filled(sizes)
+        return Declared(described, self.op.declare(*described, **options))
+
+    def outcome(self, planned: Planned) -> Any:
+        """All that changes with the sizes."""
+        return [*map(tuple, planned.steps)], [*map(self.recipe, planned.allocated)]
 
 
 class _Recording(NamedTuple):
-    replay: Replay
+    replay: Callable[[Sizes], Any]
+    template: Template
     model: Prepared
-    engine: backend.Backend
 
 
-@dataclass(slots=True)
-class _Family:
-    """Calls that differ only in their sizes."""
+class Family:
+    """The calls of one operator that differ only in their sizes."""
 
-    first_sizes: list[int]
-    varying: list[bool]
-    planned: int = 1
-    recordings: tuple[_Recording, ...] = ()
-    """The one that was used last comes first."""
+    def __init__(self, sizes: Sizes) -> None:
+        self._first, self._varying = sizes, [False] * len(sizes)
+        self._plans = 0
+        self._credit: float = _TAPES_ON_TRUST
+        self._seen: set[int] = set()
+        self._shelves: dict[tuple[int, ...], tuple[Any, dict[Any, list[_Recording]]]] = {}
+        """By the positions of the sizes that they fix, then by those sizes, latest use first."""
 
+    def resized(self, sizes: Sizes) -> Prepared | None:
+        """The call of these sizes, if a tape serves it. `Frontend.finish` has not seen it."""
+        for pick, shelf in self._shelves.values():
+            alike = shelf.get(pick(sizes), ())
+            for recording in alike:
+                if (found := recording.replay(sizes)) is None:
+                    continue
+                if recording is not alike[0]:
+                    shelf[pick(sizes)] = [recording, *[r for r in alike if r is not recording]]
+                self._credit += 1
+                _, template, model = recording
+                return Prepared(
+                    functools.partial(template.declare, sizes),
+                    model.choice,
+                    template.engine.bind([*map(_step, found[0])], _UNREAD),
+                    model.device,
+                    model.gpu,
+                    found[1],
+                    model.tables,
+                    model.table_addresses,
+                    model.results,
+                    model.written,
+                    model.saved,
+                    model.dirty,
+                    model.report,
+                )
+        return None
 
-class Resizer:
-    """Stands in for `Frontend.prepare`, for an operator with only new outputs and no tables.
+    def recurs(self, sizes: Sizes) -> bool:
+        """Whether they came before. Those that come only once are not worth remembering."""
+        mark = hash(sizes)
+        if mark in self._seen:
+            return True
+        if len(self._seen) >= _MOST_SEEN:
+            self._seen.clear()
+        self._seen.add(mark)
+        return False
 
-    Of a replayed call's attributes, only the `details` follow its sizes.
-    """
-
-    def __init__(self, op: Operator, *details: str) -> None:
-        self._op, self._details = op, details
-
-    def __call__(
-        self, front: Frontend, key: Hashable, arguments: Sequence[Any], options: dict[str, Any]
-    ) -> Prepared:
-        name = self._family_name(front, arguments, options)
-        family: _Family | None = PREPARED.get(name)
-        if family is None:
-            prepared = front.prepare(key, self._op, arguments, options)
-            if prepared.choice.target.device in backend.DEVICES:  # a plug-in may read `Memory`
-                sizes = _sizes(front, arguments, options)
-                frontend.remember(name, _Family(sizes, [False] * len(sizes)))
-            return prepared
-
-        sizes, recordings = _sizes(front, arguments, options), family.recordings
-        for at, recording in enumerate(recordings):
-            if (found := recording.replay(sizes)) is not None:
-                if at:
-                    family.recordings = recording, *recordings[:at], *recordings[at + 1 :]
-                return _replayed(front, self._op, arguments, key, recording, *found)
-
-        prepared = front.prepare(key, self._op, arguments, options)
-        changes = zip(family.varying, family.first_sizes, sizes, strict=True)
-        family.varying = [varies or first != size for varies, first, size in changes]
-        family.planned += 1
-        if family.planned > _PLANS_BEFORE_TAPING and len(recordings) < _MOST_TAPES:
-            tape = Tape(sizes, family.varying)
-            family.recordings = self._record(front, tape, arguments, options, prepared), *recordings
-        return prepared
-
-    def _family_name(
-        self, front: Frontend, arguments: Sequence[Any], options: dict[str, Any]
-    ) -> Hashable:
-        parts: list[Any] = [self, front]
-        for each in arguments:
-            if front.owns(each):
-                parts += each.dtype, len(each.shape), front.device(each)
-                parts.append(front.address(each) % ALIGNMENT)
-            else:
-                parts.append(type(each))
-        for name, value in options.items():
-            kind = type(value)
-            parts += name, kind, None if kind is int else len(value) if kind is tuple else value
-        return tuple(parts)
-
-    def _record(
-        self,
-        front: Frontend,
-        tape: Tape,
-        arguments: Sequence[Any],
-        options: dict[str, Any],
-        model: Prepared,
-    ) -> _Recording:
-        op, sizes = self._op, iter(tape.inputs)
-        described = [
-            replace(view, shape=_next(sizes, view.shape), strides=_next(sizes, view.strides))
-            if isinstance(view, View)
-            else view
-            for view in front.describe(op, arguments)
-        ]
-        call = op.declare(*described, **{name: _next(sizes, old) for name, old in options.items()})
-        engine = backend.get(*front.device(next(filter(front.owns, arguments))))
-        fresh = [view for view in frontend.outputs_of(call) if view is not None]
-        for view in fresh:
-            frontend.require_room(op, view, engine)
-        plan = op.choose(call, engine.target).plan
-        steps = frontend.steps_of(op, described, fresh, plan, engine.target)
-        recipes = [front.recipe(view) for view in (*fresh, *plan.scratch)]
-        details = [(name, getattr(call, name)) for name in self._details]
-        return _Recording(tape.replay(([*map(tuple, steps)], recipes, details)), model, engine)
+    def learn(self, sizes: Sizes, template: Template, planned: Planned, model: Prepared) -> None:
+        """Take note of a call that had to be planned, and perhaps tape it."""
+        changes = zip(self._varying, self._first, sizes, strict=True)
+        self._varying = [varies or first != size for varies, first, size in changes]
+        self._plans += 1
+        self._credit = min(self._credit + 1 / _PLANS_FOR_A_TAPE, _TAPES_ON_TRUST)
+        if self._plans <= _PLANS_BEFORE_TAPING or self._credit < 1 or not any(self._varying):
+            return
+        self._credit -= 1
+        replay = record(Tape(sizes, self._varying), sizes, template, planned)
+        if replay is None or len(replay.fixed) == len(sizes):
+            self._credit -= _PLANS_FOR_A_TAPE
+            return
+        pick = operator.itemgetter(*replay.fixed, slice(0))  # the slice, so that there is an item
+        pick, shelf = self._shelves.get(replay.fixed, (pick, {}))
+        others = shelf.get(pick(sizes), [])[: _MOST_ALIKE - 1]
+        shelf[pick(sizes)] = [_Recording(replay.function, template, model), *others]
+        self._shelves = {**self._shelves, replay.fixed: (pick, shelf)}  # others may be reading
 
 
-def _sizes(front: Frontend, arguments: Sequence[Any], options: dict[str, Any]) -> list[int]:
-    """The arrays' shapes and strides, and then the options that are integers or tuples of them."""
-    sizes: list[int] = []
-    for argument in arguments:
-        if front.owns(argument):
-            sizes += argument.shape
-            sizes += front.strides(argument)
-    for value in options.values():
-        if type(value) is int:
-            sizes.append(value)
-        elif type(value) is tuple:
-            sizes += value
-    return sizes
+def record(tape: Tape, sizes: Sizes, template: Template, planned: Planned) -> Replay | None:
+    """Plan a call again on a tape. None, unless that gives just what the plain sizes gave."""
+    op, engine = template.op, template.engine
+    try:
+        described, options = template.filled(tape.inputs)
+        taped = plan_call(op, described, options, engine, lambda c: op.choose(c, engine.target))
+        replay = tape.close(template.outcome(taped))
+        is_faithful = (
+            replay.function(sizes) == template.outcome(planned)
+            and taped.results == planned.results
+            and len(taped.tables) == len(planned.tables)
+            and all(map(_same_table, taped.tables, planned.tables))
+        )
+    except Exception:  # it has just worked on plain numbers, so it cannot take taped ones
+        return None
+    finally:
+        tape.is_open = False
+    return replay if is_faithful else None
 
 
-def _next(sizes: Iterator[Any], old: Any) -> Any:
-    """What replaces a value, in the order of `_sizes`."""
-    if type(old) is tuple:
-        return tuple([next(sizes) for _ in old])
-    return next(sizes) if type(old) is int else old
-
-
-def _replayed(
-    front: Frontend,
-    op: Operator,
-    arguments: Any,
-    key: Hashable,
-    recording: _Recording,
-    steps: Any,
-    recipes: Any,
-    details: Any,
-) -> Prepared:
-    _, model, engine = recording
-    call = type(model.call)(model.call.outputs)
-    vars(call).update(vars(model.call), **dict(details))
-    run = engine.bind([*map(backend.Step._make, steps)], _UNREAD)
-    shared = model.results, model.written, model.saved
-    prepared = Prepared(call, model.choice, run, model.device, model.gpu, recipes, [], [], *shared)
-    prepared.may_recur = False
-    prepared.described = front.describe(op, arguments)
-    front.finish(prepared)
-    frontend.remember(key, prepared)
-    _kept.append(key)
-    if len(_kept) > _MOST_KEPT:
-        PREPARED.pop(_kept.popleft(), None)
-    return prepared
+def _same_table(one: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:
+    return one.tobytes() == other.tobytes()

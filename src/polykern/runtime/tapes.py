@@ -1,110 +1,384 @@
-"""Integers that record what is done with them, so that it can be done again with other values.
+"""Numbers that record what is done with them, so that it can be done again with other values.
 
 Arithmetic goes on a tape. A comparison becomes a condition of the replay, and any other use makes
 the present value one. So a replay gives exactly what the recorded code would, or else declines.
+
+Most conditions compare an integer with a constant. Those are kept as bounds, and the replay checks
+only the bounds that do not follow from others.
 """
 
 from __future__ import annotations
 
-import numbers
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from polykern.core.integers import Symbol
 
-Replay = Callable[[Sequence[int]], Any]
-"""Takes the inputs, and gives None if a condition fails."""
+Bounds = tuple[Any, Any]
+"""The least and the greatest value, which may be infinite."""
 
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
+_ANY: Bounds = -math.inf, math.inf
+_LARGEST_SIZE = 1 << 62
+_ARITHMETIC = {
+    **{"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/"},
+    **{"and": "&", "or": "|"},
+}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _NEUTRAL = {("+", 0), ("-", 0), ("*", 1), ("//", 1)}
 
 
+class Replay(NamedTuple):
+    function: Callable[[Sequence[Any]], Any]
+    """Takes the inputs, and gives None if a condition fails. It does not look at those `fixed`."""
+    fixed: tuple[int, ...]
+    """The positions of the inputs that must keep their values."""
+
+
 class Tape:
-    def __init__(self, inputs: Sequence[int], varying: Sequence[bool]) -> None:
-        self._names = [f"input{number}" for number in range(len(inputs))]
-        self._lines: dict[str, None] = {}
-        self._known: dict[str, Taped] = {}
-        taped = [Taped(self, *pair) for pair in zip(self._names, inputs, strict=True)]
+    def __init__(self, inputs: Sequence[Any], varying: Sequence[bool]) -> None:
+        self.is_open = True
+        self._values: dict[tuple[Any, ...], Taped] = {}
         self.inputs: list[Any] = [
-            each if varies else int(each) for each, varies in zip(taped, varying, strict=True)
+            self._input(at, value) if varies else value
+            for at, (value, varies) in enumerate(zip(inputs, varying, strict=True))
         ]
 
-    def compute(self, expression: str, value: int) -> Taped:
-        if expression not in self._known:
-            self._known[expression] = taped = Taped(self, f"value{len(self._known)}", value)
-            self._lines[f"{taped} = {expression}"] = None
-        return self._known[expression]
+    def _input(self, position: int, value: Any) -> Taped:
+        taped = self.compute(value, "input", position)
+        if type(value) is int and 0 <= value <= _LARGEST_SIZE:
+            taped.bounds = 0, _LARGEST_SIZE  # declarations take a symbol to be a valid size
+        return taped
 
-    def require(self, condition: str, holds: bool) -> bool:
-        self._lines[f"if {'not ' * holds}{condition}: return None"] = None
-        return holds
+    def compute(self, value: Any, sign: str, *operands: Any) -> Taped:
+        key = sign, *map(_name, operands)
+        if key not in self._values:
+            self._values[key] = Taped(self, len(self._values), value, sign, operands)
+        return self._values[key]
 
-    def replay(self, result: Any) -> Replay:
-        """`result` holds taped integers in lists and plain tuples, beside whatever is fixed."""
-        scope: dict[str, Any] = {}
+    def close(self, result: Any) -> Replay:
+        """`result` holds taped numbers in lists and plain tuples, beside whatever is fixed."""
+        scope: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
+        needed: set[int] = set()
 
         def source(part: Any) -> str:
             if type(part) in (list, tuple):
                 items = "".join(f"{source(item)}, " for item in part)
                 return f"[{items}]" if type(part) is list else f"({items})"
-            if type(part) in (int, Taped):
-                return str(part)
-            scope[name := f"fixed{len(scope)}"] = part
-            return name
+            if type(part) is Taped:
+                part = self.resolve(part)
+            if type(part) is Taped:
+                needed.add(part.number)
+            elif type(part) is not int:
+                scope[name := f"fixed{len(scope)}"] = part
+                return name
+            return _name(part)
 
-        body = [f"[{', '.join(self._names)}] = inputs", *self._lines, f"return {source(result)}"]
-        exec("\n    ".join(["def replay(inputs):", *body]), scope)
-        function: Replay = scope["replay"]
-        return function
+        lines = [f"return {source(result)}"]
+        self.is_open = False
+        values = list(self._values.values())
+        checks = _checks(values)
+        for value in reversed(values):
+            for condition, operands in checks[value.number]:
+                lines.append(f"if not {condition}: return None")
+                needed.update(each.number for each in operands)
+            if value.number in needed:
+                lines.append(f"{_name(value)} = {value.expression}")
+                needed.update(each.number for each in value.operands if type(each) is Taped)
+        exec("\n    ".join(["def replay(inputs):", *reversed(lines)]), scope)
+        fixed = [at for at, x in enumerate(self.inputs) if type(x) is not Taped or x.is_fixed]
+        return Replay(scope["replay"], tuple(fixed))
+
+    def resolve(self, number: Any) -> Any:
+        """A plain number if that is all that it can be, or else the earliest one that it equals."""
+        while type(number) is Taped:
+            if number.tape is not self or number.is_fixed or not self.is_open:
+                return number.fixed()
+            if number.same_as is None:
+                break
+            number = number.same_as
+        return number
 
 
 class Taped(Symbol):
-    def __init__(self, tape: Tape, name: str, value: int) -> None:
-        self.tape, self._name, self.value = tape, name, value
+    """An int or a float. Once its tape is closed it is only its value, as a cache may keep it."""
 
-    def __str__(self) -> str:
-        return self._name
+    def __init__(self, tape: Tape, number: int, value: Any, sign: str, operands: Any) -> None:
+        self.tape, self.number, self.value = tape, number, value
+        self.sign, self.operands = sign, operands
+        self.bounds = _ANY
+        self.is_fixed = False
+        self.same_as: Taped | None = None
+        self.conditions: dict[tuple[str, str], Any] = {}
+        """Comparisons that must hold with this on the left, and an earlier value on the right."""
 
-    def __index__(self) -> int:
-        self.tape.require(f"{self} == {self.value}", True)
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that code which asks `isinstance(size, int)` goes the way that it always does."""
+        return type(self.value)
+
+    @property
+    def expression(self) -> str:
+        first, *others = map(_name, self.operands)
+        if self.sign == "input":
+            return f"inputs[{first}]"
+        return f"{first} {self.sign} {others[0]}" if others else f"{first}.{self.sign}()"
+
+    def fixed(self) -> Any:
+        if self.tape.is_open and not self.is_fixed:
+            self.is_fixed = True
+            if type(self.value) is int:
+                self.limit(self.value, self.value)
+            if self.same_as is not None:
+                self.same_as.fixed()
         return self.value
 
+    def limit(self, low: Any, high: Any) -> None:
+        """Require an integer to lie within bounds. They pass to its operand where that is exact."""
+        self.bounds = low, high = max(self.bounds[0], low), min(self.bounds[1], high)
+        self.is_fixed = low == high
+        if len(self.operands) != 2 or {*map(type, self.operands)} != {int, Taped}:
+            return
+        left, right = self.operands
+        if type(left) is int:
+            if self.sign == "-":
+                right.limit(left - high, left - low)
+        elif self.sign in ("+", "-"):
+            shift = right if self.sign == "-" else -right
+            left.limit(low + shift, high + shift)
+        elif self.sign == "//" and right > 0:
+            left.limit(low * right, (high + 1) * right - 1)
+        elif self.sign == "*" and right > 0:
+            left.limit(-_floored(-low, right), _floored(high, right))
+
+    def __index__(self) -> int:
+        return operator.index(self.fixed())
+
+    def __int__(self) -> int:
+        return int(self.__trunc__().__index__())
+
+    def __float__(self) -> float:
+        return float(self.fixed())
+
     def __hash__(self) -> int:
-        return hash(int(self))
+        return hash(self.fixed())
+
+    def __repr__(self) -> str:
+        return repr(self.fixed())
+
+    def __format__(self, how: str) -> str:
+        return format(self.fixed(), how)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.value), (self.fixed(),)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.fixed(), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self.value, name):
+            raise AttributeError(name)
+        return getattr(self.fixed(), name)
 
     def __bool__(self) -> bool:
-        return self.tape.require(str(self), bool(self.value))
+        return bool(self != 0)
 
-    def __neg__(self) -> Taped:
-        return self.tape.compute(f"-{self}", -self.value)
+    def __neg__(self) -> Any:
+        return 0 - self if type(self.value) is int else self * -1.0  # type: ignore[operator]
 
-    def __abs__(self) -> Taped:
-        return self.tape.compute(f"abs({self})", abs(self.value))
+    def __abs__(self) -> Any:
+        return self if self > 0 else 0 - self  # type: ignore[operator]
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other  # type: ignore[operator]
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __round__(self, digits: Any = None) -> Any:
+        return self._rounded("__round__") if digits is None else round(self.fixed(), digits)
+
+    def __trunc__(self) -> Any:
+        return self._rounded("__trunc__")
+
+    def __floor__(self) -> Any:
+        return self._rounded("__floor__")
+
+    def __ceil__(self) -> Any:
+        return self._rounded("__ceil__")
+
+    def _rounded(self, method: str) -> Any:
+        own, value = self.tape.resolve(self), getattr(self.value, method)()
+        if type(own) is not Taped or type(self.value) is int:
+            return own if type(own) is Taped else value
+        _compare(abs(own), "<", math.inf)
+        return self.tape.compute(value, method, own)
 
     def bit_length(self) -> int:
-        return int(self.tape.compute(f"{self}.bit_length()", self.value.bit_length()))
+        size, length = self.tape.resolve(abs(self)), int(self.value.bit_length())
+        if type(size) is Taped:
+            size.limit(1 << length >> 1, (1 << length) - 1)
+        return length
 
 
-def _method(name: str, sign: str, *, reflected: bool = False) -> Callable[..., Any]:
-    function = getattr(operator, name)
+def _name(operand: Any) -> str:
+    return f"v{operand.number}" if type(operand) is Taped else f"({operand!r})"
 
+
+def _value(number: Any) -> Any:
+    return number.value if type(number) is Taped else number
+
+
+def _floored(bound: Any, divisor: int) -> Any:
+    return bound if math.isinf(bound) else bound // divisor
+
+
+def _operands(own: Taped, other: Any) -> tuple[Any, Any]:
+    """Beside anything but Python's own numbers, it is a plain number too."""
+    if type(other) is bool:
+        other = int(other)
+    elif type(other) not in (int, float, Taped):
+        return own.fixed(), other
+    return own.tape.resolve(own), own.tape.resolve(other)
+
+
+def _arithmetic(function: Any, sign: str, *, reflected: bool) -> Callable[..., Any]:
     def method(self: Taped, other: Any) -> Any:
-        if not isinstance(other, int | Taped):
-            return function(other, int(self)) if reflected else function(int(self), other)
-        if isinstance(other, int) and (sign, other) in _NEUTRAL and (sign in "+*" or not reflected):
-            return self
-        left, right = (other, self) if reflected else (self, other)
-        value = function(getattr(left, "value", left), getattr(right, "value", right))
-        record = self.tape.require if name in _COMPARISONS else self.tape.compute
-        return record(f"{left} {sign} {right}", value)
+        left, right = _operands(self, other)[:: -1 if reflected else 1]
+        if type(left) is not Taped and type(right) is not Taped:
+            return function(left, right)
+        value = function(_value(left), _value(right))
+        if sign in ("//", "%", "/"):
+            bool(right)  # or a replay that needs no quotient would miss a division by zero
+        if type(value) is int and sign in ("+", "*") and type(left) is int:
+            left, right = right, left
+        if type(value) is int and type(right) is int:
+            if (sign, right) in _NEUTRAL:
+                return left
+            if (sign, right) in (("*", 0), ("%", 1)):
+                return 0
+        return self.tape.compute(value, sign, left, right)
 
     return method
 
 
-numbers.Integral.register(Taped)
-for _name, _sign in (_ARITHMETIC | _COMPARISONS).items():
-    setattr(Taped, f"__{_name}__", _method(_name, _sign))
-for _name, _sign in _ARITHMETIC.items():
-    setattr(Taped, f"__r{_name}__", _method(_name, _sign, reflected=True))
+def _comparison(function: Any, sign: str) -> Callable[..., Any]:
+    def method(self: Taped, other: Any) -> Any:
+        if other is None or type(other) is str:
+            return NotImplemented
+        left, right = _operands(self, other)
+        holds = function(_value(left), _value(right))
+        if type(left) is Taped or type(right) is Taped:
+            is_nan = _value(left) != _value(left) or _value(right) != _value(right)
+            if is_nan:  # for which a comparison and its opposite both fail
+                return function(self.fixed(), other.fixed() if type(other) is Taped else other)
+            _compare(left, sign if holds else _OPPOSITES[sign], right)
+        return holds
+
+    return method
+
+
+def _compare(left: Any, sign: str, right: Any) -> None:
+    """Require a comparison that now holds."""
+    if type(left) is not Taped or (type(right) is Taped and right.number > left.number):
+        left, sign, right = right, _MIRRORED[sign], left
+    are_integers = type(left.value) is int and type(_value(right)) is int
+    if not are_integers or type(right) is Taped:
+        if left is not right or not are_integers:
+            left.conditions[sign, _name(right)] = right
+        if are_integers and sign == "==" and left is not right:
+            left.same_as = right
+        return
+    if sign == "!=":  # one side of the constant will do, and is a bound
+        sign = "<" if left.value < right else ">"
+    low = right + (sign == ">") if sign in (">", ">=", "==") else -math.inf
+    left.limit(low, right - (sign == "<") if sign in ("<", "<=", "==") else math.inf)
+
+
+def _checks(values: Sequence[Taped]) -> list[list[tuple[str, list[Taped]]]]:
+    """For each value, the conditions that its operands' bounds leave open, and what they read."""
+    known: list[Bounds] = []
+    checks: list[list[tuple[str, list[Taped]]]] = []
+
+    def bounds_of(operand: Any) -> Bounds:
+        return known[operand.number] if type(operand) is Taped else (operand, operand)
+
+    for value in values:
+        name, (low, high) = _name(value), value.bounds
+        is_exact = all(type(_value(each)) is int for each in (value, *value.operands))
+        is_input = value.sign == "input"
+        implied = _ANY
+        if is_input and value.is_fixed:  # the replay's caller sees to it
+            implied = value.bounds
+        elif is_exact and not is_input:
+            implied = _bounds(value.sign, *map(bounds_of, value.operands))
+        known.append((max(low, implied[0]), min(high, implied[1])))
+        found = []
+        if low > implied[0] or high < implied[1]:
+            text = f"{low} <= " * (low > implied[0]) + name + f" <= {high}" * (high < implied[1])
+            found.append((f"{name} == {low}" if low == high else text, [value]))
+        if value.is_fixed and type(value.value) is float and not is_input:
+            found.append((f"{name}.hex() == {value.value.hex()!r}", [value]))
+        for (sign, text), other in value.conditions.items():
+            if not (is_exact and _must_hold(known[-1], sign, bounds_of(other))):
+                found.append(
+                    (f"{name} {sign} {text}", [value, other][: 1 + (type(other) is Taped)])
+                )
+        checks.append(found)
+    return checks
+
+
+def _bounds(sign: str, left: Bounds, right: Bounds) -> Bounds:
+    """Those of the result of an operation on integers."""
+    if sign == "+":
+        return left[0] + right[0], left[1] + right[1]
+    if sign == "-":
+        return left[0] - right[1], left[1] - right[0]
+    if sign == "*":
+        corners = [a * b if a and b else 0 for a in left for b in right]
+        return min(corners), max(corners)
+    if sign == "%" and right[0] > 0:
+        return 0, right[1] - 1
+    if sign == "//" and right[0] > 0:
+        divisors = right[0], min(right[1], 1 << 256)
+        corners = [_floored(a, b) for a in left for b in divisors]
+        return min(corners), max(corners)
+    return _ANY
+
+
+def _must_hold(left: Bounds, sign: str, right: Bounds) -> bool:
+    is_below, is_above = left[1] < right[0], left[0] > right[1]
+    return bool(
+        {
+            "<": is_below,
+            "<=": left[1] <= right[0],
+            ">": is_above,
+            ">=": left[0] >= right[1],
+            "!=": is_below or is_above,
+            "==": left[0] == left[1] == right[0] == right[1],
+        }[sign]
+    )
+
+
+def _on_value(function: Any, *, reflected: bool) -> Callable[..., Any]:
+    def method(self: Taped, other: Any) -> Any:
+        return function(other, self.fixed()) if reflected else function(self.fixed(), other)
+
+    return method
+
+
+for _word, _sign in _COMPARISONS.items():
+    setattr(Taped, f"__{_word}__", _comparison(getattr(operator, _word), _sign))
+for _word in (*_ARITHMETIC, "pow", "lshift", "rshift", "xor"):
+    for _prefix in ("", "r"):
+        _function, _reflected = getattr(operator, f"__{_word}__"), bool(_prefix)
+        if _word in _ARITHMETIC:
+            _method = _arithmetic(_function, _ARITHMETIC[_word], reflected=_reflected)
+        else:
+            _method = _on_value(_function, reflected=_reflected)
+        setattr(Taped, f"__{_prefix}{_word}__", _method)

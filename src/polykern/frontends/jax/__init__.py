@@ -19,8 +19,8 @@ from polykern.frontends.jax.sites import Site
 from polykern.frontends.strided import dtype_of
 from polykern.runtime import frontend, hooks
 from polykern.runtime.batching import apply_rule
-from polykern.runtime.frontend import PREPARED, Frontend
-from polykern.runtime.keys import frozen_options, key_parts
+from polykern.runtime.frontend import Frontend
+from polykern.runtime.keys import frozen_options, split_options
 from polykern.runtime.operators import Operator
 
 with jax.core.eval_context():
@@ -32,7 +32,8 @@ class JaxFrontend(Frontend):
     has_addresses = False
 
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        parts = [*key_parts(op, options), self, jax.enable_x64.value]
+        kinds, sizes = split_options(options)
+        kinds += self, jax.enable_x64.value
         given, arrays, numbers = list(arguments), [], []
         for position, argument in enumerate(arguments):
             if isinstance(argument, jax.Array):
@@ -41,20 +42,21 @@ class JaxFrontend(Frontend):
                     and op.argument_name(position) == "seed"
                 ):
                     argument = given[position] = _seed_of_key(op, argument)
-                parts += argument.shape, argument.dtype
+                kinds += argument.ndim, argument.dtype
+                sizes += argument.shape
                 arrays.append(argument)
                 continue
             number = given[position] = frontend.plain_scalar(argument)
-            parts.append(type(number))
+            kinds.append(type(number))
             if number is not None:
                 numbers.append(frontend.slot_value(op, number) if type(number) is int else number)
         try:
-            site = PREPARED.get(key := tuple(parts))
+            site = op.calls.get(key := (tuple(kinds), tuple(sizes)))
         except TypeError:
             return self.call(op, arguments, frozen_options(op, options))
         if site is None:
             site = Site(op, self.describe(op, given), options)
-            frontend.remember(key, site)
+            op.calls.keep(key, site, options.values())
         if hooks.active:
             hooks.announce_call(op.choose(site.call, lowering.likely_target(op, arrays)))
         run = primitives.run if get_opaque_trace_state() == _EAGER else primitives.bind

@@ -19,7 +19,7 @@ from polykern.frontends.jax.sites import Site
 from polykern.frontends.strided import native_dtype
 from polykern.ir.indirection import loading
 from polykern.ir.printer import format_function
-from polykern.runtime import backend, frontend
+from polykern.runtime import backend, preparing
 from polykern.runtime.backend import Backend, Step
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Plan
@@ -56,7 +56,7 @@ def lower(kind: str, context: Any, *operands: Any, site: Site, numbers: bytes | 
     """With None for `numbers`, the last operand holds them."""
     devices = _backends(site.op, kind)
     for view in site.results:
-        frontend.require_room(site.op, view, max(devices.values(), key=lambda e: e.memory_bytes))
+        preparing.require_room(site.op, view, max(devices.values(), key=lambda e: e.memory_bytes))
     plans = {target: site.op.choose(site.call, target).plan for target in _targets(devices)}
     constants = {_NUMBERS: words(numbers)} if numbers else {}
     scratch: dict[str, int] = {}
@@ -102,7 +102,7 @@ def _private(target: Target, view: View) -> str:
 
 
 def _bind(site: Site, plan: Plan, target: Target) -> list[Bound]:
-    steps = frontend.steps_of(site.op, site.described, site.results, plan, target)
+    steps = preparing.steps_of(site.op, site.described, site.results, plan, target)
     sources = [(site.op.argument_name(at), 0) for at in range(len(site.described))]
     for count, at in enumerate(site.scalars):
         sources[at] = _NUMBERS, 8 * count

@@ -12,8 +12,8 @@ import numpy as np
 from polykern.core.dtypes import boolean, f64
 from polykern.core.views import Scalar, View
 from polykern.frontends.strided import native_dtype
-from polykern.runtime.frontend import outputs_of, written_by
 from polykern.runtime.operators import Operator
+from polykern.runtime.preparing import outputs_of, written_by
 
 _MOST_COMPILED = 16
 

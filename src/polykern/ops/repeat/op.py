@@ -17,7 +17,6 @@ from polykern.ops.repeat.layout import Layout, arrange
 from polykern.runtime.operators import Backward, Call, Operator, operator
 from polykern.runtime.plans import Launch, Plan
 from polykern.runtime.reports import ReportingCall
-from polykern.runtime.resizing import Resizer
 
 # Each operator takes an array of `repeats`, with its `summary` if `add_counts` has made one, or
 # else None, when the lengths alone say what the one count is.
@@ -81,12 +80,6 @@ def _declare_total(repeats: View, *, caller: str) -> Call:
 add_counts = Operator(
     _declare_total, name="repeat_interleave_counts", dtypes=INTEGERS, listed=False
 )
-
-
-forward.resizer = Resizer(forward, "lengths", "read_shape")
-gradient.resizer = Resizer(gradient, "lengths", "read_shape")
-to_index.resizer = Resizer(to_index)
-add_counts.resizer = Resizer(add_counts)
 
 
 @add_counts.planner("simd", "simt")

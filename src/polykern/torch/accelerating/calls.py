@@ -24,6 +24,7 @@ from polykern.frontends.torch import FRONTEND
 from polykern.frontends.torch.eager.shortcuts import recall
 from polykern.ops.depthwise import op, transposed
 from polykern.runtime import dynamo
+from polykern.runtime.calls import CallCache
 
 # Each of PyTorch's functions, with its number of spatial axes and whether it is transposed.
 _FORMS = {
@@ -46,6 +47,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _C = torch._C
+_SHORTCUTS = CallCache()
 _Tensor = torch.Tensor
 _any_autocast, _autocast_dtype = _C._is_any_autocast_enabled, torch.get_autocast_dtype
 _is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
@@ -102,7 +104,7 @@ def convolve(
         # Inference is often bound by the host, so a repeated call skips every check.
         region = _any_autocast() and (_autocast_dtype(_kind(x)), _is_grad_enabled())
         key = settings, x.shape, x.device, region
-        y = recall(key, (x, weight, bias))
+        y = recall(_SHORTCUTS, key, (x, weight, bias))
     if y is None:
         y, reason = _attempt(x, weight, bias, Settings(*settings), reason, key)
     counts = _OUTCOMES.get(id(module))
@@ -214,7 +216,7 @@ def _run(x: Any, weight: Any, bias: Any, settings: Settings, key: Any) -> Any:
     ):
         y = y.contiguous()
     elif key is not None and not unbatched:
-        FRONTEND.remember(key, layer, (x, weight, bias), options)
+        FRONTEND.remember(_SHORTCUTS, key, layer, (x, weight, bias), options)
     return y.squeeze(0) if unbatched else y
 
 

@@ -14,12 +14,14 @@ from torch.autograd.graph import increment_version
 from polykern.frontends.torch import tracing
 from polykern.frontends.torch.eager import shortcuts, writes
 from polykern.frontends.torch.eager.gradients import record
+from polykern.frontends.torch.eager.launches import launch
 from polykern.frontends.torch.eager.shortcuts import recall
 from polykern.frontends.torch.eager.tensors import TensorFrontend
 from polykern.frontends.torch.private import any_autocast
 from polykern.runtime import dynamo, hooks
-from polykern.runtime.keys import key_parts
-from polykern.runtime.operators import Operator
+from polykern.runtime.calls import CallCache
+from polykern.runtime.keys import split_options
+from polykern.runtime.operators import OneCall, Operator
 
 _Tensor = torch.Tensor
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -32,17 +34,17 @@ class TorchFrontend(TensorFrontend):
             return dynamo.call_unread(op, "__call__", arguments, options)
         if op.autocast is not None and any_autocast():
             options = self.with_autocast(op, arguments, options)
-        parts = key_parts(op, options)
+        kinds, sizes = split_options(options)
         try:
-            key: Any = (len(arguments), arguments[0].shape, *parts)
+            key: Any = (len(arguments), arguments[0].shape, *kinds, *sizes)
         except (AttributeError, RuntimeError):  # a number, or a nested tensor
             key = None
-        results = recall(key, arguments)
+        results = recall(op.shortcuts, key, arguments)
         if results is not None:
             return results
         if tracing.is_traced(*arguments):
             return self.call_abstract(op, arguments, options)
-        prepared, values, launched = self.look_up(op, arguments, options, parts)
+        prepared, values, launched = self.look_up(op, arguments, options, kinds, sizes)
         call = op, options, prepared
         is_recorded = _is_grad_enabled() and any(
             [getattr(each, "requires_grad", False) for each in arguments]
@@ -52,13 +54,17 @@ class TorchFrontend(TensorFrontend):
             if writes.must_be_seen(prepared, arguments, is_recorded=is_recorded):
                 return self._call_on_copies(call, arguments, is_recorded=is_recorded)
             increment_version([arguments[position] for position in prepared.written])
-        if prepared.may_recur and not (is_recorded and prepared.dirty):
-            shortcuts.add(key, arguments, call, record)
-        prepared.may_recur = True
+        op.is_new_size = prepared.launch is None
+        if not op.is_new_size and not (is_recorded and prepared.dirty):
+            shortcuts.add(op.shortcuts, key, arguments, call, record)
         if hooks.active:
             hooks.announce_call(prepared.choice)
-        results = prepared.launch(launched, values)
-        return record(call, results, arguments) if is_recorded else results
+        results = launch(prepared, launched, values)
+        if not is_recorded:
+            return results
+        if type(op.gradient_rule) is not OneCall:
+            prepared.declaration = prepared.declared  # before what the declaration reads can change
+        return record(call, results, arguments)
 
     def _call_on_copies(
         self, call: shortcuts.Call, arguments: tuple[Any, ...], *, is_recorded: bool
@@ -66,9 +72,9 @@ class TorchFrontend(TensorFrontend):
         op, options, prepared = call
         written = prepared.written
         copies = tuple([a.clone() if at in written else a for at, a in enumerate(arguments)])
-        prepared, values, launched = self.look_up(op, copies, options, key_parts(op, options))
+        prepared, values, launched = self.look_up(op, copies, options, *split_options(options))
         hooks.announce_call(prepared.choice)
-        results = prepared.launch(launched, values)
+        results = launch(prepared, launched, values)
         if is_recorded:
             record((op, options, prepared), results, copies)
         originals = {id(copies[at]): arguments[at].copy_(copies[at]) for at in written}
@@ -77,13 +83,20 @@ class TorchFrontend(TensorFrontend):
         return tuple([originals.get(id(each), each) for each in results])
 
     def remember(
-        self, key: Hashable, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]
+        self,
+        cache: CallCache,
+        key: Hashable,
+        op: Operator,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
     ) -> None:
         """Let `recall` repeat a call that was just made. `key` must tell the autocast dtype."""
-        if not hooks.active and not tracing.is_traced(*arguments):
-            options = self.with_autocast(op, arguments, options)
-            prepared = self.look_up(op, arguments, options, key_parts(op, options))[0]
-            shortcuts.add(key, arguments, (op, options, prepared), record)
+        if op.is_new_size or hooks.active or tracing.is_traced(*arguments):
+            return
+        options = self.with_autocast(op, arguments, options)
+        prepared = self.look_up(op, arguments, options, *split_options(options))[0]
+        if prepared.launch is not None:
+            shortcuts.add(cache, key, arguments, (op, options, prepared), record)
 
     def with_autocast(
         self, op: Operator, arguments: Any, options: dict[str, Any]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from polykern.frontends.torch.eager import shortcuts
+from polykern.runtime import frontend
 from polykern.runtime.operators import Backward, OneCall
 
 _Tensor = torch.Tensor
@@ -44,23 +45,22 @@ class _Recorded(torch.autograd.Function):
         for position, tensor in zip(prepared.saved, saved, strict=False):
             arguments[position] = tensor
         key = None
-        if type(rule) is OneCall and not _is_compiling():
-            key = rule, prepared.launch, needed
+        if type(rule) is OneCall and prepared.launch is not None and not _is_compiling():
+            key = prepared.launch, needed
             operands = rule.operands(gradients, arguments, outputs)
-            if (results := shortcuts.recall(key, operands)) is not None:
+            if (results := shortcuts.recall(rule.op.shortcuts, key, operands)) is not None:
                 pairs = zip(results if type(results) is tuple else (results,), needed, strict=False)
                 found = [result if need else None for result, need in pairs]
                 return None, *found, *[None] * (len(needed) - len(found))
-        call = prepared.call
+        described, call = prepared.declared
         backward = Backward(call, tuple(arguments), options, needed, op.spread_saved(call, outputs))
         results = op.gradients(backward, gradients)
         for position, gradient in enumerate(results):
             if gradient is not None:
-                op.check_gradient(position, gradient.shape, prepared.described[position].shape)
+                op.check_gradient(position, gradient.shape, described[position].shape)
         if key is not None:
-            from polykern.frontends.torch import FRONTEND
-
-            FRONTEND.remember(key, rule.op, operands, rule.options(backward))
+            front: Any = frontend.find(op.name, operands)
+            front.remember(rule.op.shortcuts, key, rule.op, operands, rule.options(backward))
         return None, *results
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from polykern.frontends.torch import private
-from polykern.frontends.torch.eager import mailboxes
-from polykern.runtime.frontend import Prepared, outputs_of
-from polykern.runtime.reports import QUICK_BYTES, ReportingCall
+from polykern.frontends.torch.eager import mailboxes, uploads
+from polykern.runtime.frontend import Prepared
+from polykern.runtime.reports import QUICK_BYTES
 
 Launcher = Callable[[Sequence[Any], list[Any]], Any]
 """Takes the arguments and the address or number of each, and gives the results."""
@@ -31,18 +32,47 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return quick if device.type == "cpu" or torch.cuda.device_count() == 1 else among_gpus
 
 
+def _mailbox_form(prepared: Prepared) -> mailboxes.Form | None:
+    """For a call on a GPU that has a short report."""
+    if prepared.gpu is None or prepared.report is None:
+        return None
+    shape, _, dtype = prepared.allocations[prepared.report]
+    size = math.prod(shape) * dtype.itemsize
+    return mailboxes.Form(size, dtype.itemsize, prepared.gpu) if 0 < size <= QUICK_BYTES else None
+
+
+def launch(prepared: Prepared, arguments: Sequence[Any], values: list[Any]) -> Any:
+    """Run any prepared call, even one that may never recur and so has no launcher."""
+    gpu = prepared.gpu
+    if prepared.launch is not None or (gpu is not None and prepared.tables):
+        return (prepared.launch or launcher(prepared))(arguments, values)
+    allocate, arrays, form = allocator(prepared.device), [*arguments], _mailbox_form(prepared)
+    for number, recipe in enumerate(prepared.allocations):
+        arrays.append(
+            array := form.post() if form and number == prepared.report else allocate(*recipe)
+        )
+        values.append(array.data_ptr())
+    values += prepared.table_addresses
+    prepared.run(values, 0 if gpu is None else private.current_stream(gpu))
+    return prepared.select(arrays)
+
+
 def launcher(prepared: Prepared) -> Launcher:
+    bare = _bare_launcher(prepared)
+    has_tables = prepared.tables and prepared.gpu is not None
+    return uploads.keeping_tables(prepared, bare) if has_tables else bare
+
+
+def _bare_launcher(prepared: Prepared) -> Launcher:
     allocate = allocator(prepared.device)
     makers: list[Any] = [functools.partial(allocate, *recipe) for recipe in prepared.allocations]
     gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
     current_stream: Any = None if gpu is None else private.current_stream
-    call, select = prepared.call, prepared.select
-    report = call.report if isinstance(call, ReportingCall) else None
-    if gpu is not None and report is not None and 0 < report.nbytes <= QUICK_BYTES:
-        outputs = [view for view in outputs_of(call) if view is not None]
-        makers[outputs.index(report)] = mailboxes.Form(report, gpu).post
+    select = prepared.select
+    if prepared.report is not None and (form := _mailbox_form(prepared)):
+        makers[prepared.report] = form.post
 
-    def launch(arguments: Sequence[Any], values: list[Any]) -> Any:
+    def launch_any(arguments: Sequence[Any], values: list[Any]) -> Any:
         arrays = [*arguments]
         for make in makers:
             arrays.append(array := make())
@@ -51,7 +81,7 @@ def launcher(prepared: Prepared) -> Launcher:
         return select(arrays)
 
     if len(makers) != 1 or tables or prepared.written or not isinstance(prepared.results, int):
-        return launch
+        return launch_any
     (make,) = makers
 
     def launch_for_one_result(arguments: Sequence[Any], values: list[Any]) -> torch.Tensor:

@@ -9,7 +9,6 @@ import time
 
 import torch
 
-from polykern.core.views import View
 from polykern.runtime.reports import QUICK_BYTES
 
 _UNWRITTEN = 0xFF
@@ -52,10 +51,10 @@ class Mailbox:
 class Form:
     """Where a report lies in a mailbox."""
 
-    def __init__(self, report: View, gpu: int) -> None:
-        self.gpu, self.blank = gpu, bytes([_UNWRITTEN]) * report.nbytes
-        self.whole = slice(report.nbytes)
-        self.signs = slice(report.dtype.itemsize - 1, report.nbytes, report.dtype.itemsize)
+    def __init__(self, size: int, itemsize: int, gpu: int) -> None:
+        """Both sizes are in bytes."""
+        self.gpu, self.blank = gpu, bytes([_UNWRITTEN]) * size
+        self.whole, self.signs = slice(size), slice(itemsize - 1, size, itemsize)
 
     def post(self) -> Mailbox:
         """This thread's mailbox, ready for a launch."""

@@ -21,7 +21,8 @@ from polykern.frontends.torch.private import (
     is_zero_tensor,
 )
 from polykern.runtime import hooks
-from polykern.runtime.frontend import PREPARED, Prepared
+from polykern.runtime.calls import CallCache
+from polykern.runtime.frontend import Prepared
 from polykern.runtime.operators import Operator
 
 LOW_ADDRESS = 1 << 40
@@ -38,12 +39,12 @@ _is_inference_mode = torch.is_inference_mode_enabled
 Call = tuple[Operator, dict[str, Any], Prepared]
 
 
-def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
+def recall(cache: CallCache, key: Hashable, arguments: tuple[Any, ...]) -> Any:
     """The results of a call like one that was remembered under this key, or else None."""
     if hooks.active or dispatch_modes() or dual_level() >= 0:
         return None  # a shortcut's guard notices every other way of being watched
     try:
-        known = PREPARED.get(key, ())
+        known = cache.get(key, ())
     except TypeError:  # a list among the options, or a symbolic size
         return None
     for shortcut in known:
@@ -52,18 +53,24 @@ def recall(key: Hashable, arguments: tuple[Any, ...]) -> Any:
     return None
 
 
-def add(key: Hashable, arguments: Sequence[Any], call: Call, record: Callable[..., Any]) -> None:
+def add(
+    cache: CallCache,
+    key: Hashable,
+    arguments: Sequence[Any],
+    call: Call,
+    record: Callable[..., Any],
+) -> None:
     """Remember a call of aligned tensors, read as they are, Python numbers and None."""
     if key is None or hooks.active or dispatch_modes():
         return
     try:
-        others = PREPARED.get(key, ())
+        others = cache.get(key, ())
     except TypeError:  # as in `recall`
         return
     if len(others) < _MOST_FOR_ONE_KEY and all(
         type(each) in _PLAIN or _is_plain_tensor(each) for each in arguments
     ):
-        PREPARED[key] = (*others, _shortcut(arguments, call, record))
+        cache.keep(key, (*others, _shortcut(arguments, call, record)), call[1].values())
 
 
 def _shortcut(

@@ -13,20 +13,22 @@ import numpy as np
 import torch
 
 from polykern.core.dtypes import KERNEL_DTYPES, DType, bf16, c64, c128, intern_dtype
-from polykern.core.views import ALIGNMENT, Scalar, View
+from polykern.core.views import ALIGNMENT, View
 from polykern.frontends.torch import private, sizes, tracing
 from polykern.frontends.torch.eager import uploads
 from polykern.frontends.torch.eager.launches import launcher
 from polykern.frontends.torch.eager.mailboxes import Mailbox
 from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS, has_no_memory
+from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     Frontend,
     Prepared,
     plain_scalar,
     slot_value,
 )
-from polykern.runtime.keys import frozen_options, key_parts
+from polykern.runtime.keys import frozen_options, split_options
 from polykern.runtime.operators import Operator
+from polykern.runtime.preparing import Described
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
 _NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
@@ -39,14 +41,31 @@ _Tensor = torch.Tensor
 
 class TensorFrontend(Frontend):
     name = "PyTorch"
+    has_byte_strides = False
 
     def look_up(
-        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any], parts: list[Any]
+        self,
+        op: Operator,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+        kinds: list[Any],
+        sizes: list[Any],
     ) -> tuple[Prepared, list[Any], list[Any]]:
         """The prepared call, each argument's address or number, and the arguments as launched.
 
-        `parts` are the options' `key_parts`, and are added to.
+        `kinds` and `sizes` are those of the options, and are added to.
         """
+        values, tensors = self.read(op, arguments, kinds, sizes)
+        prepared = self.find_or_prepare(op, kinds, sizes, tensors, options)
+        if prepared is None:
+            options = frozen_options(op, options)
+            return self.look_up(op, arguments, options, *split_options(options))
+        return prepared, values, tensors
+
+    def read(
+        self, op: Operator, arguments: tuple[Any, ...], kinds: list[Any], sizes: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """Add the arguments to a key. Gives their values, and themselves as they are launched."""
         values: list[Any] = []
         tensors = [*arguments]
         for position, tensor in enumerate(arguments):
@@ -55,25 +74,18 @@ class TensorFrontend(Frontend):
                 if not address or tensor.is_neg() or tensor.is_conj():
                     tensor = tensors[position] = self._materialised(op, position, tensor)
                     address = _address(tensor)
-                parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-                parts.append(address % ALIGNMENT)
+                sizes += tensor.shape
+                sizes += (strides := tensor.stride())
+                kinds += len(strides), tensor.dtype, tensor.device, address % ALIGNMENT
                 values.append(address)
             else:
                 scalar = tensors[position] = plain_scalar(tensor)
-                parts.append(type(scalar))
+                kinds.append(type(scalar))
                 values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
-        prepared = self.find_or_prepare(parts, op, tensors, options)
-        if prepared is None:
-            options = frozen_options(op, options)
-            return self.look_up(op, arguments, options, key_parts(op, options))
-        return prepared, values, tensors
+        return values, tensors
 
     def prepare_views(
-        self,
-        op: Operator,
-        described: Sequence[View | Scalar | None],
-        options: dict[str, Any],
-        device: torch.device,
+        self, op: Operator, described: Described, options: dict[str, Any], device: torch.device
     ) -> Prepared:
         """Prepare a call from metadata alone. Each view is named `op.argument_name(position)`.
 
@@ -81,9 +93,26 @@ class TensorFrontend(Frontend):
         calls `run([*addresses and numbers, *allocations' addresses, *table_addresses], stream)`.
         A view's `byte_offset` counts from the address that is passed for it.
         """
-        described = [replace(v, is_new=False) if isinstance(v, View) else v for v in described]
-        like = torch.empty(0, device=device)
-        return self.prepare_beside(like, op, described, frozen_options(op, options))
+        kinds, sizes = split_options(options)
+        offsets = []
+        for view in described:
+            if isinstance(view, View):
+                kinds += view.dtype, len(view.shape), view.buffer_alignment, view.vector
+                kinds += view.pinned_sizes, view.pinned_strides
+                sizes += view.shape
+                sizes += view.strides
+                offsets.append(view.byte_offset)
+            else:
+                kinds.append(view)
+        key = (*kinds, device, bool(hooks.active), hooks.host_backend()), (*sizes, *offsets)
+        try:
+            prepared: Prepared | None = op.calls.get(key)
+        except TypeError:
+            return self.prepare_views(op, described, frozen_options(op, options), device)
+        if prepared is None and (prepared := self.resized(op, key, options)) is None:
+            described = [replace(v, is_new=False) if isinstance(v, View) else v for v in described]
+            prepared = self.prepare(op, key, described, options, torch.empty(0, device=device))
+        return prepared
 
     def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor whose memory holds its values, or an error saying why there is none."""
@@ -111,8 +140,6 @@ class TensorFrontend(Frontend):
 
     def finish(self, prepared: Prepared) -> None:
         prepared.launch = launcher(prepared)
-        if prepared.tables and prepared.gpu is not None:
-            prepared.launch = uploads.keeping_tables(prepared, prepared.launch)
 
     def owns(self, argument: object) -> bool:
         return isinstance(argument, _Tensor)
@@ -129,9 +156,6 @@ class TensorFrontend(Frontend):
         alignment = math.gcd((offset if type(offset) is int else 1) * dtype.itemsize, ALIGNMENT)
         shape, strides = sizes.for_declarations((shape, strides))
         return View(name, dtype, shape, strides, 0, alignment)
-
-    def strides(self, array: torch.Tensor) -> tuple[int, ...]:
-        return array.stride()
 
     def device(self, array: torch.Tensor) -> tuple[str, int]:
         if array.is_cpu:

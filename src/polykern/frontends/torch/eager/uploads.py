@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 
 from polykern.backends.cuda import driver
 from polykern.frontends.torch import private
-from polykern.frontends.torch.eager.launches import Launcher
 from polykern.runtime.frontend import Prepared
 
 _CAPTURED: dict[int, torch.Tensor] = {}
@@ -40,7 +39,7 @@ def _upload_aside(on_host: torch.Tensor, device: torch.device) -> torch.Tensor:
         return thread.submit(copy).result()
 
 
-def keeping_tables(prepared: Prepared, launch: Launcher) -> Launcher:
+def keeping_tables(prepared: Prepared, launch: Callable[..., Any]) -> Callable[..., Any]:
     """Prepared calls are forgotten when there are too many, and their tables with them."""
     gpu, tables, streams = prepared.gpu, prepared.tables, set[int]()
 

@@ -30,12 +30,12 @@ def _on_data(
     found = stored.read_cached(name, tuple(sizes), call, version)
     op, arguments = found.op, found.arguments(tensors)
     # Quicker to look up than the options. Under autocast, a guard refuses what is kept here.
-    key = op, call, found.options.get("activation"), tensors[0].shape, *sizes
-    results = recall(key, arguments)
+    key = call, found.options.get("activation"), tensors[0].shape, *sizes
+    results = recall(op.shortcuts, key, arguments)
     if results is None:
         results = run_on_data(op, arguments, found.options, found.written)
         if not (found.written or isinstance(op, Procedure) or any_autocast()):
-            FRONTEND.remember(key, op, arguments, found.options)
+            FRONTEND.remember(op.shortcuts, key, op, arguments, found.options)
     return as_list(results)
 
 

@@ -12,8 +12,8 @@ import torch
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, sizes, tracing
 from polykern.frontends.torch.graphs import stored
-from polykern.runtime.frontend import outputs_of, written_by
 from polykern.runtime.operators import Operator
+from polykern.runtime.preparing import outputs_of, written_by
 from polykern.runtime.procedures import Procedure
 
 
