@@ -140,6 +140,14 @@ ARCHITECTURES = {
 }
 
 
+OF_ONE_SIZE = {"test_vit", "efficientformerv2_s0", "swin"}
+
+
+def tolerance(name):
+    """Some models compute parts in float32, whatever their dtype."""
+    return 1e-5 if name in ("llama", "lfm2", "efficientvit_b0") else 1e-9
+
+
 def chosen(*in_ci):
     return pytest.mark.parametrize("name", list(ARCHITECTURES) if LONG else in_ci)
 

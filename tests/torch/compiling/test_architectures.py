@@ -38,8 +38,7 @@ def test_float64_results_are_stocks(name, training, device):
     assert pk.explain(lambda: found.update(step(fast, model, batch))).fused
     expected = step(stock, stock, batch)
     scale = max(it.abs().max() for it in [*expected["outputs"], *float_tensors(expected)])
-    # These models compute some parts in float32, whatever their dtype.
-    tolerance = 1e-5 if name in ("llama", "lfm2", "efficientvit_b0") else 1e-9
+    tolerance = architectures.tolerance(name)
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * float(scale))
     assert [it.stride() for it in found["outputs"]] == [it.stride() for it in expected["outputs"]]
 

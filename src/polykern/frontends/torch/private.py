@@ -78,6 +78,13 @@ NAMES = {
     "multiply_each": "torch:_foreach_mul",
     "saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "storage_at": "torch._C:_construct_storage_from_data_pointer",
+    # Freezing.
+    "dynamo_config": "torch._dynamo.config",
+    "enter_autocast": "torch.amp:_enter_autocast",
+    "exit_autocast": "torch.amp:_exit_autocast",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "tree_flatten": "torch.utils._pytree:tree_flatten",
+    "tree_unflatten": "torch.utils._pytree:tree_unflatten",
     # Benchmarks.
     "onednn_has_bfloat16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }

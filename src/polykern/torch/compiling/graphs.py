@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from polykern.frontends.torch import private
 from polykern.runtime import hooks
 from polykern.runtime.explanation import Left
 from polykern.torch.compiling.examples import operation_of, tensors_of
+from polykern.torch.compiling.lowering import Span
 from polykern.torch.compiling.matching import is_view
 from polykern.torch.compiling.partition import partition
 from polykern.torch.compiling.runs import Run
 
 
-def compile_graph(module: GraphModule) -> GraphModule:
+def compile_graph(module: GraphModule, runner: Callable[[Span], Any] = Run) -> GraphModule:
     """A new module. The original stays as it is, since DDP goes on to run it on fake tensors."""
     source = Graph()
     source.output(source.graph_copy(module.graph, {}))
@@ -31,7 +33,7 @@ def compile_graph(module: GraphModule) -> GraphModule:
     attributes: dict[str, Any] = {}
     for piece in pieces:
         if not isinstance(piece, Node):
-            attributes[name := f"polykern_span_{len(attributes)}"] = Run(piece)
+            attributes[name := f"polykern_span_{len(attributes)}"] = runner(piece)
             call = graph.call_module(name, tuple(made[each] for each in piece.inputs))
             for at, exit in enumerate(piece.exits):
                 made[exit.node] = graph.call_function(operator.getitem, (call, at))
@@ -41,18 +43,18 @@ def compile_graph(module: GraphModule) -> GraphModule:
             attributes["polykern_report"] = Report(reported)
             graph.call_module("polykern_report")
         elif piece.op in ("get_attr", "call_module"):
-            attributes[piece.target] = _attribute(module, piece)
+            attributes[piece.target] = _attribute(module, piece, runner)
         made[piece] = copy = graph.node_copy(piece, made.__getitem__)
         if _is_checkpoint(piece):
             copy.target, copy.kwargs = _checkpointed, {}
     return GraphModule(attributes, graph)
 
 
-def _attribute(module: GraphModule, node: Node) -> Any:
+def _attribute(module: GraphModule, node: Node, runner: Callable[[Span], Any]) -> Any:
     """A checkpointed region is a graph of its own, which is compiled too."""
     found = operator.attrgetter(str(node.target))(module)
     is_region = isinstance(found, GraphModule) and all(map(_is_checkpoint, node.users))
-    return compile_graph(found) if is_region and node.op == "get_attr" else found
+    return compile_graph(found, runner) if is_region and node.op == "get_attr" else found
 
 
 def _is_work(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,9 @@ from polykern.torch.compiling.variables import Variable
 class Program:
     """`arguments` are tensors and numbers. The tensors are numbered among themselves."""
 
-    def __init__(self, span: Span, arguments: Sequence[Any]) -> None:
+    def __init__(
+        self, span: Span, arguments: Sequence[Any], launcher: Callable[..., Launcher] = Launcher
+    ) -> None:
         self._device = span.device
         given = [_variable(each) if isinstance(each, torch.Tensor) else each for each in arguments]
         self._inputs = [each for each in given if isinstance(each, Variable)]
@@ -53,7 +55,7 @@ class Program:
             is_saved = lambda each: each in self._known and not isinstance(each, Number)  # noqa: E731
             self.saved = list(dict.fromkeys(filter(is_saved, read)))
         self.lines = listing(forward, [*map(base_of, self._outputs), *self.saved])
-        self.forward = Launcher(self.lines, inputs, self._outputs, self.saved, self._device)
+        self.forward = launcher(self.lines, inputs, self._outputs, self.saved, self._device)
         self._saved_strides = [layout.strides for layout in self.forward.kept_layouts]
 
     def backward(self, tensors: list[Any]) -> list[torch.Tensor | None]:

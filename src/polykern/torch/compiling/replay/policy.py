@@ -42,6 +42,11 @@ def replayed(run: Run, graph: GraphModule) -> Replayer:
     return Replayer(run, graph)
 
 
+def lock_of(device: torch.device) -> threading.RLock:
+    """Whoever holds it knows that no capture of ours is under way on the device."""
+    return _locks[device]
+
+
 @dataclass
 class _History:
     """What is known of one signature."""

@@ -1,0 +1,12 @@
+"""`freeze`: a snapshot of a model for serving, on the back end's matcher and kernels.
+
+frozen     checks a call, and finds or makes the plan for its sizes
+tracing    dynamo's graph for some sizes, from a private copy of the model
+folding    what depends only on the weights is computed once, and norms join their layers
+launching  a span's launches, on constants and one arena
+arenas     where each intermediate lies, and who has which arena
+"""
+
+from polykern.torch.freezing.frozen import FrozenModel, freeze
+
+__all__ = ["FrozenModel", "freeze"]

@@ -1,0 +1,228 @@
+"""The frozen model: checking a call, and finding the plan for its sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+
+from polykern.core.views import View
+from polykern.frontends.torch import FRONTEND, private
+from polykern.torch.compiling.launching import laid_out
+from polykern.torch.compiling.replay import obstacles, policy
+from polykern.torch.freezing.arenas import Arena
+from polykern.torch.freezing.plans import Builder, Plan
+from polykern.torch.freezing.tracing import Tracer
+
+MOST_PLANS = policy.MOST_RECORDED
+
+
+def freeze(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) -> FrozenModel:
+    """A snapshot of a model in eval mode, for serving. The model may then change or be deleted.
+
+    The result is called as the model was, with tensors of any batch and image size. It runs with
+    the autocast setting that was active here, records no gradients, returns tensors that the
+    caller owns, and may be called from several threads.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"freeze: model must be a torch.nn.Module, got {type(model).__name__}")
+    if training := [name for name, module in model.named_modules() if module.training]:
+        which = f"its module {training[0]}" if training[0] else "the model"
+        raise ValueError(f"freeze: {which} is in training mode; call model.eval() first")
+    return FrozenModel(model, example_inputs, example_keywords)
+
+
+class _Size(NamedTuple):
+    serial: int
+    plan: Plan
+    layouts: list[View]
+    leaves: list[Callable[[Sequence[Any], Sequence[Any]], Any]]
+    """Each finds a leaf of the result, given the graph's outputs and the call's tensors."""
+    structure: Any
+
+
+class FrozenModel:
+    """What `freeze` gives. It cannot be pickled: freeze the model again in each process."""
+
+    def __init__(self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._count, self._keywords = len(inputs), list(keywords)
+        given = [*inputs, *keywords.values()]
+        self._names = [*(f"input {at}" for at in range(len(inputs))), *keywords]
+        for name, value in zip(self._names, given, strict=True):
+            if not isinstance(value, torch.Tensor) and not obstacles.is_constant(value):
+                raise TypeError(
+                    f"freeze: {name} must be a tensor, a number, a string or None, got "
+                    f"{type(value).__name__}"
+                )
+        self._places = [at for at, it in enumerate(given) if isinstance(it, torch.Tensor)]
+        if not self._places:
+            raise TypeError("freeze: give an example of the model's input, as freeze(model, x)")
+        self._fixed = {at: it for at, it in enumerate(given) if at not in self._places}
+        examples = [given[at] for at in self._places]
+        self._kinds = [(it.dtype, it.device, it.ndim) for it in examples]
+        self._shapes = [it.shape for it in examples]
+        self._orders = [FRONTEND.view("", it).order for it in examples]
+        self._device = next((it.device for it in examples if not it.is_cpu), examples[0].device)
+        if self._device.type not in ("cpu", "cuda"):
+            raise ValueError(f"freeze: the example must be on a CPU or a GPU, not {self._device}")
+        kind = self._device.type
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._lock = policy.lock_of(self._device) if kind == "cuda" else threading.RLock()
+
+        self._sizes: OrderedDict[tuple[torch.Size, ...], _Size] = OrderedDict()
+        self._serials, self._spare_arenas = itertools.count(), list[Arena]()
+        self._builder = Builder()
+        self._replayed: Any = None
+        with torch.inference_mode(False):
+            self._tracer = Tracer(model, self._builder.compiler)
+        self._builder.known = dict(self._tracer.tensors)
+        for _ in range(1 + (policy.WARM_UPS + 1) * (kind == "cuda")):
+            self(*inputs, **keywords)
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        tensors = self._checked(inputs, keywords)
+        shapes = tuple([tensor.shape for tensor in tensors])
+        with self._modes():
+            if self._device.type == "cuda":
+                with self._lock:  # a plan must outlive the launches that use its constants
+                    return self._serve(shapes, tensors)
+            return self._serve(shapes, tensors)
+
+    def _serve(self, shapes: tuple[torch.Size, ...], tensors: list[torch.Tensor]) -> Any:
+        with self._lock:
+            size = self._sizes.get(shapes)
+            if size is None:
+                return self._add_size(shapes, tensors)
+            self._sizes.move_to_end(shapes)
+        tensors = list(map(laid_out, tensors, size.layouts))
+        if size.plan.graph.overwrites_inputs:
+            tensors = [tensor.clone() for tensor in tensors]
+        if self._replayed is not None:
+            self._builder.current = size.plan
+            outputs = self._replayed(size.serial, *tensors)
+        else:
+            try:
+                arena = self._spare_arenas.pop()
+            except IndexError:
+                arena = Arena(self._device)
+            outputs = size.plan(tensors, arena)
+            self._spare_arenas.append(arena)
+        leaves = [leaf(outputs, tensors) for leaf in size.leaves]
+        return (
+            leaves[0] if size.structure is None else private.tree_unflatten(leaves, size.structure)
+        )
+
+    def _checked(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> list[torch.Tensor]:
+        if len(inputs) != self._count or keywords.keys() != set(self._keywords):
+            raise TypeError(
+                f"the model was frozen with {', '.join(self._names)}, but was given "
+                f"{len(inputs)} inputs{''.join(f', {name}' for name in keywords)}"
+            )
+        given = [*inputs, *[keywords[name] for name in self._keywords]]
+        for at, fixed in self._fixed.items():
+            if type(given[at]) is not type(fixed) or given[at] != fixed:
+                raise ValueError(
+                    f"{self._names[at]} was {fixed!r} when the model was frozen, got {given[at]!r}"
+                )
+        for at, (dtype, device, rank) in zip(self._places, self._kinds, strict=True):
+            tensor, name = given[at], self._names[at]
+            if type(tensor) not in _TENSORS or tensor.layout is not torch.strided:
+                raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
+            if tensor.dtype is not dtype:
+                raise TypeError(f"{name} must be {dtype}, as the example was, got {tensor.dtype}")
+            if tensor.device != device:
+                raise ValueError(
+                    f"{name} must be on {device}, as the example was, got {tensor.device}"
+                )
+            if tensor.ndim != rank:
+                raise ValueError(
+                    f"{name} must have {rank} axes, as the example had, got {tuple(tensor.shape)}"
+                )
+        return [given[at] for at in self._places]
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        kind, dtype = self._device.type, self._autocast
+        with torch.set_grad_enabled(False):
+            if dtype is None and not torch.is_autocast_enabled(kind):
+                yield
+            else:
+                with torch.autocast(kind, dtype, dtype is not None, cache_enabled=False):
+                    yield
+
+    def _add_size(self, shapes: tuple[torch.Size, ...], given: list[torch.Tensor]) -> Any:
+        """Its first call is made through dynamo, which also builds the result from the outputs."""
+        layouts = [
+            View.dense("", FRONTEND.view("", tensor).dtype, tensor.shape, order)
+            for tensor, order in zip(given, self._orders, strict=True)
+        ]
+        with torch.inference_mode(False), torch.no_grad():
+            tensors = [
+                torch.empty_strided(
+                    it.shape, layout.strides, dtype=it.dtype, device=it.device
+                ).copy_(it)
+                for it, layout in zip(given, layouts, strict=True)
+            ]
+            merged = self._fixed | dict(zip(self._places, tensors, strict=True))
+            ordered = [merged[at] for at in range(len(merged))]
+            keywords = dict(zip(self._keywords, ordered[self._count :], strict=True))
+            with self._builder.building(tensors) as built:
+                result = self._tracer.run(
+                    tuple(ordered[: self._count]), keywords, tensors, self._shapes
+                )
+        if not built:
+            raise ValueError("freeze: the model computes nothing from its input")
+        ((plan, outputs),) = built
+        found, structure = private.tree_flatten(result)
+        if plan.graph.reads_values and any(isinstance(each, int | float) for each in found):
+            raise ValueError("freeze: the model returns a Python number that may depend on data")
+        leaves = [_leaf(each, outputs, tensors) for each in found]
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # other streams may use the new constants
+            if self._replayed is None:
+                self._replayed = policy.replayed(self._builder.run_current, plan.graph.module)
+        is_bare = isinstance(result, torch.Tensor)
+        self._sizes[shapes] = _Size(
+            next(self._serials), plan, layouts, leaves, None if is_bare else structure
+        )
+        if len(self._sizes) > MOST_PLANS:
+            self._sizes.popitem(last=False)
+        return private.tree_unflatten([leaf(outputs, tensors) for leaf in leaves], structure)
+
+    def __deepcopy__(self, memo: object) -> FrozenModel:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a frozen model cannot be pickled; save the model itself, and freeze it again"
+        )
+
+    def __repr__(self) -> str:
+        return f"<frozen model on {self._device}, with {len(self._sizes)} sizes planned>"
+
+
+_TENSORS = torch.Tensor, nn.Parameter
+
+
+def _leaf(value: Any, outputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+    if obstacles.is_constant(value):
+        return lambda outputs, tensors: value
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"freeze: the model returns a {type(value).__name__}; it may return tensors and "
+            "numbers, in tuples, lists and dicts"
+        )
+    for at, output in enumerate(outputs):
+        if output is value:
+            return lambda outputs, tensors: outputs[at]
+    for at, tensor in enumerate(tensors):
+        if tensor is value:
+            return lambda outputs, tensors: tensors[at].clone()
+    constant = value.detach().clone()
+    return lambda outputs, tensors: constant.clone()

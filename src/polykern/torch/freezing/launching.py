@@ -1,0 +1,313 @@
+"""A span's forward pass for one size, with its weights known.
+
+A launch that reads only constants runs once, here, which is how weights are cast and packed. The
+other launches work in the arena, and on a CPU they follow each other with no Python between them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from polykern.backends.cpu import CpuBackend
+from polykern.backends.cpu.sequences import LaunchSequence, Relative
+from polykern.core.views import Scalar, View
+from polykern.frontends.torch import FRONTEND, private
+from polykern.frontends.torch.eager.launches import allocator
+from polykern.runtime import backend, hooks
+from polykern.runtime.backend import Step
+from polykern.runtime.frontend import steps_of
+from polykern.runtime.keys import frozen_options
+from polykern.runtime.operators import Operator
+from polykern.runtime.plans import Choice
+from polykern.torch.compiling.launching import laid_out
+from polykern.torch.compiling.listings import Line
+from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
+from polykern.torch.freezing import arenas
+from polykern.torch.freezing.arenas import Arena, Tenant
+
+_ARENA = 0
+"""The slot that holds the arena, among those of a call's tensors."""
+
+
+@dataclass(eq=False)
+class _Own:
+    """A tensor of one call that lies outside the arena: an input, an output or PyTorch's result."""
+
+    slot: int
+
+
+Buffer = torch.Tensor | int | float | Tenant | _Own
+"""A constant, a number, or memory that belongs to a call."""
+
+
+@dataclass(eq=False)
+class Folded:
+    """What some launches made of constants. It holds those, since it is found by their ids."""
+
+    sources: list[Any]
+    results: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+FoldedCache = weakref.WeakValueDictionary[Hashable, Folded]
+
+
+class _Launch(NamedTuple):
+    step: Step
+    buffers: list[Buffer]
+    memory: backend.Memory
+
+
+class _TorchCall(NamedTuple):
+    function: Callable[..., Any]
+    arguments: list[tuple[Buffer, View]]
+    results: list[tuple[_Own, View] | None]
+
+
+class FrozenLauncher:
+    """Takes the place of a program's `Launcher`.
+
+    For each input, `places` has its place among a call's arguments, and `constants` its tensor if
+    that never changes.
+    """
+
+    def __init__(
+        self,
+        lines: Sequence[Line],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        kept: Sequence[Value],
+        device: torch.device,
+        *,
+        places: Sequence[int],
+        constants: Sequence[torch.Tensor | None],
+        cache: FoldedCache,
+    ) -> None:
+        self.kept_layouts: list[View] = []
+        self.lines, self.choices = lines, list[Choice]()
+        self._device, self._allocate, self._cache = device, allocator(device), cache
+        self._engine = backend.get(device.type, device.index or 0)
+        self._slots = itertools.count(_ARENA + 1)
+        self._held: list[object] = []
+        self._plans: dict[Hashable, tuple[Choice, list[Step], backend.Memory]] = {}
+        buffers: dict[Value, Buffer] = {}
+        self._inputs = []
+        for at, value, constant in zip(places, inputs, constants, strict=True):
+            buffers[value] = _Own(next(self._slots)) if constant is None else constant
+            if constant is None:
+                self._inputs.append((at, value.layout))
+        self._leaving = {base_of(value) for value in outputs}
+        self._fresh: list[tuple[int, Any]] = []
+        work = [action for line in lines for action in self._read(line, buffers)]
+        self._count = next(self._slots)
+        self._settle(work, [buffers[base_of(value)] for value in outputs])
+        self._outputs = [_window(buffers[base_of(value)], value.layout) for value in outputs]
+        self._plans.clear()
+
+    def __call__(self, given: Sequence[torch.Tensor], arena: Arena) -> list[torch.Tensor]:
+        arena.reserve(self.arena_bytes)
+        tensors: list[Any] = [arena, *[laid_out(given[at], layout) for at, layout in self._inputs]]
+        addresses = [arena.address, *[tensor.data_ptr() for tensor in tensors[1:]]]
+        addresses += [0] * (self._count - len(tensors))
+        tensors += [None] * (self._count - len(tensors))
+        for slot, recipe in self._fresh:
+            tensors[slot] = made = self._allocate(*recipe)
+            addresses[slot] = made.data_ptr()
+        stream = self._stream()
+        with private.without_autocast():
+            for action, releases in self._actions:
+                action(tensors, addresses, stream)
+                for slot in releases:
+                    tensors[slot] = None
+        return [window(tensors) for window in self._outputs]
+
+    def _stream(self) -> int:
+        return private.current_stream(self._device.index) if self._device.type == "cuda" else 0
+
+    def _new(self, view: View, is_leaving: bool = False) -> Buffer:
+        if not is_leaving:
+            return Tenant(view.nbytes)
+        own = _Own(next(self._slots))
+        self._fresh.append((own.slot, FRONTEND.recipe(view)))
+        return own
+
+    def _read(self, line: Line, buffers: dict[Value, Buffer]) -> list[_Launch | _TorchCall]:
+        for value in line.reads:
+            if isinstance(value, Number):
+                buffers[value] = value.number
+            elif isinstance(value, Blank) and value not in buffers:
+                buffers[value] = self._new(value.layout, value in self._leaving)
+        if isinstance(line.callee, TorchCall):
+            results = [each and (_Own(next(self._slots)), each.layout) for each in line.results]
+            for value, result in zip(line.results, results, strict=True):
+                if value and result:
+                    buffers[value] = result[0]
+            arguments = [(buffers[value], view) for value, view in filter(None, line.arguments)]
+            return [_TorchCall(line.callee.function, arguments, results)]
+
+        choice, steps, memory = self._plan(line.callee, line)
+        self.choices.append(choice)
+        made = [value for value in line.results if value is not None]
+        own: list[Buffer] = [buffers[each[0]] if each else 0 for each in line.arguments]
+        own += [self._new(value.layout, value in self._leaving) for value in made]
+        own += [Tenant(view.nbytes) for view in choice.plan.scratch]
+        for view, table in choice.plan.tables.items():
+            on_host = torch.from_numpy(np.array(table, view.dtype.numpy).ravel().view(np.uint8))
+            own.append(on_host.to(self._device))
+        steps = self._fold(steps, own, memory)
+        buffers.update(zip(made, own[len(line.arguments) :], strict=False))
+        self._held += [each for each in own if isinstance(each, torch.Tensor)]
+        return [_Launch(step, own, memory) for step in steps]
+
+    def _plan(self, op: Operator, line: Line) -> tuple[Choice, list[Step], backend.Memory]:
+        described: list[View | Scalar | None] = []
+        for position, argument in enumerate(line.arguments):
+            name = op.argument_name(position)
+            if argument is not None and isinstance(argument[0], Number):
+                described.append(Scalar(name, argument[0].dtype))
+            else:
+                described.append(argument and replace(argument[1], buffer=name, is_new=False))
+        key = op, *described, *line.options.items()
+        if key not in self._plans:
+            call = op.declare(*described, **frozen_options(op, line.options))
+            hooks.announce_planning(op, call)
+            choice = op.choose(call, self._engine.target)
+            plan, names = choice.plan, [each and each.buffer for each in described]
+            outputs = [call.outputs] if isinstance(call.outputs, View) else call.outputs
+            fresh = [view for view in outputs if view and (view.is_new or view.buffer not in names)]
+            written = [names.index(view.buffer) for view in outputs if view and view not in fresh]
+            steps = steps_of(op, described, fresh, plan, self._engine.target, written)
+            views = [*described, *fresh, *plan.scratch, *plan.tables]
+            memory = backend.Memory(views, len(described), len(fresh), len(plan.scratch))
+            self._plans[key] = choice, steps, memory
+        return self._plans[key]
+
+    def _fold(self, steps: list[Step], own: list[Buffer], memory: backend.Memory) -> list[Step]:
+        """Run the steps that depend on no data, put their results in `own`, and give the rest."""
+        varying = {
+            place
+            for place, buffer in enumerate(own)
+            if isinstance(buffer, _Own) or (isinstance(buffer, Tenant) and place < memory.arguments)
+        }
+        for _ in steps:
+            for step in steps:
+                if not varying.isdisjoint(step.places):
+                    varying |= step.written
+        once = [step for step in steps if varying.isdisjoint(step.places)]
+        if not once:
+            return steps
+        places = sorted({place for step in once for place in step.places})
+        used = [own[place] for place in places]
+        key = (
+            *[(step.function, step.tasks, *step.places, *step.numbers) for step in once],
+            *[it.nbytes if isinstance(it, Tenant) else _identity(it) for it in used],
+        )
+        folded = self._cache.get(key)
+        if folded is None:
+            folded = Folded(used)
+            for place in places:
+                if isinstance(own[place], Tenant) and isinstance(it := memory.buffers[place], View):
+                    _, _, dtype = FRONTEND.recipe(it)
+                    folded.results[place] = torch.empty(it.size, dtype=dtype, device=self._device)
+            values = [_fixed(folded.results.get(place, it)) for place, it in enumerate(own)]
+            self._engine.bind(once, memory)(values, self._stream())
+            self._cache[key] = folded
+        self._held.append(folded)
+        for place, tensor in folded.results.items():
+            own[place] = tensor
+        return [step for step in steps if not varying.isdisjoint(step.places)]
+
+    def _settle(self, work: list[_Launch | _TorchCall], outputs: list[Buffer]) -> None:
+        tenants: dict[Tenant, None] = {}
+        for at, action in enumerate(work):
+            for buffer in _touched(action):
+                if isinstance(buffer, Tenant):
+                    tenants[buffer] = None
+                    buffer.touch(at)
+        self.arena_bytes = arenas.settle(list(tenants))
+        self._actions: list[tuple[Any, list[int]]] = []
+        last_uses = {}
+        for is_launch, group in itertools.groupby(work, lambda it: isinstance(it, _Launch)):
+            members: list[Any] = list(group)
+            for together in [members] if is_launch else [[each] for each in members]:
+                run = self._launches(together) if is_launch else _torch_action(*together)
+                self._actions.append((run, releases := []))
+                touched = (buffer for action in together for buffer in _touched(action))
+                last_uses |= {it: releases for it in touched if isinstance(it, _Own)}
+        for buffer in last_uses.keys() - set(outputs):
+            last_uses[buffer].append(buffer.slot)
+
+    def _launches(self, launches: list[_Launch]) -> Any:
+        placed = [(it.step, [_relative(buffer) for buffer in it.buffers]) for it in launches]
+        if isinstance(self._engine, CpuBackend):
+            sequence = LaunchSequence(self._engine, placed)
+            return lambda tensors, addresses, stream: sequence(addresses, stream)
+        runners = [self._engine.bind([it.step], it.memory) for it in launches]
+
+        def launch(tensors: list[Any], addresses: list[int], stream: int) -> None:
+            for run, (_, values) in zip(runners, placed, strict=True):
+                run([addresses[v[0]] + v[1] if type(v) is Relative else v for v in values], stream)
+
+        return launch
+
+
+def _touched(action: _Launch | _TorchCall) -> list[Buffer]:
+    if isinstance(action, _Launch):
+        return [action.buffers[place] for place in action.step.places]
+    return [buffer for buffer, _ in (*action.arguments, *filter(None, action.results))]
+
+
+def _identity(buffer: Buffer) -> Hashable:
+    return ("tensor", id(buffer)) if isinstance(buffer, torch.Tensor) else repr(buffer)
+
+
+def _fixed(buffer: Buffer) -> int | float:
+    if isinstance(buffer, torch.Tensor):
+        return buffer.data_ptr()
+    return buffer if isinstance(buffer, int | float) else 0
+
+
+def _relative(buffer: Buffer) -> Relative | int | float:
+    if isinstance(buffer, Tenant):
+        return Relative(_ARENA, buffer.offset)
+    return Relative(buffer.slot, 0) if isinstance(buffer, _Own) else _fixed(buffer)
+
+
+def _window(buffer: Buffer, view: View) -> Callable[[list[Any]], torch.Tensor]:
+    """How to find a view of a buffer among a call's tensors."""
+    shape, strides, size = view.shape, view.strides, view.dtype.itemsize
+    see: Any = functools.partial(_reinterpreted, shape, strides)
+    if isinstance(buffer, _Own):
+        return lambda tensors: see(tensors[buffer.slot], view.byte_offset // size)
+    if isinstance(buffer, Tenant):
+        dtype, start = getattr(torch, view.dtype.name), (buffer.offset + view.byte_offset) // size
+        return lambda tensors: see(tensors[_ARENA].seen_as(dtype), start)
+    constant = see(buffer, view.byte_offset // size)
+    return lambda tensors: constant
+
+
+def _reinterpreted(shape: Any, strides: Any, tensor: torch.Tensor, start: int) -> Any:
+    return private.reinterpret(tensor, shape, strides, start)
+
+
+def _torch_action(call: _TorchCall) -> Any:
+    windows = [_window(buffer, view) for buffer, view in call.arguments]
+
+    def action(tensors: list[Any], addresses: list[int], stream: int) -> None:
+        given = call.function(*[window(tensors) for window in windows])
+        for made, result in zip(
+            [given] if len(call.results) == 1 else given, call.results, strict=True
+        ):
+            if result is not None:
+                own, layout = result
+                tensors[own.slot] = made = laid_out(made, layout)
+                addresses[own.slot] = made.data_ptr()
+
+    return action

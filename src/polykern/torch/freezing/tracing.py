@@ -1,0 +1,136 @@
+"""Dynamo's graph of a model for some sizes.
+
+The example's sizes are traced as constants, which is quickest. Axes that are later seen to vary are
+traced as symbols, and dynamo's guards then say which graph serves a new size. They are asked once a
+size, not once a call.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from polykern.frontends.torch import private
+from polykern.torch.compiling.examples import tensors_of
+from polykern.torch.compiling.matching import is_call, is_view
+
+Compiler = Callable[[GraphModule], Callable[..., Sequence[Any]]]
+
+_MOST_GRAPHS = 24
+
+
+def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return model(*arguments, **keywords)
+
+
+class Tracer:
+    """Holds a private copy of the model. Each graph goes to `compiler`, whose result is run."""
+
+    def __init__(self, model: nn.Module, compiler: Compiler) -> None:
+        # deepcopy refuses a tensor with a history, such as the weight that weight_norm leaves.
+        copies: dict[int, Any] = {
+            id(value): value.detach().clone()
+            for module in model.modules()
+            for value in vars(module).values()
+            if isinstance(value, torch.Tensor)
+        }
+        self._model = copy.deepcopy(model, copies).requires_grad_(False)
+        self.tensors = {id(it): it for it in copies.values() if isinstance(it, torch.Tensor)}
+        self._compiler = compiler
+        self._operations: list[Any] | None = None
+        self._varying: set[tuple[int, int]] = set()
+        self._graphs = _MOST_GRAPHS
+
+    def run(
+        self,
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        tensors: Sequence[torch.Tensor],
+        example_shapes: Sequence[torch.Size],
+    ) -> Any:
+        """The model's result. `tensors` are those among the arguments, and gain dynamo's marks."""
+        varying = self._varying | {
+            (place, axis)
+            for place, (tensor, shape) in enumerate(zip(tensors, example_shapes, strict=True))
+            for axis in range(tensor.ndim)
+            if tensor.shape[axis] != shape[axis]
+        }
+        for place, axis in varying:
+            private.maybe_mark_dynamic(tensors[place], axis)
+        if self._graphs >= _MOST_GRAPHS:
+            self._start_afresh()
+        limits = {"recompile_limit": 2 * _MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
+        try:
+            with private.dynamo_config.patch(limits):
+                result = self._compiled(self._twin(), arguments, keywords)
+        except private.DynamoError as error:
+            raise self._explained(error, arguments, keywords, tensors) from error
+        self._varying = varying
+        return result
+
+    def _twin(self) -> nn.Module:
+        """A model may store things in its modules as it runs, which must not reach the next."""
+        return copy.deepcopy(self._model, dict(self.tensors))
+
+    def _start_afresh(self) -> None:
+        """Dynamo keeps graphs with a code object, so this one has its own."""
+        function = types.FunctionType(_call.__code__.replace(), dict(globals()))
+        self._graphs = 0
+        method: Any = weakref.WeakMethod(self._backend)  # dynamo never lets go of a back end
+
+        def backend(module: GraphModule, examples: Sequence[Any]) -> Any:
+            return method()(module)
+
+        self._compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+
+    def _backend(self, module: GraphModule) -> Callable[..., Any]:
+        self._graphs += 1
+        calls = [node for node in module.graph.nodes if is_call(node) and tensors_of(node)]
+        operations = [node.target for node in calls if not is_view(node)]
+        if self._operations is None:
+            self._operations = operations
+        if operations != self._operations:
+            pairs = itertools.zip_longest(self._operations, operations)
+            was, now = next(map(_name, pair) for pair in pairs if pair[0] != pair[1])
+            return _refusal(
+                f"the model branches on the size of its input: where the example ran {was}, this "
+                f"size would run {now}; freeze it again with an example of this size"
+            )
+        return self._compiler(module)
+
+    def _explained(
+        self,
+        error: Exception,
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        tensors: Sequence[torch.Tensor],
+    ) -> ValueError:
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        try:
+            _call(copy.deepcopy(self._model), arguments, keywords)
+        except Exception as own:  # the model's code may raise anything
+            return ValueError(f"freeze: the model itself fails on an input of {shapes}: {own}")
+        cause = str(error).strip().splitlines()[0]
+        return ValueError(
+            f"freeze: the model cannot be traced as one graph ({cause}); freeze the part of it "
+            'that can, or use torch.compile(model, backend="polykern"), which allows graph breaks'
+        )
+
+
+def _name(target: Any) -> str:
+    return "nothing more" if target is None else str(getattr(target, "__name__", target))
+
+
+def _refusal(reason: str) -> Callable[..., Any]:
+    def refuse(*_: Any) -> Any:
+        raise ValueError(f"freeze: {reason}")
+
+    return refuse

@@ -1,0 +1,276 @@
+"""`freeze`, beside the stock model."""
+
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import polykern as pk
+from polykern.bench.models import weights
+from polykern.bench.models.networks import float_tensors
+from polykern.torch import accelerate, freeze
+from polykern.torch.freezing import arenas, frozen
+from tests.support import architectures, small_models
+
+
+class Function(nn.Module):
+    """`function(self, *inputs)`, with these modules and tensors as attributes."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if torch.is_tensor(part) else part)
+        self.eval()
+
+    def forward(self, *inputs, **keywords):
+        return self.function(self, *inputs, **keywords)
+
+
+def images(device="cpu", count=2, height=16, width=16, channels=3):
+    return torch.randn(count, channels, height, width, dtype=torch.float64, device=device)
+
+
+def trained(model, batch):
+    model = model.to(batch.device, batch.dtype)
+    weights.perturb(model)
+    weights.calibrate(model, batch)
+    return model
+
+
+def assert_as_stock(served, model, *inputs, calls=1, **tolerances):
+    with torch.no_grad():
+        expected = model(*inputs)
+    for _ in range(calls + 3 * inputs[0].is_cuda):
+        torch.testing.assert_close(served(*inputs), expected, **tolerances)
+
+
+def launchers(served):
+    return [it.forward for size in served._sizes.values() for it in size.plan.programs.values()]
+
+
+@pytest.fixture
+def mobile(device):
+    return trained(small_models.mobile(), images(device))
+
+
+@architectures.chosen("test_efficientnet")
+def test_architectures_at_the_example_s_size_and_at_another(name, device):
+    model, batch = (each.to(device) for each in architectures.build(name))
+    served = freeze(model, batch[:1])
+    other = (
+        batch if name in architectures.OF_ONE_SIZE else torch.cat([batch] * 2, 1 + (batch.ndim > 3))
+    )
+    for x in batch[1:2], other:
+        with torch.no_grad():
+            scale = float(max(it.abs().max() for it in float_tensors(model(x))))
+        tolerance = architectures.tolerance(name)
+        assert_as_stock(served, model, x, rtol=tolerance, atol=tolerance * scale)
+
+
+def test_it_is_a_snapshot_that_leaves_the_model_as_it_was(mobile, device):
+    x, twin = images(device), copy.deepcopy(mobile)
+    served = freeze(mobile, x)
+    torch.testing.assert_close(mobile.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert all(weight.requires_grad for weight in mobile.parameters())
+    for tensor in mobile.train().state_dict().values():
+        tensor.zero_()
+    assert_as_stock(served, twin, x)
+    assert_as_stock(served, twin, images(device, 3, 20, 24))
+
+
+def test_results_are_the_caller_s_and_have_no_history(device):
+    def outputs(self, x):
+        x.mul_(2)
+        return {
+            "y": (x + self.shift).relu(),
+            "same": x,
+            "parts": (self.shift, self.shift[1:] + 1, 4),
+        }
+
+    model, x = Function(outputs, shift=torch.ones(3)).to(device), torch.ones(2, 3, device=device)
+    served, kept = freeze(model, x), []
+    for value in 1, 10, 100:
+        kept.append(served((x * value).requires_grad_()))
+        assert [it.sum().item() for it in kept[-1]["parts"][:2]] == [3, 4]
+        for tensor in kept[-1]["parts"][:2]:
+            tensor.zero_()
+    assert [(it["y"][0, 0].item(), it["same"][0, 0].item()) for it in kept] == [
+        (3, 2),
+        (21, 20),
+        (201, 200),
+    ]
+    assert (x.sum(), kept[0]["parts"][2], kept[0]["y"].requires_grad) == (6, 4, False)
+
+
+def test_any_strides_and_any_ambient_mode_give_the_same(mobile, device):
+    mobile, x = mobile.float(), images(device, width=17).float()[..., 1:]
+    with torch.inference_mode():
+        served = freeze(accelerate(copy.deepcopy(mobile)), x.contiguous())
+    expected = served(x.contiguous())
+    torch.testing.assert_close(expected, mobile(x).detach(), rtol=1e-2, atol=1e-3)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(served(x), expected)
+        halved = freeze(mobile, x)
+    assert torch.equal(served(x.contiguous(memory_format=torch.channels_last)), expected)
+    torch.testing.assert_close(halved(x), expected.bfloat16(), rtol=0.05, atol=0.05)
+
+
+def test_norms_are_folded_only_where_that_is_right(device):
+    def branches(self, x):
+        shared = self.conv(x)
+        pooled = self.norms[2](self.linear(x.mean((2, 3))))
+        return self.norms[0](shared) + shared, self.norms[1](self.up(x)).relu_(), pooled
+
+    parts = {
+        "conv": nn.Conv2d(4, 6, 1),
+        "up": nn.ConvTranspose2d(4, 6, 2, 2, groups=2),
+        "linear": nn.Linear(4, 5, bias=False),
+        "norms": nn.ModuleList(
+            [nn.BatchNorm2d(6), nn.BatchNorm2d(6), nn.BatchNorm1d(5, affine=False)]
+        ),
+    }
+    x = images(device, channels=4)
+    model = trained(Function(branches, **parts), x)
+    served = freeze(model, x)
+    assert_as_stock(served, model, x)
+    assert sum(it.operations.count("batch_norm") for it in pk.explain(served, x).fused) == 1
+
+
+def test_what_depends_only_on_weights_is_computed_once_but_noise_is_fresh(device):
+    def noisy(self, x):
+        return (x @ self.weight.softmax(0)).sort().values, torch.rand(
+            3, device=x.device
+        ) + self.weight[0]
+
+    x = torch.ones(2, 3, device=device)
+    served = freeze(Function(noisy, weight=torch.randn(3, 3)).to(device), x)
+    assert len({served(x)[1][0].item() for _ in range(3)}) == 3
+    left = {each.operation for each in pk.explain(served, x).left}
+    assert ("sort" in left, "softmax" in left) == (True, False)
+
+
+def test_a_model_that_keeps_a_cache_of_its_own():
+    def cached(self, x):
+        if not self.cache:
+            self.cache["table"] = self.weight.exp()
+        return x * self.cache["table"] + 1
+
+    model = Function(cached, weight=torch.randn(3), cache={})
+    served = freeze(model, torch.ones(1, 3))
+    assert not model.cache
+    assert_as_stock(served, model, torch.randn(5, 3))
+
+
+def test_threads_and_changing_sizes_with_few_plans(mobile, device, monkeypatch):
+    monkeypatch.setattr(frozen, "MOST_PLANS", 3)
+    served = freeze(mobile, images(device))
+    batches = [images(device, count) for count in (2, 3, 4, 5)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda x: assert_as_stock(served, mobile, x, calls=10), batches * 2))
+    assert len(served._sizes) == 3
+    assert len(served._spare_arenas) <= 4
+
+
+def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
+    layers = [nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.BatchNorm2d(8), nn.SiLU()]
+    x = images(device, channels=8)
+    model = trained(nn.Sequential(*(copy.deepcopy(it) for it in layers * 6)), x)
+    served = freeze(model, x)
+    assert_as_stock(served, model, x)
+    (launcher,) = launchers(served)
+    assert len(launcher._actions) == 1
+    assert launcher.arena_bytes <= 2.2 * x.nbytes
+    assert device == "cpu" or served._replayed.replays == 5
+
+
+def test_deleting_it_frees_its_weights(mobile, device):
+    served = freeze(mobile, images(device))
+    tensors = [
+        *served._tracer.tensors.values(),
+        *next(iter(served._sizes.values())).plan.graph.sources,
+    ]
+    watched = [weakref.ref(it) for it in tensors if torch.is_tensor(it)]
+    del served, tensors
+    gc.collect()
+    assert not any(it() is not None for it in watched)
+
+
+def test_wrong_calls_are_refused(mobile, device):
+    x = images(device)
+    served = freeze(
+        Function(lambda self, x, *, gain: self.model(x) * gain, model=mobile), x, gain=2
+    )
+    for error, message, inputs, gain in [
+        (TypeError, "must be torch.float64, as the example was", [x.float()], 2),
+        (ValueError, "must have 4 axes", [x[0]], 2),
+        (ValueError, f"must be on {x.device}", [x.to("meta")], 2),
+        (TypeError, "must be a dense tensor, got ndarray", [x.cpu().numpy()], 2),
+        (TypeError, "frozen with input 0, gain, but was given 2 inputs", [x, x], 2),
+        (ValueError, "gain was 2 when", [x], 3),
+        (ValueError, r"the model itself fails on an input of \(2, 2, 16, 16\)", [x[:, :2]], 2),
+    ]:
+        with pytest.raises(error, match=message):
+            served(*inputs, gain=gain)
+    torch.testing.assert_close(served(x, gain=2), 2 * mobile(x).detach())
+    with pytest.raises(TypeError, match="freeze it again"):
+        pickle.dumps(served)
+
+
+def test_a_size_that_the_model_branches_on_is_refused():
+    model = Function(lambda self, x: x.sin() if x.shape[-1] < 8 else x.cos())
+    served = freeze(model, torch.ones(2, 4))
+    with pytest.raises(
+        ValueError, match=r"branches on the size .* ran sin, this size would run cos"
+    ):
+        served(torch.ones(2, 9))
+    assert_as_stock(served, model, torch.ones(2, 7))
+    assert_as_stock(served, model, torch.ones(0, 4))
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "message"),
+    [
+        (nn.Identity(), ValueError, "the model is in training mode"),
+        (
+            nn.Sequential().eval().append(nn.Dropout()),
+            ValueError,
+            "its module 0 is in training mode",
+        ),
+        (F.relu, TypeError, "must be a torch.nn.Module"),
+        (Function(lambda self, x: x if x.sum() > 0 else -x), ValueError, "traced as one graph"),
+        (Function(lambda self, x: x.sum().item()), ValueError, "Python number|one graph"),
+        (
+            Function(lambda self, x: x * self.calls.add_(1), calls=torch.ones(())),
+            ValueError,
+            "updates",
+        ),
+    ],
+    ids=range(6),
+)
+def test_models_that_cannot_be_frozen(model, error, message):
+    with pytest.raises(error, match=message):
+        freeze(model, torch.ones(2))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 9), st.integers(0, 4)), max_size=12))
+def test_intermediates_that_live_together_lie_apart(lives):
+    tenants = [arenas.Tenant(nbytes, first, first + span) for nbytes, first, span in lives]
+    size = arenas.settle(tenants)
+    for time in range(14):
+        spans = sorted(
+            (it.offset, it.offset + it.nbytes)
+            for it in tenants
+            if it.nbytes and it.first <= time <= it.last
+        )
+        edges = [edge for span in spans for edge in span]
+        assert [*edges, size] == sorted([*edges, size])
