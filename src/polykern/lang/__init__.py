@@ -37,10 +37,10 @@ from polykern.lang.arithmetic import (
     within,
 )
 from polykern.lang.control import Span, Variable, loop, loop_while, otherwise, spans, var, when
-from polykern.lang.copies import commit_copies, copy_async, wait_for_copies
+from polykern.lang.copies import CopyPipeline, commit_copies, copy_async, wait_for_copies
 from polykern.lang.exponentials import erf, exp, exp2, expm1, log, log1p, log2, sigmoid, tanh
 from polykern.lang.kernels import kernel
-from polykern.lang.matrices import load_matrices, mma
+from polykern.lang.matrices import Fragment, load_matrices, mma
 from polykern.lang.memory import Array, In, Out, array_at, local
 from polykern.lang.parallel import (
     barrier,
@@ -63,7 +63,9 @@ from polykern.lang.vectors import concat, interleave, iota, reduce, sum, vector,
 __all__ = [
     "Array",
     "Condition",
+    "CopyPipeline",
     "DType",
+    "Fragment",
     "In",
     "Index",
     "Out",

@@ -1,10 +1,14 @@
-"""Copies into local memory that a GPU makes in the background, without using registers."""
+"""Asynchronous copies into shared memory (cp.async), which use no registers, and their pipeline."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
+from polykern.lang.control import loop
 from polykern.lang.memory import Array
+from polykern.lang.parallel import barrier
 from polykern.lang.tracer import current
-from polykern.lang.values import Condition, as_value
+from polykern.lang.values import Condition, Index, Value, as_value
 
 _FEWEST_BYTES = 4
 
@@ -44,3 +48,33 @@ def wait_for_copies(pending: int = 0) -> None:
     """Wait for all this thread's groups but the latest `pending`. Others need a barrier too."""
     if _has_copies():
         current().emit("wait_for_copies", attr=pending)
+
+
+class CopyPipeline:
+    """A loop whose steps arrive in shared memory `ahead` steps before the block works on them.
+
+    `fetch(step)` starts a step's copies, also for steps past the end, into a ring of `ahead + 1`
+    buffers. The first ones start at once, so that a kernel can set itself up while they travel.
+    """
+
+    def __init__(self, fetch: Callable[[Value], None], ahead: int) -> None:
+        self._fetch, self._ahead = fetch, ahead
+        for step in loop(ahead):
+            fetch(step)
+            commit_copies()
+
+    def steps(self, count: Index, arrived: Callable[[], None] | None = None) -> Iterator[Value]:
+        """Each step, once all of it is there and all threads have left the one before.
+
+        `arrived` may rewrite what this thread itself copied, before the others see it.
+        """
+        for step in loop(count):
+            wait_for_copies(self._ahead - 1)
+            if arrived:
+                arrived()
+            barrier()
+            self._fetch(step + self._ahead)
+            commit_copies()
+            yield step
+        wait_for_copies()
+        barrier()

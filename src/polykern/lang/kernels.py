@@ -34,6 +34,10 @@ ON_REDEFINITION: list[Callable[[], None]] = []
 """Called when a kernel takes an earlier one's name, as when a notebook's cell is run again."""
 
 
+class CompileTime:
+    """Marks a hashable value that stays as it is among a kernel's positional arguments."""
+
+
 class Traced(NamedTuple):
     """A function, and what fills its parameters: first the call's own values, then numbers."""
 
@@ -153,7 +157,7 @@ def _leaves(argument: Any) -> Iterator[Any]:
             yield from _leaves(item)
     elif isinstance(argument, View | Scalar | numbers.Real):
         yield argument
-    elif argument is not None:
+    elif argument is not None and not isinstance(argument, CompileTime):
         raise KernelError(
             f"a kernel's positional arguments are views and numbers, got {argument!r}; "
             "pass compile-time values by keyword"
@@ -196,6 +200,8 @@ def _signature(argument: Any) -> Any:
         return type(argument), *map(_signature, argument)
     if isinstance(argument, View):
         return argument.dtype, argument.vector, *_layout(argument)
+    if isinstance(argument, CompileTime):
+        return argument
     return argument.dtype if isinstance(argument, Scalar) else argument.__class__
 
 
@@ -207,8 +213,8 @@ def _operand_type(operand: View | Scalar) -> Type:
 
 def _receive(argument: Any, dtype: DType | None, params: Iterator[Node], tracer: Tracer) -> Any:
     """The traced counterpart of an argument, taking parameters in `_run_time_numbers`' order."""
-    if argument is None:
-        return None
+    if argument is None or isinstance(argument, CompileTime):
+        return argument
     if isinstance(argument, tuple | list):
         items = [_receive(item, dtype, params, tracer) for item in argument]
         return argument._make(items) if hasattr(argument, "_make") else tuple(items)

@@ -7,9 +7,13 @@ the next, of row t // 4.
 from __future__ import annotations
 
 import operator
+from dataclasses import dataclass
 
+from polykern.core.targets import WARP
+from polykern.lang import arithmetic
 from polykern.lang.memory import Array
-from polykern.lang.tracer import current
+from polykern.lang.parallel import thread_id
+from polykern.lang.tracer import current, kernel_error
 from polykern.lang.values import Index, Value, apply
 
 
@@ -29,3 +33,38 @@ def mma(left: Value, right: Value, addend: Value) -> Value:
     products are exact, but the device may truncate their sum.
     """
     return apply("mma", left, right, addend)
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The layout of an operand or result of `mma`: which of its elements each thread has.
+
+    In `Fragment(16, 8)`, thread 5 has `place(0)` = (1, 2), then (1, 3), (9, 2) and (9, 3). With
+    `transposed`, shared memory holds the matrix column by column.
+    """
+
+    rows: int
+    columns: int
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        if not {self.rows, self.columns} <= {8, 16}:
+            raise kernel_error(f"a fragment has 8 or 16 rows and columns, got {self}")
+
+    def place(self, lane: Index = 0) -> tuple[Value, Value]:
+        """The row and column of one lane of this thread's vector."""
+        row, pair = arithmetic.divmod(arithmetic.divmod(thread_id(), WARP)[1], 4)
+        across, down, step = arithmetic.unravel(lane, None, self.rows // 8, 2)
+        return row + 8 * down, 2 * pair + (8 * across + step)
+
+    def address(self) -> tuple[Value, Value]:
+        """In the matrix as it is stored, the first of the eight elements that this thread names."""
+        _, across, down, row = arithmetic.unravel(
+            thread_id(), None, self.columns // 8, self.rows // 8, 8
+        )
+        return (row + 8 * across, 8 * down) if self.transposed else (row + 8 * down, 8 * across)
+
+    def load(self, array: Array, *indices: Index) -> Value:
+        """This thread's lanes. The indices are those of its `address`."""
+        count = self.rows * self.columns // 64
+        return load_matrices(array, *indices, count=count, transposed=self.transposed)

@@ -201,7 +201,7 @@ DY = np.ones((2, 4, 6, 6), np.float32)
         ((X[:, :, 0], W[:, :, 0]), {"padding": (3, 0)}, ValueError, r"write \[\(3, 0\)\]"),
         ((X, W), {"padding": 2**30}, ValueError, "too large to allocate"),
         ((X, W), {"data_format": "NHWC"}, ValueError, "data_format .* got 'NHWC'"),
-        ((X, W), {"activation": "tanh"}, ValueError, "activation"),
+        ((X, W), {"activation": "swish"}, ValueError, "activation"),
     ],
 )
 def test_bad_calls_name_the_rule_and_the_value(arguments, options, error, message):

@@ -30,7 +30,7 @@ from tests.support.depthwise_layers import (
 )
 
 ADJACENT = ("channels",) * 2
-BOTH = {"mma_patches_convolve", "mma_patches_grad_weight", "_total_simt"}
+BOTH = {"mma_patches_convolve", "mma_patches_grad_weight", "add_partial_sums"}
 
 
 @pytest.fixture(scope="module", params=["interpreter:sm_90", GPU])
@@ -162,7 +162,7 @@ def test_every_plan_that_autotuning_may_choose_keeps_its_sums_short():
 
 def test_channels_that_are_not_aligned_go_to_other_kernels(gpu):
     choices = check_layer(gpu, (2, 16, 9, 10), (7, 7), bf16, ("channel slice",) * 2, padding=3)
-    assert kernels_of(choices) & BOTH <= {"_total_simt"}
+    assert kernels_of(choices) & BOTH <= {"add_partial_sums"}
 
 
 def test_an_aligned_slice_leaves_its_neighbours_unread(gpu):

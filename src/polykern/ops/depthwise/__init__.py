@@ -1,5 +1,5 @@
 """Depthwise convolution. `op.py` says what it means, and `planners.py` which kernel runs."""
 
-from polykern.ops.depthwise import batching, planners
+from polykern.ops.depthwise import batching, fused, planners
 
-__all__ = ["batching", "planners"]
+__all__ = ["batching", "fused", "planners"]

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from polykern import lang
 from polykern.core import options
 from polykern.core.dtypes import DType
+from polykern.core.views import View
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.formulas.promotion import Kind
 from polykern.lang.formulas.recording import record_function
+from polykern.ops.depthwise.fusion import KernelStage, Program, Writer
 from polykern.ops.elementwise.declaration import Declaration
 from polykern.ops.elementwise.function import Elementwise
-
-kl: Any = lang  # its functions take elements while they are being recorded
-
-# Written with `where`, so that a NaN passes and each corner has the slope that PyTorch gives it.
-NAMED: dict[str, Callable[[Any], Any]] = {
-    "relu": lambda z: kl.where(z <= 0, 0, z),
-    "relu6": lambda z: kl.where(z <= 0, 0, kl.where(z >= 6, 6, z)),
-    "silu": lambda z: z * kl.sigmoid(z),
-    "gelu": lambda z: 0.5 * z * (1 + kl.erf(z * math.sqrt(0.5))),
-    "hardswish": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, z, z * (z + 3) * (1 / 6))),
-}
+from polykern.ops.stages.activations import NAMED
+from polykern.ops.stages.passes import Application
+from polykern.ops.stages.stage import Result, Stage
 
 
 @dataclass(frozen=True)
@@ -40,18 +31,16 @@ class Activation:
         """dy * f'(total)."""
         return Activation(differentiate(self.formula, (1,), (0,)))
 
+    def on(self, result: View, *operands: View) -> Application:
+        """As the stage after a pass that writes `result`, of (batch, channels, *size)."""
+        stage = Stage(self.formula, (Result(result.dtype),), approximate=result.dtype.is_half)
+        return Application((result,), stage, (result, *operands), result.shape)
 
-def activate(
-    activation: Activation | None, total: lang.Value, upstream: lang.Value | None = None
-) -> lang.Value:
-    """What a forward kernel rounds and stores, from a scalar or vector of totals with their bias.
 
-    `upstream` holds the same elements of `Convolution.upstream`, as loaded, if there is one.
-    """
-    if activation is None:
-        return total
-    inputs = {0: total} if upstream is None else {0: total, 1: upstream}
-    return lang.splat(activation.formula.evaluate(inputs)[0].to(total.dtype), total.lanes)
+def activate(activation: Activation | None, total: lang.Value) -> lang.Value:
+    """What a decoding kernel rounds and stores, from totals with their bias."""
+    program = activation and Program(Formula((), ()), activation.formula)
+    return Writer(KernelStage(program), 0)(total)
 
 
 def read_activation(caller: str, given: object, real: DType) -> Activation | None:

@@ -9,8 +9,7 @@ from typing import Any
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
-from polykern.core.views import View
-from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.fusion import KernelStage, Writer, load_parameter, rounded
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.runtime.plans import Launch, Plan
@@ -18,17 +17,6 @@ from polykern.runtime.plans import Launch, Plan
 _TERMS_PER_BLOCK = 256
 _MOST_NARROW_TERMS = 4096
 _ITEMS_WANTED = 1 << 18
-
-
-def rounded(parameter: kl.Value, rounding: kl.DType) -> kl.Value:
-    """A weight or bias as the arithmetic sees it."""
-    return parameter.to(rounding).to(kl.compute_dtype(rounding))
-
-
-def _start(bias: kl.In | None, channel: kl.Value, copy: kl.Index, rounding: kl.DType) -> kl.Value:
-    if bias is None:
-        return kl.zeros(kl.compute_dtype(rounding))
-    return rounded(bias.load(channel, copy), rounding)
 
 
 def _coordinates(item: kl.Value, array: kl.Array, order: Sequence[int]) -> list[kl.Value]:
@@ -72,25 +60,25 @@ def general_forward(
     x: kl.In,
     weight: kl.In,
     bias: kl.In | None,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     y: kl.Out,
     axes: Sequence[Axis],
+    after: KernelStage,
     *,
     order: Any,
     rounding: kl.DType,
     real: kl.DType,
-    activation: Activation | None,
 ) -> None:
     for item in kl.each(math.prod(y.shape)):
         image, channel, copy, *pixel = _coordinates(item, y, order)
-        total = kl.var(_start(bias, channel, copy, rounding).to(real))
+        total = kl.var(load_parameter(bias, rounding, channel, copy).to(real))
         for tap, source in _taps(axes, pixel, backward=False):
             factor = rounded(weight.load(channel, copy, *tap), rounding).to(real)
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
-        place = image, channel, copy, *pixel
         z = total.get().to(kl.compute_dtype(rounding))
-        result = activate(activation, z, upstream.load(*place) if upstream else None)
-        y.store(*place, result.to(y.dtype))
+        feature = channel * y.shape[2] + copy
+        result = Writer(after, feature)(z, operand and operand.load(image, feature, *pixel))
+        y.store(image, channel, copy, *pixel, result.to(y.dtype))
 
 
 @kl.kernel
@@ -98,8 +86,10 @@ def general_grad_input(
     dy: kl.In,
     weight: kl.In,
     bias: kl.In | None,
+    operand: kl.In | None,
     dx: kl.Out,
     axes: Sequence[Axis],
+    after: KernelStage,
     *,
     order: Any,
     rounding: kl.DType,
@@ -107,14 +97,16 @@ def general_grad_input(
 ) -> None:
     for item in kl.each(math.prod(dx.shape)):
         image, channel, *pixel = _coordinates(item, dx, order)
-        total = kl.var(_start(bias, channel, 0, rounding).to(real))
+        total = kl.var(load_parameter(bias, rounding, channel, 0).to(real))
         for tap, source in _taps(axes, pixel, backward=True):
             for copy in kl.loop(weight.shape[1]):
                 factor = rounded(weight.load(channel, copy, *tap), rounding).to(real)
                 total.set(
                     kl.fma(dy.load(image, channel, copy, *source).to(real), factor, total.get())
                 )
-        dx.store(image, channel, *pixel, total.get().to(dx.dtype))
+        z = total.get().to(kl.compute_dtype(rounding))
+        result = Writer(after, channel)(z, operand and operand.load(image, channel, *pixel))
+        dx.store(image, channel, *pixel, result.to(dx.dtype))
 
 
 @kl.kernel
@@ -163,40 +155,6 @@ def _source(
     return source, inside
 
 
-def _sum_dtype(conv: Convolution, terms: int) -> kl.DType:
-    """One running float32 sum of many terms would drift."""
-    return kl.f64 if terms > _MOST_NARROW_TERMS else conv.real
-
-
-def _one_at_a_time(output: View, kernel: Any, target: Target) -> Plan:
-    return Plan([Launch.over(output.size, kernel, target)])
-
-
-def _plan_forward(conv: Convolution, target: Target) -> Plan:
-    y = conv.features
-    kernel = general_forward(
-        conv.image,
-        conv.weight,
-        conv.bias,
-        conv.upstream,
-        y,
-        conv.axes,
-        order=y.order,
-        rounding=conv.rounding,
-        real=_sum_dtype(conv, conv.taps),
-        activation=conv.activation,
-    )
-    return _one_at_a_time(y, kernel, target)
-
-
-def _plan_grad_input(conv: Convolution, target: Target) -> Plan:
-    dx, over_dy = conv.image, [axis._replace(size=axis.out) for axis in conv.axes]
-    arguments = conv.features, conv.weight, conv.bias, dx, over_dy
-    real = _sum_dtype(conv, conv.taps * conv.multiplier)
-    kernel = general_grad_input(*arguments, order=dx.order, rounding=conv.rounding, real=real)
-    return _one_at_a_time(dx, kernel, target)
-
-
 def _plan_grad_weight(conv: Convolution, target: Target) -> Plan:
     rows = conv.batch * math.prod(axis.out for axis in conv.axes[:-1])
     sums = partial_sums(conv, 1).size
@@ -208,9 +166,19 @@ def _plan_grad_weight(conv: Convolution, target: Target) -> Plan:
 
 
 def general(conv: Convolution, target: Target) -> Plan:
-    plans = {
-        "forward": _plan_forward,
-        "grad_input": _plan_grad_input,
-        "grad_weight": _plan_grad_weight,
-    }
-    return plans[conv.role](conv, target)
+    if conv.for_weights:
+        return _plan_grad_weight(conv, target)
+    chosen, source, dest, axes, terms = (
+        general_forward,
+        conv.image,
+        conv.features,
+        conv.axes,
+        conv.taps,
+    )
+    if conv.transposed:
+        chosen, source, dest, terms = general_grad_input, dest, source, terms * conv.multiplier
+        axes = tuple(axis._replace(size=axis.out) for axis in axes)
+    real = kl.f64 if terms > _MOST_NARROW_TERMS else conv.real  # a long float32 sum would drift
+    arguments = source, conv.weight, conv.bias, conv.operand, dest, axes, conv.after
+    kernel = chosen(*arguments, order=dest.order, rounding=conv.rounding, real=real)
+    return Plan([Launch.over(dest.size, kernel, target)])

@@ -11,7 +11,9 @@ from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
 from polykern.core.integers import ceil_div
 from polykern.core.views import View
-from polykern.ops.depthwise.activations import Activation
+from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage
+from polykern.ops.stages.finishing import Finish
+from polykern.ops.stages.passes import Application
 
 PADDINGS = ("valid", "same", "causal")
 
@@ -157,10 +159,15 @@ class Convolution:
     axes: tuple[Axis, ...]
     rounding: DType
     """What weights and biases are rounded to as they are loaded: mostly the features' dtype."""
-    activation: Activation | None = None
-    """For the forward pass, which gives its totals to `activate`."""
-    upstream: View | None = None
-    """dy, with the axes of `features` and any strides, if the activation is a gradient."""
+    stages: tuple[Application | None, Application | None] = None, None
+    """As called: on what is loaded (dy for the input gradient, or else x), and on the totals.
+    A family never sees these. `chaining` hands it the parts that it takes, as the next fields."""
+    before: KernelStage = NO_STAGE
+    after: KernelStage = NO_STAGE
+    operand: View | None = None
+    """What `after` reads for each element, with the destination's shape and any strides."""
+    finish: Finish | None = None
+    """Where the results of its sums go."""
 
     @property
     def transposed(self) -> bool:
@@ -185,11 +192,20 @@ class Convolution:
     @property
     def merged_features(self) -> View:
         """y or dy, as (batch, channels * multiplier, *out)."""
-        return _merged(self.features)
+        (batch, channels, multiplier, *out), (first, _, *rest) = (
+            self.features.shape,
+            self.features.strides,
+        )
+        return self.features.restride((batch, channels * multiplier, *out), (first, *rest))
 
-    @property
-    def merged_upstream(self) -> View | None:
-        return self.upstream and _merged(self.upstream)
+    def with_source(self, array: View) -> Convolution:
+        return self._with_features(array) if self.transposed else replace(self, image=array)
+
+    def with_dest(self, array: View) -> Convolution:
+        return replace(self, image=array) if self.transposed else self._with_features(array)
+
+    def _with_features(self, merged: View) -> Convolution:
+        return replace(self, features=merged.split(1, self.channels, self.multiplier))
 
     def with_unit_axis(self, position: int) -> Convolution:
         """The same call with a further spatial axis of one pixel, for kernels of a higher rank."""
@@ -211,7 +227,7 @@ class Convolution:
             image=reshape(self.image),
             features=reshape(self.features),
             weight=reshape(self.weight),
-            upstream=self.upstream and reshape(self.upstream),
+            operand=self.operand and reshape(self.operand),
             axes=axes,
         )
 
@@ -227,16 +243,11 @@ class Convolution:
     @property
     def real(self) -> DType:
         """The dtype of the arithmetic."""
-        return compute_dtype(self.features.dtype)
+        return compute_dtype(self.rounding)
 
     @property
     def is_empty(self) -> bool:
         return self.image.size == 0 or self.features.size == 0
-
-
-def _merged(features: View) -> View:
-    (batch, channels, multiplier, *out), (first, _, *rest) = features.shape, features.strides
-    return features.restride((batch, channels * multiplier, *out), (first, *rest))
 
 
 def channels_first(array: View, channels_last: bool) -> View:

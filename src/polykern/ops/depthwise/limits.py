@@ -11,19 +11,13 @@ _MOST_REACH = 1 << 16
 
 
 def beyond_tuning(
-    conv: Convolution,
-    *,
-    ranks: tuple[int, ...] = (1, 2, 3),
-    activations: bool = True,
-    unrolled: bool = True,
+    conv: Convolution, *, ranks: tuple[int, ...] = (1, 2, 3), unrolled: bool = True
 ) -> Decline | None:
     """Tuned kernels compute positions in 32 bits, and most have a stride's phases `unrolled`."""
     if conv.is_empty:
         return Decline("an array is empty")
     if len(conv.axes) not in ranks:
         return Decline(f"takes {' or '.join(map(str, ranks))} spatial axes")
-    if conv.activation is not None and not activations:
-        return Decline("takes no activation")
     most_stride = _MOST_STRIDE if unrolled else _MOST_REACH
     if any(axis.stride > most_stride for axis in conv.axes):
         return Decline(f"takes strides up to {most_stride}")

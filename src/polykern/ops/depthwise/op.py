@@ -57,7 +57,8 @@ def activated(
 ) -> Convolution:
     """`forward` with an activation. It stands apart because only its gradient needs the bias."""
     conv: Convolution = forward.declare(x, weight, bias, autocast=autocast, geometry=geometry)
-    return replace(conv, activation=read_activation(forward.name, activation, conv.real))
+    function = read_activation(forward.name, activation, conv.real)
+    return replace(conv, stages=(None, function and function.on(conv.merged_features)))
 
 
 @activated.planner()
@@ -107,7 +108,7 @@ PASSES = {"forward": forward, "grad_input": grad_input, "grad_weight": grad_weig
 class Gradients:
     """A checked call of `backward`, as the passes that it stands for. One not needed is None."""
 
-    outputs: tuple[View | None, View | None, View | None]
+    outputs: tuple[View | None, ...]
     arrays: Arrays
     for_input: Convolution | None
     for_weight: Convolution | None
@@ -165,12 +166,9 @@ def backward(
     dz, recomputation = dy, None
     if function is not None:  # dz stays in the arithmetic's dtype, so that results round once
         dz = View.dense("dz", compute_dtype(dy.dtype), dy.shape, x.order)
-        upstream = a_pass("forward", dz, x, dy, weight, bias).features
-        recomputation = replace(
-            a_pass("forward", dz, x, dz, weight, bias),
-            activation=function.gradient,
-            upstream=upstream,
-        )
+        conv, given = (a_pass("forward", dz, x, each, weight, bias) for each in (dz, dy))
+        stage = function.gradient.on(conv.merged_features, given.merged_features)
+        recomputation = replace(conv, stages=(None, stage))
     for_input = a_pass("grad_input", dx, dx, dz, weight, None) if dx else None
     for_weight = a_pass("grad_weight", (dw, db), x, dz, dw, db) if dw else None
     return Gradients((dx, dw, db), arrays, for_input, for_weight, function, recomputation)

@@ -5,14 +5,18 @@ Partial sums are an array of (chunks, taps + 1, channels * multiplier). The extr
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.cpu.totals import total_on_cpu
+from polykern.ops.depthwise.fusion import KernelStage
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.scratch import Scratch
+from polykern.ops.stages.finishing import finishing_launch, partial_arrays
 from polykern.runtime.plans import Launch, Plan
 
 _LOADS_IN_FLIGHT = 16
@@ -31,6 +35,44 @@ def partial_sums(conv: Convolution, chunks: int) -> View:
     return View.dense("partial_sums", conv.real, shape)
 
 
+class Sums(NamedTuple):
+    """Where a GPU block's sums go: to its chunk of `partials`, or if there is only one, to dw."""
+
+    partials: Any
+    dw: Any
+    db: Any
+
+    @classmethod
+    def of(cls, conv: Convolution, chunks: int) -> Sums:
+        fixed = range(1, conv.weight.ndim)
+        return cls(
+            partial_sums(conv, chunks), conv.weight.pin(sizes=fixed, strides=fixed), conv.bias
+        )
+
+    def store(self, chunk: kl.Value, tap: kl.Value, feature: kl.Value, total: kl.Value) -> None:
+        chunks, rows, features = self.partials.shape
+        self.partials.store(chunk, tap, feature, total, mask=(feature < features) & (chunks > 1))
+        with kl.when((feature < features) & (chunks == 1)):
+            _store_total(self.dw, self.db, tap, feature, total, tap == rows - 1)
+
+    def plan(self, conv: Convolution, target: Target, first: Launch) -> Plan:
+        if self.partials.shape[0] == 1:
+            return Plan([first], [self.partials])
+        return plan_with_total(conv, target, self.partials, first)
+
+
+def stage_sums(conv: Convolution, target: Target, chunks: int) -> tuple[KernelStage, Plan]:
+    """`conv.after` with room for its partial totals, if it has any, and what then finishes them."""
+    reduction, scratch = conv.after.reduction, Scratch()
+    if not (reduction and conv.finish):
+        return conv.after, Plan([])
+    partials = partial_arrays(scratch, reduction.totals, chunks, math.prod(conv.finish.shape))
+    finishing = Plan(
+        [finishing_launch(reduction, partials, conv.finish, target)], [scratch.whole()]
+    )
+    return conv.after._replace(partials=tuple(each.aligned(8) for each in partials)), finishing
+
+
 def plan_with_total(conv: Convolution, target: Target, partials: View, first: Launch) -> Plan:
     """`first`, which fills `partials`, and then the launch that adds them up."""
     _, rows, features = partials.shape
@@ -40,12 +82,12 @@ def plan_with_total(conv: Convolution, target: Target, partials: View, first: La
     sharers = clamp(target.threads // WARP, 1, sharers)
     threads = min(WARP * max(sharers, 4), target.threads)
     dw = conv.weight.pin(sizes=range(1, conv.weight.ndim))
-    total = _total_simt(partials, dw, conv.bias, sharers=sharers)
+    total = add_partial_sums(partials, dw, conv.bias, sharers=sharers)
     blocks = ceil_div(rows * features, threads // sharers)
     return Plan([first, Launch(total, blocks, threads)], [partials])
 
 
-def store_total(
+def _store_total(
     dw: kl.Out, db: kl.Out | None, tap: Any, feature: Any, total: kl.Value, bias: Any
 ) -> None:
     channel, copy = kl.divmod(feature, dw.shape[1])
@@ -56,7 +98,7 @@ def store_total(
 
 
 @kl.kernel
-def _total_simt(partials: kl.In, dw: kl.Out, db: kl.Out | None, *, sharers: int) -> None:
+def add_partial_sums(partials: kl.In, dw: kl.Out, db: kl.Out | None, *, sharers: int) -> None:
     """Nearly all latency. Several threads may share a sum, and meet in shared memory."""
     chunks, rows, features = partials.shape
     sums, sums_per_block = rows * features, kl.thread_count() // sharers
@@ -73,4 +115,4 @@ def _total_simt(partials: kl.In, dw: kl.Out, db: kl.Out | None, *, sharers: int)
         share.set(kl.sum(kl.vector([shares.load(other, slot) for other in range(sharers)])))
     with kl.when((sharer == 0) & (index < sums)):
         row, feature = kl.divmod(index, features)
-        store_total(dw, db, row, feature, share.get(), row == rows - 1)
+        _store_total(dw, db, row, feature, share.get(), row == rows - 1)

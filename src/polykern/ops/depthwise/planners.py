@@ -6,6 +6,7 @@ A family has the same name in its folder, its planner, its kernels, `explain` an
 from __future__ import annotations
 
 from polykern.ops.depthwise import op
+from polykern.ops.depthwise.chaining import Takes, with_stages
 from polykern.ops.depthwise.cpu.channel_vectors.planner import channel_vectors
 from polykern.ops.depthwise.cpu.row_vectors.planner import row_vectors
 from polykern.ops.depthwise.cpu.tap_vectors import tap_vectors
@@ -21,17 +22,20 @@ from polykern.ops.depthwise.gpu.sliding.planner import sliding, sliding_gradient
 
 CPU, GPU, ANY = ("simd",), ("simt",), ()
 
+AFTER, ELEMENTWISE = Takes.AFTER, Takes.AFTER | Takes.OPERAND
+
+# The devices, the planner, and the stages that its kernels take. `chaining` runs the others.
 FAMILIES = (
-    (CPU, channel_vectors),
-    (CPU, row_vectors),
-    (CPU, tap_vectors),
-    (GPU, long_filters),
-    (GPU, mma_patches),
-    (GPU, mma_toeplitz),
-    (GPU, large_filters),
-    (GPU, dilated),
-    (GPU, sliding),
-    (ANY, general),
+    (CPU, channel_vectors, ELEMENTWISE | Takes.BEFORE),
+    (CPU, row_vectors, ELEMENTWISE),
+    (CPU, tap_vectors, ELEMENTWISE),
+    (GPU, long_filters, ELEMENTWISE),
+    (GPU, mma_patches, AFTER | Takes.BEFORE | Takes.SUMS),
+    (GPU, mma_toeplitz, AFTER),
+    (GPU, large_filters, ELEMENTWISE),
+    (GPU, dilated, AFTER),
+    (GPU, sliding, ELEMENTWISE | Takes.BEFORE | Takes.SUMS | Takes.IMAGE_SUMS),
+    (ANY, general, ELEMENTWISE),
 )
 DECODING = (
     (CPU, decoding.channel_vector_step),
@@ -41,8 +45,8 @@ DECODING = (
 )
 
 for a_pass in op.PASSES.values():
-    for models, family in FAMILIES:
-        a_pass.planner(*models)(family)
+    for models, family, takes in FAMILIES:
+        a_pass.planner(*models)(with_stages(family, takes, a_pass.name, general=not models))
 op.backward.planner(*GPU)(sliding_gradients)
 for models, planner in DECODING:
     step.planner(*models)(planner)

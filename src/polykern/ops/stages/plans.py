@@ -33,10 +33,10 @@ def plan_stage(call: Application, target: Target) -> Plan:
 
 def stage_launches(call: Application, target: Target, scratch: Scratch) -> list[Launch]:
     """For an operator that strings stages together. Its outputs may be any views."""
-    return [each for work in _passes(call, scratch) for each in _launches(work, target, scratch)]
+    return [each for work in passes_of(call, scratch) for each in _launches(work, target, scratch)]
 
 
-def _passes(call: Application, scratch: Scratch) -> list[Pass]:
+def passes_of(call: Application, scratch: Scratch) -> list[Pass]:
     """One pass, unless results overwrite operands that have another shape or other readers."""
     stage, outputs = call.stage, list(call.outputs)
     others = [number for number in range(len(outputs)) if number not in stage.reduced]

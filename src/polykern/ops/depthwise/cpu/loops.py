@@ -20,7 +20,7 @@ MOST_UNROLLED_TAPS = 64
 _PRODUCTS_PER_TASK = 1 << 18
 _MOST_TASKS = 64
 
-Reader = Callable[[int], kl.Value]
+Loader = Callable[[int], kl.Value]
 
 
 def task_count(conv: Convolution) -> int:
@@ -29,7 +29,7 @@ def task_count(conv: Convolution) -> int:
 
 def simplified(conv: Convolution) -> Convolution:
     """The same call on as few axes as will do: 5x1x1 becomes 5x1, and 1x1 a long line."""
-    arrays = [array for array in (conv.image, conv.features, conv.upstream) if array]
+    arrays = [array for array in (conv.image, conv.features, conv.operand) if array]
     for position, axis in enumerate(conv.axes if len(conv.axes) > 1 else ()):
         at, later = position - len(conv.axes), conv.axes[position + 1 :]
         if _is_pointwise(axis) and axis.size == 1:
@@ -144,7 +144,7 @@ def prefetch_run(start: kl.Array, elements: int) -> None:
         start.prefetch(*[0] * (start.ndim - 1), offset)
 
 
-def vector_reader(vectors: kl.In, lanes: int) -> Reader:
+def vector_reader(vectors: kl.In, lanes: int) -> Loader:
     return lambda index: vectors.load(index, 0, lanes=lanes)
 
 
@@ -185,7 +185,7 @@ def _most_held(links: Sequence[Link]) -> int:
 
 
 def multiply_into(
-    sums: Sequence[kl.Variable], links: Iterable[Link], pixel_at: Reader, weight_at: Reader
+    sums: Sequence[kl.Variable], links: Iterable[Link], pixel_at: Loader, weight_at: Loader
 ) -> None:
     """sums[dest] += pixel_at(source) * weight_at(tap), for every link."""
     totals = [total.get() for total in sums]
@@ -197,7 +197,7 @@ def multiply_into(
 
 
 def correlate(
-    links: Iterable[Link], pixel_at: Reader, gradients: Sequence[kl.Value]
+    links: Iterable[Link], pixel_at: Loader, gradients: Sequence[kl.Value]
 ) -> Iterator[tuple[int, kl.Value]]:
     """Each tap, with the sum over its links of pixel_at(source) * gradients[dest]."""
     ordered = sorted(links, key=lambda link: link.source)

@@ -9,7 +9,7 @@ from polykern.core.integers import ceil_div, clamp, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.cpu.loops import each_tap
-from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.fusion import rounded
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.runtime.plans import Launch
 
@@ -38,7 +38,7 @@ def first_channel(vector: kl.Value, width: kl.Index, channels: kl.Value) -> kl.V
     return kl.minimum(vector * width, channels - width)
 
 
-def _deal(vector: kl.Value) -> kl.Value:
+def deal(vector: kl.Value) -> kl.Value:
     """The even lanes, and then the odd ones."""
     return kl.concat([vector[0::2], vector[1::2]])
 
@@ -52,7 +52,7 @@ def undeal(vector: kl.Value) -> kl.Value:
 
 
 def widen_dealt(vector: kl.Value) -> kl.Value:
-    """`_deal(vector).to(f32)` for bfloat16, with no shuffle: a word's halves are two float32s."""
+    """`deal(vector).to(f32)` for bfloat16, with no shuffle: a word's halves are two float32s."""
     words = vector.bitcast(kl.u32)
     return kl.concat([words << 16, words & 0xFFFF0000]).bitcast(kl.f32)
 
@@ -104,7 +104,7 @@ def pack_filters(
 
     def across_channels(array: kl.In, *tap: kl.Value) -> kl.Value:
         vector = kl.vector([array.load(lane, 0, *tap) for lane in range(width)])
-        return rounded(_deal(vector) if dealt else vector, rounding)
+        return rounded(deal(vector) if dealt else vector, rounding)
 
     def each_part() -> Iterator[tuple[kl.Value, kl.Value]]:
         for copy in kl.loop(multiplier):

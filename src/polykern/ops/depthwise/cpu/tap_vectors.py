@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
-from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.cpu.loops import TapsInside, has_uneven_taps, simplified, task_count
 from polykern.ops.depthwise.cpu.packing import pack
+from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
@@ -81,19 +81,19 @@ def _blocks(dest: kl.Array, per_task: kl.Value) -> Iterator[tuple[Any, kl.Value,
 def tap_vectors_forward(
     x: kl.In,
     packed: kl.In,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     y: kl.Out,
     layer: Layer,
     per_task: kl.Value,
+    after: KernelStage,
     *,
     outer: tuple[Stencil, ...],
-    activation: Activation | None,
 ) -> None:
     """`packed` is (channels, multiplier, taps + 1)."""
     real, lanes = packed.dtype, kl.target().lanes(packed.dtype)
     for index, start, count in _blocks(y, per_task):
         channel, copy = kl.divmod(index[1], packed.shape[1])
-        weights = packed[channel, copy]
+        weights, writer = packed[channel, copy], Writer(after, index[1])
         for column in kl.loop(start, start + count):
             total, left = kl.var(kl.zeros(real, lanes)), column * layer.stride - layer.before
             for number, row in _filter_rows(outer, index[2:], layer.paddings, x.shape[2:]):
@@ -101,17 +101,18 @@ def tap_vectors_forward(
                 for taps, pixels in _overlap(left, layer.taps, x.shape[-1], lanes):
                     total.set(kl.fma(line.load(pixels).to(real), own.load(taps), total.get()))
             z = kl.sum(total.get()) + weights.load(packed.shape[2] - 1)
-            dy = upstream.load(*index, column) if upstream else None
-            y.store(*index, column, activate(activation, z, dy).to(y.dtype))
+            y.store(*index, column, writer(z, operand and operand.load(*index, column)).to(y.dtype))
 
 
 @kl.kernel
 def tap_vectors_grad_input(
     dy: kl.In,
     packed: kl.In,
+    operand: kl.In | None,
     dx: kl.Out,
     layer: Layer,
     per_task: kl.Value,
+    after: KernelStage,
     *,
     outer: tuple[Stencil, ...],
 ) -> None:
@@ -130,8 +131,11 @@ def tap_vectors_grad_input(
                     factor, left = line.load(column).to(real), column * layer.stride - origin
                     for taps, pixels in _overlap(left, layer.taps, count, lanes):
                         _add(sums, pixels, factor, own.load(taps))
+        writer = Writer(after, channel)
         for span in kl.spans(count, lanes):
-            dx[index].at(start).store(span, sums.load(span).to(dx.dtype))
+            out = dx[index].at(start)
+            result = writer(sums.load(span), operand and operand[index].at(start).load(span))
+            out.store(span, result.to(dx.dtype))
 
 
 @kl.kernel
@@ -204,11 +208,8 @@ def _plan_filter(conv: Convolution, transposed: bool) -> Plan | Decline:
     per_task = ceil_div(blocks, task_count(conv))
     packed, packing = pack(conv, 1)
     weights = packed.permute(0, 2, 1).pin(strides=[2])
-    if transposed:
-        kernel = tap_vectors_grad_input(source, weights, dest, layer, per_task, outer=outer)
-    else:
-        arguments = source, weights, conv.merged_upstream, dest, layer, per_task
-        kernel = tap_vectors_forward(*arguments, outer=outer, activation=conv.activation)
+    chosen = tap_vectors_grad_input if transposed else tap_vectors_forward
+    kernel = chosen(source, weights, conv.operand, dest, layer, per_task, conv.after, outer=outer)
     return Plan([packing, Launch(kernel, ceil_div(blocks, per_task))], [packed])
 
 

@@ -16,7 +16,7 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.decoding.op import Step
-from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.fusion import rounded
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _MOST_WEIGHTS = 64

@@ -1,19 +1,15 @@
-"""Bringing a filter into a block's registers, and adding up the block's gradient of it."""
+"""Bringing a filter into a block's registers."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div
-from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.fusion import load_parameter, rounded
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.partials import store_total
-
-_LOADS_IN_FLIGHT = 16
 
 Filter = tuple[Callable[[int], kl.Value], kl.Value]
 """A thread's taps, by number, and its bias, each a vector across its features."""
@@ -38,14 +34,13 @@ def load_own_filter(
     weight, bias = parameters
     channel = kl.minimum(channel, weight.shape[0] - 1)
 
-    def load(array: kl.Array, *tap: int) -> kl.Value:
-        copies = [array.load(channel, copy, *tap) for copy in range(multiplier)]
-        return kl.vector([rounded(value, rounding) for value in copies])
+    def load(array: kl.In, *tap: int) -> kl.Value:
+        return kl.vector(
+            [load_parameter(array, rounding, channel, m, *tap) for m in range(multiplier)]
+        )
 
     taps = [load(weight, *tap) for tap in itertools.product(*map(range, weight.shape[2:]))]
-    return taps.__getitem__, load(bias) if bias else kl.zeros(
-        kl.compute_dtype(rounding), multiplier
-    )
+    return taps.__getitem__, load(bias) if bias else kl.zeros(taps[0].dtype, multiplier)
 
 
 def load_block_filter(
@@ -91,57 +86,3 @@ def load_block_filter(
         return staged.load(tap, group * lanes, lanes=lanes)
 
     return own, own(taps) if bias else kl.zeros(real, lanes)
-
-
-class Sums(NamedTuple):
-    """Where a block's sums go: to its chunk of `partials`, or with only one chunk to `totals`."""
-
-    partials: Any
-    totals: Parameters
-
-
-def add_across_block(
-    values: Sequence[kl.Value],
-    sums: Sums,
-    chunk: kl.Value,
-    first: kl.Value,
-    seat: kl.Value,
-    groups: kl.Index,
-) -> None:
-    """Sum each value over the threads of a group, whose `seat` is the same modulo `groups`."""
-    real, lanes = values[0].dtype, values[0].lanes
-    features, length = groups * lanes, kl.thread_count() * lanes
-    room = kl.target().local_bytes // 2 // real.itemsize
-    rounds = ceil_div(len(values), max(1, room // (length + lanes)))
-    at_once = ceil_div(len(values), rounds)
-    shared = kl.local(real, at_once * (length + lanes), aligned=lanes)
-    for start in range(0, len(values), at_once):
-        batch = values[start : start + at_once]
-        if start:
-            kl.barrier()
-        for place, value in enumerate(batch):
-            shared.store(place * (length + lanes) + seat * lanes, value)
-        kl.barrier()
-        for index in kl.loop(kl.thread_id(), len(batch) * features, kl.thread_count()):
-            slot, feature = kl.divmod(index, features)
-            total = _add_column(shared.at(slot * (length + lanes)), feature, length, features)
-            _store(sums, chunk, start + slot, first + feature, total)
-
-
-def _add_column(row: kl.Array, start: kl.Value, stop: int, step: kl.Index) -> kl.Value:
-    total = kl.var(kl.zeros(row.dtype))
-    count = (
-        min(_LOADS_IN_FLIGHT, ceil_div(stop, step)) if isinstance(step, int) else _LOADS_IN_FLIGHT
-    )
-    whole = isinstance(step, int) and stop % (step * count) == 0
-    for first in kl.loop(start, stop, step * count):
-        places = [first + step * term for term in range(count)]
-        total.add(kl.sum(kl.vector([row.load(at, mask=whole or at < stop) for at in places])))
-    return total.get()
-
-
-def _store(sums: Sums, chunk: kl.Value, tap: kl.Value, feature: kl.Value, total: kl.Value) -> None:
-    chunks, rows, features = sums.partials.shape
-    sums.partials.store(chunk, tap, feature, total, mask=(feature < features) & (chunks > 1))
-    with kl.when((feature < features) & (chunks == 1)):
-        store_total(*sums.totals, tap, feature, total, tap == rows - 1)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
-from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.fusion import Reader, load_parameter, rounded
 from polykern.ops.depthwise.gpu.boxes import Box, SharedBox, Window, await_fetches, clear
-from polykern.ops.depthwise.partials import store_total
+from polykern.ops.depthwise.partials import Sums
 
 _LOADS_IN_FLIGHT = 8
 # With 32-bit indices there are fewer tiles than this allows, and a count's factor is an index too.
@@ -51,6 +51,8 @@ class TileGrid(NamedTuple):
     """The padding to its left."""
     skew: Any
     """The further columns that a source's box holds on its left, so as to begin aligned."""
+    wanders: Any = None
+    """Whether a block of the weight gradient has tiles at several places in their images."""
 
     def windows(
         self, source: Box, dest: Box, channel: kl.Value, tile: kl.Value
@@ -97,13 +99,18 @@ class Filters(NamedTuple):
 
     def start(self, channel: kl.Value, rounding: kl.DType) -> kl.Value:
         """What a channel's sums start from."""
-        if self.bias is None:
-            return kl.zeros(kl.compute_dtype(rounding))
-        return rounded(self.bias.load(channel, mask=channel < self.bias.shape[0]), rounding)
+        return load_parameter(
+            self.bias, rounding, channel, mask=self.bias is None or channel < self.bias.shape[0]
+        )
 
 
 def inner_product(
-    left: kl.In, right: kl.In, row: kl.Value, column: kl.Value, rounding: kl.DType
+    left: kl.In,
+    right: kl.In,
+    row: kl.Value,
+    column: kl.Value,
+    rounding: kl.DType,
+    read: Reader | None = None,
 ) -> kl.Value:
     """The plain sum of products of two planes, with `left` laid on `right` at a row and column."""
     real = kl.compute_dtype(rounding)
@@ -112,22 +119,13 @@ def inner_product(
         subtotal = kl.var(kl.zeros(real))
         stop = kl.minimum(left.shape[1], right.shape[1] - column)
         for across in kl.loop(kl.maximum(-column, 0), stop):
-            pair = left.load(down, across), right.load(row + down, column + across)
+            pair = [left.load(down, across), right.load(row + down, column + across)]
+            pair[1] = read(pair[1].to(real)) if read else pair[1]
             subtotal.set(
                 kl.fma(rounded(pair[0], rounding), rounded(pair[1], rounding), subtotal.get())
             )
         total.add(subtotal.get())
     return total.get()
-
-
-class Sums(NamedTuple):
-    """Where a weight gradient goes: to partial sums, unless there is only one set of them."""
-
-    partials: Any
-    dw: Any
-    db: Any
-    wanders: Any
-    """Whether a block's tiles lie at several places in their images."""
 
 
 class Terms(NamedTuple):
@@ -165,11 +163,11 @@ class Correlation:
 
     def tiles(self) -> Iterator[tuple[Window, Window]]:
         """Stage each tile in turn, and give the windows of x and dy."""
-        x, dy = self._x, self._dy
+        x, dy, grid = self._x, self._dy, self._grid
         for tile, source, dest in self._windows():
             # A tile at the same place in other images finds its padding already there.
             lacks_images = dest.image + x.box.images > x.array.shape[0]
-            with kl.when((tile == self._chunk) | self._sums.wanders | lacks_images):
+            with kl.when((tile == self._chunk) | grid.wanders | lacks_images):
                 clear(x.shared, x.box.size + dy.box.size)
             x.fetch(source)
             dy.fetch(dest)
@@ -189,7 +187,7 @@ class Correlation:
 
     def finish(self) -> None:
         """Add up the terms. The padding of dy makes a NaN of an infinite x, so redo any NaN."""
-        terms, (partials, dw, db, _) = self._terms, self._sums
+        terms, partials = self._terms, self._sums.partials
         kl.barrier()
         for index in kl.loop(kl.thread_id(), (terms.taps + 1) * terms.channels, kl.thread_count()):
             tap, member = kl.divmod(index, terms.channels)
@@ -197,13 +195,11 @@ class Correlation:
             own = self._shared_terms.at(0, tap, member)
             found = [own.load(term, 0, 0, 0, lanes=self._lanes) for term in range(terms.each)]
             total = kl.var(kl.sum(kl.vector([term.bitcast(partials.dtype) for term in found])))
-            with kl.when(channel < partials.shape[2]):
-                with kl.when(kl.isnan(total.get()) & (tap < terms.taps)):
-                    total.set(self._plain_sum(channel, *kl.divmod(tap, terms.width)))
-                with kl.when(self._chunks > 1):
-                    partials.store(self._chunk, tap, channel, total.get())
-                with kl.otherwise():
-                    store_total(dw, db, tap, channel, total.get(), tap == terms.taps)
+            with kl.when(
+                kl.isnan(total.get()) & (tap < terms.taps) & (channel < partials.shape[2])
+            ):
+                total.set(self._plain_sum(channel, *kl.divmod(tap, terms.width)))
+            self._sums.store(self._chunk, tap, channel, total.get())
 
     def _plain_sum(self, channel: kl.Value, row: kl.Value, column: kl.Value) -> kl.Value:
         x, dy, box = self._x.array, self._dy.array, self._dy.box

@@ -11,9 +11,9 @@ from polykern.core.views import View
 from polykern.lang.kernels import BoundKernel
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.gpu.boxes import Box
-from polykern.ops.depthwise.gpu.tiling import Count, Filters, Sums, TileGrid
+from polykern.ops.depthwise.gpu.tiling import Count, Filters, TileGrid
 from polykern.ops.depthwise.limits import beyond_tuning
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.depthwise.partials import Sums, most_chunks
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _MOST_SIDE = 64
@@ -28,7 +28,7 @@ class Pass(NamedTuple):
     source: View
     dest: View
     """For the weight gradient, dy."""
-    upstream: View | None
+    operand: View | None
     top: int
     left: int
     transposed: bool
@@ -42,12 +42,12 @@ class Pass(NamedTuple):
         if any(axis.taps > _MOST_SIDE for axis in conv.axes):
             return Decline(f"takes up to {_MOST_SIDE} taps on an axis")
         flat = conv if len(conv.axes) == 2 else conv.with_unit_axis(0)
-        source, dest, upstream = *flat.source_and_dest(transposed), flat.merged_upstream
+        source, dest, operand = *flat.source_and_dest(transposed), flat.operand
         if flat is not conv:  # the sequences become the rows of one image
             source, dest = source.permute(2, 1, 0, 3), dest.permute(2, 1, 0, 3)
-            upstream = upstream and upstream.permute(2, 1, 0, 3)
+            operand = operand and operand.permute(2, 1, 0, 3)
         top, left = (a.taps - 1 - a.before if transposed else a.before for a in flat.axes)
-        return cls(flat, source, dest, upstream, top, left, transposed)
+        return cls(flat, source, dest, operand, top, left, transposed)
 
     @property
     def taps(self) -> tuple[int, int]:
@@ -87,12 +87,9 @@ class Pass(NamedTuple):
         # If no block then takes longer, each keeps to one place in its images.
         settled = places * ceil_div(grid.tiles // places, turns)
         chunks = settled if settled <= most else ceil_div(grid.tiles, turns)
-        partials = partial_sums(self.conv, chunks)
-        sums = Sums(partials, self.conv.weight, self.conv.bias, chunks % places > 0)
-        launch = Launch(kernel(sums, grid), chunks * channel_blocks, threads)
-        if chunks == 1:
-            return Plan([launch], [partials])
-        return plan_with_total(self.conv, target, partials, launch)
+        sums = Sums.of(self.conv, chunks)
+        bound = kernel(sums, grid._replace(wanders=chunks % places > 0))
+        return sums.plan(self.conv, target, Launch(bound, chunks * channel_blocks, threads))
 
 
 def blocks_that_fit(nbytes: int, target: Target) -> int:
@@ -104,7 +101,7 @@ def blocks_that_fit(nbytes: int, target: Target) -> int:
 def tensor_core_refusal(conv: Convolution, target: Target) -> Decline | None:
     if "matrices" not in target.features:
         return Decline(f"{target.name} has no tensor cores that polykern uses")
-    if not conv.rounding.is_half or conv.features.dtype is not conv.rounding or conv.upstream:
+    if not conv.rounding.is_half or conv.features.dtype is not conv.rounding:
         return Decline("takes y and dy in a 16-bit float")
     return None
 

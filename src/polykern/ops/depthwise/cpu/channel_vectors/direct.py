@@ -8,10 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from polykern import lang as kl
-from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.cpu.channel_vectors.tiles import ChannelTile, Results, Row, Share, Work
 from polykern.ops.depthwise.cpu.loops import (
-    Reader,
+    Loader,
     add_to,
     clear,
     correlate,
@@ -20,7 +19,8 @@ from polykern.ops.depthwise.cpu.loops import (
     sweep,
     vector_reader,
 )
-from polykern.ops.depthwise.cpu.packing import first_channel
+from polykern.ops.depthwise.cpu.packing import deal, first_channel
+from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.stencils import Stencil, spread
 
@@ -43,7 +43,7 @@ def most_summed_vectors(tile: ChannelTile, real: kl.DType) -> int:
 
 def _reader(
     pixels: kl.In, left: kl.Value, real: kl.DType, columns: Stencil, tile: ChannelTile
-) -> Reader:
+) -> Loader:
     """Reads a tile's source columns from (columns, channels), counted from the vector's first."""
     origin, (before, after) = pixels.at(left), tile.margins
 
@@ -99,12 +99,12 @@ def _tiles(
 def channel_vectors_convolve(
     source: kl.In,
     packed: kl.In,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     dest: kl.Out,
     work: Work,
+    after: KernelStage,
     *,
     tile: ChannelTile,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     share = Share(dest, work, tile)
@@ -116,8 +116,9 @@ def channel_vectors_convolve(
             pixel_at = _reader(pixels, left, packed.dtype, columns, tile)
             weight_at = vector_reader(packed[vector].at(tap), tile.lanes)
             multiply_into(sums, columns.links, pixel_at, weight_at)
-        out = Results(dest, upstream, activation, tile).of(row, channel * tile.fan_out)
-        out.store([total.get() for total in sums], dest_left, 0, doubtful=columns.dest_step - 1)
+        out, lanes = Results(dest, operand, row, channel * tile.fan_out), tile.width * tile.fan_out
+        writer = Writer(after, channel * tile.fan_out, lanes, deal if tile.dealt else None)
+        out.store([total.get() for total in sums], writer, dest_left, 0, columns.dest_step - 1)
 
 
 @kl.kernel

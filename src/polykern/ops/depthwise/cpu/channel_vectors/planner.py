@@ -116,7 +116,7 @@ def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> Channel
     """All the sizes of image share three tiles, staged ones included, to bound the compiling."""
     across, may_pair = conv.axes[-1], _may_pair(conv, target)
     is_leftover = _reads_pixels_often(conv) and across.out < _FEWEST_STAGED_COLUMNS
-    is_plain = conv.multiplier == 1 and conv.upstream is None and not is_leftover
+    is_plain = conv.multiplier == 1 and conv.operand is None and not is_leftover
     is_bfloat16 = conv.image.dtype is conv.features.dtype is bf16
     dealt = is_plain and is_bfloat16 and _pairs_fit(conv, target)
     always_paired = dealt or (may_pair and _crowds_the_cache(conv))
@@ -150,7 +150,9 @@ def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: b
 def _gains_from_staging(conv: Convolution, transposed: bool) -> bool:
     (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(transposed)
     if has_adjacent_channels(source):
-        is_worth_it = _reads_pixels_often(conv) and across.out >= _FEWEST_STAGED_COLUMNS
+        is_worth_it = (
+            _reads_pixels_often(conv) or bool(conv.before)
+        ) and across.out >= _FEWEST_STAGED_COLUMNS
         return is_worth_it or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
     widest = 128 if down.size == 1 else 28 if across.taps >= 5 else 20
@@ -174,6 +176,8 @@ def _schedule(
         schedule = _schedule_staged(conv, target, transposed, summing)
         if schedule is not None:
             return schedule
+    if conv.before:
+        return Decline("takes a stage on its loads only where it copies them")
     source = conv.source_and_dest(transposed)[0]
     if not has_adjacent_channels(source):
         return Decline(f"needs adjacent channels, but their stride is {source.strides[1]}")
@@ -241,12 +245,15 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
         return schedule
     conv, tile, is_staged, work, chunks = schedule
     source, dest = map(schedule.arrange, conv.source_and_dest(transposed))
-    upstream = conv.merged_upstream and schedule.arrange(conv.merged_upstream)
+    operand = conv.operand and schedule.arrange(conv.operand)
     packed, packing = pack(conv, tile.width, tile.parts, tile.dealt)
-    chosen = (
-        staged.channel_vectors_staged_convolve if is_staged else direct.channel_vectors_convolve
-    )
-    kernel = chosen(source, packed, upstream, dest, work, tile=tile, activation=conv.activation)
+    arguments = source, packed, operand, dest, work
+    if is_staged:
+        kernel = staged.channel_vectors_staged_convolve(
+            *arguments, conv.before, conv.after, tile=tile
+        )
+    else:
+        kernel = direct.channel_vectors_convolve(*arguments, conv.after, tile=tile)
     return Plan([packing, Launch(kernel, chunks * work.blocks)], [packed])
 
 
@@ -257,12 +264,13 @@ def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     conv, tile, is_staged, work, chunks = schedule
     x, dy = map(schedule.arrange, conv.source_and_dest(False))
     partials = partial_sums(conv, chunks)
-    chosen = (
-        staged.channel_vectors_staged_grad_weight
-        if is_staged
-        else direct.channel_vectors_grad_weight
-    )
-    kernel = chosen(x, dy, partials, work, tile=tile, bias=conv.bias is not None)
+    arguments, bias = (x, dy, partials, work), conv.bias is not None
+    if is_staged:
+        kernel = staged.channel_vectors_staged_grad_weight(
+            *arguments, conv.before, tile=tile, bias=bias
+        )
+    else:
+        kernel = direct.channel_vectors_grad_weight(*arguments, tile=tile, bias=bias)
     return plan_with_total(conv, target, partials, Launch(kernel, chunks * work.blocks))
 
 

@@ -14,11 +14,10 @@ from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import floor_power_of_two
-from polykern.ops.depthwise.activations import Activation
 from polykern.ops.depthwise.cpu.channel_vectors.prefetching import Lookahead
 from polykern.ops.depthwise.cpu.channel_vectors.tiles import ChannelTile, Results, Row, Share, Work
 from polykern.ops.depthwise.cpu.loops import (
-    Reader,
+    Loader,
     add_to,
     clear,
     correlate,
@@ -28,8 +27,9 @@ from polykern.ops.depthwise.cpu.loops import (
     vector_reader,
 )
 from polykern.ops.depthwise.cpu.packing import first_channel
+from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer
 from polykern.ops.depthwise.geometry import Axis
-from polykern.ops.depthwise.stencils import Link, Stencil, spread
+from polykern.ops.depthwise.stencils import Link, Stencil, collapse, spread
 
 _RUN = 4
 """Pixels that are copied together. Every vector unit shuffles cheaply within groups of four."""
@@ -130,7 +130,7 @@ class _Ring:
     def _slot(self, depth_tap: kl.Index, row: kl.Value) -> kl.Array:
         return self._pixels.at((depth_tap * self._height + (row & self._height - 1)) * self._pitch)
 
-    def advance(self, row: Row, is_first: kl.Value, channel: kl.Value) -> None:
+    def advance(self, row: Row, is_first: kl.Value, channel: kl.Value, read: Reader) -> None:
         """Stage the rows that this one needs and the one before did not."""
         tile, source, left, end = self._tile, self._source, self._share.left, row.inside[-1].end
         kept = kl.where(is_first | (row.index[-1] == 0), 0, self._staged.get())
@@ -144,7 +144,9 @@ class _Ring:
                 slot = self._slot(depth_tap, new).at(-left)
                 for column, count in _runs(*inside):
                     run = _load_run(pixels.at(column), count, tile.width * tile.fan_in, slot.dtype)
-                    _store_run(slot.at(column), [spread(pixel, tile.fan_out) for pixel in run])
+                    _store_run(
+                        slot.at(column), [spread(read(pixel), tile.fan_out) for pixel in run]
+                    )
 
     def tiles(self, ahead: Lookahead, exact: bool) -> Iterator[tuple[kl.Value, kl.Value, Stencil]]:
         """Each tile's first step in the strip, its first lane and its stencil."""
@@ -156,7 +158,7 @@ class _Ring:
 
     def filter_rows(
         self, row: Row, step: kl.Value, part: kl.Value, columns: Stencil
-    ) -> Iterator[tuple[kl.Value, list[Link], Reader]]:
+    ) -> Iterator[tuple[kl.Value, list[Link], Loader]]:
         """Each one's first tap, links and pixels. Each end that a tile may touch has a branch."""
         left = self._share.left + step * columns.source_step
         before, after = self._tile.margins if columns.dests > _RUN else (0, 0)
@@ -176,12 +178,13 @@ class _Ring:
 def channel_vectors_staged_convolve(
     source: kl.In,
     packed: kl.In,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     dest: kl.Out,
     work: Work,
+    before: KernelStage,
+    after: KernelStage,
     *,
     tile: ChannelTile,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     real, share = packed.dtype, Share(dest, work, tile)
@@ -191,10 +194,11 @@ def channel_vectors_staged_convolve(
     held = has_adjacent_columns(dest) and kl.local(real, ring.most_steps * dest_step, tile.lanes)
     for vector in kl.loop(*share.vectors):
         channel = first_channel(vector, tile.width, channels)
+        read = Reader(before, channel * tile.fan_in, tile.width * tile.fan_in)
         for flat_row in kl.loop(*share.rows):
             row = Row(flat_row, source, dest, work, tile)
-            ring.advance(row, flat_row == share.rows[0], channel)
-            out = Results(dest, upstream, activation, tile).of(row, channel * tile.fan_out)
+            ring.advance(row, flat_row == share.rows[0], channel, read)
+            out = Results(dest, operand, row, channel * tile.fan_out)
             ahead = Lookahead(source, dest, row, channel, share, tile)
             for step, part, columns in ring.tiles(ahead, exact=False):
                 weights = packed[vector].at(0, part)
@@ -207,24 +211,35 @@ def channel_vectors_staged_convolve(
                 if held:
                     _store_run(held.at(step * dest_step, part), totals)
                 else:
-                    corner = share.dest_left + step * dest_step, kl.divmod(part, tile.fan_in)[0]
-                    out.store(totals, *corner, doubtful=len(totals))
+                    left, lane = share.dest_left + step * dest_step, kl.divmod(part, tile.fan_in)[0]
+                    writer = Writer(after, channel * tile.fan_out + lane, bias.lanes // tile.fan_in)
+                    out.store(totals, writer, left, lane, doubtful=len(totals))
             if held:
-                _store_row(held, out, share.dest_left, share.steps * dest_step)
+                writer = Writer(after, channel * tile.fan_out, tile.width * tile.fan_out)
+                _store_row(held, out, writer, tile.fan_in, share.dest_left, share.steps * dest_step)
 
 
-def _store_row(held: kl.In, out: Results, left: kl.Value, count: kl.Value) -> None:
+def _store_row(
+    held: kl.In, out: Results, writer: Writer, fan_in: int, left: kl.Value, count: kl.Value
+) -> None:
     lanes, real = held.shape[1], held.dtype
     for column, run in _runs(kl.maximum(left, 0), kl.minimum(left + count, out.dest.shape[0])):
         totals = _load_run(held.at(column - left), run, lanes, real)
-        dy = out.upstream and _load_run(out.upstream.at(column), run, lanes, real)
-        results = [out.finish(total, dy[i] if dy else None) for i, total in enumerate(totals)]
+        others = out.operand and _load_run(out.operand.at(column), run, lanes // fan_in, real)
+        results = [writer(collapse(t, fan_in), others and others[i]) for i, t in enumerate(totals)]
         _store_run(out.dest.at(column), results)
 
 
 @kl.kernel
 def channel_vectors_staged_grad_weight(
-    x: kl.In, dy: kl.In, partials: kl.Out, work: Work, *, tile: ChannelTile, bias: bool
+    x: kl.In,
+    dy: kl.In,
+    partials: kl.Out,
+    work: Work,
+    before: KernelStage,
+    *,
+    tile: ChannelTile,
+    bias: bool,
 ) -> None:
     """Partial sums of the weight and bias gradients, one set for each chunk."""
     real, lanes, share = partials.dtype, tile.lanes, Share(dy, work, tile)
@@ -232,10 +247,11 @@ def channel_vectors_staged_grad_weight(
     staged_dy, sums = kl.local(real, ring.most_steps, lanes), kl.local(real, tile.taps + 1, lanes)
     for vector in kl.loop(*share.vectors):
         channel = first_channel(vector, tile.width, x.shape[-1])
+        read = Reader(before, channel, tile.width)
         clear(sums, tile.taps + 1)
         for flat_row in kl.loop(*share.rows):
             row = Row(flat_row, x, dy, work, tile)
-            ring.advance(row, flat_row == share.rows[0], channel)
+            ring.advance(row, flat_row == share.rows[0], channel, read)
             strip = dy[row.index].at(share.dest_left, channel * tile.multiplier)
             for column, count in _runs(0, share.steps):
                 _store_run(staged_dy.at(column), _load_run(strip.at(column), count, lanes, real))

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.cpu.loops import TapsInside
 from polykern.ops.depthwise.cpu.packing import first_channel, narrow_dealt, undeal, widen_dealt
+from polykern.ops.depthwise.fusion import Writer
 from polykern.ops.depthwise.stencils import Placement, Stencil, collapse
 
 
@@ -89,7 +89,7 @@ class Row:
         self.index = tuple(kl.unravel(flat, None, *dest.shape[1:-2]))
         each = zip(tile.outer, self.index[1:], work.paddings, source.shape[1:-2], strict=True)
         self.inside = [TapsInside(*axis) for axis in each]
-        self._tile = tile
+        self.tile = tile
 
     def sheets(self) -> Iterator[tuple[kl.Index, tuple[kl.Value, ...]]]:
         """Each tap in depth, and the index of the source's rows under it."""
@@ -101,39 +101,37 @@ class Row:
 
     def filter_rows(self) -> Iterator[tuple[kl.Value, kl.Index, tuple[kl.Value, ...]]]:
         """The first tap of each, its tap in depth, and the index of the source's row under it."""
-        rows, columns = self._tile.outer[-1], self._tile.columns
+        rows, columns = self.tile.outer[-1], self.tile.columns
         for depth_tap, sheet in self.sheets():
             for row_tap, row in self.inside[-1]:
                 yield (depth_tap * rows.taps + row_tap) * columns.taps, depth_tap, (*sheet, row)
 
 
-class Results(NamedTuple):
-    """Where totals go, and what is done to them on the way."""
+class Results:
+    """Where the totals of one row and vector go. Its arrays are (columns, channels)."""
 
-    dest: kl.Out
-    upstream: kl.In | None
-    activation: Activation | None
-    tile: ChannelTile
-
-    def of(self, row: Row, channel: kl.Value) -> Results:
-        """With arrays of (columns, channels), from that channel on."""
-        upstream = self.upstream and self.upstream[row.index].at(0, channel)
-        return self._replace(dest=self.dest[row.index].at(0, channel), upstream=upstream)
-
-    def finish(self, total: kl.Value, dy: kl.Value | None) -> kl.Value:
-        return activate(self.activation, collapse(total, self.tile.fan_in), dy)
+    def __init__(self, dest: kl.Out, operand: kl.In | None, row: Row, channel: kl.Value) -> None:
+        self.operand = operand and operand[row.index].at(0, channel)
+        self.dest, self._tile = dest[row.index].at(0, channel), row.tile
 
     def store(
-        self, totals: Sequence[kl.Value], left: kl.Value, channel: kl.Index, doubtful: int
+        self,
+        totals: Sequence[kl.Value],
+        writer: Writer,
+        left: kl.Value,
+        lane: kl.Index,
+        doubtful: int,
     ) -> None:
         """Write a tile. So many columns at each of its ends may lie outside the row."""
-        dest = self.dest.at(left, channel)
-        upstream = self.upstream and self.upstream.at(left, channel)
+        dest, operand = (array and array.at(left, lane) for array in (self.dest, self.operand))
         for column, total in enumerate(totals):
             certain = doubtful <= column < len(totals) - doubtful
             inside = certain or kl.within(left + column, dest.shape[0])
-            dy = upstream.load(column, 0, lanes=total.lanes, mask=inside) if upstream else None
-            dest.store(column, 0, self.tile.narrow(self.finish(total, dy), dest.dtype), mask=inside)
+            total = collapse(total, self._tile.fan_in)
+            result = writer(
+                total, operand and operand.load(column, 0, lanes=total.lanes, mask=inside)
+            )
+            dest.store(column, 0, self._tile.narrow(result, dest.dtype), mask=inside)
 
 
 class Share:

@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from polykern import lang as kl
-from polykern.ops.depthwise.activations import Activation, activate
 from polykern.ops.depthwise.cpu.loops import (
-    Reader,
+    Loader,
     TapsInside,
     add_to,
     clear,
@@ -25,6 +24,7 @@ from polykern.ops.depthwise.cpu.row_vectors.windows import (
     each_band,
     each_plane,
 )
+from polykern.ops.depthwise.fusion import KernelStage, Writer
 
 _Index = tuple[kl.Index, ...]
 
@@ -67,12 +67,12 @@ def _sources(
 def row_vectors_convolve(
     source: kl.In,
     packed: kl.In,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     dest: kl.Out,
     work: Work,
+    after: KernelStage,
     *,
     tile: RowTile,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     multiplier, channels = packed.shape[3], (dest if tile.rows.transposed else source).shape[1]
@@ -84,7 +84,7 @@ def row_vectors_convolve(
         index = tuple(kl.unravel(plane, None, *dest.shape[1:-2]))
         channel, copy = kl.divmod(index[1], multiplier // fan_in)
         filters = _filters_of(packed, channel, channels)
-        bias = kl.splat(filters.load(tile.taps, copy), tile.lanes)
+        bias, writer = kl.splat(filters.load(tile.taps, copy), tile.lanes), Writer(after, index[1])
         for band in each_band(chunk, plane, work):
             for slot, at, _ in _sources(source, filters, index, work, tile):
                 window.stage(Plane(source, at, axis, jump), band, slot)
@@ -101,27 +101,27 @@ def row_vectors_convolve(
                             )
                 totals = [kl.interleave([own[row].get() for own in sums]) for row in rows]
                 corner = window.dest_corner(band.first_step + row_step, step)
-                _finish(totals, upstream and upstream[index], dest[index], corner, tile, activation)
+                _finish(totals, operand and operand[index], dest[index], corner, tile, writer)
 
 
-def _splats(weights: kl.In, lanes: int) -> Reader:
+def _splats(weights: kl.In, lanes: int) -> Loader:
     return lambda tap: kl.splat(weights.load(tap, 0), lanes)
 
 
 def _finish(
     totals: Sequence[kl.Value],
-    upstream: kl.In | None,
+    operand: kl.In | None,
     plane: kl.Out,
     corner: tuple[kl.Value, kl.Value],
     tile: RowTile,
-    activation: Activation | None,
+    writer: Writer,
 ) -> None:
-    """Activate and write the part of a tile that lies inside the plane."""
+    """Write the part of a tile that lies inside the plane."""
     (top, left), (height, width), lanes = corner, plane.shape, totals[0].lanes
 
     def write(total: kl.Value, row: kl.Index, span: kl.Span) -> None:
-        dy = upstream.at(*corner).load(row, span) if upstream else None
-        plane.at(*corner).store(row, span, activate(activation, total, dy).to(plane.dtype))
+        result = writer(total, operand and operand.at(*corner).load(row, span))
+        plane.at(*corner).store(row, span, result.to(plane.dtype))
 
     down, across = tile.offset(len(totals) - 1)
     with kl.when(

@@ -95,11 +95,11 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     kernel = row_vectors_convolve(
         source,
         packed.split(2, width, conv.multiplier).pin(sizes=[2, 3], strides=[0, 1, 2]),
-        conv.merged_upstream,
+        conv.operand,
         dest,
         work._replace(bands_per_task=per_task),
+        conv.after,
         tile=tile,
-        activation=conv.activation,
     )
     return Plan([packing, Launch(kernel, ceil_div(bands, per_task) * work.blocks)], [packed])
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import CACHE_LINE
-from polykern.ops.depthwise.cpu.loops import Reader, prefetch_run, sweep
+from polykern.ops.depthwise.cpu.loops import Loader, prefetch_run, sweep
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 
 WINDOW_BYTES = 160 << 10
@@ -241,7 +241,7 @@ class Window:
 
     def reader(
         self, copy: kl.Index, row_step: kl.Index, step: kl.Index, column: kl.Index
-    ) -> Reader:
+    ) -> Loader:
         """Reads down a tile's source rows, `column` pixels into each lane's footprint."""
         tile, stride = self._tile, self._tile.columns.source_step
         at, line = divmod(column, stride) if isinstance(column, int) else kl.divmod(column, stride)

@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.gpu.filters import Parameters, Sums, add_across_block, load_own_filter
+from polykern.ops.depthwise.fusion import KernelStage, Writer
+from polykern.ops.depthwise.gpu.filters import Parameters, load_own_filter
 from polykern.ops.depthwise.gpu.planes import Planes, SharedPlanes
+from polykern.ops.depthwise.gpu.sums import store_gradients
+from polykern.ops.depthwise.partials import Sums
 
 
 class Comb(NamedTuple):
@@ -45,7 +47,7 @@ class CombGrid(NamedTuple):
 
 
 class _Thread:
-    """`dest` is its plane of the destination, or of dy. `seat` is as `add_across_block` asks."""
+    """`dest` is its plane of the destination, or of dy. `seat` is as `store_gradients` asks."""
 
     def __init__(self, source: Planes, dest: Planes, grid: CombGrid, comb: Comb) -> None:
         self._grid, self._comb = grid, comb
@@ -94,10 +96,10 @@ def dilated_convolve(
     parameters: Parameters,
     dest: Planes,
     grid: CombGrid,
+    after: KernelStage,
     *,
     comb: Comb,
     flipped: bool,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with the filter `flipped` the input gradient."""
     thread = _Thread(source, dest, grid, comb)
@@ -107,11 +109,12 @@ def dilated_convolve(
     tap, bias = load_own_filter(parameters, comb.rounding, thread.channel, 1)
     taps = [tap(number) for number in range(comb.height * comb.width)][:: -1 if flipped else 1]
     step, lag = comb.down * dest.width, ((comb.height - 1) * comb.down - grid.top) * dest.width
+    writer = Writer(after, thread.channel)
     kl.wait_for_copies()
     kl.barrier()
 
     def finish(at: kl.Value, total: kl.Value) -> None:
-        result = activate(activation, total).to(thread.dest.dtype)
+        result = writer(total).to(thread.dest.dtype)
         thread.dest.store(at, result, mask=kl.within(at, thread.dest.shape[0]))
 
     for place, rows in thread.combs():
@@ -170,4 +173,4 @@ def dilated_grad_weight(
                 at.add(step)
         kl.barrier()
     values = [total.get() for total in totals]
-    add_across_block(values, sums, thread.chunk, thread.first_channel, thread.seat, grid.channels)
+    store_gradients(values, sums, thread.chunk, thread.first_channel, thread.seat, grid.channels)

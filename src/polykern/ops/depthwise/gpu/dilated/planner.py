@@ -14,11 +14,11 @@ from polykern.ops.depthwise.gpu.dilated.kernels import (
     dilated_convolve,
     dilated_grad_weight,
 )
-from polykern.ops.depthwise.gpu.filters import Parameters, Sums
+from polykern.ops.depthwise.gpu.filters import Parameters
 from polykern.ops.depthwise.gpu.planes import Planes, is_dense
 from polykern.ops.depthwise.gpu.tiling_plans import blocks_that_fit
 from polykern.ops.depthwise.limits import beyond_tuning
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.depthwise.partials import Sums, most_chunks
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _THREADS = 256
@@ -42,8 +42,8 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
     down, arrays = conv.axes[0], conv.source_and_dest(False)
     if down.dilation == 1 or down.taps == 1 or conv.taps > _MOST_TAPS:
         return Decline(f"takes up to {_MOST_TAPS} taps, in several dilated rows")
-    if conv.multiplier > 1 or conv.upstream or any(axis.stride > 1 for axis in conv.axes):
-        return Decline("takes no stride, multiplier or gradient of an activation")
+    if conv.multiplier > 1 or any(axis.stride > 1 for axis in conv.axes):
+        return Decline("takes no stride or multiplier")
     if down.before % down.dilation or max(down.before, down.after) >= down.span:
         return Decline("takes padding of whole dilations, within the filter's span")
     if not all(map(is_dense, arrays)):
@@ -87,8 +87,9 @@ def _comb(conv: Convolution) -> Comb:
 def _plan_filter(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
     flipped = conv.transposed
     source, dest = (Planes.of(array, grid.channels) for array in conv.source_and_dest(flipped))
-    options = {"comb": _comb(conv), "flipped": flipped, "activation": conv.activation}
-    kernel = dilated_convolve(source, Parameters.of(conv), dest, grid, **options)
+    kernel = dilated_convolve(
+        source, Parameters.of(conv), dest, grid, conv.after, comb=_comb(conv), flipped=flipped
+    )
     return Plan([Launch(kernel, grid.chunks * grid.channel_blocks, _THREADS)])
 
 
@@ -99,15 +100,11 @@ def _plan_sums(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
     wanted = ceil_div(_WAVES_OF_SUMS * at_once, grid.channel_blocks)
     turns = clamp(conv.batch // max(wanted, 1), 1, most_turns)
     grid = grid._replace(chunks=min(ceil_div(conv.batch, turns), most_chunks(conv)))
-    partials = partial_sums(conv, grid.chunks)
-    sums = Sums(partials, Parameters.of(conv))
+    sums = Sums.of(conv, grid.chunks)
     kernel = dilated_grad_weight(
         x, dy, sums, grid, comb=_comb(conv), with_bias=conv.bias is not None
     )
-    launch = Launch(kernel, grid.chunks * grid.channel_blocks, _THREADS)
-    if grid.chunks == 1:
-        return Plan([launch], [partials])
-    return plan_with_total(conv, target, partials, launch)
+    return sums.plan(conv, target, Launch(kernel, grid.chunks * grid.channel_blocks, _THREADS))
 
 
 def dilated(conv: Convolution, target: Target) -> Plan | Decline:

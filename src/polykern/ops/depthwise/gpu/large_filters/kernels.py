@@ -12,9 +12,10 @@ from typing import NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.views import ALIGNMENT
-from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.gpu.boxes import Box, SharedBox, Walk, Walked, await_fetches, clear
-from polykern.ops.depthwise.gpu.tiling import Correlation, Filters, Sums, Terms, TileGrid
+from polykern.ops.depthwise.gpu.tiling import Correlation, Filters, Terms, TileGrid
+from polykern.ops.depthwise.partials import Sums
 
 
 class PlaneTile(NamedTuple):
@@ -81,12 +82,12 @@ def _scalars(row: kl.Array, count: int, lanes: int) -> list[kl.Value]:
 def large_filters_convolve(
     source: Walked,
     filters: Filters,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     dest: Walked,
     grid: TileGrid,
+    after: KernelStage,
     *,
     tile: PlaneTile,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with the filter flipped the input gradient."""
     box, lanes = tile.source_box, tile.lanes
@@ -119,13 +120,13 @@ def large_filters_convolve(
             variable.set(total)
     kl.barrier()  # the results take the source's place
 
-    result, gradient = kl.vector([variable.get() for variable in sums]), None
-    if upstream is not None:
+    result, other = kl.vector([variable.get() for variable in sums]), None
+    if operand is not None:
         *outer, column = (first + step for first, step in zip(written, place, strict=False))
-        inside = [at < size for at, size in zip(outer, upstream.shape, strict=False)]
-        span = kl.Span(column, tile.strip, upstream.shape[3] - column)
-        gradient = upstream.load(*outer, span, mask=inside[0] & inside[1] & inside[2])
-    shared.store(outputs.box.offset(*place), activate(activation, result, gradient))
+        inside = [at < size for at, size in zip(outer, operand.shape, strict=False)]
+        span = kl.Span(column, tile.strip, operand.shape[3] - column)
+        other = operand.load(*outer, span, mask=inside[0] & inside[1] & inside[2])
+    shared.store(outputs.box.offset(*place), Writer(after, read.channel + channel)(result, other))
     kl.barrier()
     outputs.deliver(written)
 

@@ -68,7 +68,7 @@ def large_filters(conv: Convolution, target: Target) -> Plan | Decline:
             kernel = functools.partial(large_filters_grad_weight, source, dest, tile=tile)
             return work.plan_sums(grid, kernel, _THREADS, min(resident, _MOST_RESIDENT), target)
         launch = large_filters_convolve(
-            source, work.filters, work.upstream, dest, grid, tile=tile, activation=conv.activation
+            source, work.filters, work.operand, dest, grid, conv.after, tile=tile
         )
         return Plan([Launch(launch, grid.tiles * grid.channel_blocks.value, _THREADS)])
     return Decline("a tile does not fit in shared memory")

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT
-from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.general import rounded
+from polykern.ops.depthwise.fusion import KernelStage, Writer, load_parameter, rounded
 
 PIECE = 128
 """The factors that are staged together."""
@@ -110,23 +109,23 @@ def long_filters_convolve(
     source: kl.In,
     weight: kl.In,
     bias: kl.In | None,
-    upstream: kl.In | None,
+    operand: kl.In | None,
     dest: kl.Out,
     grid: LineGrid,
+    after: KernelStage,
     *,
     strip: int,
     rounding: kl.DType,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with the filter flipped the input gradient."""
     warp = _Warp(grid, dest.shape[1], dest.shape[2], strip, rounding)
     sequence = warp.chunk, warp.channel
     for piece in kl.loop(grid.pieces):
         warp.add_piece(source[sequence], weight[warp.channel], piece)
-    start = rounded(bias.load(warp.channel), rounding) if bias else 0.0
+    start, writer = load_parameter(bias, rounding, warp.channel), Writer(after, warp.channel)
     for place, total in warp.results():
-        gradient = upstream.load(*sequence, place) if upstream else None
-        dest.store(*sequence, place, activate(activation, total + start, gradient).to(dest.dtype))
+        result = writer(total + start, operand and operand.load(*sequence, place))
+        dest.store(*sequence, place, result.to(dest.dtype))
 
 
 @kl.kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import MAX_BLOCKS, WARP, Target
@@ -85,11 +85,11 @@ def _choose(conv: Convolution, line: _Line, plan: Callable[[int], Plan]) -> Plan
     return replace(plan(strip), alternatives=lambda: [plan(other)])
 
 
-def _launch_filter(conv: Convolution, arrays: list[View], line: _Line, strip: int) -> Launch:
-    (source, taps, dest), grid = arrays, line.grid(strip)
+def _launch_filter(conv: Convolution, arrays: list[Any], line: _Line, strip: int) -> Launch:
+    (source, taps, operand, dest), grid = arrays, line.grid(strip)
     bias = conv.bias and conv.bias.restride(conv.bias.shape[:1], conv.bias.strides[:1])
-    options = {"strip": strip, "rounding": conv.rounding, "activation": conv.activation}
-    kernel = long_filters_convolve(source, taps, bias, conv.merged_upstream, dest, grid, **options)
+    options = {"strip": strip, "rounding": conv.rounding}
+    kernel = long_filters_convolve(source, taps, bias, operand, dest, grid, conv.after, **options)
     return Launch(kernel, conv.batch * conv.channels * grid.segments * grid.factor_step, WARP)
 
 
@@ -107,7 +107,7 @@ def _filters(conv: Convolution) -> View:
 def _plan_forward(conv: Convolution, target: Target) -> Plan | Decline:
     (axis,), (x, y) = conv.axes, conv.source_and_dest(False)
     line = _Line(axis.out, axis.taps, axis.stride, axis.dilation, axis.before)
-    arrays = [x, _filters(conv), y]
+    arrays = [x, _filters(conv), conv.operand, y]
     return _choose(conv, line, lambda strip: Plan([_launch_filter(conv, arrays, line, strip)]))
 
 
@@ -122,7 +122,8 @@ def _plan_grad_input(conv: Convolution, target: Target) -> Plan | Decline:
         before = (last * axis.dilation - phase - axis.before) // axis.stride
         taps, dest = _every(_filters(conv), last, -axis.stride), _every(dx, phase, axis.stride)
         line = _Line(dest.shape[-1], taps.shape[-1], 1, axis.dilation, before)
-        phases.append(([dy, taps, dest], line))
+        operand = conv.operand and _every(conv.operand, phase, axis.stride)
+        phases.append(([dy, taps, operand, dest], line))
 
     def plan(strip: int) -> Plan:
         return Plan([_launch_filter(conv, arrays, line, strip) for arrays, line in phases])

@@ -12,20 +12,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.targets import WARP
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer, rounded
 from polykern.ops.depthwise.gpu.mma_patches.mosaic import PIECE, STRIP, Band, Layout, Mosaic, Ring
+from polykern.ops.depthwise.gpu.sums import store_warp_sums
 from polykern.ops.depthwise.gpu.tiling import Filters, inner_product
 
 _PAIRS = PIECE // 2
 _PIXELS = 4
 _HALF_WARP = WARP // 2
+# An element is a pixel of a patch and a channel of a pair. A block joins two patches' elements.
+_RESULTS, _BLOCK = kl.Fragment(STRIP // 2, 2 * _PIXELS), kl.Fragment(2 * _PIXELS, 2 * _PIXELS)
 RESIDENT_WARPS = 8
 """Of a processor. More would spill, and with more fetches in flight memory is slower."""
 
@@ -91,24 +94,10 @@ def _shared_memory(tile: PatchTile, for_weights: bool) -> kl.Array:
     return kl.local(tile.rounding, size, aligned=PIECE)
 
 
-def _start(tile: PatchTile, fetch: Callable[[kl.Value], None]) -> None:
+def _start(tile: PatchTile, fetch: Callable[[kl.Value], None]) -> kl.CopyPipeline:
     keep_resident(tile.resident)
     fetch_whole_lines()
-    for step in kl.loop(tile.ahead):
-        fetch(step)
-        kl.commit_copies()
-
-
-def _steps(band: Band, tile: PatchTile, fetch: Callable[[kl.Value], None]) -> Iterator[kl.Value]:
-    """Each of the source's steps once it has arrived, and all threads have left the one before."""
-    for step in kl.loop(band.steps + tile.lag):
-        kl.wait_for_copies(tile.ahead - 1)
-        kl.barrier()
-        fetch(step + tile.ahead)
-        kl.commit_copies()
-        yield step
-    kl.wait_for_copies()
-    kl.barrier()
+    return kl.CopyPipeline(fetch, tile.ahead)
 
 
 def _joined(words: Sequence[kl.Value], rounding: kl.DType) -> kl.Value:
@@ -130,7 +119,7 @@ def _blocks(
 
     A word is for both channels of a source pixel, and a result depends on one of them.
     """
-    _, result, member, source = kl.unravel(kl.thread_id(), tile.warps, _PIXELS, 2, _PIXELS)
+    (result, member), (source, _) = (kl.divmod(at, 2) for at in _BLOCK.place())
     channel = kl.minimum(channel, filters.weight.shape[0] - PIECE) + member
     own, blocks = filters.weight.at(channel, *tile.tap(0, 0, source, result)[:2]), {}
     for age, patch in itertools.product(range(tile.lag + 1), range(tile.patches)):
@@ -147,9 +136,10 @@ def mma_patches_convolve(
     filters: Filters,
     dest: kl.Out,
     mosaic: Mosaic,
+    before: KernelStage,
+    after: KernelStage,
     *,
     tile: PatchTile,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with the filter flipped the input gradient.
 
@@ -163,17 +153,18 @@ def mma_patches_convolve(
     def fetch(step: kl.Value) -> None:
         inputs.fetch(step < band.steps + lag)
 
-    _start(tile, fetch)
-    warp, run, row, column = kl.unravel(kl.thread_id(), tile.warps, STRIP // 4, 2, 2)
+    pipeline = _start(tile, fetch)
+    warp, (run, element) = kl.divmod(kl.thread_id(), WARP)[0], _RESULTS.place()
+    row, column, _ = kl.unravel(element, 2, 2, 2)
     column, channel = 4 * run + column, band.channel + warp * PIECE
     biases = [filters.start(channel + member, rounding) for member in range(PIECE)]
     starts = [kl.vector(biases[2 * pair : 2 * pair + 2] * 2) for pair in range(_PAIRS)]
-    blocks = _blocks(filters, channel, tile)
+    blocks, writer = _blocks(filters, channel, tile), Writer(after, channel, PIECE)
 
     # unfinished[pair][age] belongs to the step that began `age` steps ago.
     unfinished = [[kl.var(start) for _ in range(lag)] for start in starts]
     first_spoilt, last_spoilt = kl.var(band.steps + lag), kl.var(kl.zeros(band.steps.dtype))
-    for step in _steps(band, tile, fetch):
+    for step in pipeline.steps(band.steps + tile.lag, inputs.staging(before)):
         pieces = inputs.pieces(row, column, warp, tile.patches + 1)
         pixels = [piece.load(0, lanes=PIECE).bitcast(kl.u32) for piece in pieces]
         outputs.deliver(step > lag)
@@ -189,31 +180,46 @@ def mma_patches_convolve(
             finished.append(sums.pop())
             for variable, total in zip(variables, sums, strict=True):
                 variable.set(total)
-        for half, piece in enumerate(outputs.pieces(row, column, warp, 2)):
-            totals = kl.concat([total[2 * half : 2 * half + 2] for total in finished])
-            piece.store(0, activate(activation, totals).to(rounding))
         # An infinity in the source spoils both channels of a pair, so one tells.
         with kl.when(~kl.isfinite(kl.sum(kl.concat(finished)[::2]))):
             first_spoilt.set(kl.minimum(first_spoilt.get(), step))
             last_spoilt.set(step)
+        for half, piece in enumerate(outputs.pieces(row, column, warp, 2)):
+            totals = kl.concat([total[2 * half : 2 * half + 2] for total in finished])
+            exists = band.locate(dest, step - lag, row, column + 2 * half)[1]
+            counts = exists & (step >= lag) & (step < first_spoilt.get())
+            piece.store(0, writer(totals, None, counts).to(rounding))
     outputs.deliver()
 
     kl.barrier()  # so that these stores come last
-    for step in kl.loop(kl.maximum(first_spoilt.get() - lag, 0), last_spoilt.get() - (lag - 1)):
-        for index in kl.loop(kl.where(channel < dest.shape[3], 2 * PIECE, 0)):
-            patch, member = kl.divmod(index, PIECE)
-            (image, top, left), exists = band.locate(dest, step, row, column + 2 * patch)
+    # The sums stopped at the first spoilt step, so they need all the rest again.
+    stop = band.steps if writer.sums else last_spoilt.get() - (lag - 1)
+    for step in kl.loop(kl.maximum(first_spoilt.get() - lag, 0), stop):
+        for half in kl.loop(kl.where(channel < dest.shape[3], 2, 0)):
+            (image, top, left), exists = band.locate(dest, step, row, column + 2 * half)
             with kl.when(exists):
-                own = channel + member
-                planes = filters.weight[own], source.permute(0, 3, 1, 2)[image, own]
-                total = inner_product(*planes, top - mosaic.top, left - mosaic.left, rounding)
-                total = activate(activation, total + filters.start(own, rounding))
-                dest.store(image, top, left, own, total.to(rounding))
+                redone, corner = (
+                    kl.var(kl.zeros(kl.f32, PIECE)),
+                    (top - mosaic.top, left - mosaic.left),
+                )
+                for own in kl.loop(channel, channel + PIECE):
+                    planes = filters.weight[own], source.permute(0, 3, 1, 2)[image, own]
+                    total = inner_product(*planes, *corner, rounding, Reader(before, own))
+                    redone.set(kl.concat([redone.get()[1:], total + filters.start(own, rounding)]))
+                dest.store(image, top, left, channel, writer(redone.get()).to(rounding))
+    store_warp_sums(after, writer, band.number, channel)
 
 
 @kl.kernel
 def mma_patches_grad_weight(
-    x: kl.In, dy: kl.In, partials: kl.Out, mosaic: Mosaic, *, tile: PatchTile, with_bias: bool
+    x: kl.In,
+    dy: kl.In,
+    partials: kl.Out,
+    mosaic: Mosaic,
+    before: KernelStage,
+    *,
+    tile: PatchTile,
+    with_bias: bool,
 ) -> None:
     """The weight and bias gradients: the products of x's patches and dy's, summed along a strip.
 
@@ -229,8 +235,9 @@ def mma_patches_grad_weight(
         gradients.fetch(step < band.steps)
         inputs.fetch(step < band.steps + tile.lag)
 
-    _start(tile, fetch)
-    warp, pixel, half, run = kl.unravel(kl.thread_id(), tile.warps, _PIXELS, 2, STRIP // 8)
+    pipeline = _start(tile, fetch)
+    (pixel, half), (run, _) = (kl.divmod(at, 2) for at in _BLOCK.place())
+    warp = kl.divmod(kl.thread_id(), WARP)[0]
 
     def words(ring: Ring, count: int) -> list[list[kl.Value]]:
         """For each pair, the words that hold patches n and n + 2."""
@@ -245,7 +252,7 @@ def mma_patches_grad_weight(
     sums = [{place: kl.var(zero) for place in places} for _ in range(_PAIRS)]
     bias_sums = [kl.var(zero) for _ in range(_PAIRS)]
     earlier = [[kl.var(kl.zeros(kl.u32, 2)) for _ in range(tile.lag)] for _ in range(_PAIRS)]
-    for _ in _steps(band, tile, fetch):
+    for _ in pipeline.steps(band.steps + tile.lag, inputs.staging(before)):
         xs, dys = words(inputs, tile.patches + 1), words(gradients, 2)
         for pair in range(_PAIRS):
             recent = [kl.vector(dys[pair]), *(variable.get() for variable in earlier[pair])]
@@ -276,11 +283,17 @@ def mma_patches_grad_weight(
             put(row * tile.width + column, [each[age, patches] for each in sums], block, exists)
     put(taps - 1, bias_sums, 0, pixel == 0)
     kl.barrier()
-    _add_terms(terms, partials[band.number], band, tile, x, dy)
+    _add_terms(terms, partials[band.number], band, tile, x, dy, before)
 
 
 def _add_terms(
-    terms: kl.Array, sums: kl.Out, band: Band, tile: PatchTile, x: kl.In, dy: kl.In
+    terms: kl.Array,
+    sums: kl.Out,
+    band: Band,
+    tile: PatchTile,
+    x: kl.In,
+    dy: kl.In,
+    before: KernelStage,
 ) -> None:
     """A thread takes four channels of every sixteenth tap."""
     first_tap, group = kl.divmod(kl.thread_id(), 2 * tile.warps)
@@ -302,11 +315,14 @@ def _add_terms(
                 for member in kl.loop(4):
                     with kl.when(kl.isnan(total_of(tap, member, 1))):
                         planes = x.at(0, 0, 0, channel + member), dy.at(0, 0, 0, channel + member)
-                        total = _plain_sum(*planes, band, *kl.divmod(tap, tile.width))
+                        read = Reader(before, channel + member)
+                        total = _plain_sum(*planes, read, band, *kl.divmod(tap, tile.width))
                         sums.store(tap, channel + member, total)
 
 
-def _plain_sum(x: kl.In, dy: kl.In, band: Band, down: kl.Value, across: kl.Value) -> kl.Value:
+def _plain_sum(
+    x: kl.In, dy: kl.In, read: Reader, band: Band, down: kl.Value, across: kl.Value
+) -> kl.Value:
     """A band's share of one tap's gradient, for the first channel. A true NaN ends it."""
     total, step = kl.var(kl.zeros(kl.f32)), kl.var(kl.zeros(down.dtype))
     for _ in kl.loop_while(lambda: (step.get() < band.steps) & ~kl.isnan(total.get())):
@@ -317,6 +333,7 @@ def _plain_sum(x: kl.In, dy: kl.In, band: Band, down: kl.Value, across: kl.Value
                 top, left = row + down - band.mosaic.top, column + across - band.mosaic.left
                 exists &= kl.within(top, x.shape[1]) & kl.within(left, x.shape[2])
                 pixel = x.load(image, top, left, 0, mask=exists).to(kl.f32)
+                pixel = rounded(read(pixel, exists), x.dtype) if read else pixel
                 subtotal.add(pixel * dy.load(image, row, column, 0, mask=exists).to(kl.f32))
         total.add(subtotal.get())
         step.add(1)

@@ -7,11 +7,12 @@ step of two rows at a time.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import round_up
+from polykern.ops.depthwise.fusion import KernelStage, Reader
 from polykern.ops.depthwise.gpu.tiling import Count
 
 STRIP = 32
@@ -148,6 +149,24 @@ class Ring:
         """Start to copy the next step in. What is in no image, or not `wanted`, becomes zeros."""
         for inside, outside, exists in self._ends(wanted):
             kl.copy_async(inside, outside, PIECE, mask=exists)
+
+    def staging(self, stage: KernelStage) -> Callable[[], None] | None:
+        """What applies a stage to the pieces that this thread fetched, for one step after another.
+
+        So each pixel passes through it once, and the padding stays zero.
+        """
+        if not stage:
+            return None
+        arrived = Ring(self._array, self._band, self._layout, self._shared)
+        warp = kl.divmod(kl.thread_id(), self._band.warps)[1]
+        read = Reader(stage, self._band.channel + warp * PIECE, PIECE)
+
+        def apply() -> None:
+            for inside, _, exists in arrived._ends(True):
+                pixel = read(inside.load(0, lanes=PIECE).to(kl.f32))
+                inside.store(0, pixel.to(inside.dtype), mask=exists)
+
+        return apply
 
     def deliver(self, wanted: kl.Condition = True) -> None:
         """Write the next step to the array."""

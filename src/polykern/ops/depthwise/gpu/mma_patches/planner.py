@@ -22,7 +22,7 @@ from polykern.ops.depthwise.gpu.mma_patches.kernels import (
 from polykern.ops.depthwise.gpu.mma_patches.mosaic import PIECE, STRIP, Mosaic
 from polykern.ops.depthwise.gpu.tiling import Count
 from polykern.ops.depthwise.gpu.tiling_plans import Pass, is_tiny, tensor_core_refusal
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total, stage_sums
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _SIDES = range(2, 8)
@@ -48,6 +48,8 @@ class Rules(NamedTuple):
 
 
 _FILTERING = Rules(False, 25, 26, ahead=4, steps_to_start=5, longest_band=128)
+# A stage on the loads runs once for each pixel here, and nearly twice in sliding strips.
+_STAGED = _FILTERING._replace(fewest_taps=9, fewest_taps_if_split=25)
 _SUMMING = Rules(True, 9, 25, ahead=3, steps_to_start=8, longest_band=96)
 
 
@@ -130,19 +132,26 @@ def _plan_of(work: Pass, tile: PatchTile, cut: Cut, target: Target, rules: Rules
     source, dest, chunks = _arranged(work.source), _arranged(work.dest), cut.strips * cut.bands
     sizes = chunks * channel_blocks, tile.warps * WARP
     if not rules.for_weights:
+        after, last = stage_sums(conv, target, chunks)
         kernel = mma_patches_convolve(
-            source, work.filters, dest, mosaic, tile=tile, activation=conv.activation
+            source, work.filters, dest, mosaic, conv.before, after, tile=tile
         )
-        return Plan([Launch(kernel, *sizes)])
+        return Plan([Launch(kernel, *sizes), *last.launches], last.scratch)
     partials = partial_sums(conv, chunks)
     kernel = mma_patches_grad_weight(
-        source, dest, partials.aligned(4), mosaic, tile=tile, with_bias=conv.bias is not None
+        source,
+        dest,
+        partials.aligned(4),
+        mosaic,
+        conv.before,
+        tile=tile,
+        with_bias=conv.bias is not None,
     )
     return plan_with_total(conv, target, partials, Launch(kernel, *sizes))
 
 
 def mma_patches(conv: Convolution, target: Target) -> Plan | Decline:
-    rules = _SUMMING if conv.for_weights else _FILTERING
+    rules = _SUMMING if conv.for_weights else _STAGED if conv.before else _FILTERING
     work = tensor_core_refusal(conv, target) or Pass.of(conv, conv.transposed)
     if isinstance(work, Decline):
         return work

@@ -17,7 +17,7 @@ from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.targets import WARP
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.activations import Activation, activate
+from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.gpu.boxes import SharedBox, Walked, await_fetches, clear
 from polykern.ops.depthwise.gpu.mma_toeplitz.tiles import (
     OCTET,
@@ -27,9 +27,23 @@ from polykern.ops.depthwise.gpu.mma_toeplitz.tiles import (
     stretches,
     taps_under,
 )
-from polykern.ops.depthwise.gpu.tiling import Correlation, Filters, Sums, TileGrid, inner_product
+from polykern.ops.depthwise.gpu.tiling import Correlation, Filters, TileGrid, inner_product
+from polykern.ops.depthwise.partials import Sums
 
 _MOST_UNROLLED_ROWS = 16
+
+# Filtering: results[slot, element] += pixels[slot, two octets] @ band[element, two octets].T
+_RESULTS, _PIXELS, _BAND = (
+    kl.Fragment(SLOTS, OCTET),
+    kl.Fragment(SLOTS, 2 * OCTET),
+    kl.Fragment(OCTET, OCTET),
+)
+# The weight gradient: sums[two octets of x, element of dy] += x.T @ dy, over the slots
+_SUMS, _X, _DY = (
+    kl.Fragment(2 * OCTET, OCTET),
+    kl.Fragment(2 * OCTET, SLOTS, transposed=True),
+    kl.Fragment(OCTET, SLOTS, transposed=True),
+)
 
 
 class Bands:
@@ -61,9 +75,9 @@ class Bands:
     def blocks(self, group: kl.Value, octet: kl.Index) -> list[kl.Value]:
         """For each row of the filter, the thread's word of the band's block for a source octet."""
         tile = self._tile
-        result, pair = kl.divmod(kl.thread_id() % WARP, 4)
+        result, source = _BAND.place()
         result_pixel, channel = kl.divmod(result, tile.group)
-        source_pixel, source_channel = kl.divmod(2 * pair, tile.group)
+        source_pixel, source_channel = kl.divmod(source, tile.group)
         entry = source_pixel - result_pixel + (tile.pixels - 1)
         own = self._table.at((group * tile.group + channel) * self._channel + entry * self._entry)
         own = own.at(octet * tile.pixels * self._entry)
@@ -81,9 +95,9 @@ def mma_toeplitz_convolve(
     filters: Filters,
     dest: Walked,
     grid: TileGrid,
+    after: KernelStage,
     *,
     tile: OctetTile,
-    activation: Activation | None,
     resident: int,
 ) -> None:
     """The forward pass, or with the filter flipped the input gradient."""
@@ -96,10 +110,9 @@ def mma_toeplitz_convolve(
     read, written = grid.own_windows(box, outputs.box)
     clear(shared, box.size + table_size)
     inputs.fetch(read)
-    band, group, lane = kl.unravel(kl.thread_id(), tile.bands, tile.groups, WARP)
+    band, group, _ = kl.unravel(kl.thread_id(), tile.bands, tile.groups, WARP)
     first_row, first_channel = band * tile.rows, read.channel + group * tile.group
-    # In each row, a thread's results are two elements of a slot, and two of the slot eight on.
-    slot, element = kl.divmod(2 * lane, OCTET)
+    _, element = _RESULTS.place()
     biases = [
         filters.start(first_channel + (element + i) % tile.group, tile.rounding) for i in (0, 1)
     ]
@@ -107,7 +120,7 @@ def mma_toeplitz_convolve(
     await_fetches()
 
     sums, top = [kl.var(kl.vector(biases * 2)) for _ in range(tile.rows)], read.row + first_row
-    own = shared.at(tile.slot(box, group, lane % SLOTS) + lane // SLOTS * OCTET)
+    own = shared.at(tile.offset(box, group, *_PIXELS.address()))
     for octet, depth in _steps(tile):
         blocks = [bands.blocks(group, octet + step) for step in range(depth)]
         taps = [kl.vector(row).bitcast(tile.rounding) for row in zip(*blocks, strict=True)]
@@ -116,29 +129,35 @@ def mma_toeplitz_convolve(
             _convolve(octets, box.row_pitch, stretch, taps, sums)
     kl.barrier()  # the results take the source's place
 
-    def put(row: kl.Index, half: kl.Index, step: kl.Index, total: kl.Value) -> None:
-        at = tile.slot(outputs.box, group, slot + 8 * half) + element + step
+    def put(row: kl.Index, lane: kl.Index, result: kl.Value) -> None:
+        at = tile.offset(outputs.box, group, *_RESULTS.place(lane))
         results = shared.at(at + first_row * outputs.box.row_pitch)
-        results.store(row * outputs.box.row_pitch, activate(activation, total).to(tile.rounding))
+        results.store(row * outputs.box.row_pitch, result.to(tile.rounding))
 
     totals = [variable.get() for variable in sums]
+    writer = Writer(after, first_channel + element % tile.group, min(tile.group, 2))
     for row, total in enumerate(totals):
-        put(row, 0, 0, total[:2])
-        put(row, 1, 0, total[2:])
+        put(row, 0, writer(total[:2]))
+        put(row, 2, writer(total[2:]))
     # An infinity spoils a whole octet in each row that it reaches, so a few results tell.
     samples = [total[::2] for total in (*totals[: -1 : tile.height], totals[-1])]
     with kl.when(~kl.isfinite(kl.sum(kl.concat(samples)))):
         for index in kl.loop(4 * tile.rows):
-            down, half, step = kl.unravel(index, tile.rows, 2, 2)
-            image, octet = kl.divmod(slot + 8 * half, tile.across)
-            pixel, member = kl.divmod(octet * OCTET + element + step, tile.group)
+            down, lane = kl.divmod(index, 4)
+            slot, within = _RESULTS.place(lane)
+            image, octet = kl.divmod(slot, tile.across)
+            pixel, member = kl.divmod(octet * OCTET + within, tile.group)
             image, channel = read.image + image, first_channel + member
             with kl.when((image < inputs.array.shape[0]) & (channel < inputs.array.shape[1])):
                 planes = filters.weight[channel], inputs.array[image, channel]
                 total = inner_product(
                     *planes, top + down, written.column - grid.left + pixel, tile.rounding
                 )
-                put(down, half, step, total + filters.start(channel, tile.rounding))
+                put(
+                    down,
+                    lane,
+                    Writer(after, channel)(total + filters.start(channel, tile.rounding)),
+                )
     kl.barrier()
     outputs.deliver(written)
 
@@ -158,7 +177,7 @@ def _convolve(
 ) -> None:
     totals = [variable.get() for variable in sums]
     for row in stretch:
-        pixels = kl.load_matrices(source, row * pitch, count=taps[0].lanes)
+        pixels = kl.Fragment(SLOTS, 4 * taps[0].lanes).load(source, row * pitch)
         for tap in taps_under(row, len(taps), len(sums)):
             totals[row - tap] = kl.mma(pixels, taps[tap], totals[row - tap])
     for variable, total in zip(sums, totals, strict=True):
@@ -186,11 +205,11 @@ def mma_toeplitz_grad_weight(
     inputs = SharedBox(x, tile.source, box, shared)
     gradients = SharedBox(dy, tile.dest, tile.dest_box, shared.at(box.size))
     correlation = Correlation(inputs, gradients, out, grid, tile.terms)
-    down, across, group, lane = kl.unravel(kl.thread_id(), *share.counts(tile), tile.groups, WARP)
+    down, across, group, _ = kl.unravel(kl.thread_id(), *share.counts(tile), tile.groups, WARP)
     first_tap, first_octet = down * share.height, across * 2 * share.pairs
-    own_x = shared.at(tile.slot(box, group, lane % 8 + lane // 16 * 8) + first_tap * box.row_pitch)
-    own_x = own_x.at((first_octet + lane // 8 % 2) * OCTET)
-    own_dy = gradients.shared.at(tile.slot(gradients.box, group, lane % SLOTS))
+    own_x = shared.at(tile.offset(box, group, *_X.address()) + first_tap * box.row_pitch)
+    own_x = own_x.at(first_octet * OCTET)
+    own_dy = gradients.shared.at(tile.offset(gradients.box, group, *_DY.address()))
 
     zero, pitch = kl.zeros(kl.f32, 4), gradients.box.row_pitch
     sums = [[kl.var(zero) for _ in range(share.height)] for _ in range(share.pairs)]
@@ -199,10 +218,7 @@ def mma_toeplitz_grad_weight(
         stop = kl.minimum(gradients.box.rows, gradients.array.shape[2] - dy_window.row)
         for first_row in kl.loop(0, stop, tile.rows) if tile.bands > 1 else [0]:
             band = own_dy.at(first_row * pitch)
-            rows = [
-                kl.load_matrices(band, row * pitch, count=2, transposed=True)
-                for row in range(tile.rows)
-            ]
+            rows = [_DY.load(band, row * pitch) for row in range(tile.rows)]
             if out.db is not None:
                 ones = kl.constant(1, tile.rounding, 8)
                 bias_sum.add(
@@ -214,11 +230,11 @@ def mma_toeplitz_grad_weight(
                     octets = own_x.at(first_row * box.row_pitch).at(2 * pair * OCTET)
                     _correlate(octets, box.row_pitch, stretch, rows, totals)
 
-    # In each block of a product, a thread has one element of x's octet and two of dy's.
-    x_pixel, x_channel = kl.divmod(lane // 4, tile.group)
+    # A tap's gradient lies along a diagonal, where the channels of x and dy are the same.
     for offset in (0, 1):
-        pixel, member = kl.divmod(lane % 4 * 2 + offset, tile.group)
-        channel, leads = group * tile.group + member, (lane < 4) & (first_tap + first_octet == 0)
+        of_x, of_dy = _SUMS.place(offset)
+        (x_pixel, x_channel), (pixel, member) = (kl.divmod(at, tile.group) for at in (of_x, of_dy))
+        channel, leads = group * tile.group + member, (of_x == 0) & (first_tap + first_octet == 0)
         correlation.put(pixel, tile.terms.taps, channel, bias_sum.get()[offset], leads)
         for octet in range(2 * share.pairs):
             column = (first_octet + octet) * tile.pixels + x_pixel - pixel - grid.skew
@@ -236,7 +252,7 @@ def _correlate(
     """Tensor cores truncate their sums, so each chain of products is short, and starts at zero."""
     chains: dict[int, kl.Value] = {}
     for row in stretch:
-        pixels = kl.load_matrices(x, row * pitch, count=4, transposed=True)
+        pixels = _X.load(x, row * pitch)
         for tap in taps_under(row, len(sums), len(dy)):
             chains[tap] = kl.mma(pixels, dy[row - tap], chains.get(tap, kl.zeros(kl.f32, 4)))
             if row - tap == len(dy) - 1 or row == stretch[-1]:

@@ -61,7 +61,7 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
     # Under autocast x and dx may be float32, and are rounded in passing, as PyTorch rounds them.
     # But an activation's gradient reads x as it is, and adjacent channels slide forward faster.
     may_round = conv.taps > _FEWEST_TAPS and not (adjacent and conv.role == "forward")
-    if conv.image.dtype not in ((dtype, f32) if may_round and not conv.activation else (dtype,)):
+    if conv.image.dtype not in ((dtype, f32) if may_round and not conv.after else (dtype,)):
         return Decline(f"takes x in {dtype}")
     # At 5x5 the sliding kernels are faster on tiny planes, and at filtering adjacent channels.
     slides = not conv.for_weights if adjacent else is_tiny(conv.image)
@@ -168,8 +168,8 @@ def _filter_plan(work: Pass, shape: Shape, target: Target) -> Plan | None:
         work.filters,
         dest,
         grid,
+        work.conv.after,
         tile=tile,
-        activation=work.conv.activation,
         resident=max(ample, min(tight, 2)),
     )
     return Plan([Launch(kernel, grid.tiles * grid.channel_blocks.value, warps * WARP)])

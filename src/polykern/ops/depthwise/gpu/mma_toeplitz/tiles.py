@@ -64,10 +64,10 @@ class OctetTile(NamedTuple):
         shape = images, self.channels, rows, octets * self.pixels, more_octets * self.pixels
         return Box(*shape, self.group, *(OCTET * pitch for pitch in pitches))
 
-    def slot(self, box: Box, group: kl.Value, slot: kl.Value) -> kl.Value:
-        """The offset of a slot's octet in the first row of a box."""
+    def offset(self, box: Box, group: kl.Value, slot: kl.Value, element: kl.Value) -> kl.Value:
+        """Where an element of a slot's octets lies in the first row of a box."""
         image, octet = kl.divmod(slot, self.across)
-        return group * box.group_pitch + image * box.image_pitch + octet * OCTET
+        return group * box.group_pitch + image * box.image_pitch + octet * OCTET + element
 
     @property
     def terms(self) -> Terms:

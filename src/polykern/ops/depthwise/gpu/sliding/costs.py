@@ -13,6 +13,7 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
     Job,
     Schedule,
     division_of,
+    stage_instructions,
     staging_room,
     tile_of,
 )
@@ -37,9 +38,14 @@ def registers(job: Job, tile: StripTile) -> int:
     pixels = tile.taps[0] * rows.source_step * len(tile.source_columns)
     dests = rows.dest_step * tile.columns.dests
     in_flight = while_loading(pixels, tile.source, arrays.source)
-    in_flight += while_loading(dests, tile.dest, arrays.other)
+    in_flight += sum(while_loading(dests, tile.dest, a) for a in (arrays.other, arrays.operand))
     taps = 2 * min(tile.columns.taps, 8) if tile.shared_taps else conv.taps
-    held = (taps + 1) * job.passes + dests * bool(conv.activation)
+    held = (
+        (taps + 1) * job.passes
+        + dests * bool(job.after)
+        + conv.before.registers
+        + job.after.registers
+    )
     held += dests * (tile.depth * job.passes - bool(job.filtering))
     computing = (held * tile.lanes + pixels * tile.source.lanes) * conv.real.itemsize // 4
     overhead = (24 + 3 * min(dests, 7) if job.correlation else 26) + 4 * (tile.taps[0] - 1)
@@ -74,6 +80,7 @@ def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target:
     elements = tile.taps[0] * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     elements += tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes * job.passes
     step = _PER_PRODUCT * tile.products * job.passes + _PER_ELEMENT * elements
+    step += stage_instructions(job, tile)
     step *= job.conv.real.itemsize // 4
     steps = schedule.band + (tile.depth - 1) / 2
     if not tile.unrolled and not tile.branches:

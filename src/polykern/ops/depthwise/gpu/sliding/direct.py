@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.activations import Activation
+from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage, Reader, Writer
 from polykern.ops.depthwise.gpu.filters import (
     Filter,
     Parameters,
-    Sums,
-    add_across_block,
     load_block_filter,
     load_own_filter,
 )
 from polykern.ops.depthwise.gpu.sliding.steps import Correlation, Filtering
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Band, Fetcher, Spot, StripTile, Work
+from polykern.ops.depthwise.gpu.sums import store_gradients, store_stage_sums
+from polykern.ops.depthwise.partials import Sums
+from polykern.ops.stages.finishing import store_partial
 
 
 class StripGrid(NamedTuple):
@@ -65,6 +66,15 @@ class _Thread:
         group = self._first_group + self._group
         return Spot(image, layer, group, band * work.band_steps, offset, strip, item < grid.items)
 
+    def stages(self, before: KernelStage, after: KernelStage) -> tuple[Reader, Writer]:
+        tile, group = self._tile, self._first_group + self._group
+        of_x, of_dest = tile.lanes // tile.multiplier, tile.dest.lanes
+        return Reader(before, group * of_x, of_x), Writer(after, group * of_dest, of_dest)
+
+    def store_sums(self, after: KernelStage, writer: Writer) -> None:
+        first = self._first_group * self._tile.dest.lanes
+        store_stage_sums(after, writer, self.chunk, first, self.seat, self._groups)
+
     def load_filter(self, parameters: Parameters, rounding: kl.DType) -> Filter:
         tile = self._tile
         if tile.source.planar and not tile.shared_taps:
@@ -84,20 +94,28 @@ def sliding_convolve(
     grid: StripGrid,
     work: Work,
     parameters: Parameters,
+    before: KernelStage,
+    after: KernelStage,
     *,
     tile: StripTile,
     block: Block,
     rounding: kl.DType,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     thread = _Thread(grid, work, tile, block)
-    band = Band(arrays, thread.spot(thread.worker), work, tile, for_sums=False)
+    band = Band(arrays, spot := thread.spot(thread.worker), work, tile, for_sums=False)
     fetcher = Fetcher(band)  # in flight while the filter is loaded
-    filtering = Filtering(band, *thread.load_filter(parameters, rounding), activation)
+    read, writer = thread.stages(before, after)
+    filtering = Filtering(band, *thread.load_filter(parameters, rounding), writer)
     with kl.when(band.dest.live):
-        for step, rows in fetcher.walk(kl.compute_dtype(rounding)):
+        for step, rows in fetcher.walk(kl.compute_dtype(rounding), read):
             filtering.advance(step, rows)
+        if writer.sums and after.per_image:  # a block spans images, so each thread is a chunk
+            chunk = thread.worker - spot.image * after.partials[0].shape[0]
+            channel = spot.image * arrays.dest.shape[-1] + spot.group * tile.dest.lanes
+            store_partial(after.partials, chunk, channel, writer.sums.get())
+    if not after.per_image:
+        thread.store_sums(after, writer)
 
 
 @kl.kernel
@@ -106,7 +124,9 @@ def sliding_grad_weight(
     grid: StripGrid,
     work: Work,
     sums: Sums,
+    before: KernelStage,
     parameters: Parameters | None = None,
+    after: KernelStage = NO_STAGE,
     *,
     tile: StripTile,
     block: Block,
@@ -118,14 +138,16 @@ def sliding_grad_weight(
     thread, real = _Thread(grid, work, tile, block), kl.compute_dtype(rounding)
     correlation = Correlation(tile, real, with_bias)
     own = parameters and thread.load_filter(parameters, rounding)
+    read, writer = thread.stages(before, after)
     for item in kl.loop(thread.worker, grid.items, grid.workers):
         band = Band(arrays, thread.spot(item), work, tile, for_sums=True)
         correlation.begin(band)
-        filtering = Filtering(band, *own) if own else None
-        for step, rows in Fetcher(band).walk(real):
+        filtering = Filtering(band, *own, writer) if own else None
+        for step, rows in Fetcher(band).walk(real, read):
             correlation.advance(step, rows)
             if filtering:
                 filtering.advance(step, rows)
-    add_across_block(
+    thread.store_sums(after, writer)
+    store_gradients(
         correlation.totals(), sums, thread.chunk, thread.first_feature, thread.seat, block.groups
     )

@@ -10,8 +10,9 @@ from dataclasses import replace
 from polykern.core.targets import MAX_BLOCKS, WARP, Target
 from polykern.core.views import View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT, BoundKernel
+from polykern.ops.depthwise.chaining import Split, Takes
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.gpu.filters import Parameters, Sums
+from polykern.ops.depthwise.gpu.filters import Parameters
 from polykern.ops.depthwise.gpu.sliding import direct, staged
 from polykern.ops.depthwise.gpu.sliding.rules import schedules
 from polykern.ops.depthwise.gpu.sliding.schedules import (
@@ -28,7 +29,7 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Layout, StripTile
 from polykern.ops.depthwise.limits import MOST_SLIDING_TAPS, beyond_tuning
 from polykern.ops.depthwise.op import Gradients, grad_input, grad_weight
-from polykern.ops.depthwise.partials import partial_sums, plan_with_total
+from polykern.ops.depthwise.partials import Sums, stage_sums
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Choice, Decline, Launch, Plan
 
@@ -59,7 +60,11 @@ def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
     orders = {has_adjacent_channels(each.image) for each in (conv, call.for_input)}
     if len(conv.axes) == 1 and len(orders) > 1:
         return Decline("takes sequences whose channels are adjacent in both x and dx, or neither")
-    plan = _choose(Job.of(call.for_input, conv, transposed=True), target)
+    takes = Takes.BEFORE | Takes.AFTER | Takes.OPERAND | Takes.SUMS
+    splits = [Split(each, takes, target) for each in (call.for_input, conv)]
+    if any(split.first or split.last for split in splits):
+        return Decline("takes only the stages that need no pass of their own")
+    plan = _choose(Job.of(splits[0].conv, splits[1].conv, transposed=True), target)
     if isinstance(plan, Decline):
         return plan
 
@@ -79,6 +84,8 @@ def _choose(job: Job, target: Target) -> Plan | Decline:
         return declined
     if job.conv.taps > MOST_SLIDING_TAPS:
         return Decline(f"takes up to {MOST_SLIDING_TAPS} taps")
+    if job.planar and job.after.reduction:
+        return Decline("takes a stage's sums only where channels are adjacent")
     # A strip's corner may lie in the padding, which the choice of 32-bit indices does not count.
     across = job.conv.axes[-1]
     overhang = max(across.before, across.span - 1, across.stride - 1)
@@ -119,17 +126,17 @@ def plan_of(job: Job, schedule: Schedule, target: Target) -> Plan:
     division = division_of(job, schedule, tile)
     bind = (_staged if schedule.family else _in_place)(job, schedule, tile, division)
     blocks = division.chunks * division.channel_blocks
+    chunks = division.items // conv.batch if job.after.per_image else division.chunks
+    after, last = stage_sums(job.filtering or conv, target, chunks)
     if job.correlation is None:
-        kernel = bind(Parameters.of(conv), rounding=conv.rounding, activation=conv.activation)
-        return Plan([Launch(kernel, blocks, schedule.threads)])
-    partials = partial_sums(conv, division.chunks)
-    more = [Parameters.of(job.filtering)] if job.filtering else []
-    sums = Sums(partials, Parameters.of(conv))
-    kernel = bind(sums, *more, rounding=conv.rounding, with_bias=conv.bias is not None)
-    first = Launch(kernel, blocks, schedule.threads)
-    if division.chunks == 1:
-        return Plan([first], [partials])
-    return plan_with_total(conv, target, partials, first)
+        kernel = bind(Parameters.of(conv), conv.before, after, rounding=conv.rounding)
+        first = Plan([Launch(kernel, blocks, schedule.threads)])
+    else:
+        more = [Parameters.of(job.filtering), after] if job.filtering else []
+        sums, with_bias = Sums.of(conv, division.chunks), conv.bias is not None
+        kernel = bind(sums, conv.before, *more, rounding=conv.rounding, with_bias=with_bias)
+        first = sums.plan(conv, target, Launch(kernel, blocks, schedule.threads))
+    return Plan([*first.launches, *last.launches], [*first.scratch, *last.scratch])
 
 
 def _in_place(job: Job, schedule: Schedule, tile: StripTile, division: Division) -> Binder:

@@ -22,6 +22,7 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
     Schedule,
     division_of,
     longest_staged_band,
+    stage_instructions,
     staged_planes,
     staging_room,
     suits,
@@ -136,7 +137,7 @@ def _staged_shapes(job: Job, target: Target) -> list[Schedule]:
     band, threads = longest_staged_band(job), 128 if job.correlation and conv.taps <= 9 else 64
     any_width = Schedule(1, 7, ahead=0, far=0, threads=threads, band=band)
     sevens = any_width._replace(fit=Fit.DIVIDED, piece=across.stride)
-    if conv.taps <= 9 and conv.activation is None and conv.multiplier == 1:
+    if conv.taps <= 9 and not (conv.before or conv.after) and conv.multiplier == 1:
         sevens = sevens._replace(ahead=1, unrolled=band)
     shapes = [sevens, any_width]
     if across.stride == 1 and conv.image.dtype.is_half:
@@ -147,13 +148,13 @@ def _staged_shapes(job: Job, target: Target) -> list[Schedule]:
 
 def fitted(job: Job, shape: Schedule) -> Schedule | None:
     """The shape with as much of its unrolling and fetching ahead as there is room for."""
-    tile, activation = tile_of(job, shape), job.conv.activation
+    tile = tile_of(job, shape)
     if job.passes == 2 and not tile.exact:
         return None
     if shape.family:
         return shape
     step = max(tile.products * job.passes, 1)
-    step += activation.formula.cost * tile.columns.dests * tile.lanes if activation else 0
+    step += stage_instructions(job, tile)
     shape = shape._replace(band=shape.unrolled)
     budget = _MOST_UNROLLED_INSTRUCTIONS[job.correlation is not None]
     if tile.pitch > 1 or step * shape.unrolled > budget:

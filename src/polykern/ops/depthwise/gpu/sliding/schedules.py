@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
+from polykern.ops.depthwise.fusion import KernelStage
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.gpu.planes import Planes
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Layout, StripTile, Work
@@ -48,6 +49,10 @@ class Job(NamedTuple):
         return cast(Convolution, self.correlation or self.filtering)
 
     @property
+    def after(self) -> KernelStage:
+        return (self.filtering or self.conv).after
+
+    @property
     def passes(self) -> int:
         return bool(self.filtering) + bool(self.correlation)
 
@@ -64,7 +69,8 @@ class Job(NamedTuple):
     def arrays(self) -> Arrays:
         source, other = self.conv.source_and_dest(self.transposed)
         dest = self.filtering and self.filtering.source_and_dest(self.transposed)[1]
-        return Arrays(source, other if self.correlation else self.conv.merged_upstream, dest)
+        operand = self.filtering and self.filtering.operand
+        return Arrays(source, self.correlation and other, operand, dest)
 
 
 def sections(job: Job, most_taps: int) -> list[Job]:
@@ -104,7 +110,7 @@ def _as_images(conv: Convolution) -> Convolution:
         lifted,
         image=swapped(lifted.image),
         features=swapped(lifted.features),
-        upstream=lifted.upstream and swapped(lifted.upstream),
+        operand=lifted.operand and swapped(lifted.operand),
         axes=(Axis(conv.batch, 1, 1, 1, 0, 0, 0), *conv.axes),
     )
 
@@ -209,6 +215,13 @@ def tile_of(job: Job, schedule: Schedule) -> StripTile:
     return tile._replace(branches=branches and not tile.unrolled)
 
 
+def stage_instructions(job: Job, tile: StripTile) -> int:
+    """Those of one step. The stage before the loads runs again on a strip's margins."""
+    loaded = tile.taps[0] * tile.rows.source_step * len(tile.source_columns) * tile.source.lanes
+    stored = tile.rows.dest_step * tile.columns.dests * tile.dest.lanes
+    return job.conv.before.cost * (stored if job.transposed else loaded) + job.after.cost * stored
+
+
 def work_of(job: Job, schedule: Schedule, tile: StripTile) -> Work:
     *deep, down, across = job.conv.axes
     rows, columns = Stencil.of(down, 1, job.transposed).place(down), tile.columns.place(across)
@@ -265,4 +278,4 @@ def staging_room(job: Job, schedule: Schedule) -> Arrays:
     steps = (schedule.threads + schedule.threads // 16) * longest_staged_band(job)
     source = steps * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     dest = steps * tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes
-    return Arrays(source, job.arrays.other and dest, job.arrays.dest and dest)
+    return Arrays(source, *(array and dest for array in job.arrays[1:]))

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.activations import Activation
-from polykern.ops.depthwise.gpu.filters import Parameters, Sums, add_across_block, load_own_filter
+from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer
+from polykern.ops.depthwise.gpu.filters import Parameters, load_own_filter
 from polykern.ops.depthwise.gpu.planes import SharedPlanes
 from polykern.ops.depthwise.gpu.sliding.steps import Correlation, Filtering
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Band, Fetcher, Spot, StripTile, Work
+from polykern.ops.depthwise.gpu.sums import store_gradients
+from polykern.ops.depthwise.partials import Sums
 
 
 class PlaneGrid(NamedTuple):
@@ -65,7 +67,7 @@ class _Thread:
         return kl.minimum(self._grid.images, self._batch - first)
 
     def _fetch(self, first: kl.Value) -> None:
-        for copy in filter(None, (self._copies.source, self._copies.other)):
+        for copy in filter(None, self._copies[:-1]):
             copy.fetch(first, self._images(first))
         kl.commit_copies()
 
@@ -95,17 +97,20 @@ def sliding_staged_convolve(
     grid: PlaneGrid,
     work: Work,
     parameters: Parameters,
+    before: KernelStage,
+    after: KernelStage,
     *,
     block: Block,
     rounding: kl.DType,
-    activation: Activation | None,
 ) -> None:
     """The forward pass, or with transposed stencils the input gradient."""
     thread = _Thread(arrays, grid, work, block)
     own = load_own_filter(parameters, rounding, thread.channel, block.tiles[0].multiplier)
+    lanes = block.tiles[0].dest.lanes
+    read, writer = Reader(before, thread.channel), Writer(after, thread.channel * lanes, lanes)
     for band in thread.bands(for_sums=False):
-        filtering = Filtering(band, *own, activation)
-        for step, rows in Fetcher(band).walk(kl.compute_dtype(rounding)):
+        filtering = Filtering(band, *own, writer)
+        for step, rows in Fetcher(band).walk(kl.compute_dtype(rounding), read):
             filtering.advance(step, rows)
 
 
@@ -115,6 +120,7 @@ def sliding_staged_grad_weight(
     grid: PlaneGrid,
     work: Work,
     sums: Sums,
+    before: KernelStage,
     *,
     block: Block,
     rounding: kl.DType,
@@ -123,10 +129,10 @@ def sliding_staged_grad_weight(
     """The weight and bias gradients. Staging dx as well would leave too few blocks resident."""
     fetch_whole_lines()
     thread, real = _Thread(arrays, grid, work, block), kl.compute_dtype(rounding)
-    correlation = Correlation(block.tiles[0], real, with_bias)
+    correlation, read = Correlation(block.tiles[0], real, with_bias), Reader(before, thread.channel)
     for band in thread.bands(for_sums=True):
         correlation.begin(band)
-        for step, rows in Fetcher(band).walk(real):
+        for step, rows in Fetcher(band).walk(real, read):
             correlation.advance(step, rows)
     first = thread.first_channel * block.tiles[0].lanes
-    add_across_block(correlation.totals(), sums, thread.chunk, first, thread.seat, grid.channels)
+    store_gradients(correlation.totals(), sums, thread.chunk, first, thread.seat, grid.channels)

@@ -8,8 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from polykern import lang as kl
-from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.gpu.sliding.strips import OTHER, Band, Pixels, Rows, StripTile
+from polykern.ops.depthwise.fusion import Writer
+from polykern.ops.depthwise.gpu.sliding.strips import (
+    OPERAND,
+    OTHER,
+    Band,
+    Pixels,
+    Rows,
+    StripTile,
+    holds_x,
+)
 from polykern.ops.depthwise.stencils import Link, collapse, spread
 
 
@@ -36,21 +44,16 @@ def _per_feature(rows: Rows, tile: StripTile) -> Rows:
     def widened(pixels: Pixels, is_x: bool) -> Pixels:
         return {at: spread(p, tile.multiplier) for at, p in pixels.items()} if is_x else pixels
 
-    transposed = tile.rows.transposed
-    return {key: widened(row, (key[0] == OTHER) == transposed) for key, row in rows.items()}
+    return {key: widened(row, holds_x(key[0], tile)) for key, row in rows.items()}
 
 
 class Filtering:
     """The forward pass, or with transposed stencils the input gradient, over one band."""
 
     def __init__(
-        self,
-        band: Band,
-        tap: Callable[[int], kl.Value],
-        bias: kl.Value,
-        activation: Activation | None = None,
+        self, band: Band, tap: Callable[[int], kl.Value], bias: kl.Value, writer: Writer
     ) -> None:
-        self._band, self._tap, self._bias, self._activation = band, tap, bias, activation
+        self._band, self._tap, self._bias, self._writer = band, tap, bias, writer
         tile = band.tile
         rows, columns = range(tile.rows.dest_step), range(tile.columns.dests)
         # unfinished[age][row][column] belongs to the step that began `age` steps ago.
@@ -72,21 +75,22 @@ class Filtering:
                     sums[dest] = kl.fma(pixels[source], taps[tap], sums[dest])
             for row, sums in enumerate(totals):
                 if age == tile.depth - 1:
-                    results = self._finish(sums, rows.get((OTHER, row)))
-                    self._band.dest.write(self._band.dest_row(step - age, row), results, wanted)
+                    self._write(step - age, row, sums, rows.get((OPERAND, row), {}), wanted)
                 else:
                     for variable, total in zip(self._unfinished[age][row], sums, strict=True):
                         variable.set(total)
 
-    def _finish(self, sums: list[kl.Value], upstream: Pixels | None) -> list[kl.Value]:
-        tile = self._band.tile
-        if tile.rows.transposed:
-            return [collapse(total, tile.multiplier) for total in sums]
-        if self._activation is None:
-            return sums
-        gradients = kl.concat(list(upstream.values())) if upstream else None
-        row = activate(self._activation, kl.concat(sums), gradients)
-        return [row[at : at + tile.lanes] for at in range(0, row.lanes, tile.lanes)]
+    def _write(
+        self, step: kl.Index, row: int, sums: list[kl.Value], operand: Pixels, wanted: kl.Condition
+    ) -> None:
+        tile, dest, results = self._band.tile, self._band.dest, []
+        sums = [collapse(total, tile.multiplier if tile.rows.transposed else 1) for total in sums]
+        at = self._band.dest_row(step, row)
+        for column, total in enumerate(sums):
+            counts = dest.has_pixel(at, column) & wanted if self._writer.sums else True
+            leads = column < tile.columns.dest_step
+            results.append(self._writer(total, operand.get(column), counts, may_be_first=leads))
+        dest.write(at, results, wanted)
 
 
 class Correlation:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
+from polykern.ops.depthwise.fusion import Reader
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 
 Pixels = dict[int, kl.Value]
@@ -63,9 +64,9 @@ class StripTile(NamedTuple):
         return max(self.source.lanes, self.dest.lanes)
 
     @property
-    def layouts(self) -> tuple[Layout, Layout, Layout]:
+    def layouts(self) -> tuple[Layout, ...]:
         """Of each of the `Arrays`."""
-        return self.source, self.dest, self.dest
+        return self.source, self.dest, self.dest, self.dest
 
     @property
     def depth(self) -> int:
@@ -114,7 +115,9 @@ class Arrays(NamedTuple):
 
     source: Any
     other: Any
-    """An input with the destination's shape, or None."""
+    """What the weight gradient multiplies the source by, or None. The rest have its shape."""
+    operand: Any
+    """That of the stage after the totals, or None."""
     dest: Any
     """None if only the weight gradient is wanted."""
 
@@ -171,6 +174,9 @@ class Strip:
             return True
         left = self._left + row * self._layout.fold if self._layout.fold else self._left
         return kl.within(left + (lead + cell * size), self._width)
+
+    def has_pixel(self, row: kl.Value, column: int) -> kl.Value:
+        return self.live & self.has_row(row) & self.has_column(row, column)
 
     def _places(self, row: kl.Value, wanted: kl.Condition) -> Iterator[tuple[Any, int, kl.Value]]:
         """The indices, lanes and mask of each access to a row."""
@@ -236,8 +242,12 @@ Requests = dict[tuple[int, int], Request]
 """By layer and by row within a step."""
 Rows = dict[tuple[int, int], Pixels]
 
-OTHER = -1
-"""The layer under which the rows of `Arrays.other` are requested."""
+OTHER, OPERAND = -1, -2
+"""The layers under which the rows of those `Arrays` are requested."""
+
+
+def holds_x(layer: int, tile: StripTile) -> bool:
+    return layer == OTHER if tile.rows.transposed else layer >= 0
 
 
 class Band:
@@ -246,10 +256,8 @@ class Band:
     def __init__(
         self, arrays: Arrays, spot: Spot, work: Work, tile: StripTile, for_sums: bool
     ) -> None:
-        """Sums need `other` at a step's start, and an activation's gradient at its end."""
         rows, columns, pitch = tile.rows, tile.columns, tile.pitch
         self.tile, self._start = tile, work.rows.source_start
-        self._lag = 0 if for_sums else tile.depth - 1
         first, step = spot.first_step, spot.strip * columns.steps
         # Masks keep a last band's stores inside the image, and a common count keeps warps together.
         self.steps = tile.unrolled or work.band_steps
@@ -266,10 +274,10 @@ class Band:
         ]
         corner = spot.group, step * columns.dest_step + work.columns.dest_start
         place = (spot.image, spot.layer) if tile.layers else spot.image
-        self.other, self.dest = (
+        self.other, self.operand, self.dest = (
             array
             and Strip(array[place], tile.dest, tile.exact, corner, range(columns.dests), spot.live)
-            for array in (arrays.other, arrays.dest)
+            for array in arrays[1:]
         )
 
     def has_step(self, step: kl.Index) -> kl.Condition:
@@ -299,10 +307,14 @@ class Band:
                 wanted = at < (self.steps - 1) * rows.source_step + rows.width
                 for layer, strip in enumerate(self.sources):
                     requests[layer, row] = strip, self.source_row(step, row), wanted
-        step = step - self._lag
-        if self.other and self.has_step(step) is not False:
-            for row in range(rows.dest_step):
-                requests[OTHER, row] = self.other, self.dest_row(step, row), self.has_step(step)
+        # Sums need `other` at a step's start, and the stage its operand at the step's end.
+        for layer, strip, lag in (
+            (OTHER, self.other, 0),
+            (OPERAND, self.operand, self.tile.depth - 1),
+        ):
+            if strip and self.has_step(own := step - lag) is not False:
+                for row in range(rows.dest_step):
+                    requests[layer, row] = strip, self.dest_row(own, row), self.has_step(own)
         return requests
 
 
@@ -340,18 +352,18 @@ class Fetcher:
             for key, (strip, row, wanted) in self._band.requests(step).items()
         }
 
-    def walk(self, real: kl.DType) -> Iterator[tuple[kl.Index, Rows]]:
+    def walk(self, real: kl.DType, read: Reader) -> Iterator[tuple[kl.Index, Rows]]:
         """Each step with its rows. A loop's count is rounded up to a multiple of `ahead`."""
         tile, turn = self._tile, max(self._tile.ahead, 1)
         if tile.unrolled:
             for step in range(tile.unrolled + tile.depth - 1):
-                yield step, self._take(step, step, real)
+                yield step, self._take(step, step, real, read)
             return
         for first in kl.loop(0, self._band.steps + (tile.depth - 1), turn):
             for place in range(turn):
-                yield first + place, self._take(first + place, place, real)
+                yield first + place, self._take(first + place, place, real, read)
 
-    def _take(self, step: kl.Index, place: int, real: kl.DType) -> Rows:
+    def _take(self, step: kl.Index, place: int, real: kl.DType, read: Reader) -> Rows:
         """A step's rows. Their registers, at `place` in the ring, go to a later step."""
         tile = self._tile
         slot = self._slots[place % tile.ahead] if tile.ahead else self._start(step)
@@ -359,6 +371,9 @@ class Fetcher:
             key: strip.decode([variable.get() for variable in held], real)
             for key, (strip, held) in slot.items()
         }
+        for key, (strip, row, _) in self._band.requests(step).items() if read else ():
+            if holds_x(key[0], tile):
+                rows[key] = {at: read(p, strip.has_pixel(row, at)) for at, p in rows[key].items()}
         if tile.unrolled and tile.ahead:
             self._slots[place % tile.ahead] = self._start(step + tile.ahead)
         elif tile.ahead:
