@@ -49,18 +49,26 @@ class CpuBackend(CompilingBackend):
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         ready = [(self.entry(s.function), s.tasks, *s.packing("q" * HEADER_SLOTS)) for s in steps]
-        stack = max([step.function.local_bytes for step in steps], default=0) + _OTHER_STACK_BYTES
+        stack = stack_bytes(steps)
 
         def run(values: list[Any], stream: int) -> None:
             if stack > stacks.OWN.size:
-                raise DeviceError(
-                    f"this call needs {stack >> 10} KiB of stack, and its thread has "
-                    f"{stacks.OWN.size >> 10}; give threading.stack_size at least {stacks.AMPLE}"
-                )
+                raise lack_of_stack(stack)
             for entry, tasks, pack, pick, numbers in ready:
                 teams.run(entry, pack(0, 0, tasks, *pick(values)) + numbers, tasks)
 
         return run
+
+
+def stack_bytes(steps: Sequence[Step]) -> int:
+    return max([step.function.local_bytes for step in steps], default=0) + _OTHER_STACK_BYTES
+
+
+def lack_of_stack(needed: int) -> DeviceError:
+    return DeviceError(
+        f"this call needs {needed >> 10} KiB of stack, and its thread has "
+        f"{stacks.OWN.size >> 10}; give threading.stack_size at least {stacks.AMPLE}"
+    )
 
 
 def device_count() -> int:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polykern.backends.cpu import CpuBackend, teams
+from polykern.backends.cpu import CpuBackend, lack_of_stack, stack_bytes, teams
 from polykern.backends.cpu.emitter import HEADER_SLOTS
 from polykern.backends.llvm import linker
+from polykern.runtime import stacks
 from polykern.runtime.backend import Step
 
 _RECORD_SLOTS = 2
@@ -75,6 +76,7 @@ class LaunchSequence:
     def __init__(self, backend: CpuBackend, launches: Sequence[tuple[Step, Sequence[Any]]]) -> None:
         self._entries = [backend.entry(step.function) for step, _ in launches]  # keeps them loaded
         self._tasks = max(step.tasks for step, _ in launches)
+        self._stack = stack_bytes([step for step, _ in launches])
         records, positions, bases = [np.array([_yield_address()])], [], []
         start = 1
         for entry, (step, values) in zip(self._entries, launches, strict=True):
@@ -94,6 +96,8 @@ class LaunchSequence:
         self._positions, self._bases = np.array(positions, np.intp), np.array(bases, np.intp)
 
     def __call__(self, bases: list[int], stream: int) -> None:
+        if self._stack > stacks.OWN.size:
+            raise lack_of_stack(self._stack)
         slots = self._slots.copy()
         slots[self._positions] += np.array(bases, np.int64)[self._bases]
         teams.run(_entry(), slots.tobytes(), self._tasks)

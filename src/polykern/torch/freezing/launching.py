@@ -23,10 +23,10 @@ from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
 from polykern.runtime import backend, hooks
 from polykern.runtime.backend import Step
-from polykern.runtime.frontend import steps_of
 from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Choice
+from polykern.runtime.preparing import Planned, plan_call
 from polykern.torch.compiling.launching import laid_out
 from polykern.torch.compiling.listings import Line
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
@@ -96,7 +96,7 @@ class FrozenLauncher:
         self._engine = backend.get(device.type, device.index or 0)
         self._slots = itertools.count(_ARENA + 1)
         self._held: list[object] = []
-        self._plans: dict[Hashable, tuple[Choice, list[Step], backend.Memory]] = {}
+        self._plans: dict[Hashable, tuple[Planned, backend.Memory]] = {}
         buffers: dict[Value, Buffer] = {}
         self._inputs = []
         for at, value, constant in zip(places, inputs, constants, strict=True):
@@ -152,21 +152,21 @@ class FrozenLauncher:
             arguments = [(buffers[value], view) for value, view in filter(None, line.arguments)]
             return [_TorchCall(line.callee.function, arguments, results)]
 
-        choice, steps, memory = self._plan(line.callee, line)
-        self.choices.append(choice)
+        planned, memory = self._plan(line.callee, line)
+        self.choices.append(planned.choice)
         made = [value for value in line.results if value is not None]
         own: list[Buffer] = [buffers[each[0]] if each else 0 for each in line.arguments]
         own += [self._new(value.layout, value in self._leaving) for value in made]
-        own += [Tenant(view.nbytes) for view in choice.plan.scratch]
-        for view, table in choice.plan.tables.items():
-            on_host = torch.from_numpy(np.array(table, view.dtype.numpy).ravel().view(np.uint8))
-            own.append(on_host.to(self._device))
-        steps = self._fold(steps, own, memory)
+        own += [Tenant(view.nbytes) for view in planned.choice.plan.scratch]
+        own += [
+            torch.from_numpy(it.ravel().view(np.uint8)).to(self._device) for it in planned.tables
+        ]
+        steps = self._fold(planned.steps, own, memory)
         buffers.update(zip(made, own[len(line.arguments) :], strict=False))
         self._held += [each for each in own if isinstance(each, torch.Tensor)]
         return [_Launch(step, own, memory) for step in steps]
 
-    def _plan(self, op: Operator, line: Line) -> tuple[Choice, list[Step], backend.Memory]:
+    def _plan(self, op: Operator, line: Line) -> tuple[Planned, backend.Memory]:
         described: list[View | Scalar | None] = []
         for position, argument in enumerate(line.arguments):
             name = op.argument_name(position)
@@ -176,17 +176,19 @@ class FrozenLauncher:
                 described.append(argument and replace(argument[1], buffer=name, is_new=False))
         key = op, *described, *line.options.items()
         if key not in self._plans:
-            call = op.declare(*described, **frozen_options(op, line.options))
-            hooks.announce_planning(op, call)
-            choice = op.choose(call, self._engine.target)
-            plan, names = choice.plan, [each and each.buffer for each in described]
-            outputs = [call.outputs] if isinstance(call.outputs, View) else call.outputs
-            fresh = [view for view in outputs if view and (view.is_new or view.buffer not in names)]
-            written = [names.index(view.buffer) for view in outputs if view and view not in fresh]
-            steps = steps_of(op, described, fresh, plan, self._engine.target, written)
-            views = [*described, *fresh, *plan.scratch, *plan.tables]
-            memory = backend.Memory(views, len(described), len(fresh), len(plan.scratch))
-            self._plans[key] = choice, steps, memory
+
+            def choose(call: Any) -> Choice:
+                hooks.announce_planning(op, call)
+                return op.choose(call, self._engine.target)
+
+            options = frozen_options(op, line.options)
+            planned = plan_call(op, described, options, self._engine, choose)
+            plan, count = planned.choice.plan, len(planned.fresh)
+            views = [*described, *planned.allocated, *plan.tables]
+            self._plans[key] = (
+                planned,
+                backend.Memory(views, len(described), count, len(plan.scratch)),
+            )
         return self._plans[key]
 
     def _fold(self, steps: list[Step], own: list[Buffer], memory: backend.Memory) -> list[Step]:
