@@ -29,6 +29,7 @@ nav:
   - Operators:
       - Depthwise convolution: depthwise.md
       - Images: images.md
+      - Image transforms: transforms.md
       - Elementwise functions: elementwise.md
       - Repeating: repeating.md
       - Sampling: sampling.md

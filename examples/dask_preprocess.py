@@ -31,7 +31,7 @@ def find_photos(folder):
 
 def read_photo(path):
     with Image.open(path) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return ImageOps.exif_transpose(image)
 
 
 def preprocess_batch(folder, names, destination, size, crop):
@@ -41,10 +41,9 @@ def preprocess_batch(folder, names, destination, size, crop):
     for name in names:
         try:
             photo = read_photo(folder / name)
+            pixels[name] = pk.preprocess(photo, size, crop=crop, mean=MEAN, std=STD)
         except Exception as error:  # Pillow's decoders raise many kinds
             unreadable[name] = str(error) or type(error).__name__
-        else:
-            pixels[name] = pk.preprocess(photo, size, crop=crop, mean=MEAN, std=STD)
     if pixels:
         np.savez(destination, pixels=np.stack([*pixels.values()]), names=[*pixels])
     return unreadable

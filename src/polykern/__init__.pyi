@@ -13,7 +13,15 @@ from .ops.depthwise.api import (
     depthwise_conv_transpose_backward,
 )
 from .ops.elementwise.api import elementwise, logical_and, logical_not, logical_or, logical_xor
-from .ops.images.api import normalize, normalize_grad, preprocess, resize, resize_grad, to_tensor
+from .ops.images.api import (
+    letterbox,
+    normalize,
+    normalize_grad,
+    preprocess,
+    resize,
+    resize_grad,
+    to_tensor,
+)
 from .ops.repeat.api import repeat_interleave, repeat_interleave_grad, repeats_to_index
 from .ops.sampling.api import categorical, check_pvals, multinomial
 from .runtime.autotune import set_autotune
@@ -52,6 +60,7 @@ __all__ = [
     "explain",
     "get_num_threads",
     "lang",
+    "letterbox",
     "logical_and",
     "logical_not",
     "logical_or",

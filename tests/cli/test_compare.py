@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import timm
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 
-from polykern.cli import comparison, models, photos, preprocessing
+from polykern.cli import comparison, models, preprocessing
 from polykern.runtime import frontend
 from polykern.runtime.operators import REGISTRY
 from tests.support import small_models
@@ -216,55 +216,7 @@ def test_a_bad_request_is_explained(arguments, message):
 
 # Images.
 
-GREYS = np.linspace(0, 255, 16 * 24).round().astype(np.uint8).reshape(16, 24)
-COLOURS = np.stack([GREYS, GREYS[::-1], GREYS[:, ::-1]], axis=-1)
-FOUR_COLOURS = COLOURS // 128 * 255
-DEEP = GREYS.astype(np.uint16) * 257
-
-
-def coloured(mode, pixels=COLOURS):
-    return Image.fromarray(pixels).convert(mode)
-
-
-def palette_with_transparency():
-    image = coloured("P", FOUR_COLOURS)
-    image.info["transparency"] = bytes([128] * 256)
-    return image
-
-
-@pytest.mark.parametrize(
-    ("name", "mode", "image", "expected"),
-    [
-        ("a.png", "1", coloured("1", GREYS // 128 * 255), GREYS // 128 * 255),
-        ("a.png", "L", Image.fromarray(GREYS), GREYS),
-        ("a.png", "LA", coloured("LA", GREYS), GREYS),
-        ("a.gif", "P", coloured("P", FOUR_COLOURS), FOUR_COLOURS),
-        ("a.png", "P", palette_with_transparency(), FOUR_COLOURS),
-        ("a.png", "RGBA", coloured("RGBA"), COLOURS),
-        ("a.tif", "CMYK", coloured("CMYK"), COLOURS),
-        ("a.png", "I;16", Image.fromarray(DEEP), GREYS),
-        ("a.tif", "I;16B", Image.fromarray(DEEP.astype(">u2")), GREYS),
-        ("a.pgm", "I", Image.fromarray(DEEP), GREYS),
-        ("a.tif", "I", Image.fromarray(GREYS.astype(np.int32)), GREYS),
-        ("a.tif", "F", Image.fromarray(GREYS / np.float32(255)), GREYS),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_every_mode_gives_the_picture_in_rgb(name, mode, image, expected, tmp_path):
-    image.save(tmp_path / name)
-    photo = photos.read(tmp_path / name)
-    assert (photo.stored_as, photo.image.mode) == (f"24x16 {mode}", "RGB")
-    expected = np.broadcast_to(expected.reshape(16, 24, -1), COLOURS.shape)
-    np.testing.assert_array_equal(np.asarray(photo.image), expected)
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.webp"])
-def test_a_rotated_photo_is_turned_upright(name, tmp_path):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
-    Image.fromarray(np.rot90(COLOURS)).save(tmp_path / name, exif=exif, quality=100, subsampling=0)
-    pixels = np.asarray(photos.read(tmp_path / name).image)
-    assert np.abs(pixels.astype(int) - COLOURS).mean() < 4
+COLOURS = np.random.default_rng(0).integers(256, size=(16, 24, 3), dtype=np.uint8)
 
 
 @pytest.fixture

@@ -239,7 +239,7 @@ def valid_calls():
     import torch
 
     import polykern.torch
-    from polykern.transforms import Preprocess
+    from polykern.transforms import Augment, Preprocess, collate
 
     layer = torch.nn.Conv2d(2, 2, 3, groups=2)
     config = {"input_size": (3, 4, 4), "interpolation": "bilinear", "mean": 0.5, "std": 0.5}
@@ -255,6 +255,9 @@ def valid_calls():
         Preprocess: Case((6, 6), crop=4),
         Preprocess(4): Case(np.zeros((9, 8, 3), np.uint8)),
         Preprocess.from_timm: Case(config),
+        Augment: Case(4, color_jitter=0.4),
+        Augment.from_timm: Case(config),
+        collate: Case([(np.zeros((9, 8, 3), np.uint8), 1)]),
         _transform: Case((6, 6), crop=4, fit="contain", pad=True, mean=0.5, std=[1, 2, 3]),
     }
 

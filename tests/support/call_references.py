@@ -109,7 +109,7 @@ def _has_reference(dtype, /, method="bilinear", convention="pillow", **others):
 def _resize(image, size, *, convention="pillow", **options):
     """Other conventions have peers in their own tests. Here they must match a plain call."""
     if _has_reference(image.dtype, convention=convention, **options):
-        if np.ndim(size) == 0:  # the shorter side, which the tests of images check
+        if np.ndim(size) == 0 or image.ndim == 2 or "max_size" in options:  # as their own tests do
             raise NotImplementedError
         return image_references.resize(image, _sides(size), **options)
     return pk.resize(np.ascontiguousarray(image), size, convention=convention, **options)
@@ -126,7 +126,10 @@ def _resize_grad(dy, input_shape, *, data_format="channels_last", **options):
 
 
 def _preprocess(images, size, **options):
-    if not _has_reference(images[0].dtype, **options) or images[0].ndim != 3:
+    known = {"crop", "flip", "mean", "std", "method", "convention", "dtype", "channels_last"}
+    usual = {"scale": 1 / 255, "data_format": "channels_last", "boxes": options.get("boxes")}
+    is_plain = all(name in known or value == usual.get(name) for name, value in options.items())
+    if not is_plain or not _has_reference(images[0].dtype, **options) or images[0].ndim != 3:
         plain = map_arrays(np.ascontiguousarray, images)
         return pk.preprocess(plain, size, **options | {"dtype": "float64"})
     spellings = {
@@ -138,6 +141,18 @@ def _preprocess(images, size, **options):
         options[name] = None if options[name] is None else spellings[name](options[name])
     size = int(_flat(size)[0]) if len(_flat(size)) == 1 else _sides(size)
     return widened(image_references.preprocess(images, size, **options))
+
+
+def _letterbox(images, size, **options):
+    """Its own tests have the peer. Here it must match a plain call."""
+    plain = map_arrays(np.ascontiguousarray, images)
+    return pk.letterbox(plain, size, **options | {"dtype": "float64"})
+
+
+def _to_tensor(image, dtype=None, scale=None, data_format=None):
+    last = image.ndim > 2 and "first" not in (data_format or "")
+    planes = np.moveaxis(image, -1, -3) if last else image.reshape(-1, *image.shape[-2:])
+    return planes * float(1 / 255 if scale is None else scale)
 
 
 _REFERENCES = {
@@ -161,12 +176,13 @@ _REFERENCES = {
     "repeat_interleave": _repeat,
     "repeat_interleave_grad": _repeat_grad,
     "repeats_to_index": _to_index,
-    "to_tensor": lambda image, dtype=None, scale=1 / 255: np.moveaxis(image, -1, -3) * float(scale),
+    "to_tensor": _to_tensor,
     "normalize": _normalize,
     "normalize_grad": lambda dy, std, **options: _normalize(dy, 0, std, **options),
     "resize": _resize,
     "resize_grad": _resize_grad,
     "preprocess": _preprocess,
+    "letterbox": _letterbox,
 }
 
 
@@ -240,5 +256,5 @@ def _tolerance(name, case, result):
     narrow = any(is_float(array) and array.itemsize == 2 for array in as_results(result))
     if name.endswith("backward") and case.options.get("activation") and narrow:
         return 2e-2
-    is_image = name in ("preprocess", "resize", "resize_grad", "to_tensor")
-    return 2e-5 if is_image and is_float(result) else None
+    is_image = name in ("preprocess", "letterbox", "resize", "resize_grad", "to_tensor")
+    return 2e-5 if is_image and is_float(as_results(result)[0]) else None

@@ -30,7 +30,8 @@ def _name_of(kernel):
 def all_kernels():
     modules = [module for name, module in sys.modules.items() if name.startswith("polykern.ops.")]
     found = (value for module in modules for value in vars(module).values())
-    return {_name_of(value) for value in found if isinstance(value, Kernel)}
+    kernels = {_name_of(value) for value in found if isinstance(value, Kernel)}
+    return kernels - {"images.placing.place_rows"}  # which only arrays on a GPU reach
 
 
 def _kernels_of(function, case, target):

@@ -107,7 +107,7 @@ def _calls():
         "preprocess": (partial(pk.preprocess, size=6, crop=4, channels_last=True), photo),
         "preprocess, a list": (
             lambda *images: pk.preprocess(
-                images, (4, 4), boxes=(1, 0, 4, 4), flip=[True, False], dtype="float64"
+                images, (4, 4), boxes=(1, 0, 4, 4), flip=[True, False], dtype="float64", scale=1
             ),
             *(x[0], normal(7, 4, 3)),
         ),

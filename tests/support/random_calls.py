@@ -205,6 +205,9 @@ def _categorical(dice):
 # Images
 
 
+_LAST = {"data_format": "channels_last"}
+
+
 def _images(dice, dtype=None, batch=None):
     channels = dice.pick(1, 2, 3, 3, 3, 4, 5, 40)
     size = dice.shape(400, 400, elements=_MOST_ELEMENTS // 3 // channels)
@@ -220,13 +223,13 @@ def _resampling(dice):
 
 
 def _resize(dice):
-    return Case(_images(dice), dice.shape(200, 200, elements=4000), **_resampling(dice))
+    return Case(_images(dice), dice.shape(200, 200, elements=4000), **_resampling(dice), **_LAST)
 
 
 def _resize_grad(dice):
     dy = _images(dice, dice.dtype)
     shape = *dy.shape[:-3], *dice.shape(200, 200, elements=4000), dy.shape[-1]
-    return Case(dy, shape, **_resampling(dice))
+    return Case(dy, shape, **_resampling(dice), **_LAST)
 
 
 def _per_channel(dice, channels):
@@ -244,13 +247,24 @@ def _normalize(dice, backward=False):
 def _preprocess(dice):
     images, size = _images(dice, batch=(3,)), dice.shape(100, 100, elements=3000)
     options = {"mean": _per_channel(dice, images.shape[-1]), "std": 0.25, **_resampling(dice)}
+    options |= {"scale": 1 / 255, **_LAST}
     options |= dice.some(0.4, crop=[dice.size(side) for side in size], channels_last=True)
     options |= dice.some(0.3, flip=[True, False, True], dtype=dice.dtype.name)
     if dice.random() < 0.5:
         images = [image[dice.randrange(len(image)) :] for image in images]
         boxes = [(0, 0, dice.size(len(image)), dice.size(image.shape[1])) for image in images]
-        options |= dice.some(0.5, boxes=boxes)
+        overhanging = [(top - 2, left + 1, height, width) for top, left, height, width in boxes]
+        options |= dice.pick({}, {"boxes": boxes}, {"boxes": overhanging, "fill": 7})
+    if images[0].dtype == np.uint8 and images[0].shape[-1] in (1, 3):
+        color = [("hue", 0.2), ("contrast", 1.5), ("saturation", 0.5)]
+        options |= {"color": color} if options["convention"].startswith("pillow") else {}
     return Case(images, size, **options)
+
+
+def _letterbox(dice):
+    images, size = _images(dice, batch=(3,)), dice.shape(100, 100, elements=3000)
+    options = dice.some(0.4, stride=8, upscale=False, flip=True, fill=7) | _resampling(dice)
+    return Case(dice.pick(images, list(images)), size, scale=1 / 255, **options, **_LAST)
 
 
 MAKERS = {
@@ -272,12 +286,15 @@ MAKERS = {
     pk.check_pvals: lambda dice: Case(_pvals(dice)),
     pk.multinomial: _multinomial,
     pk.categorical: _categorical,
-    pk.to_tensor: lambda dice: Case(_images(dice), **dice.some(0.5, dtype=dice.dtype.name)),
+    pk.to_tensor: lambda dice: Case(
+        _images(dice), **dice.some(0.5, dtype=dice.dtype.name), **_LAST
+    ),
     pk.normalize: _normalize,
     pk.normalize_grad: partial(_normalize, backward=True),
     pk.resize: _resize,
     pk.resize_grad: _resize_grad,
     pk.preprocess: _preprocess,
+    pk.letterbox: _letterbox,
 }
 FUNCTIONS = {function.__name__: function for function in MAKERS}
 

@@ -114,7 +114,8 @@ def normalized(x, mean=MEAN):
 
 
 def preprocess(images, **how):
-    return pk.preprocess(images, (4, 3), mean=MEAN, std=STD, dtype="float64", **CORNERS, **how)
+    how |= {"scale": 1 / 255, "mean": MEAN, "std": STD, "dtype": "float64"}
+    return pk.preprocess(images, (4, 3), **CORNERS, **how)
 
 
 def preprocessed(images):

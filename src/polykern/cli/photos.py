@@ -10,11 +10,29 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from polykern.cli import output
+from polykern.ops.images import pictures
 
 _SAMPLES = ("chelsea.png", "coffee.png", "camera.png")
+_WITHOUT_DECODER = {
+    ".heic", ".heif", ".jxl", ".avif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf",
+    ".rw2", ".exr", ".hdr", ".svg", ".dcm",
+}  # fmt: skip
+"""Images that Pillow reads only with a plug-in, if at all. They are named, not passed over."""
+_MOST_OBLONG = 100
+"""timm resizes the whole image before it crops, so its memory grows with this ratio of sides."""
+_WHITES = (255, 1023, 4095, 16383, 65535)
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Photo(NamedTuple):
@@ -39,7 +57,8 @@ def samples() -> list[Photo]:
 
 
 def is_image_name(path: Path) -> bool:
-    return Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN
+    suffix = path.suffix.lower()
+    return suffix in _WITHOUT_DECODER or Image.registered_extensions().get(suffix) in Image.OPEN
 
 
 def gather(paths: Sequence[Path], most: int) -> tuple[list[Photo], int]:
@@ -91,29 +110,44 @@ def read(path: Path) -> Photo:
     """The first frame of an image file of any mode."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of damaged metadata, and of dropping transparency
+            warnings.simplefilter("ignore")  # of damaged metadata
             with Image.open(path) as stored:
-                stored.load()
-                upright = ImageOps.exif_transpose(stored)
-                turned = stored.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
                 form = f"{stored.width}x{stored.height} {stored.mode}"
-            image = _eight_bits(upright).convert("RGB")
+                if max(stored.size) > _MOST_OBLONG * min(stored.size):
+                    raise UnreadableError(
+                        f"it is {stored.width}x{stored.height}, and one side may be at most "
+                        f"{_MOST_OBLONG} times the other"
+                    )
+                stored.load()
+                image, levels = _eight_bits(stored)
+                turn = _turn(stored)
     except UnidentifiedImageError:
         empty = path.is_file() and not path.stat().st_size
         cause = "the file is empty" if empty else "it is in no image format that Pillow knows"
         raise UnreadableError(cause) from None
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
-    return Photo(str(path), image, f"{form}, turned upright" if turned else form)
+    if turn is None:
+        return Photo(str(path), image, form + levels)
+    return Photo(str(path), image.transpose(turn), f"{form}{levels}, turned upright")
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which would leave a deep image white or black."""
-    if image.mode[0] not in "IF":
-        return image
-    levels = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the metadata again, and fails on any damaged tag."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # as many kinds as the decoders raise
+        return None
+
+
+def _eight_bits(image: Image.Image) -> tuple[Image.Image, str]:
+    """The image in RGB, and the range that it was taken to have if it is deeper."""
+    pixels = pictures.as_array(image, "RGB", lend=False)
+    if pixels.dtype == np.uint8:
+        return Image.fromarray(pixels), ""
+    levels = np.nan_to_num(pixels[..., 0].astype(np.float64), posinf=0, neginf=0)
     low, high = min(levels.min(), 0), levels.max()
-    # The 32-bit modes fix no range, so take the narrowest usual one that holds the picture.
-    usual = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    white = next((limit for limit in usual if high <= limit), high)
-    return Image.fromarray(np.rint((levels - low) * (255 / (white - low))).astype(np.uint8))
+    # Cameras and scanners store 10 to 14 bits in 16, so take the narrowest usual range that fits.
+    white = next((each for each in (1,) * (image.mode == "F") + _WHITES if high <= each), high)
+    grey = Image.fromarray(pictures.eight_bits(levels, white, low))
+    return grey.convert("RGB"), f", from {low:g} to {white:g}"

@@ -135,6 +135,8 @@ class Operator(Definition):
         self.calls, self.shortcuts = calls.CallCache(), calls.CallCache()
         """Prepared calls by their keys, and a front end's quicker ways to find them."""
         self.families = calls.CallCache(calls.PLANS)
+        self.stored_defaults: dict[str, Any] = {}
+        """What a stored call that is older than an option meant by leaving it out."""
         self._declare = declare
         self._planners: list[_Registered] = []
         self._plans: tuple[Planner, ...] = ()

@@ -189,7 +189,7 @@ def _image(draw: Draw, size: int) -> Any:
 
 
 def _pipeline(images: Any) -> Case:
-    return Case(images, (7, 9), mean=(0.5, 0.4, 0.3), std=0.25)
+    return Case(images, (7, 9), scale=1 / 255, mean=(0.5, 0.4, 0.3), std=0.25)
 
 
 _add(pk.to_tensor, _image)
@@ -210,3 +210,9 @@ _add(
     lambda draw, size: _pipeline(_image(draw, size)),
     lambda draw, size: _pipeline([_image(draw, size), _image(draw, size + 5)]),
 )
+_add(
+    pk.preprocess,
+    lambda draw, size: Case(_image(draw, size), (7, 9), color=[("contrast", 1.5)]),
+    dtypes=[kl.u8],
+)
+_add(pk.letterbox, lambda draw, size: Case(_image(draw, size), 9), dtypes=[kl.u8])

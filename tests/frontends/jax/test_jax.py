@@ -199,8 +199,8 @@ def test_a_bad_call_raises_the_usual_error(call, error, message):
             function(jnp.ones((3, 3, 3)))
 
 
-def test_boxes_must_be_known_while_tracing(platform):
-    images, box = jnp.ones((1, 6, 6, 3)), jnp.array([0, 0, 4, 4])
+def test_boxes_that_decide_the_size_must_be_known_while_tracing(platform):
+    images, box = jnp.ones((1, 6, 6, 3), jnp.uint8), jnp.array([0, 0, 4, 4])
     assert pk.preprocess(images, 2, boxes=box).shape == (1, 3, 2, 2)
     with pytest.raises(ValueError, match=r"preprocess: .* must be Python numbers"):
         jax.jit(lambda box: pk.preprocess(images, 2, boxes=box))(box)
@@ -219,7 +219,7 @@ def test_a_device_without_a_kernel_is_named(on_cpu):
 def test_results_stay_on_their_inputs_device():
     first, second = jax.devices("cpu")
     x = jax.device_put(np.ones((5, 4, 3), np.float32), second)
-    assert pk.preprocess([x, x], 2, flip=True).devices() == {second}
+    assert pk.preprocess([x, x], 2, flip=True, scale=1).devices() == {second}
     with pytest.raises(ValueError, match="incompatible devices"):
         scaled(x, jax.device_put(x, first))
 

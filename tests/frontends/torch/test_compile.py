@@ -232,7 +232,8 @@ def test_numpy_arrays_and_bad_calls_are_as_in_eager_code():
 
 def test_statistics_and_boxes_may_be_tensors():
     def function(photos, boxes, mean):
-        x = pk.preprocess(photos, 4, crop=4, boxes=boxes, convention="corners", dtype="float64")
+        how = {"convention": "corners", "dtype": "float64", "scale": 1 / 255}
+        x = pk.preprocess(photos, 4, crop=4, boxes=boxes, **how)
         return pk.normalize(x, mean, STD)
 
     (photos,), compiled = CASES["preprocess"].arrays(2), whole(function)[0]

@@ -66,9 +66,6 @@ def test_pillow_images_have_torchvision_s_bits(mode):
     options = {"crop": 24, "convention": reference.INSTALLED, **IMAGENET}
     np.testing.assert_array_equal(pk.preprocess(photos, 27, **options), expected)
     np.testing.assert_array_equal(pk.preprocess(photos[1], 27, **options), expected[1])
-    rgb = photos[0].convert("RGB")
-    np.testing.assert_array_equal(pk.to_tensor(photos[0]), transforms.ToTensor()(rgb))
-    np.testing.assert_array_equal(pk.resize(photos[0], (9, 8)), rgb.resize((8, 9), 2))
 
 
 def test_pillow_images_are_read_in_place_where_their_memory_allows():
@@ -103,9 +100,8 @@ def test_preprocess_conforms(engine, dtype):
         return testing.Case(draw(2, 9, size, 3), (6, size // 2 + 4), **options)
 
     def run(images, size, **options):
-        return pk.preprocess(
-            images, size, dtype="float64" if images.dtype is torch.float64 else "float32", **options
-        )
+        dtype = "float64" if images.dtype is torch.float64 else "float32"
+        return pk.preprocess(images, size, dtype=dtype, scale=1 / 255, **options)
 
     testing.check(
         run,
@@ -122,7 +118,7 @@ def test_gradients_of_lists_and_of_gradients(device):
     def random(*shape):
         return torch.rand(shape, dtype=torch.float64, device=device, requires_grad=True)
 
-    options = {"crop": 3, "mean": 0.3, "std": [0.01, 0.02, 0.03], "dtype": "float64"}
+    options = {"crop": 3, "mean": 0.3, "std": [0.01, 0.02, 0.03], "dtype": "float64", "scale": 0.7}
     boxes = [(1, 0, 4, 5), (0, 1, 2, 3)]
     for function, inputs in [
         (
@@ -141,7 +137,7 @@ def test_gradients_of_lists_and_of_gradients(device):
 def test_a_tangent_in_a_list_is_not_dropped():
     image = torch.ones(6, 6, 3)
     with forward_ad.dual_level():
-        y = pk.preprocess([image, forward_ad.make_dual(image, image * 255)], 2)
+        y = pk.preprocess([image, forward_ad.make_dual(image, image)], 2, scale=1)
         tangent = forward_ad.unpack_dual(y).tangent
     torch.testing.assert_close(tangent, torch.arange(2.0).view(2, 1, 1, 1).expand_as(y))
 
@@ -182,7 +178,7 @@ def test_results_do_not_depend_on_the_threads():
     image, results = noise(700, 900, 3).astype(np.float32), []
     for threads in 1, 3, None:
         pk.set_num_threads(threads)
-        results.append(pk.preprocess(image, (300, 200)).tobytes())
+        results.append(pk.preprocess(image, (300, 200), scale=1).tobytes())
     assert len(set(results)) == 1
 
 
@@ -300,7 +296,7 @@ ERRORS = [
     (lambda: pk.normalize(PLANES.astype(int), 0, 1), "dtype of x.*int64"),
     (lambda: pk.to_tensor(RGB, scale=np.nan), "scale must be finite.*nan"),
     (lambda: pk.to_tensor(RGB, dtype="uint8"), "dtype must be one of.*uint8"),
-    (lambda: pk.to_tensor(RGB[0]), "must have shape.*(30, 3)"),
+    (lambda: pk.to_tensor(RGB[0, 0]), "must have shape.*(3,)"),
     (lambda: pk.preprocess(BATCH, 8, std=np.nan), "preprocess: std must be finite.*nan"),
     (lambda: pk.preprocess([RGB], 8, mean=[1, 2]), "mean needs one value or 3.*(1, 2)"),
     (lambda: pk.preprocess(BATCH, 0), "size must be at least 1, got 0"),
@@ -314,31 +310,54 @@ ERRORS = [
     (lambda: pk.preprocess([RGB, RGB[:, :20]], 8), "image 0 becomes (8, 12) and image 1 (8, 8)"),
     (lambda: pk.preprocess([RGB, RGB[:0]], 8), "image 1 has size (0, 30)"),
     (lambda: pk.preprocess([RGB, RGB, RGB[..., :1]], 8), "channels.*has 3 and image 2 has 1"),
-    (lambda: pk.preprocess([RGB, RGB[..., 0]], 8), "image 1 must have shape.*(20, 30)"),
+    (lambda: pk.preprocess([RGB, BATCH], 8), "number of frames.*image 1 (2, 20, 30, 3)"),
     (lambda: pk.preprocess([RGB, RGB / 2], 8), "one dtype.*image 1 has float64"),
     (lambda: pk.preprocess([RGB, torch.tensor(RGB)], 8), "image 1 must be a NumPy array.*Tensor"),
     (lambda: pk.preprocess([RGB, "cat.png"], 8), "image 1 must be a NumPy array.*str"),
     (lambda: pk.preprocess([RGB.astype(int)], 8), "dtype must be one of.*int64"),
     (lambda: pk.preprocess([], 8), "must not be empty"),
     (
-        lambda: pk.preprocess(BATCH, 8, boxes=[(0, 0, 5, 5), (9, 0, 12, 5)]),
-        "image 1.*(9, 0, 12, 5)",
+        lambda: pk.preprocess(BATCH, 8, boxes=[(0, 0, 5, 5), (9, 0, np.nan, 5)]),
+        "image 1 has size (20, 30).*(9.0, 0.0, nan, 5.0)",
     ),
+    (lambda: pk.preprocess(BATCH, 8, boxes=(0, 0.6, 5, 0.7)), "not be empty.*0.6"),
     (
-        lambda: pk.preprocess([RGB], 8, boxes=[(0, -1, 5, 5)]),
-        "image 0 has size (20, 30).*(0, -1, 5, 5)",
+        lambda: pk.preprocess(BATCH, 8, boxes=[(0, 0, 5, 5), (0, 0, -5, 5)], sources=[1, 0]),
+        "image 0, for box 1,.*(0, 0, -5, 5)",
     ),
+    (lambda: pk.preprocess(BATCH, 8, sources=[0, 2]), "source of box 1 is image 2"),
+    (lambda: pk.preprocess([RGB], 8, sources=[-1]), "source of box 0 is image -1"),
+    (lambda: pk.preprocess(BATCH, 8, sources=[0.5]), "sources must be.*float64"),
+    (lambda: pk.preprocess(BATCH, 8, fill=256), "0 to 255.*image 0 has fill 256"),
+    (lambda: pk.preprocess(BATCH, 8, fill=[[1], [0.5]]), "whole.*image 1 has fill [0.5]"),
+    (lambda: pk.preprocess([RGB], 8, fill=(1, 2)), "fill must be a number.*(2,)"),
+    (lambda: pk.preprocess([RGB / 2], 8, scale=1, fill=np.inf), "finite.*fill inf"),
+    (lambda: pk.preprocess(BATCH, 8, color=[[], [("hue", 0.6)]]), "hue.*image 1 has 0.6"),
+    (lambda: pk.preprocess(BATCH, 8, color=[("contrast", -1)]), "contrast.*image 0 has -1"),
+    (lambda: pk.preprocess(BATCH, 8, color=[[], [("gamma", 1)]]), "image 1 has [('gamma', 1)]"),
+    (lambda: pk.preprocess(BATCH, 8, color=[[("hue", "0.1")], []]), "image 0 has [('hue'"),
+    (lambda: pk.preprocess(BATCH, 8, color=[[]] * 3), "color must be.*3 lists"),
+    (lambda: pk.preprocess(BATCH, 8, color=np.full((2, 1, 2), 4)), "-1 to 3.*image 0 has 4"),
+    (lambda: pk.preprocess(RGB / 2, 8, scale=1, color=[]), "color needs uint8.*float64"),
+    (lambda: pk.preprocess(RGB[..., :2], 8, color=[]), "grey or RGB.*2 channels"),
+    (lambda: pk.preprocess(RGB, 8, color=[], std=0), "std must be finite"),
+    (lambda: pk.preprocess(RGB, 8, dtype="uint8", mean=0.5), "with no scale, mean or std"),
+    (lambda: pk.preprocess(RGB, 8, max_size=7), "max_size must be at least 8"),
+    (lambda: pk.resize(RGB, (8, 8), max_size=9), "max_size needs size to be a shorter side"),
+    (lambda: pk.resize(RGB, 8, method=1, convention="opencv"), "another to OpenCV"),
+    (lambda: pk.letterbox(RGB, 8, stride=0), "letterbox: stride must be at least 1"),
+    (lambda: pk.letterbox([RGB, RGB[:0]], 8), "letterbox:.*image 1 has size (0, 30)"),
     (lambda: pk.preprocess([RGB], 8, boxes=[(1, 1, 0, 5)]), "not be empty.*(1, 1, 0, 5)"),
-    (lambda: pk.preprocess([RGB], 8, boxes=[(2**62, 0, 2**62, 5)]), "must lie inside"),
+    (lambda: pk.preprocess([RGB], 8, boxes=[(2**62, 0, 2**62, 5)]), "not overhang by more than"),
     (lambda: pk.preprocess(BATCH, 8, boxes=[(0, 0, 5, 5)] * 3), "boxes must be.*(3, 4)"),
-    (lambda: pk.preprocess(BATCH, 8, boxes=(0, 0, 5.5, 5)), "boxes must be.*float64"),
+    (lambda: pk.preprocess(BATCH, 8, boxes=(0, 0, "5", 5)), "boxes must be.*U"),
     (lambda: pk.preprocess(BATCH, 8, flip=[True] * 3), "flip must be.*(3,)"),
     (lambda: pk.resize(RGB, 8, method="cubic"), "method must be one of.*cubic"),
     (
         lambda: pk.resize(RGB, 8, method="area", convention="corners"),
         "only method 'bilinear'.*area",
     ),
-    (lambda: pk.resize(RGB.astype(np.int32), 8), "unless method is 'nearest'.*int32"),
+    (lambda: pk.resize(RGB.astype(np.int16), 8), "unless method is 'nearest'.*int16"),
     (lambda: pk.resize_grad(RGB / 2, (5, 5, 4)), "input_shape (5, 5, 4).*(20, 30, 3)"),
 ]
 

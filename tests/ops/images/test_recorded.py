@@ -16,6 +16,7 @@ MXNET_METHODS = ["nearest", "bilinear", "bicubic", "area", "lanczos"]
 BOUNDS = {"float64": 1e-14, "float32": 1e-6, "float16": 2e-3}
 
 ALLOWED_HERE = {"normalize_p012": "two channels", "resize_p036": "float16"}
+ALLOWED_HERE |= {"to_tensor_p010": "grey", "resize_p034": "grey", "resize_p037": "int32"}
 REFUSED_HERE = {"normalize_p011": "a std of zero"}
 
 

@@ -177,8 +177,8 @@ def test_opencv_s_convention_agrees_with_cv2(hardware, method, shapes):
         expected = cv2.resize(x, size[::-1], interpolation=OPENCV[method]).astype(np.float64)
         result = hardware(pk.resize, x, size, **options)
         assert abs(result - expected).max() <= (0 if method == "nearest" else bound)
-        listed = hardware(pk.preprocess, [x], size, **options)[0].transpose(1, 2, 0)
-        np.testing.assert_allclose(listed * 255, result, rtol=1e-6, atol=1e-6)
+        listed = hardware(pk.preprocess, [x], size, scale=1 / 255, **options)[0]
+        np.testing.assert_allclose(listed.transpose(1, 2, 0) * 255, result, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize(("method", "convention"), FILTERS)

@@ -11,12 +11,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-METHODS = ("nearest", "bilinear", "bicubic", "area", "lanczos")
+METHODS = ("nearest", "bilinear", "bicubic", "area", "lanczos", "hamming")
 CONVENTIONS = ("pillow", "pillow12", "opencv", "corners")
 
 Shape = Callable[[Any, Any], Any]
 
 _SLIVER = 1e-3  # OpenCV's area filter ignores an overlap of less than this
+_HAMMING = 0.5400000214576721, 0.46000000834465027  # Pillow has 0.54 and 0.46 in float32
 
 
 class Stretch(NamedTuple):
@@ -80,6 +81,12 @@ def _lanczos(lobes: int, xp: Any, x: Any) -> Any:
     fast, slow = safe * math.pi, safe / lobes * math.pi
     product = xp.sin(fast) / fast * (xp.sin(slow) / slow)
     return xp.where(x == 0, 1.0, xp.where((x >= -lobes) & (x < lobes), product, 0.0))
+
+
+def _hamming(xp: Any, x: Any) -> Any:
+    angle = xp.where(x == 0, 1.0, abs(x)) * math.pi
+    product = xp.sin(angle) / angle * (_HAMMING[0] + _HAMMING[1] * xp.cos(angle))
+    return xp.where(x == 0, 1.0, xp.where(abs(x) < 1, product, 0.0))
 
 
 def _antialiased(shape: Shape, width: int) -> Filter:
@@ -168,6 +175,7 @@ _PILLOW = {
     "bicubic": _antialiased(functools.partial(_cubic, -0.5), 4),
     "area": _antialiased(_box, 1),
     "lanczos": _antialiased(functools.partial(_lanczos, 3), 6),
+    "hamming": _antialiased(_hamming, 2),
 }
 
 FILTERS = {

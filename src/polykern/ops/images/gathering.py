@@ -1,167 +1,247 @@
-"""Turning what preprocess is given (lists, Pillow images, boxes, flips) into placements."""
+"""Finding the images of a call in memory: a batch, a list, Pillow images, clips, a packed list."""
 
 from __future__ import annotations
 
-import functools
-import operator
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from polykern.core.dtypes import DType, as_dtype, u8
 from polykern.lang.kernels import NARROW_INDEX_LIMIT
+from polykern.ops.images import pictures
 from polykern.ops.images import placements as column
-from polykern.ops.images.op import preprocess
-from polykern.ops.images.pictures import as_array, is_pillow
-from polykern.ops.images.placements import NDArray, Request, Survey, blank, most_readers, place
+from polykern.ops.images.op import preprocess, puts_channels_last
+from polykern.ops.images.placements import NDArray, blank
 from polykern.ops.images.resampling import Listed
 from polykern.runtime import frontend
 from polykern.runtime.frontend import Frontend
 
-_FACTS = 7  # of each located image: its address, shape and strides
+_LOCATED = column.SOURCE  # what a front end tells of an array: its address, shape and strides
+_FROM_PLANES = [0, 2, 3, 1, 5, 6, 4]
 
 
-def preprocess_each(images: Any, boxes: Any, flip: Any, options: dict[str, Any]) -> Any:
-    """preprocess, with a placement for each image."""
+@dataclass(frozen=True)
+class Packed:
+    """uint8 images (H, W, C) end to end in one array, which goes to a device in one copy."""
+
+    data: Any
+    shapes: NDArray
+    """(N, 3), on the host."""
+
+
+@dataclass(slots=True)
+class Gathered:
+    """Images whose placements are begun. A clip counts as one image, with a row for each frame."""
+
+    front: Frontend
+    table: NDArray
+    dtype: DType
+    channels: int
+    arrays: list[Any]
+    """The batch with four axes, or each frame of a list. They must outlive the launch."""
+    listed: Listed | None = None
+    last: bool = True
+    """Whether the arrays have their channels last."""
+    frames: tuple[int, ...] = ()
+    single: bool = False
+    pictures: Sequence[Any] = field(default=())
+    """The Pillow images, if Pillow does not resize them all as it would their arrays."""
+
+    @property
+    def count(self) -> int:
+        return len(self.table) // math.prod(self.frames)
+
+    @property
+    def sides(self) -> NDArray:
+        """The height and width of each image."""
+        return self.table[:: math.prod(self.frames), column.SHAPE : column.SHAPE + 2]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How to take what is given."""
+
+    caller: str
+    data_format: str | None = None
+    mode: str | None = None
+    """That Pillow images are converted to. By default they keep their channels, if those agree."""
+    indices: bool = False
+    """Whether a palette image's own channel may be its indices."""
+    eight_bits: bool = False
+
+
+def gather(images: Any, reading: Reading) -> Gathered:
+    if isinstance(images, Gathered):
+        return images
+    if isinstance(images, Packed):
+        return _packed(images, reading.caller)
     if isinstance(images, list | tuple):
-        arrays, table, listed = locate(images)
-        front = _frontend_of(arrays[0])
-        tracks = listed.dtype.is_float and (not front.has_addresses or _differentiated(arrays))
-        placed = _complete(options["request"], table, boxes, flip, tracks)
-        if not front.has_addresses:
-            return _one_at_a_time(front, arrays, table, {"placed": placed, **options})
-        placements = front.from_host(table, arrays[0], wait=False)
-        tracked = arrays if tracks else ()
-        return preprocess(None, placements, *tracked, placed=placed, listed=listed, **options)
-
-    if is_pillow(images):  # as a list, since its size is likely new and would need a plan
-        return preprocess_each([images], boxes, flip, options)[0]
-    front, shape = _frontend_of(images), images.shape
-    if len(shape) not in (3, 4) or 0 in shape[:-3]:  # the operator deals with these
-        return preprocess(images, **options)
-    tracks = not front.has_addresses or getattr(images, "requires_grad", False)
-    placements, placed = place_batch(options["request"], shape, images, boxes, flip, tracks)
-    return preprocess(images, placements, placed=placed, **options)
+        return _list(images, reading)
+    if pictures.is_pillow(images):  # as a list, since its size is likely new and would need a plan
+        found = _list([images], reading)
+        found.single = True
+        return found
+    return _batch(images, reading)
 
 
-def place_batch(
-    request: Request, shape: Sequence[int], like: Any, boxes: Any, flip: Any, differentiable: bool
-) -> tuple[Any, tuple[Survey, int]]:
-    """The placements of a batch or one image, on the device of `like`, and what placed them."""
-    table = blank(shape[0] if len(shape) == 4 else 1, *shape[-3:-1])
-    placed = _complete(request, table, boxes, flip, differentiable)
-    return _frontend_of(like).from_host(table, like, wait=False), placed
+def of_shape(shape: Sequence[int], dtype: DType, last: bool, like: Any) -> Gathered:
+    """A batch or one image, on the device of `like`, as far as its shape tells."""
+    shape = shape if len(shape) > 2 else (*shape, 1) if last else (1, *shape)
+    height, width, channels = shape[-3:] if last else (*shape[-2:], shape[-3])
+    table, frames = blank(math.prod(shape[:-3]), height, width), tuple(shape[1:-3])
+    if 0 in frames:
+        raise ValueError(f"preprocess: a clip must have frames, got shape {tuple(shape)}")
+    front, single = frontend.find("preprocess", [like]), len(shape) == 3
+    return Gathered(front, table, dtype, channels, [like], None, last, frames, single)
 
 
-def _one_at_a_time(front: Frontend, images: list[Any], table: NDArray, options: Any) -> Any:
-    """For a library whose arrays have no addresses to list in the placements."""
-    results = [
-        preprocess(image, front.from_host(table[number : number + 1], image), **options)
-        for number, image in enumerate(images)
-    ]
-    return results[0].__array_namespace__().stack(results)
+def _batch(images: Any, reading: Reading) -> Gathered:
+    front = frontend.find(reading.caller, [images])
+    view = front.view("images", images)
+    if view.ndim < 2:
+        raise ValueError(f"{reading.caller}: an image has at least two axes, got {view.shape}")
+    last = puts_channels_last(reading.caller, reading.data_format, view.shape)
+    leading = [(n, step) for n, step in zip(view.shape[:-3], view.strides, strict=False) if n > 1]
+    if any(a[1] != b[0] * b[1] for a, b in itertools.pairwise(leading)) and view.size:
+        return _list(list(images), reading)  # since merging the leading axes would copy
+    found = of_shape(view.shape, view.dtype, last, images)
+    images = _with_channels(images, last)
+    if images.ndim != 4:
+        found.arrays = [images.reshape((len(found.table), *images.shape[-3:]))]
+    return found
 
 
-def _differentiated(arrays: Sequence[Any]) -> bool:
-    """Whether autograd must see a list, to record its images or their tangents."""
-    has_tangent = _frontend_of(arrays[0]).has_tangent
-    return any(getattr(array, "requires_grad", False) or has_tangent(array) for array in arrays)
+def _with_channels(image: Any, last: bool) -> Any:
+    return image if image.ndim > 2 else image[..., None] if last else image[None]
 
 
-def _frontend_of(image: Any) -> Frontend:
-    return frontend.find("preprocess", [image])
+def _packed(images: Packed, caller: str) -> Gathered:
+    front, shapes = frontend.find(caller, [images.data]), images.shapes
+    table, sizes = blank(len(shapes)), shapes.prod(axis=1)
+    table[:, column.ADDRESS] = sizes.cumsum() - sizes + front.address(images.data)
+    table[:, column.SHAPE : column.SHAPE + 3] = shapes
+    table[:, column.STRIDES : column.STRIDES + 3] = 0, shapes[0, 2], 1
+    table[:, column.STRIDES] = shapes[:, 1] * shapes[:, 2]
+    listed = Listed(u8, int(shapes[0, 2]), int(sizes.max()) >= NARROW_INDEX_LIMIT)
+    return Gathered(front, table, u8, listed.channels, [images.data], listed)
 
 
-def locate(images: Sequence[Any]) -> tuple[list[Any], NDArray, Listed]:
-    """The arrays, which must outlive the launch, the start of their placements, and their kind."""
+def _list(images: Sequence[Any], reading: Reading) -> Gathered:
+    caller, kinds = reading.caller, set(map(type, images))
     if not images:
-        raise ValueError("preprocess: a list of images must not be empty; a batch may be")
-    if any(map(is_pillow, {type(image): image for image in images}.values())):
-        images = [as_array(image) for image in images]
-    front = _frontend_of(images[0])
-    try:
-        device = getattr(images[0], "device", None)  # CuPy's cannot be hashed
-        kinds = {(type(x), x.ndim, x.dtype, getattr(x, "device", None) == device) for x in images}
-    except AttributeError:
-        kinds = set()
-    if len(kinds) != 1 or images[0].ndim != 3:
-        _check_alike(front, images)
-    arrays, facts = front.locate(preprocess, images)
-    table = blank(len(arrays))
-    table[:, :_FACTS] = np.fromiter(facts, np.int64, len(facts)).reshape(-1, _FACTS)
-    channels = facts[column.SHAPE + 2 :: _FACTS]
-    if len(set(channels)) > 1:
-        odd = next(number for number, count in enumerate(channels) if count != channels[0])
+        raise ValueError(f"{caller}: a list of images must not be empty; a batch may be")
+    special: Sequence[Any] = ()
+    if not kinds <= frontend.BY_TYPE.keys() and any(map(pictures.is_pillow, images)):
+        if all(map(pictures.is_pillow, images)):
+            arrays, special = from_pillow(images, reading)
+            return located(arrays, caller, special=special)
+        images = [_beside_arrays(image, reading) for image in images]
+    front = frontend.find(caller, images[:1])
+    if len(kinds) > 1 or not _are_alike(images):
+        _check_alike(caller, front, images)
+    last, frames = puts_channels_last(caller, reading.data_format, images[0].shape), ()
+    if {image.ndim for image in images} != {3}:
+        images, frames = _frames_of([_with_channels(image, last) for image in images], caller)
+    return located(images, caller, last, frames)
+
+
+def from_pillow(images: Sequence[Any], reading: Reading) -> tuple[list[NDArray], Sequence[Any]]:
+    """The arrays, and the images themselves if resizing them takes more than their arrays."""
+    mode = reading.mode
+    if mode is None:
+        bands = {
+            "L" if image.mode == "1" or pictures.is_deep(image) else image.mode for image in images
+        }
+        if len(bands) > 1 or (bands <= {"P", "PA"} and not reading.indices):
+            mode = "RGB"
+    arrays = [pictures.as_array(image, mode) for image in images]
+    if reading.eight_bits:
+        arrays = [pictures.eight_bits(a, 65535) if a.dtype == np.uint16 else a for a in arrays]
+    return arrays, () if mode or all(map(pictures.resizes_as_array, images)) else images
+
+
+def _beside_arrays(image: Any, reading: Reading) -> Any:
+    if not pictures.is_pillow(image):
+        return image
+    pixels = pictures.as_array(image, reading.mode or "RGB")
+    return (
+        pixels
+        if puts_channels_last(reading.caller, reading.data_format, ())
+        else np.moveaxis(pixels, 2, 0)
+    )
+
+
+def _frames_of(clips: Sequence[Any], caller: str) -> tuple[list[Any], tuple[int, ...]]:
+    frames = tuple(clips[0].shape[:-3])
+    for number, clip in enumerate(clips):
+        if clip.ndim < 3 or tuple(clip.shape[:-3]) != frames or 0 in frames:
+            raise ValueError(
+                f"{caller}: the images must have one number of frames, if any, but image 0 has "
+                f"shape {tuple(clips[0].shape)} and image {number} {tuple(clip.shape)}"
+            )
+    return [clip[at] if at else clip for clip in clips for at in np.ndindex(frames)], frames
+
+
+def located(
+    images: Sequence[Any],
+    caller: str,
+    last: bool = True,
+    frames: tuple[int, ...] = (),
+    special: Sequence[Any] = (),
+) -> Gathered:
+    """Arrays of three axes, of one library and device."""
+    front = frontend.find(caller, images[:1])
+    arrays, found = front.locate(preprocess, images)
+    facts = np.fromiter(found, np.int64, len(found)).reshape(-1, _LOCATED)
+    table = np.zeros((len(arrays), column.COLUMNS), np.int64)
+    table[:, :_LOCATED] = facts if last else facts[:, _FROM_PLANES]
+    channels = found[column.SHAPE + 2 * last :: _LOCATED]
+    if channels.count(channels[0]) < len(channels):
+        odd = next(row for row, count in enumerate(channels) if count != channels[0])
         raise ValueError(
-            f"preprocess: the images must have one number of channels, but image 0 has "
-            f"{channels[0]} and image {odd} has {channels[odd]}"
+            f"{caller}: the images must have one number of channels, but image 0 has "
+            f"{channels[0]} and image {odd // math.prod(frames)} has {channels[odd]}"
         )
-    most = [max(map(abs, facts[fact::_FACTS])) for fact in range(column.SHAPE, _FACTS)]
-    reach = sum(map(operator.mul, most[:3], most[3:]))
+    most = found if len(arrays) == 1 else abs(facts).max(axis=0).tolist()
+    reach = sum(most[column.SHAPE + a] * abs(most[column.STRIDES + a]) for a in range(3))
     dtype = front.view("images", arrays[0]).dtype
-    return arrays, table, Listed(dtype, channels[0], reach >= NARROW_INDEX_LIMIT)
+    listed = Listed(dtype, channels[0], reach >= NARROW_INDEX_LIMIT)
+    return Gathered(front, table, dtype, channels[0], arrays, listed, last, frames, False, special)
 
 
-def _check_alike(front: Frontend, images: Sequence[Any]) -> None:
+def dtypes_of(images: Gathered) -> list[DType]:
+    """Each row's, if they differ, as only those of Pillow images may. Otherwise nothing."""
+    arrays = images.arrays
+    if not isinstance(arrays[0], np.ndarray) or len({array.dtype for array in arrays}) == 1:
+        return []
+    return [as_dtype(array.dtype) for array in arrays]
+
+
+def _are_alike(images: Sequence[Any]) -> bool:
+    try:
+        dtypes = [image.dtype for image in images]
+        devices = [image.device for image in images]  # CuPy's cannot be hashed
+    except AttributeError:
+        return False
+    return dtypes.count(dtypes[0]) == devices.count(devices[0]) == len(images)
+
+
+def _check_alike(caller: str, front: Frontend, images: Sequence[Any]) -> None:
     first = images[0]
     for number, image in enumerate(images):
         if not front.owns(image):
             raise TypeError(
-                f"preprocess: image {number} must be a {front.name} array like image 0, "
+                f"{caller}: image {number} must be a {front.name} array like image 0, "
                 f"got {type(image).__name__}"
-            )
-        if image.ndim != 3:
-            raise ValueError(
-                f"preprocess: image {number} must have shape (H, W, C), got {tuple(image.shape)}"
             )
         for error, name in ((TypeError, "dtype"), (ValueError, "device")):
             checked = name == "dtype" or front.has_addresses
             if checked and getattr(image, name, None) != getattr(first, name, None):
                 raise error(
-                    f"preprocess: the images must have one {name}, but image 0 has "
+                    f"{caller}: the images must have one {name}, but image 0 has "
                     f"{getattr(first, name)} and image {number} has {getattr(image, name)}"
                 )
-
-
-def _complete(
-    request: Request, table: NDArray, boxes: Any, flip: Any, differentiable: bool
-) -> tuple[Survey, int]:
-    """Add the boxes and flips to placements, and work out the rest."""
-    count = len(table)
-    if boxes is not None:
-        what = "four integers (top, left, height, width)"
-        given = _per_image("boxes", boxes, count, (4,), "ui", what).astype(np.int64)
-        boxes = given if given.ndim == 2 else np.broadcast_to(given, (count, 4))
-    if boxes is None and count == 1:
-        row, survey = _place_alone(request, *table[0, column.SHAPE : column.SHAPE + 2].tolist())
-        table[:, _FACTS:] = row
-    else:
-        survey = place(request, table, boxes)
-    if flip is not None:
-        table[:, column.FLIP] = _per_image("flip", flip, count, (), "bui", "a bool") != 0
-    return survey, most_readers(request, table, survey) if differentiable else 0
-
-
-@functools.lru_cache(4096)
-def _place_alone(request: Request, height: int, width: int) -> tuple[NDArray, Survey]:
-    """A data loader brings one image at a time, and most sizes come again."""
-    table = blank(1, height, width)
-    return table[:, _FACTS:], place(request, table)
-
-
-def _per_image(
-    name: str, given: Any, count: int, shape: tuple[int, ...], kinds: str, what: str
-) -> NDArray:
-    rule = f"preprocess: {name} must be {what}, for all {count} images or for each"
-    is_array = any(hasattr(given, mark) for mark in ("__dlpack__", "device", "strides"))
-    if is_array and not isinstance(given, np.ndarray | np.generic | memoryview):
-        given = _frontend_of(given).to_host(given)
-    try:
-        values = np.asarray(given)
-    except ValueError:
-        raise ValueError(f"{rule}, got {given!r}") from None
-    if values.shape not in (shape, (count, *shape)):
-        raise ValueError(f"{rule}, got shape {values.shape}")
-    if values.dtype.kind not in kinds:
-        raise TypeError(f"{rule}, got dtype {values.dtype}")
-    return values

@@ -83,12 +83,13 @@ def resample_deep(inputs: Inputs, out: kl.Out, band: kl.Value, *, recipe: Recipe
 def is_deep(call: Resampling) -> bool:
     source, result = call.source, call.result
     dense = isinstance(source, View) and source.is_dense(3) and result.is_dense(3)
-    return dense and result.shape[3] > DEEP and call.statistics is None
+    return dense and result.shape[3] > DEEP and call.statistics is None and not call.survey.pads
 
 
 def one_at_a_time(call: Resampling, target: Target) -> Plan:
     source = call.source
-    if not (call.copies and call.statistics is None and isinstance(source, View)):
+    moves = call.copies and call.statistics is None and not call.survey.pads
+    if not (moves and isinstance(source, View)):
         return _plan(call, target)
     # Pixels are only moved, so any dtype goes as unsigned integers: in parts, if it is wide or odd.
     bits = unsigned(min(source.dtype.itemsize & -source.dtype.itemsize, 8))

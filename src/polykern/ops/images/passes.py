@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from polykern import lang as kl
 from polykern.core.dtypes import DType
 from polykern.ops.images import placements as column
 from polykern.ops.images.placements import TAP_GROUP
-from polykern.ops.images.scaling import Divisor, read_statistics
+from polykern.ops.images.scaling import Normalizer
 from polykern.ops.images.tables import FRACTION_BITS
 
 Pixel = list[kl.Value]
@@ -36,6 +37,12 @@ class Recipe(NamedTuple):
     """Whether the statistics are far from overflow and underflow."""
     overshoots: bool = True
     """Whether a short window's integer sum may fall outside a pixel's range."""
+    whole: bool = False
+    """Whether a pass's floating sums are rounded to integers, as Pillow's are for deep pixels."""
+    multiplies: bool = False
+    """Whether the scale is a factor rather than a divisor."""
+    filled: bool = True
+    """Whether what lies outside an image is its placement's fill rather than zero."""
 
     @property
     def exact(self) -> bool:
@@ -48,9 +55,16 @@ class Recipe(NamedTuple):
     def rounded(self, total: kl.Value, short: bool = False) -> kl.Value:
         """A pass's result, from its sum."""
         if not self.exact:
-            return total
+            return self.as_pixel(total) if self.whole else total
         pixel = total >> FRACTION_BITS
         return pixel if short and not self.overshoots else kl.clamp(pixel, 0, 255)
+
+    def as_pixel(self, value: kl.Value) -> kl.Value:
+        """The nearest value that an integer pixel can have."""
+        if self.pixels is kl.u8:
+            return kl.clamp((value + 0.5).to(kl.i32, saturate=False), 0, 255)
+        low, high = map(float, self.pixels.limits)
+        return kl.clamp(kl.trunc(value + kl.copysign(0.5, value)), low, high)
 
 
 class Batch(NamedTuple):
@@ -69,6 +83,7 @@ class Inputs(NamedTuple):
     placements: Any
     windows: Any
     weights: Any
+    outside: Any
     statistics: Any
     height: Any
     width: Any
@@ -100,6 +115,8 @@ class Taps(NamedTuple):
     start: kl.Value
     stop: kl.Value
     weights: kl.Array
+    outside: kl.Value | None = None
+    """The weight of the fill, if the call pads."""
 
 
 class Job:
@@ -116,7 +133,8 @@ class Job:
         if batch is None:
             source = self._listed_source()
         else:
-            origin = batch.origin + image * batch.strides[0]
+            moved = 0 if recipe.backward else self._placement.load(column.SOURCE).to(self._index)
+            origin = batch.origin + (image + moved) * batch.strides[0]
             source = Source(batch.elements, kl.zeros(self._index), origin, *batch.strides[1:])
             if recipe.backward:
                 source = source._replace(
@@ -126,6 +144,16 @@ class Job:
                 self.flipped = False
         self.source = source._replace(origin=source.origin + channel * source.channel)
         self._channel = channel
+        self.pads = inputs.outside is not None
+        self._outside = inputs.outside[image] if self.pads else None
+        self.fill = [self._fill(channel + c) for c in range(recipe.group * self.pads)]
+
+    def _fill(self, channel: kl.Value) -> kl.Value:
+        recipe = self.recipe
+        dtype = recipe.pixels if recipe.copies else recipe.sums
+        if not recipe.filled:
+            return kl.zeros(dtype)
+        return self._placement.load(column.FILL + channel).bitcast(kl.f64).to(dtype)
 
     def _listed_source(self) -> Source:
         shape, strides = (
@@ -150,7 +178,8 @@ class Job:
             entry = self._windows.load(y, 0, lanes=4)
             start, stop, first = entry[0], entry[1], entry[2]
         weights = self._inputs.weights.at(first.to(self._index) * TAP_GROUP)
-        return Taps(start.to(self._index), stop.to(self._index), weights)
+        outside = self._outside and self._outside.load(y)
+        return Taps(start.to(self._index), stop.to(self._index), weights, outside)
 
     def column_taps(self, x: kl.Index) -> Taps:
         """`x` counts the columns before any flip."""
@@ -158,6 +187,16 @@ class Job:
 
     def unflipped(self, x: kl.Value) -> kl.Value:
         return kl.where(self.flipped, self._inputs.width - 1 - x, x)
+
+    def start(
+        self, taps: Taps, count: int, lanes: int = 1, fills: Pixel | None = None
+    ) -> list[kl.Variable]:
+        """Sums that have the fill's share. By default they go through the channels in turn."""
+        totals, fills = self.recipe.start(count, lanes), self.fill if fills is None else fills
+        if taps.outside is not None and fills:
+            for total, fill in zip(totals, itertools.cycle(fills)):
+                total.add(fill * taps.outside)
+        return totals
 
     def add_taps(
         self,
@@ -176,7 +215,7 @@ class Job:
                     term = value.to(recipe.sums)
                     total.set(
                         total.get() + term * weight
-                        if recipe.exact
+                        if recipe.exact or recipe.whole
                         else kl.fma(term, weight, total.get())
                     )
 
@@ -187,10 +226,11 @@ class Job:
         count: int,
         lanes: int = 1,
         short: bool = False,
+        fills: Pixel | None = None,
     ) -> Pixel:
         """One output of one pass. Floats are added in blocks, unless the window is `short`."""
-        totals = self.recipe.start(count, lanes)
-        if short or self.recipe.exact:
+        totals = self.start(taps, count, lanes, fills)
+        if short or self.recipe.exact or self.recipe.whole:
             self.add_taps(totals, taps, read)
         else:
             for first in kl.loop(taps.start, taps.stop, _TERMS_PER_BLOCK):
@@ -213,7 +253,12 @@ class Job:
         fetch = read or (lambda row, at: self.source.read(row, at, count))
         rows, columns = self.row_taps(y), self.column_taps(self.unflipped(x))
         if self.recipe.copies:
-            return fetch(rows.start, columns.start)
+            return either(
+                self.pads and (rows.start == rows.stop) | (columns.start == columns.stop),
+                lambda: self.fill,
+                lambda: fetch(rows.start, columns.start),
+                [kl.var(fill) for fill in self.fill],
+            )
 
         def along_row(row: kl.Value) -> Pixel:
             return self.resample(columns, lambda at: fetch(row, at), count, lanes)
@@ -232,16 +277,14 @@ class Job:
         """What turns the second pass's values into the result's, given each lane's channel."""
         recipe, table = self.recipe, self._inputs.statistics
         if table is not None:
-            mean, std = read_statistics(table, [self._channel + c for c in channels])
             bounded = recipe.pixels is kl.u8 and recipe.ordinary
-            levels = Divisor(kl.constant(255.0, table.dtype), kl.constant(1 / 255, table.dtype))
+            lanes = [self._channel + c for c in channels]
+            normalize = Normalizer.read(table, lanes, recipe.multiplies, bounded)
 
         def finish(value: kl.Value) -> kl.Value:
-            if recipe.pixels is kl.u8 and value.dtype.is_float:
-                value = kl.clamp((value + 0.5).to(kl.i32, saturate=False), 0, 255)
-            if table is not None:
-                value = std.divide(levels.divide(value.to(table.dtype), bounded) - mean, bounded)
-            return value.to(dtype)
+            if not recipe.pixels.is_float and value.dtype.is_float and not recipe.whole:
+                value = recipe.as_pixel(value)
+            return (value if table is None else normalize(value)).to(dtype)
 
         return finish
 

@@ -1,72 +1,46 @@
 """Where each image lies in memory, and which part of it becomes which part of the result.
 
-A call's placements are an int64 table with a row for each image. Kernels read sizes from it, so new
-sizes and boxes compile nothing. It is filled a column at a time, to keep the host's work small.
+A call's placements are an int64 table with a row for each result. Kernels read sizes from it, so
+new sizes and boxes compile nothing. It is filled a column at a time, to keep the host's work small.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polykern.core import options
-from polykern.ops.images.filters import CONVENTIONS, FILTERS, METHODS, Filter
+from polykern.core.dtypes import i64
+from polykern.core.views import View
+from polykern.ops.images.filters import Filter
+from polykern.ops.images.geometry import LONGEST_SIDE, Request
+
+__all__ = ["Request"]  # the name under which programs of format 1 pickled it
 
 NDArray = np.ndarray[Any, Any]
 
 # Columns. Most start a pair: the vertical axis and then the horizontal one.
-ADDRESS = 0  # this, SHAPE and STRIDES are for images in a list
+ADDRESS = 0  # this and STRIDES are for images in a list
 SHAPE = 1  # height, width, channels
 STRIDES = 4
-BOX_START = 7
-BOX_SIZE = 9
-RESIZED = 11
-CROP_START = 13
-PITCH = 15  # weights kept for each output: a multiple of TAP_GROUP
-TABLE = 17  # where the axis's weights start
-FLIP = 19
-VERTICAL_FIRST = 20
-COLUMNS = 21
+SOURCE = 7  # in a batch, the image's number less the row's
+FACTS = 8  # the columns before this describe the image, and the rest the result
+BOX_START = 8
+BOX_SIZE = 10
+RESIZED = 12
+CROP_START = 14  # negative where the result is padded
+PITCH = 16  # weights kept for each output: a multiple of TAP_GROUP
+TABLE = 18  # where the axis's weights start
+FLIP = 20
+VERTICAL_FIRST = 21
+COLUMNS = 22
+FILL = 22  # only in a table that pads: the bits of a float64 for each channel
 
 TAP_GROUP = 4
-LONGEST_SIDE = 1 << 30
-
-
-class Request(NamedTuple):
-    """The options that decide the pixels, checked."""
-
-    caller: str
-    size: int | tuple[int, int]
-    crop: tuple[int, int] | None
-    method: str
-    convention: str
-
-    @classmethod
-    def of(cls, caller: str, size: Any, crop: Any, method: Any, convention: Any) -> Request:
-        method = options.choice(caller, "method", method, METHODS)
-        convention = options.choice(caller, "convention", convention, CONVENTIONS)
-        if method not in FILTERS[convention]:
-            raise ValueError(
-                f"{caller}: convention {convention!r} has only method 'bilinear', got {method!r}"
-            )
-        if crop is not None:
-            crop = _sides(caller, "crop", crop)
-            crop = (crop, crop) if isinstance(crop, int) else crop
-        return cls(caller, _sides(caller, "size", size), crop, method, convention)
-
-    @property
-    def filter(self) -> Filter:
-        return FILTERS[self.convention][self.method]
-
-
-def _sides(caller: str, name: str, value: Any) -> int | tuple[int, int]:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    given = value if isinstance(value, tuple | list) else (value,)
-    if len(given) not in (1, 2):
-        raise ValueError(f"{caller}: {name} must be an integer or (height, width), got {value!r}")
-    sides = [options.integer(caller, name, side, 1, LONGEST_SIDE) for side in given]
-    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+LONGEST_OVERHANGING_BOX = 1 << 20
+"""A filter's weights are summed over the whole box, even where it has no pixels."""
 
 
 class Survey(NamedTuple):
@@ -77,23 +51,29 @@ class Survey(NamedTuple):
     """Entries in the table of weights."""
     pixels: int
     """In a typical box."""
+    pads: bool = False
+    """Whether a box may overhang its image, or the result its box."""
 
 
 def place(
-    request: Request, table: NDArray, boxes: NDArray | None = None, numbered: bool = True
+    request: Request,
+    table: NDArray,
+    boxes: NDArray | None = None,
+    name: Callable[[int], str] = "image {}".format,
 ) -> Survey:
-    """Check and complete a table that has SHAPE. Errors name the image if `numbered`."""
+    """Check and complete a table that has SHAPE. `name(row)` says which image an error is about."""
     shapes, sizes = table[:, SHAPE : SHAPE + 2], table[:, BOX_SIZE : BOX_SIZE + 2]
-    resized = table[:, RESIZED : RESIZED + 2]
+    resized, pads = table[:, RESIZED : RESIZED + 2], request.pad
 
     def require(holds: NDArray, rule: str) -> None:
         if np.count_nonzero(holds) < holds.size:
-            image = int(np.argmin(holds.reshape(len(table), -1).all(axis=1)))
+            row = int(np.argmin(holds.reshape(len(table), -1).all(axis=1)))
             message = rule.format(
-                image=f"image {image}" if numbered else "the image",
-                shape=tuple(shapes[image].tolist()),
-                box=None if boxes is None else tuple(boxes[image].tolist()),
-                resized=tuple(resized[image].tolist()),
+                image=name(row),
+                first_image=name(0),
+                shape=tuple(shapes[row].tolist()),
+                box=None if boxes is None else tuple(boxes[row].tolist()),
+                resized=tuple(resized[row].tolist()),
                 first=tuple(resized[0].tolist()),
             )
             raise ValueError(f"{request.caller}: {message}")
@@ -106,53 +86,81 @@ def place(
         sizes[:] = shapes
     else:
         starts, extents = boxes[:, :2], boxes[:, 2:]
-        require(
-            (starts >= 0) & (extents > 0) & (extents <= shapes - starts),
-            "a box (top, left, height, width) must lie inside its image and not be empty, "
-            "but {image} has size {shape} and box {box}",
-        )
-        table[:, BOX_START : BOX_START + 4] = boxes
+        if boxes.dtype.kind == "f":
+            starts, extents = whole_box(np, starts, extents)
+        inside = (starts >= 0) & (extents > 0) & (extents <= shapes - starts)
+        if np.count_nonzero(inside) < inside.size:
+            pads = True
+            require(
+                inside | (extents > 0) & is_within_reach(np, starts, extents, shapes),
+                "a box (top, left, height, width) must be finite, not be empty, and not overhang "
+                "by more than 2^20, but {image} has size {shape} and box {box}",
+            )
+        table[:, BOX_START : BOX_START + 2], sizes[:] = starts, extents
 
-    if isinstance(request.size, int):
-        resized[:] = sizes * request.size // np.minimum(sizes[:, :1], sizes[:, 1:])
+    if request.stretches:
+        resized[:] = request.size
+    else:
+        found = np.array(request.resized(np, *sizes.T.astype(np.float64))).T
+        resized[:] = np.minimum(found, 2.0**62)
         require(
             resized <= LONGEST_SIDE, "a side must be at most 2^30, but {image} becomes {resized}"
         )
-        if request.crop is None:
+        if not (request.crop or request.pad):
             require(
                 resized == resized[0],
-                "the results must have one size, but image 0 becomes {first} and {image} "
-                "{resized}; give a crop, or size as (height, width)",
+                "the results must have one size, but {first_image} becomes {first} and {image} "
+                "{resized}; give a crop, pad=True, or size as (height, width)",
             )
-    else:
-        resized[:] = request.size
-    height, width = request.crop or resized[0].tolist()
-    result = np.array((height, width))
-    if request.crop is not None:
-        margins = resized - result
-        require(
-            margins >= 0,
-            f"crop {request.crop} is larger than {{image}}, which is resized to {{resized}}",
-        )
-        # Half the margin, with ties to even as in torchvision.
-        table[:, CROP_START : CROP_START + 2] = (margins + (margins >> 1 & 1)) >> 1
+    height, width = request.result or resized.max(axis=0).tolist()
+    outputs: Any = np.array((height, width))
+    if request.crop or request.pad:
+        margins = resized - outputs
+        if request.pad:
+            outputs = np.minimum(outputs, resized)
+        else:
+            require(
+                margins >= 0,
+                f"crop {request.crop} is larger than {{image}}, which is resized to {{resized}}; "
+                "pad=True fills it out",
+            )
+        table[:, CROP_START : CROP_START + 2] = request.crop_start(np, margins)
 
     if request.convention == "pillow":
-        shrinks = sizes - resized
-        table[:, VERTICAL_FIRST] = shrinks[:, 0] > np.maximum(2 * shrinks[:, 1], 0)
+        table[:, VERTICAL_FIRST] = goes_vertically_first(np, *(sizes - resized).T)
     pitches = (most_taps(request.filter, sizes, resized) + (TAP_GROUP - 1)) & -TAP_GROUP
-    lengths = pitches * result
+    lengths = pitches * outputs
     ends = lengths.cumsum()
     table[:, PITCH : PITCH + 2] = pitches
     table[:, TABLE : TABLE + 2] = ends.reshape(-1, 2) - lengths
     pixels = int(sizes[:, 0] @ sizes[:, 1].astype(np.float64)) // len(table)
-    return Survey((height, width), _power_of_two(int(ends[-1])), _power_of_two(pixels))
+    return Survey((height, width), power_of_two(int(ends[-1])), power_of_two(pixels), pads)
+
+
+def whole_box(xp: Any, start: Any, extent: Any) -> tuple[Any, Any]:
+    """As Pillow's crop rounds: each edge to the nearest pixel, with ties to even."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return xp.round(start), xp.round(start + extent) - xp.round(start)
+
+
+def is_within_reach(xp: Any, start: Any, extent: Any, side: Any) -> Any:
+    low, high = -LONGEST_OVERHANGING_BOX, side + LONGEST_OVERHANGING_BOX
+    return (start >= low) & (start <= high) & (extent <= high - start)
+
+
+def goes_vertically_first(xp: Any, rows_lost: Any, columns_lost: Any) -> Any:
+    """Pillow 13's choice."""
+    return rows_lost > xp.maximum(2 * columns_lost, 0)
+
+
+def longest_window(xp: Any, kind: Filter, size: Any, resized: Any) -> Any:
+    # Rounding may move a window's ends apart by far less than the last term.
+    stretched = xp.maximum(size / resized, 1.0) * kind.stretched_taps + (kind.fixed_taps + 1e-5)
+    return xp.minimum(stretched, size)
 
 
 def most_taps(kind: Filter, sizes: NDArray, resized: NDArray) -> NDArray:
-    # Rounding may move a window's ends apart by far less than the last term.
-    stretched = np.maximum(sizes / resized, 1.0) * kind.stretched_taps + (kind.fixed_taps + 1e-5)
-    return np.asarray(np.minimum(stretched, sizes).astype(np.int64))
+    return np.asarray(longest_window(np, kind, sizes, resized).astype(np.int64))
 
 
 def most_readers(request: Request, table: NDArray, survey: Survey) -> int:
@@ -160,7 +168,7 @@ def most_readers(request: Request, table: NDArray, survey: Survey) -> int:
     sizes, resized = table[:, BOX_SIZE : BOX_SIZE + 2], table[:, RESIZED : RESIZED + 2]
     outputs_a_pixel = resized / np.maximum(sizes - 1, 1)
     readers = (most_taps(request.filter, sizes, resized) + 1) * outputs_a_pixel + 2
-    return max(TAP_GROUP, _power_of_two(int(np.minimum(readers, survey.result).max())))
+    return max(TAP_GROUP, power_of_two(int(np.minimum(readers, survey.result).max())))
 
 
 def blank(count: int, height: int = 0, width: int = 0) -> NDArray:
@@ -169,5 +177,20 @@ def blank(count: int, height: int = 0, width: int = 0) -> NDArray:
     return table
 
 
-def _power_of_two(least: int) -> int:
+def with_fills(table: NDArray, fills: NDArray) -> NDArray:
+    """`fills` is float64, with a column for each channel, and a row for each placement or one."""
+    wider = np.empty((len(table), COLUMNS + fills.shape[-1]), np.int64)
+    wider[:, :COLUMNS], wider[:, FILL:] = table, fills.view(np.int64)
+    return wider
+
+
+def as_table(placements: View) -> View:
+    """Those that a kernel completes are pairs of int32, since JAX would narrow int64."""
+    if placements.dtype is i64:
+        return placements
+    rows, columns = placements.shape[0], placements.shape[1] // 2
+    return replace(placements, dtype=i64, shape=(rows, columns), strides=(columns, 1))
+
+
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from polykern.core.dtypes import DType, f32, f64, i32, u8
+from polykern.core.dtypes import DType, f32, f64, i32, u8, u16
 from polykern.core.targets import Target
 from polykern.core.views import ALIGNMENT, View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT
+from polykern.ops.images.geometry import Request
 from polykern.ops.images.passes import Batch, Inputs, Recipe
-from polykern.ops.images.placements import NDArray, Request, Survey
+from polykern.ops.images.placements import NDArray, Survey
 from polykern.ops.images.scaling import Statistics
 from polykern.ops.images.tables import forward_tables, transposed_tables
 from polykern.runtime.plans import Launch, Plan
@@ -41,15 +42,24 @@ class Resampling:
     backward: bool = False
     originals: tuple[View, ...] = ()
     """The arguments that may need gradients."""
+    filled: bool = True
+    """False for the gradient of a gradient, which has no constant terms."""
 
     @property
     def copies(self) -> bool:
         return self.request.method == "nearest" and not self.backward
 
     @property
+    def rounds_passes(self) -> bool:
+        deep = self.source.dtype in (u16, i32) and not self.copies
+        return (deep or self.source.dtype is u8) and self.request.convention.startswith("pillow")
+
+    @property
     def sums(self) -> DType:
-        if self.source.dtype is u8 and self.request.convention.startswith("pillow"):
-            return i32
+        if self.rounds_passes:
+            return i32 if self.source.dtype is u8 else f64
+        if self.source.dtype is i32:
+            return f64
         return f64 if self.source.dtype.is_float and f64 in self.dtypes else f32
 
     @property
@@ -89,6 +99,7 @@ class Resampling:
             tables.placements,
             tables.windows,
             tables.weights,
+            tables.outside,
             None if statistics is None else statistics.view,
             height,
             width,
@@ -99,9 +110,12 @@ class Resampling:
             sums,
             group,
             self.copies,
-            either_order=sums is i32 and self.request.convention == "pillow",
+            either_order=self.rounds_passes and self.request.convention == "pillow",
             backward=self.backward,
             ordinary=statistics is not None and statistics.ordinary,
+            whole=self.rounds_passes and sums is f64,
+            multiplies=statistics is not None and statistics.multiplies,
+            filled=self.filled,
         )
         return Plan([*tables.launches, launch(inputs, recipe)], tables.scratch, constants)
 

@@ -128,7 +128,8 @@ def rescale_elements(
 
 
 def _schedule(call: Rescaling) -> Schedule:
-    return Schedule(call.multiplies, call.source.dtype is kl.u8 and call.statistics.ordinary)
+    statistics = call.statistics
+    return Schedule(statistics.multiplies, call.source.dtype is kl.u8 and statistics.ordinary)
 
 
 def _joined(views: Sequence[View], axis: int) -> list[View]:

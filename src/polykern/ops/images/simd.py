@@ -52,6 +52,9 @@ class _Tile:
             and kl.target().name != "neon"
         )
         self._strip = (PairedStrip if paired else Strip)(job, lanes)
+        self._fills = [
+            kl.vector([job.fill[c] for c in channels]) for channels in self._channels() if job.pads
+        ]
         self._block = kl.local(sums, group * lanes, lanes)
         self._ring = kl.local(sums, _RING_VECTORS // group, group, lanes)
         for slot in kl.loop(group * lanes):  # a partial block is transposed whole
@@ -68,7 +71,12 @@ class _Tile:
         widest = _longest(lambda x: job.column_taps(job.unflipped(x)), columns)
         in_ring = self._ring.shape[0] // self._depth * self._lanes
         width = kl.minimum(in_ring, self._strip.most_columns(widest) & -self._lanes)
-        with kl.when(width > 0):
+        in_strips = width > 0
+        if job.pads and job.recipe.either_order:
+            # As a strip is fetched its lanes have no fixed channels, so cannot take the fill.
+            overhang = _most(lambda y: (job.row_taps(y).outside != 0).to(kl.i64), self._rows)
+            in_strips &= (overhang == 0) | ~job.vertical_first  # type: ignore[operator]
+        with kl.when(in_strips):
             for start in kl.loop(left, right, width):
                 self._fill_panel(out, (start, kl.minimum(start + width, right)), widest)
         with kl.otherwise():
@@ -150,7 +158,8 @@ class _Tile:
     def _line_taps(self, y: kl.Value) -> Taps:
         """The lines that make a row of the result."""
         taps, done = self._job.row_taps(y), self._job.vertical_first
-        return Taps(kl.where(done, y, taps.start), kl.where(done, y + 1, taps.stop), taps.weights)
+        start, stop = kl.where(done, y, taps.start), kl.where(done, y + 1, taps.stop)
+        return taps._replace(start=start, stop=stop)
 
     def _horizontal_pass(self, first: kl.Value, count: kl.Value, ring: kl.Array) -> None:
         """The source is read from left to right, so a flipped panel is filled from its right."""
@@ -183,7 +192,7 @@ class _Tile:
         return either(
             job.vertical_first,
             lambda: read(taps.start),
-            lambda: job.resample(taps, read, group, lanes, short=True),
+            lambda: job.resample(taps, read, group, lanes, short=True, fills=self._fills),
             job.recipe.start(group, lanes),
         )
 
@@ -206,11 +215,14 @@ class _Tile:
 
 
 def _longest(taps_of: Callable[[kl.Value], Taps], outputs: Range) -> kl.Value:
-    longest = kl.var(kl.zeros(kl.i64))
+    return _most(lambda output: (taps := taps_of(output)).stop - taps.start, outputs)
+
+
+def _most(measure: Callable[[kl.Value], kl.Value], outputs: Range) -> kl.Value:
+    most = kl.var(kl.zeros(kl.i64))
     for output in kl.loop(*outputs):
-        taps = taps_of(output)
-        longest.set(kl.maximum(longest.get(), taps.stop - taps.start))
-    return longest.get()
+        most.set(kl.maximum(most.get(), measure(output)))
+    return most.get()
 
 
 @kl.kernel

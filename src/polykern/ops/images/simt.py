@@ -16,7 +16,7 @@ from polykern.core.targets import WARP, Target
 from polykern.lang.scheduling import keep_resident
 from polykern.ops.images.general import DEEP
 from polykern.ops.images.op import RESAMPLERS
-from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Source, Taps, either
+from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
 from polykern.ops.images.placements import TAP_GROUP
 from polykern.ops.images.resampling import Resampling
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -55,15 +55,14 @@ def _bytes(words: Sequence[kl.Value]) -> list[kl.Value]:
     return [word >> shift & 0xFF for word in words for shift in (0, 8, 16, 24)]
 
 
-def _sum_words(
-    source: Source, offsets: Sequence[kl.Value], taps: Taps, recipe: Recipe, step: int
-) -> Pixel:
-    """Resample runs of pixels of `step` bytes, from each of `offsets`, reading aligned words."""
+def _sum_words(job: Job, offsets: Sequence[kl.Value], taps: Taps, channels: range) -> Pixel:
+    """Resample runs of pixels with these channels from each of `offsets`, reading aligned words."""
+    source, recipe, step = job.source, job.recipe, len(channels)
 
     def word(run: kl.Array, index: int) -> kl.Value:
         return run.load(4 * index, lanes=4).bitcast(kl.u32)
 
-    totals = [recipe.start(step) for _ in offsets]
+    totals = [job.start(taps, step, 1, job.fill[channels.start :]) for _ in offsets]
     runs = [source.elements.at(offset & -4) for offset in offsets]
     shifts = [(offset & 3).to(kl.u64) << 3 for offset in offsets]
     carried = [kl.var(word(run, 0)) for run in runs]
@@ -93,11 +92,11 @@ def _along_rows(job: Job, rows: Sequence[kl.Value], taps: Taps) -> Pixel:
     offsets = [source.offset(y, taps.start) for y in rows]
 
     def interleaved() -> Pixel:
-        return _sum_words(source, offsets, taps, recipe, group)
+        return _sum_words(job, offsets, taps, range(group))
 
     def planar() -> Pixel:
         planes = [
-            _sum_words(source, [at + c * source.channel for at in offsets], taps, recipe, 1)
+            _sum_words(job, [at + c * source.channel for at in offsets], taps, range(c, c + 1))
             for c in range(group)
         ]
         return [plane[row] for row in range(len(rows)) for plane in planes]
@@ -191,6 +190,10 @@ class _Tile:
         finishers = [job.finisher([c], out.dtype) for c in range(job.recipe.group)]
         for y, totals in zip(self._rows, self._totals, strict=True):
             with kl.when((y < self._bottom) & (x <= self._last)):
+                if job.pads:
+                    ends = self._column.outside, job.row_taps(y).outside
+                    for total, fill in zip(totals, job.fill, strict=True):
+                        total.add(fill * kl.where(job.vertical_first, *ends))
                 for c, total in enumerate(totals):
                     out.store(y, x, c, finishers[c](job.recipe.rounded(total.get())))
 

@@ -130,9 +130,12 @@ class Strip:
             def read(row: kl.Value) -> Pixel:
                 return [part.at(row * job.source.row).load(span)]
 
+            def resampled() -> Pixel:
+                return job.resample(job.row_taps(row), read, 1, span.lanes, fills=[])
+
             (value,) = either(
                 job.vertical_first,
-                lambda: [job.resample(job.row_taps(row), read, 1, span.lanes)[0].to(into.dtype)],
+                lambda: [resampled()[0].to(into.dtype)],
                 lambda: read(row),
                 [kl.var(kl.zeros(into.dtype, span.lanes))],
             )
@@ -211,13 +214,13 @@ class PairedStrip(Strip):
         recipe, halves = self._job.recipe, self._halves(column, taps)
         lanes = max(kl.target().lanes(kl.i32), 8)
         parts = [plane.at(0, lane) for plane in planes for lane in range(0, self._lanes, lanes)]
-        lows, highs = (
-            recipe.start(len(parts), lanes),
-            [kl.var(kl.zeros(kl.i32, lanes)) for _ in parts],
-        )
-        source, row = self._job.source, self._top + self._lanes + (column & self._lanes - 1)
+        each, job = len(parts) // len(planes), self._job
+        lows = job.start(taps, len(parts), lanes, [fill for fill in job.fill for _ in range(each)])
+        highs = [kl.var(kl.zeros(kl.i32, lanes)) for _ in parts]
+        last_pair = kl.where(job.pads and taps.stop == taps.start, 0, (taps.stop + 1) // 2)
+        source, row = job.source, self._top + self._lanes + (column & self._lanes - 1)
         next_strip = source.elements.at(source.offset(row, taps.start))
-        for pair in kl.loop(taps.start // 2, (taps.stop + 1) // 2):
+        for pair in kl.loop(taps.start // 2, last_pair):
             if lanes == self._lanes:  # with time to spare, the columns take turns to prefetch a row
                 next_strip.prefetch((pair - taps.start // 2) * VECTOR_BYTES)
             weights = [kl.splat(halves.load(pair, half), lanes) for half in (0, 1)]
@@ -228,7 +231,6 @@ class PairedStrip(Strip):
         sums = [
             low.get() + (high.get() << _LOW_BITS) for low, high in zip(lows, highs, strict=True)
         ]
-        each = len(parts) // len(planes)
         return [
             recipe.rounded(kl.concat(sums[at : at + each]), True)
             for at in range(0, len(sums), each)

@@ -3,6 +3,9 @@
 An image has a window (start, stop, first weight / TAP_GROUP, 0) for each row of the result and then
 for each column. Weights are followed by zeros up to a whole TAP_GROUP. When all the images share
 their geometry, the host builds the tables once. Otherwise a kernel builds them for each call.
+
+Where a call pads, windows are cut off at the image's edges, and may be empty. A third table then
+has the weight of the fill for each: the sum of what was cut off, or one beyond the resized box.
 """
 
 from __future__ import annotations
@@ -33,6 +36,7 @@ class Tables(NamedTuple):
     placements: View
     windows: View
     weights: View
+    outside: View | None
     launches: list[Launch]
     scratch: list[View]
     constants: dict[View, NDArray]
@@ -42,33 +46,37 @@ def forward_tables(
     kind: Filter, placed: View | NDArray, survey: Survey, count: int, dtype: DType, target: Target
 ) -> Tables:
     """`placed` is a table of placements on the device, or the one row that all images share."""
-    placements, constants = placed, {}
-    if not isinstance(placements, View):
-        placements = View.dense("placement", kl.i64, (1, column.COLUMNS))
+    constants = {}
+    if isinstance(placed, View):
+        placements = column.as_table(placed)
+    else:
+        placements = View.dense("placement", kl.i64, placed.shape)
         constants[placements] = np.asarray(placed)
     distinct = placements.shape[0]
     windows = View.dense("windows", kl.i32, (distinct, sum(survey.result), 4))
     weights = View.dense("weights", dtype, (survey.weights,))
+    outside = View.dense("outside", dtype, windows.shape[:2]) if survey.pads else None
     launches, scratch = [], []
     if not isinstance(placed, View) and _is_small(placed[0], survey):
         built = _build_on_host(kind, placed[0].tolist(), survey.result, dtype)
         weights = View.dense("weights", dtype, built[1].shape)
         constants |= {windows: built[0], weights: built[1]}
+        constants |= {outside: built[2]} if outside else {}
     else:
         # An accumulated position needs all those before it, so one item takes a whole axis.
         run = max(survey.result) if kind.accumulates or target.model == "simd" else 1
         runs = -(-max(survey.result) // run)
-        kernel = build_tables(
-            placements, windows.aligned(4), weights.aligned(4), survey.result, run, runs, kind=kind
-        )
+        tables = windows.aligned(4), weights.aligned(4), outside
+        kernel = build_tables(placements, tables, survey.result, run, runs, kind=kind)
         threads = _THREADS if target.model == "simt" else 1
         items_a_task = _THREADS if target.model == "simt" else 2
         launches = [Launch(kernel, -(-distinct * 2 * runs // items_a_task), threads)]
-        scratch = [windows, weights]
+        scratch = [windows, weights, *filter(None, [outside])]
     return Tables(
-        placements.broadcast_to((count, column.COLUMNS)),
+        placements.broadcast_to((count, placements.shape[1])),
         windows.broadcast_to((count, *windows.shape[1:])).aligned(4),
         weights.aligned(4),
+        outside and outside.broadcast_to((count, outside.shape[1])),
         launches,
         scratch,
         constants,
@@ -76,18 +84,20 @@ def forward_tables(
 
 
 def _is_small(placement: NDArray, survey: Survey) -> bool:
-    skipped = placement[column.CROP_START : column.CROP_START + 2].sum()
+    skipped = placement[column.CROP_START : column.CROP_START + 2].clip(0).sum()
     return bool(survey.weights + skipped <= _MOST_HOST_WEIGHTS)
 
 
 def _build_on_host(
     kind: Filter, placement: list[int], result: tuple[int, int], dtype: DType
-) -> tuple[NDArray, NDArray]:
+) -> tuple[NDArray, NDArray, NDArray]:
+    """For a box that lies inside its image."""
     sizes, resized = (placement[at : at + 2] for at in (column.BOX_SIZE, column.RESIZED))
     grows = resized[0] > sizes[0] or resized[1] > sizes[1]
-    windows, weights = [], []
-    for axis, outputs in enumerate(result):
+    windows, weights, outside = [], [], []
+    for axis, wanted in enumerate(result):
         first, pitch = placement[column.CROP_START + axis], placement[column.PITCH + axis]
+        before, first, outputs = max(-first, 0), max(first, 0), min(wanted, resized[axis])
         stretch = Stretch(float(sizes[axis]), float(resized[axis]), grows)
         places = np.arange(first, first + outputs, dtype=np.float64)
         if kind.accumulates:
@@ -106,15 +116,23 @@ def _build_on_host(
         entries[:, 0], entries[:, 1] = window.start, window.stop
         entries[:, :2] += placement[column.BOX_START + axis]
         entries[:, 2] = (placement[column.TABLE + axis] + np.arange(outputs) * pitch) // TAP_GROUP
+        padding = before, wanted - outputs - before
+        entries = np.pad(entries, (padding, (0, 0)), "edge") if any(padding) else entries
+        entries[:before, 1] = entries[:before, 0]
+        entries[before + outputs :, 0] = entries[before + outputs :, 1]
         windows.append(entries)
-    return np.concatenate(windows), np.concatenate(weights)
+        outside.append(np.repeat([_one(dtype), 0, _one(dtype)], [before, outputs, padding[1]]))
+    return np.concatenate(windows), np.concatenate(weights), np.concatenate(outside)
+
+
+def _one(dtype: DType) -> int:
+    return 1 << FRACTION_BITS if dtype is kl.i32 else 1
 
 
 @kl.kernel
 def build_tables(
     placements: kl.In,
-    windows: kl.Out,
-    weights: kl.Out,
+    tables: tuple[kl.Out, kl.Out, kl.Out | None],
     result: tuple[Any, Any],
     run: kl.Value,
     runs: kl.Value,
@@ -124,12 +142,12 @@ def build_tables(
     """An item is a run of outputs along one axis of one image."""
     if kl.target().model == "simd":
         for axis in kl.loop(2):
-            _fill_axis(kind, placements, windows, weights, result, kl.task_id(), axis, 0, run)
+            _fill_axis(kind, placements, *tables, result, kl.task_id(), axis, 0, run)
         return
     item = kl.task_id() * kl.thread_count() + kl.thread_id()
     image, axis, turn = kl.unravel(item, placements.shape[0], 2, runs)
     with kl.when(image < placements.shape[0]):
-        _fill_axis(kind, placements, windows, weights, result, image, axis, turn * run, run)
+        _fill_axis(kind, placements, *tables, result, image, axis, turn * run, run)
 
 
 def _fill_axis(
@@ -137,6 +155,7 @@ def _fill_axis(
     placements: kl.In,
     windows: kl.Out,
     weights: kl.Out,
+    outside: kl.Out | None,
     result: tuple[Any, Any],
     image: kl.Value,
     axis: kl.Value,
@@ -157,31 +176,67 @@ def _fill_axis(
         for _ in kl.loop(first):
             position.add(size / resized)
     for output in kl.loop(begin, kl.minimum(begin + run, kl.where(axis == 0, *result))):
-        place = position.get() if kind.accumulates else (first + output).to(kl.f64)
-        position.add(size / resized)
+        index = (first + output).to(kl.f64)
+        before, after = (index < 0, index >= resized) if outside else (False, False)
+        place = position.get() if kind.accumulates else kl.clamp(index, 0.0, resized - 1)
+        position.add(kl.where((index >= 0) & (index < resized - 1), size / resized, 0.0))
         window = kind.window(kl, stretch, place)
-        start, stop = (end.to(axis.dtype, saturate=False) for end in window[:2])
-        stop, at = kl.minimum(stop, start + pitch), table + output * pitch
-        entry = [n.to(kl.i32) for n in (offset + start, offset + stop, at // TAP_GROUP)]
-        windows.store(image, axis * result[0] + output, 0, kl.vector([*entry, 0]))
-        _fill_weights(window, stop - start, weights.at(at), kind.normalised)
+        start, stop = (offset + end.to(axis.dtype, saturate=False) for end in window[:2])
+        stop, entry = kl.minimum(stop, start + pitch), axis * result[0] + output
+        at = table + (output + kl.minimum(first, 0)) * pitch
+        if outside is None:
+            _fill_weights(window, stop - start, weights.at(at), kind.normalised)
+        else:
+            ends = kl.where(after, stop, start), kl.where(before, start, stop)
+            low, high = (kl.clamp(end, 0, field(column.SHAPE + axis)) for end in ends)
+            with kl.when(before | after):
+                outside.store(image, entry, _one(weights.dtype))
+            with kl.otherwise():
+                kept = low - start, high - start
+                rest = _fill_weights(window, stop - start, weights.at(at), kind.normalised, kept)
+                outside.store(image, entry, rest)
+            start, stop, at = low, high, kl.where(before | after, table, at)
+        found = [n.to(kl.i32) for n in (start, stop, at // TAP_GROUP)]
+        windows.store(image, entry, 0, kl.vector([*found, 0]))
 
 
-def _fill_weights(window: Window, taps: kl.Value, weights: kl.Out, normalised: bool) -> None:
+def _fill_weights(
+    window: Window,
+    taps: kl.Value,
+    weights: kl.Out,
+    normalised: bool,
+    kept: tuple[kl.Value, kl.Value] | None = None,
+) -> kl.Value:
+    """Store the weights of all the taps, or of those in a range. Gives the sum of the others."""
+
     def group(tap: kl.Value) -> kl.Value:
         pixels = window.start + tap.to(kl.f64) + kl.constant(range(TAP_GROUP), kl.f64)
         return kl.where(pixels < window.stop, window.weight(pixels), 0.0)
 
-    total = kl.var(kl.constant(0.0 if normalised else 1.0, kl.f64))
+    total, rest = (
+        kl.var(kl.constant(float(not normalised), kl.f64)),
+        kl.var(kl.zeros(weights.dtype)),
+    )
     for tap in kl.loop(0, taps, TAP_GROUP) if normalised else ():
         values = group(tap)
         for lane in range(TAP_GROUP):
             total.add(values[lane])
-    for tap in kl.loop(0, taps, TAP_GROUP):
+    # The groups are counted from the first tap that is kept.
+    first = -(-kept[0] & TAP_GROUP - 1) if kept else 0
+    for tap in kl.loop(first, taps, TAP_GROUP):
         values = group(tap) / total.get()
         if weights.dtype is kl.i32:
             values = values * float(1 << FRACTION_BITS) + kl.copysign(0.5, values)
-        weights.store(tap, values.to(weights.dtype, saturate=False))
+        values = values.to(weights.dtype, saturate=False)
+        if kept is None:
+            weights.store(tap, values)
+            continue
+        places = tap + kl.iota(tap.dtype, TAP_GROUP)
+        is_kept = (places >= kept[0]) & (places < kept[1])
+        rest.add(kl.sum(kl.where(is_kept | (places < 0), 0, values)))
+        with kl.when((tap >= kept[0]) & (tap < kept[1])):
+            weights.store(tap - kept[0], kl.where(is_kept, values, 0))
+    return rest.get()
 
 
 def transposed_tables(
@@ -198,6 +253,7 @@ def transposed_tables(
     return tables._replace(
         windows=windows.broadcast_to((count, *windows.shape[1:])).aligned(4),
         weights=weights.aligned(4),
+        outside=None,
         launches=[*tables.launches, Launch.over(windows.size // 4, kernel, target)],
         scratch=[*tables.scratch, windows, weights],
     )

@@ -210,6 +210,8 @@ def _read(name: str, varying: Sequence[Any], text: str, version: int) -> Stored:
         op = weakref.proxy(op)
     elif "operator" not in entries and isinstance(options.get("activation"), Elementwise):
         options["activation"] = weakref.proxy(options["activation"])
+    if "operator" not in entries:
+        options = op.stored_defaults | options
     return Stored(op, value(entries["arguments"]), options, entries.get("written", ()), pattern)
 
 

@@ -36,7 +36,7 @@ def test_a_pretrained_model_gives_the_same_labels_and_logits():
     "changes",
     [
         {},
-        {"crop_pct": 1.15},
+        {"crop_pct": 1.15, "crop_border_pixels": 7},
         {"crop_pct": 1.15, "crop_mode": "squash", "input_size": (3, 33, 40)},
         {"crop_mode": "squash", "interpolation": "box"},
         {"crop_mode": "border", "crop_pct": 1.0, "interpolation": "lanczos"},
@@ -80,6 +80,31 @@ def test_pickles_hold_plain_values_and_old_ones_open():
     assert torch.equal(stored(noise(80, 90, 3)), transform(noise(80, 90, 3)))
 
 
+def test_a_pickle_of_format_1_keeps_its_results_for_what_has_since_changed():
+    stored = pickle.loads((paths.DATA / "images/transform-1-one-mean.pickle").read_bytes())
+    for transform in stored, pickle.loads(pickle.dumps(stored)):
+        grey = Image.new("L", (5, 5), 51)
+        assert torch.equal(transform(grey), torch.full((3, 2, 3), 0.2))
+        assert torch.equal(transform((grey, grey.convert("F"))), torch.full((2, 3, 2, 3), 0.2))
+        assert transform(torch.zeros(20, 30, 3, dtype=torch.uint8)).shape == (20, 2, 3)
+
+
+def test_a_pickle_of_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="later polykern, in format 99"):
+        Preprocess.__new__(Preprocess).__setstate__({"format": 99})
+
+
+def test_grey_stays_grey_unless_there_are_three_means():
+    grey, config = _photos()[2], CONFIG | {"input_size": (1, 64, 64), "mean": [0.5], "std": [0.2]}
+    expected = timm.data.create_transform(**config)(grey)
+    for image in grey, grey.convert("RGB"), np.asarray(grey):
+        assert torch.equal(Preprocess.from_timm(config, convention=INSTALLED)(image), expected)
+    model = timm.create_model("test_resnet", in_chans=1)
+    for transform in Preprocess(8, mean=0.5), Preprocess.from_timm(model):
+        assert len(transform(grey)) == 1
+    assert len(Preprocess(8, **IMAGENET)(grey)) == 3
+
+
 def test_torchvision_s_names_of_methods():
     modes = transforms.InterpolationMode
     methods = [Preprocess(8, method=mode).method for mode in (modes.BICUBIC, modes.BOX)]
@@ -103,5 +128,8 @@ def test_mistakes_are_refused():
         Preprocess(8, fit="cover")
     with pytest.raises(ValueError, match="lacks input_size"):
         Preprocess.from_timm({"interpolation": "bicubic", **IMAGENET})
+    for images in torch.tensor(image), [torch.tensor(image)], image.transpose(2, 0, 1):
+        with pytest.raises(ValueError, match="would be read as"):
+            Preprocess(8)(images)
     with pytest.raises(TypeError, match=r"must be uint8, got torch\.float32"):
         Preprocess(8)(torch.zeros(3, 9, 9))
