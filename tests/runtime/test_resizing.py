@@ -11,7 +11,7 @@ import torch
 
 import polykern as pk
 from polykern import lang as kl
-from polykern.core.integers import size_class
+from polykern.core.integers import clamp, common_factor, lesser, size_class
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.frontends.torch import FRONTEND
 from polykern.runtime import backend, calls, hooks
@@ -66,8 +66,12 @@ def test_a_replay_agrees_or_declines(function):
 
 STEPS = [
     *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max),
+    lambda a, b: lesser(a, b) + 0,
+    lambda a, b: clamp(a, 1, b) + 0,
+    lambda a, b: common_factor(12, math.floor(a)),
     *(operator.truediv, operator.lt, operator.le, operator.eq, operator.ne),
     lambda a, b: int(a),
+    lambda a, b: 3 << math.floor(a) % 9,
     lambda a, b: math.floor(a),
     lambda a, b: abs(a) if b else -a,
     lambda a, b: math.ceil(a).bit_length(),
@@ -168,7 +172,7 @@ def test_a_replayed_plan_is_the_planners_own(monkeypatch, name, target):
         rng = random.Random(seed)
         WORK[name](*(rng.randrange(49, 65) if seed < 24 else rng.randrange(5, 300) for _ in "nm"))
         calls.CALLS.empty()
-    assert len(replayed) >= 6
+    assert len(replayed) >= 8
 
 
 @kl.kernel

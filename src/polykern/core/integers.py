@@ -1,7 +1,7 @@
 """Integer arithmetic that planners need."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 
 class Symbol:
@@ -14,6 +14,10 @@ class Symbol:
         """Its value as a plain number."""
         return int(self)  # type: ignore[call-overload]
 
+    def extreme(self, which: Any, other: Any) -> Any:
+        """`which(self, other)`, for `min` or `max` of integers."""
+        return which(self, other)
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -24,24 +28,53 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def floor_power_of_two(value: int) -> int:
-    return 1 << (value.bit_length() - 1)
+    return 1 << (int(value.bit_length()) - 1)
 
 
-def size_class(size: int) -> int:
+def size_class(size: int, bits: int = 2) -> int:
     """The size rounded up to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, as a plain integer.
 
     A planner that weighs its choices on this, and not on the size itself, makes one choice for the
-    whole class. A new size then redoes only the arithmetic that follows the choice.
+    whole class. A new size then redoes only the arithmetic that follows the choice. Each
+    further bit makes the classes half as wide.
     """
-    step = 1 << max((size - 1).bit_length() - 2, 0)
+    step = 1 << max(int((size - 1).bit_length()) - bits, 0)
     return int(ceil_div(size, step)) * step
 
 
+def is_round(size: int) -> bool:
+    """Whether it is at most 7 times a power of two, as the sizes that models are built for are."""
+    return size % (1 << max(int(size.bit_length()) - 3, 0)) == 0
+
+
 def common_factor(unit: int, *values: int) -> int:
-    """The greatest common divisor, which ties a `Symbol` only to its remainder."""
-    return math.gcd(unit, *[value % unit for value in values])
+    """The greatest common divisor, which ties a `Symbol` only to what divides it."""
+    for value in values:
+        if isinstance(value, Symbol):
+            divisors = (n for n in range(int(unit), 0, -1) if unit % n == 0)
+            value = next(n for n in divisors if n == 1 or value % n == 0)
+        unit = math.gcd(unit, value)
+    return unit
 
 
 def clamp(value: int, low: int, high: int) -> int:
     """`value` limited to [low, high]; `low` wins if the two cross."""
-    return max(low, min(value, high))
+    return greater(low, lesser(value, high))
+
+
+def lesser(one: int, other: int) -> int:
+    """`min`, which ties no `Symbol` to the outcome."""
+    return cast(int, _extreme(min, one, other))
+
+
+def greater(one: int, other: int) -> int:
+    """`max`, which ties no `Symbol` to the outcome."""
+    return cast(int, _extreme(max, one, other))
+
+
+def _extreme(which: Any, one: Any, other: Any) -> Any:
+    if type(one) is not type(other) or type(one) is not int:
+        for symbol, second in ((one, other), (other, one)):
+            if isinstance(symbol, Symbol) and isinstance(symbol, int) and isinstance(second, int):
+                return symbol.extreme(which, second)
+    return which(one, other)

@@ -93,7 +93,7 @@ class View:
 
         A GPU can then use wide accesses, as far as this view's own alignment allows.
         """
-        return replace(self, vector=math.gcd(elements, self.alignment()))
+        return replace(self, vector=common_factor(self.alignment(), elements))
 
     def pin(self, *, sizes: Sequence[int] = (), strides: Sequence[int] = ()) -> View:
         """Make these axes' sizes or strides compile-time constants. Do this after reshaping."""

@@ -22,10 +22,10 @@ Bounds = tuple[Any, Any]
 """The least and the greatest value, which may be infinite."""
 
 _ANY: Bounds = -math.inf, math.inf
-_LARGEST_SIZE = 1 << 62
+_LARGEST_SIZE, _LONGEST_SHIFT = 1 << 62, 256
 _ARITHMETIC = {
     **{"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/"},
-    **{"and": "&", "or": "|"},
+    **{"and": "&", "or": "|", "lshift": "<<"},
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
@@ -127,6 +127,9 @@ class Taped(Symbol):
         first, *others = map(_name, self.operands)
         if self.sign == "input":
             return f"inputs[{first}]"
+        if self.sign in ("min", "max"):
+            sign = "<" if self.sign == "min" else ">"
+            return f"{first} if {first} {sign} {others[0]} else {others[0]}"
         return f"{first} {self.sign} {others[0]}" if others else f"{first}.{self.sign}()"
 
     def fixed(self) -> Any:
@@ -142,6 +145,9 @@ class Taped(Symbol):
         """Require an integer to lie within bounds. They pass to its operand where that is exact."""
         self.bounds = low, high = max(self.bounds[0], low), min(self.bounds[1], high)
         self.is_fixed = low == high
+        if self.sign == "bit_length":
+            least = 1 << low >> 1 if low > 0 else -math.inf
+            self.operands[0].limit(least, (1 << high) - 1 if high < _LONGEST_SHIFT else math.inf)
         if len(self.operands) != 2 or {*map(type, self.operands)} != {int, Taped}:
             return
         left, right = self.operands
@@ -155,6 +161,14 @@ class Taped(Symbol):
             left.limit(low * right, (high + 1) * right - 1)
         elif self.sign == "*" and right > 0:
             left.limit(-_floored(-low, right), _floored(high, right))
+
+    def extreme(self, which: Any, other: Any) -> Any:
+        left, right = _operands(self, other)
+        if type(left) is not Taped:
+            left, right = right, left
+        if type(left) is not Taped:
+            return which(left, right)
+        return self.tape.compute(which(left.value, _value(right)), which.__name__, left, right)
 
     def __index__(self) -> int:
         return operator.index(self.fixed())
@@ -219,11 +233,9 @@ class Taped(Symbol):
         _compare(abs(own), "<", math.inf)
         return self.tape.compute(value, method, own)
 
-    def bit_length(self) -> int:
-        size, length = self.tape.resolve(abs(self)), int(self.value.bit_length())
-        if type(size) is Taped:
-            size.limit(1 << length >> 1, (1 << length) - 1)
-        return length
+    def bit_length(self) -> Any:
+        size, length = self.tape.resolve(abs(self)), self.value.bit_length()
+        return self.tape.compute(length, "bit_length", size) if type(size) is Taped else length
 
 
 def _name(operand: Any) -> str:
@@ -255,6 +267,8 @@ def _arithmetic(function: Any, sign: str, *, reflected: bool) -> Callable[..., A
         value = function(_value(left), _value(right))
         if sign in ("//", "%", "/"):
             bool(right)  # or a replay that needs no quotient would miss a division by zero
+        if sign == "<<" and not 0 <= right < _LONGEST_SHIFT:
+            return function(int(left), int(right))
         if type(value) is int and sign in ("+", "*") and type(left) is int:
             left, right = right, left
         if type(value) is int and type(right) is int:
@@ -315,6 +329,9 @@ def _checks(values: Sequence[Taped]) -> list[list[tuple[str, list[Taped]]]]:
         implied = _ANY
         if is_input and value.is_fixed:  # the replay's caller sees to it
             implied = value.bounds
+        elif is_exact and value.sign == "bit_length":
+            least, most = bounds_of(value.operands[0])
+            implied = max(least, 0).bit_length(), most if math.isinf(most) else most.bit_length()
         elif is_exact and not is_input:
             implied = _bounds(value.sign, *map(bounds_of, value.operands))
         known.append((max(low, implied[0]), min(high, implied[1])))
@@ -342,6 +359,9 @@ def _bounds(sign: str, left: Bounds, right: Bounds) -> Bounds:
     if sign == "*":
         corners = [a * b if a and b else 0 for a in left for b in right]
         return min(corners), max(corners)
+    if sign in ("min", "max"):
+        which = min if sign == "min" else max
+        return which(left[0], right[0]), which(left[1], right[1])
     if sign == "%" and right[0] > 0:
         return 0, right[1] - 1
     if sign == "//" and right[0] > 0:
@@ -374,7 +394,7 @@ def _on_value(function: Any, *, reflected: bool) -> Callable[..., Any]:
 
 for _word, _sign in _COMPARISONS.items():
     setattr(Taped, f"__{_word}__", _comparison(getattr(operator, _word), _sign))
-for _word in (*_ARITHMETIC, "pow", "lshift", "rshift", "xor"):
+for _word in (*_ARITHMETIC, "pow", "rshift", "xor"):
     for _prefix in ("", "r"):
         _function, _reflected = getattr(operator, f"__{_word}__"), bool(_prefix)
         if _word in _ARITHMETIC:

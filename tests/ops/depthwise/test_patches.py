@@ -54,7 +54,7 @@ def force_mosaic(monkeypatch, replanned):
             cut = mma_patch_plans._whole(work, min(across, work.dest.shape[0]))
             return [cut.in_bands(max(cut.steps // band, 1))]
 
-        monkeypatch.setattr(mma_patch_plans, "_cuts", one_cut)
+        monkeypatch.setattr(mma_patch_plans, "_ranked_cuts", one_cut)
         frontend.forget_calls()
 
     return force

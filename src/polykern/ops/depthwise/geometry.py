@@ -9,13 +9,15 @@ from typing import Literal, NamedTuple
 
 from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, is_round, size_class
 from polykern.core.views import View
 from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage
 from polykern.ops.stages.finishing import Finish
 from polykern.ops.stages.passes import Application
 
 PADDINGS = ("valid", "same", "causal")
+_ELEMENTS_WORTH_NARROW_CLASSES = 1 << 23
+"""With fewer, a GPU takes less time than the host, however the work is cut."""
 
 Role = Literal["forward", "grad_input", "grad_weight"]
 
@@ -206,6 +208,24 @@ class Convolution:
 
     def _with_features(self, merged: View) -> Convolution:
         return replace(self, features=merged.split(1, self.channels, self.multiplier))
+
+    @property
+    def typical(self) -> Convolution:
+        """The same call if its sizes are round, and else the largest of their class.
+
+        A search for the best cut is made on this, so that the whole class shares its outcome. The
+        views have the right shapes, but not strides that go with them.
+        """
+        bits = 4 if self.image.size >= _ELEMENTS_WORTH_NARROW_CLASSES else 2
+        batch = size_class(self.batch, 4)
+        sizes = [axis.size for axis in self.axes]
+        sizes = [size_class(size, 4 if all(map(is_round, sizes)) else bits) for size in sizes]
+        axes = tuple(
+            Axis(size, *map(int, axis[1:])) for axis, size in zip(self.axes, sizes, strict=True)
+        )
+        image = replace(self.image, shape=(batch, int(self.channels), *sizes))
+        shape = *image.shape[:2], self.multiplier, *(axis.out for axis in axes)
+        return replace(self, image=image, features=replace(self.features, shape=shape), axes=axes)
 
     def with_unit_axis(self, position: int) -> Convolution:
         """The same call with a further spatial axis of one pixel, for kernels of a higher rank."""

@@ -9,7 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp
+from polykern.core.integers import ceil_div, clamp, greater
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.cpu.totals import total_on_cpu
@@ -27,7 +27,7 @@ _SUMS_THAT_FILL_A_GPU = 1 << 15
 def most_chunks(conv: Convolution) -> int:
     """How many sets of partial sums fit in a sixteenth of x plus 6 MB."""
     one_set = (conv.taps + 1) * conv.channels * conv.multiplier * conv.real.itemsize
-    return max(1, (conv.image.nbytes // 16 + 6_000_000) // one_set)
+    return greater(1, (conv.image.nbytes // 16 + 6_000_000) // one_set)
 
 
 def partial_sums(conv: Convolution, chunks: int) -> View:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
+from polykern.core.integers import ceil_div, clamp, common_factor, floor_power_of_two, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
@@ -37,7 +37,7 @@ def launch_sums(loops: Traversal, outputs: Sequence[View], target: Target) -> La
 
 def tiles_of_sums(loops: Traversal, target: Target) -> tuple[int, int]:
     rows, columns = loops.shape[-2:]
-    lanes = math.gcd(_lanes(loops, target), columns)
+    lanes = common_factor(_lanes(loops, target), columns)
     return ceil_div(rows, _SUMMED_ROWS), ceil_div(columns // lanes, _group(loops, lanes))
 
 
@@ -49,7 +49,7 @@ def _lanes(loops: Traversal, target: Target) -> int:
     # Narrow loads share a cache line with their neighbours, but narrow stores each go to L2.
     stored = [out for out in loops.outputs if out.strides[-1]]
     cramped = [out.alignment() for out in stored if out.alignment() < target.lanes(out.dtype)]
-    return math.gcd(lanes, *cramped)
+    return common_factor(lanes, *cramped)
 
 
 def _most_elements(loops: Traversal) -> int:
@@ -96,7 +96,7 @@ def _launch_flat(loops: Traversal, target: Target) -> Launch | None:
 
 def _launch_rows(loops: Traversal, outputs: Sequence[View], target: Target) -> Launch:
     *outer, rows, columns = loops.shape
-    lanes = math.gcd(_lanes(loops, target), columns)
+    lanes = common_factor(_lanes(loops, target), columns)
     unroll = min(_unroll(loops, lanes), floor_power_of_two(rows))
     bands, group = ceil_div(rows, _SUMMED_ROWS if loops.has_sums else unroll), _group(loops, lanes)
     grid = (*outer, bands, round_up(columns // lanes, group))
@@ -119,7 +119,7 @@ def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
     turned = loops.transposed
     operands: list[Any] = list(loops.operands)
     shared = sum(operands[at].dtype.itemsize for at in turned)
-    lanes, down = math.gcd(min(_lanes(loops, target), 4), columns), math.gcd(4, rows)
+    lanes, down = common_factor(min(_lanes(loops, target), 4), columns), common_factor(4, rows)
     sides = [
         n for n in (_TURNED_SIDE, _TURNED_SIDE // 2) if shared * n * (n + 4) <= target.local_bytes
     ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, common_factor, round_up
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.images.pointwise import RESCALERS, Rescaling
@@ -171,7 +171,7 @@ def in_runs(call: Rescaling, target: Target) -> Plan | Decline:
     length, widest = y.shape[-1], max(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
     runs, repeats = y.size // (length * together), 1
     if target.model == "simt":
-        lanes = math.gcd(target.lanes(widest), length, x.alignment(), y.alignment())
+        lanes = common_factor(target.lanes(widest), length, x.alignment(), y.alignment())
         repeats = clamp(
             _BYTES_PER_THREAD // (lanes * together * x.dtype.itemsize), 1, 8 // together
         )

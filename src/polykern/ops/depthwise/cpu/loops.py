@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from polykern import lang as kl
-from polykern.core.integers import clamp
+from polykern.core.integers import clamp, greater
 from polykern.core.targets import CACHE_LINE
 from polykern.core.views import View
 from polykern.lang.scheduling import settle
@@ -122,7 +122,7 @@ def swept(stop: int, sizes: Sequence[int], exact: bool) -> tuple[int, int]:
     """How many tiles `sweep` takes, and how many steps they cover."""
     count = covered = 0
     for size, spare in _with_spares(sizes, exact):
-        tiles = max(stop - covered + spare, 0) // size
+        tiles = greater(stop - covered + spare, 0) // size
         count, covered = count + tiles, covered + tiles * size
     return count, covered
 

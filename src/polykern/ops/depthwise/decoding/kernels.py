@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two
+from polykern.core.integers import ceil_div, clamp, common_factor, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.activations import Activation, activate
@@ -258,7 +258,7 @@ def staged_step(call: Step, target: Target) -> Plan | Decline:
         > target.local_bytes
     ):
         return Decline("a block's states and filters overflow its shared memory")
-    width = math.gcd(target.lanes(call.state.dtype), channels)
+    width = common_factor(target.lanes(call.state.dtype), channels)
     state, weight, new_state = (
         array and array.aligned(width) for array in (arrays.state, arrays.weight, arrays.new_state)
     )
@@ -271,7 +271,7 @@ def thread_step(call: Step, target: Target) -> Plan | Decline:
     """Threads take several channels only once there are enough to fill the GPU."""
     spare = call.x.size // (target.processors * _THREADS_PER_PROCESSOR)
     widest = min(_MOST_CHANNELS_IN_A_THREAD, _MOST_WEIGHTS // (call.taps * call.multiplier))
-    lanes = math.gcd(floor_power_of_two(clamp(spare, 1, max(widest, 1))), call.x.shape[1])
+    lanes = common_factor(floor_power_of_two(clamp(spare, 1, max(widest, 1))), call.x.shape[1])
     chosen = _vectorised(call, lanes)
     if isinstance(chosen, Decline):
         return chosen

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, common_factor
 from polykern.core.views import ALIGNMENT, View
 from polykern.lang.copies import copies_in_background
 from polykern.ops.depthwise.stencils import has_adjacent_channels
@@ -83,7 +83,7 @@ class Walked(NamedTuple):
         planar = not has_adjacent_channels(array)
         array = array if planar else array.permute(0, 2, 3, 1)
         widest = min(most_columns if planar else most_channels, ALIGNMENT // array.dtype.itemsize)
-        piece = math.gcd(widest, array.alignment(), array.shape[-1])
+        piece = common_factor(widest, array.alignment(), array.shape[-1])
         every = tuple(1 << n for n in range(widest.bit_length() if array.is_dense(-1) else 1))
         return cls(array, piece), Walk(planar, every if planar else (piece,))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import round_up
+from polykern.core.integers import common_factor, round_up
 from polykern.core.views import ALIGNMENT, View
 
 
@@ -24,7 +24,7 @@ class Planes(NamedTuple):
         """For blocks that take this many channels of a dense array."""
         runs, (height, width) = _flat(array), array.shape[2:]
         length = channels * height * width
-        most_skew = runs.vector - math.gcd(length, runs.vector)
+        most_skew = runs.vector - common_factor(runs.vector, length)
         return cls(runs, height, width, round_up(most_skew + length, runs.vector))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from polykern.core.dtypes import bf16
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, greater, lesser, round_up
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.cpu.channel_vectors import direct, staged
@@ -180,7 +180,7 @@ def _schedule(
         return Decline("takes a stage on its loads only where it copies them")
     source = conv.source_and_dest(transposed)[0]
     if not has_adjacent_channels(source):
-        return Decline(f"needs adjacent channels, but their stride is {source.strides[1]}")
+        return Decline("needs adjacent channels")
     tile = _direct_tile(conv, target, transposed)
     if 4 * (conv.taps + 1) * tile.lanes * conv.real.itemsize > target.local_bytes:
         return Decline("the filter's vectors overflow a task's local memory")
@@ -208,10 +208,12 @@ def _schedule_direct(conv: Convolution, tile: ChannelTile, summing: bool) -> _Sc
         strip = steps * math.prod(dest.shape[:-1]) // (dest.shape[1] * task_count(conv))
     if summing:
         strip = clamp(strip, _FEWEST_PIXELS_IN_A_CHUNK, MOST_TILES_IN_A_SUM * _PIXELS)
-        strip = max(strip, ceil_div(steps, most_chunks(conv)))
+        strip = greater(strip, ceil_div(steps, most_chunks(conv)))
         most_vectors = direct.most_summed_vectors(tile, conv.real)
         blocks = ceil_div(ceil_div(conv.channels, tile.width), most_vectors)
-    return _share_out(conv, tile, max(strip, 4 * _PIXELS), blocks, is_staged=False, summing=summing)
+    return _share_out(
+        conv, tile, greater(strip, 4 * _PIXELS), blocks, is_staged=False, summing=summing
+    )
 
 
 def _share_out(
@@ -222,18 +224,18 @@ def _share_out(
     columns = tile.columns.place(conv.axes[-1])
     height, rows = dest.shape[-2], conv.batch * math.prod(dest.shape[2:-1])
     strip = round_up(ceil_div(columns.steps, ceil_div(columns.steps, strip)), tile.sizes[0])
-    strips, pixels = ceil_div(columns.steps, strip), min(strip, columns.steps)
+    strips, pixels = ceil_div(columns.steps, strip), lesser(strip, columns.steps)
     vectors = ceil_div(conv.channels, tile.width)
     # Blocks have two vectors or more, so that an overlapping last one stays in its own task.
     blocks = clamp(blocks, 1, vectors // 2)
     per_task = ceil_div(rows, ceil_div(task_count(conv), blocks * strips))
     if is_staged:  # each task stages its first rows afresh, so it takes whole planes or long bands
-        per_task = max(min(per_task, _MOST_STAGED_PIXELS // pixels), 4 * conv.axes[-2].span - 3)
+        per_task = clamp(per_task, 4 * conv.axes[-2].span - 3, _MOST_STAGED_PIXELS // pixels)
         per_task = per_task // height * height or ceil_div(height, height // per_task)
     if summing:
         most = ceil_div(MOST_TILES_IN_A_SUM, ceil_div(pixels, _PIXELS))
         per_task = clamp(per_task, ceil_div(_FEWEST_PIXELS_IN_A_CHUNK, pixels), most)
-        per_task = max(per_task, ceil_div(rows, most_chunks(conv) // strips))
+        per_task = greater(per_task, ceil_div(rows, most_chunks(conv) // strips))
     paddings = tuple(axis.before for axis in conv.axes[:-1])
     work = Work(per_task, strip, strips, blocks, vectors, paddings, columns)
     return _Schedule(conv, tile, is_staged, work, ceil_div(rows, per_task) * strips)

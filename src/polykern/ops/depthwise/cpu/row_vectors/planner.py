@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from polykern.core.integers import ceil_div, round_up
+from polykern.core.integers import ceil_div, greater, lesser, round_up
 from polykern.core.targets import Target
 from polykern.ops.depthwise.cpu.loops import (
     MOST_TILES_IN_A_SUM,
@@ -75,8 +75,8 @@ def _layout(
     rows, columns = tile.rows.place(down), tile.columns.place(across)
     steps = 1 if folded else tile.sizes[0]
     band_rows = _BAND_PIXELS // (columns.steps * tile.columns.stride * tile.sheets)
-    wanted = max(_ROWS_FOR_EACH_SHARED * (tile.rows.width - 1), band_rows) // down.stride
-    bands = ceil_div(rows.steps, max(min(wanted, most_steps) // steps, 1) * steps)
+    wanted = greater(_ROWS_FOR_EACH_SHARED * (tile.rows.width - 1), band_rows) // down.stride
+    bands = ceil_div(rows.steps, greater(lesser(wanted, most_steps) // steps, 1) * steps)
     band_steps = round_up(ceil_div(rows.steps, bands), steps)
     bands, blocks = ceil_div(rows.steps, band_steps), ceil_div(columns.steps, tile.block_steps)
     return conv, tile, Work(1, band_steps, bands, blocks, conv.axes[0].before, rows, columns)
@@ -111,10 +111,12 @@ def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
     conv, tile, work = layout
     x, dy = conv.source_and_dest(transposed=False)
     features, bands = dy.shape[1], conv.batch * math.prod(dy.shape[2:-2]) * work.bands
-    pixels = work.band_steps * min(work.columns.steps, tile.block_steps)
+    pixels = work.band_steps * lesser(work.columns.steps, tile.block_steps)
     tiles = ceil_div(pixels, tile.sizes[0] * tile.lanes)
-    chunks = max(ceil_div(task_count(conv), features), ceil_div(bands * tiles, MOST_TILES_IN_A_SUM))
-    per_task = ceil_div(bands, min(chunks, most_chunks(conv)))
+    chunks = greater(
+        ceil_div(task_count(conv), features), ceil_div(bands * tiles, MOST_TILES_IN_A_SUM)
+    )
+    per_task = ceil_div(bands, lesser(chunks, most_chunks(conv)))
     partials = partial_sums(conv, ceil_div(bands, per_task))
     work = work._replace(bands_per_task=per_task)
     kernel = row_vectors_grad_weight(x, dy, partials, work, tile=tile, bias=conv.bias is not None)

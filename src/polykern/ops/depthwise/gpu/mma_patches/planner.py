@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, greater, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
@@ -98,14 +99,28 @@ def _whole(work: Pass, across: int) -> Cut:
     return Cut(across, ceil_div((across - 1) * _cell(work, 1) + width, STRIP), ceil_div(rows, 2))
 
 
-def _cuts(work: Pass, tile: PatchTile, target: Target, rules: Rules) -> Iterator[Cut]:
-    """Each mosaic, in as many bands as give every processor some whole number of blocks."""
-    batch, channel_blocks = work.dest.shape[0], ceil_div(work.conv.channels, tile.channels)
-    for across in {ceil_div(batch, down) for down in range(1, _MOST_IMAGES_DOWN + 1)}:
-        cut = _whole(work, across)
-        for load in (1, 2, 4, 6, 8, 12, 16) if cut.strips * STRIP < _MOST_COLUMNS else ():
-            bands = load * target.processors // (channel_blocks * cut.strips)
-            yield cut.in_bands(max(bands, ceil_div(cut.steps, rules.longest_band)))
+def _cut(work: Pass, tile: PatchTile, target: Target, rules: Rules, down: int, load: int) -> Cut:
+    """A mosaic of so many images `down`, in bands that give each SM about `load` blocks."""
+    cut = _whole(work, ceil_div(work.dest.shape[0], down))
+    bands = load * target.processors // (ceil_div(work.conv.channels, tile.channels) * cut.strips)
+    return cut.in_bands(greater(bands, ceil_div(cut.steps, rules.longest_band)))
+
+
+def _ranked_cuts(work: Pass, tile: PatchTile, target: Target, rules: Rules) -> Iterator[Cut]:
+    """They are ranked for a typical call, so that a new size needs no new search."""
+    model = Pass.of(work.conv.typical, work.transposed)
+    assert isinstance(model, Pass)
+    downs = {ceil_div(model.dest.shape[0], down): down for down in range(_MOST_IMAGES_DOWN, 0, -1)}
+    ways = {
+        _cut(model, tile, target, rules, down, load): (down, load)
+        for down in downs.values()
+        for load in (1, 2, 4, 6, 8, 12, 16)
+    }
+    for best in sorted(ways, key=lambda c: (_cost(c, model, tile, target, rules), c.bands, c)):
+        cut = _cut(work, tile, target, rules, *ways[best])
+        has_room = not rules.for_weights or cut.strips * cut.bands <= most_chunks(work.conv)
+        if has_room and cut.strips * STRIP < _MOST_COLUMNS:
+            yield cut
 
 
 def _cost(cut: Cut, work: Pass, tile: PatchTile, target: Target, rules: Rules) -> int:
@@ -159,14 +174,12 @@ def mma_patches(conv: Convolution, target: Target) -> Plan | Decline:
         return declined
     warps = 4 if conv.channels > 2 * PIECE else conv.channels // PIECE
     tile = PatchTile(conv.rounding, *work.taps, warps, rules.ahead)
-    cuts = set(_cuts(work, tile, target, rules))
-    if rules.for_weights:
-        cuts = {cut for cut in cuts if cut.strips * cut.bands <= most_chunks(conv)}
-    if not cuts:
+    best = next(_ranked_cuts(work, tile, target, rules), None)
+    if best is None:
         return Decline("no mosaic has few enough strips")
-    ranked = sorted(cuts, key=lambda c: (_cost(c, work, tile, target, rules), c.bands, c))
-    best, *others = ranked[:_CUTS_WORTH_TIMING]
-    return replace(
-        _plan_of(work, tile, best, target, rules),
-        alternatives=lambda: [_plan_of(work, tile, cut, target, rules) for cut in others],
-    )
+
+    def alternatives() -> list[Plan]:
+        others = islice(_ranked_cuts(work, tile, target, rules), 1, _CUTS_WORTH_TIMING)
+        return [_plan_of(work, tile, cut, target, rules) for cut in others]
+
+    return replace(_plan_of(work, tile, best, target, rules), alternatives=alternatives)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from itertools import islice
 
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser, round_up
 from polykern.core.targets import WARP, Target
 from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.gpu.planes import is_dense
@@ -48,7 +49,7 @@ def schedules(job: Job, target: Target) -> Iterator[Schedule]:
     offers = _planar_shapes(job, target) if job.planar else _channel_shapes(job)
     for offer in dict.fromkeys(offers + _large_filter_shapes(job, target)):
         if shape := suits(job, offer) and fitted(job, offer):
-            yield from ranked_cuts(job, shape, target)[:_CUTS_OF_A_SHAPE]
+            yield from islice(ranked_cuts(job, shape, target), _CUTS_OF_A_SHAPE)
 
 
 def _channel_shapes(job: Job) -> list[Schedule]:
@@ -171,27 +172,44 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
     return None
 
 
-def ranked_cuts(job: Job, shape: Schedule, target: Target) -> list[Schedule]:
+def ranked_cuts(job: Job, shape: Schedule, target: Target) -> Iterator[Schedule]:
     """Ways to share out the work of a fitted shape, the most promising first."""
     tile = tile_of(job, shape)
     blocks = _stagings(job, shape, tile) if shape.family else [_block(job, shape, tile, target)]
     resident = resident_blocks(job, blocks[0], tile, target) if blocks else 0
     if not resident:
-        return []
+        return
     # The assembler's own choice is best for the smallest kernels.
     rationed = job.correlation or job.conv.taps > 9 or shape.family
+    model = job if shape.family else job.typical
     cuts = [
         cut._replace(turns=turns, resident=resident if rationed else 0)
         for block in blocks
-        for cut in (block._replace(band=band) for band in _bands(job, block, tile))
-        for turns in _turns(job, cut, tile, resident, target)
+        for cut in (block._replace(band=band) for band in _bands(model, block, tile))
+        for turns in _turns(model, cut, tile, resident, target)
     ]
 
     def rank(cut: Schedule) -> tuple[bool, float]:
-        chosen = job, cut, tile, resident, target
+        chosen = model, cut, tile, resident, target
         return not _streams(*chosen), cycles(*chosen)
 
-    return sorted(cuts, key=rank)
+    for cut in sorted(cuts, key=rank):
+        keeps_band = cut.unrolled or _streams(model, cut, tile, resident, target)
+        yield cut if model is job else _scaled(cut, model, job, tile, bool(keeps_band))
+
+
+def _scaled(cut: Schedule, model: Job, job: Job, tile: StripTile, keeps_band: bool) -> Schedule:
+    """A cut of `model` for a job that is no larger: no more blocks, each with less to do."""
+    planned = division_of(model, cut, tile)
+    if not keeps_band:
+        rows = cut._replace(band=1)
+        steps = work_of(job, rows, tile).bands
+        bands = planned.items // (division_of(job, rows, tile).items // steps)
+        cut = cut._replace(band=lesser(ceil_div(steps, greater(bands, 1)), cut.band))
+    if not job.correlation:
+        return cut
+    blockfuls = division_of(job, cut, tile).blockfuls
+    return cut._replace(turns=lesser(ceil_div(blockfuls, planned.chunks), cut.turns))
 
 
 def _streams(job: Job, cut: Schedule, tile: StripTile, resident: int, target: Target) -> bool:

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, lesser
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.fusion import KernelStage
@@ -51,6 +51,13 @@ class Job(NamedTuple):
     @property
     def after(self) -> KernelStage:
         return (self.filtering or self.conv).after
+
+    @property
+    def typical(self) -> Job:
+        """See `Convolution.typical`."""
+        passes = self.filtering, self.correlation
+        filtering, correlation = (each and each.typical for each in passes)
+        return self._replace(filtering=filtering, correlation=correlation)
 
     @property
     def passes(self) -> int:
@@ -258,7 +265,7 @@ def division_of(job: Job, schedule: Schedule, tile: StripTile) -> Division:
         blockfuls = ceil_div(items, schedule.threads // schedule.groups)
     chunks = ceil_div(blockfuls, schedule.turns)
     if job.correlation:
-        chunks = min(chunks, most_chunks(conv))
+        chunks = lesser(chunks, most_chunks(conv))
     channel_blocks = ceil_div(conv.channels, schedule.channels * schedule.groups)
     return Division(layers, items, blockfuls, ceil_div(blockfuls, chunks), chunks, channel_blocks)
 
