@@ -12,7 +12,7 @@ from polykern import lang as kl
 from polykern.backends import ahead
 from polykern.backends.cpu import CpuBackend, machines
 from polykern.backends.cuda import graphs, images  # noqa: F401 - for its stub
-from polykern.backends.llvm import compiler, linker
+from polykern.backends.llvm import compiler, linker, workers
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.frontends.jax import handler  # noqa: F401 - for its stubs
 from polykern.runtime import cache
@@ -50,7 +50,7 @@ def compiled(cells, target, ptxas=None):
         for function in ahead.kernels_for(op, call, target, any_size=False)
     }
     assert functions
-    return {key: cache.read(key) for key in map(compiler.store, functions)}
+    return {key: cache.read(key) for key in compiler.store_all([*functions])}
 
 
 def test_the_examples_leave_out_no_operator_and_no_dtype():
@@ -168,3 +168,16 @@ def test_aarch64_runs_under_qemu(tmp_path):
         dtypes = example.dtypes
         for dtype in dtypes if LONG else [dtypes[next(turns) % len(dtypes)]]:
             assert conforms(engine, example, dtype)
+
+
+@pytest.mark.parametrize("serve", [workers._SERVE, "raise SystemExit"], ids=["sound", "broken"])
+def test_workers_give_the_code_that_this_process_would(serve, monkeypatch):
+    monkeypatch.setattr(workers, "available_cores", lambda: 2)
+    monkeypatch.setattr(workers, "_SERVE", serve)
+    cpu, out = CpuBackend(CPU_TARGETS["sse2"]), pk.View.dense("out", kl.i32, [1])
+    fill = kl.kernel(lambda out, *, number: out.store(0, number))
+    functions = [fill(out, number=n).trace(cpu.target, 1, 1).function for n in range(6)]
+    expected = [*map(cpu.compile, functions)]
+    if serve != "raise SystemExit":
+        monkeypatch.setattr(compiler, "generate_here", None)
+    assert [*cpu.compile_many(functions)] == expected

@@ -16,6 +16,7 @@ from polykern.bench.tables import Table
 from polykern.cli import output
 from polykern.core.errors import DeviceError, KernelError, NoKernelError
 from polykern.core.targets import Target
+from polykern.ir.nodes import Function
 from polykern.runtime import backend, cache
 from polykern.runtime.operators import REGISTRY, Operator
 from polykern.testing import samples
@@ -73,19 +74,23 @@ def run(
     report, before = Report(target.name), progress.kernels
     ptxas = find_ptxas(target.name) if target.device == "cuda" else None
     compiler, keys = ahead.compiler_for(target, ptxas), dict[str, set[str]]()
-    stored: dict[object, str] = {}
+    users: dict[Function, set[str]] = {}
     progress.step(target.name)
     try:
         for op, call, any_size in _calls(target, subject, dtype):
             for function in ahead.kernels_for(op, call, target, any_size=any_size):
-                if function not in stored:
-                    stored[function] = compiler.store(function)
-                    _require_stored(stored[function])
-                keys.setdefault(op.name, set()).add(stored[function])
+                if not users:  # before minutes of compiling, not after
+                    _require_stored(*compiler.store_all([function]))
+                users.setdefault(function, set()).add(op.name)
+        stored = compiler.store_all([*users])
     except (DeviceError, KernelError, NoKernelError) as error:
         output.fail(f"compiling for {target.name} failed: {error}")
+    for names, key in zip(users.values(), stored, strict=True):
+        _require_stored(key)
+        for name in names:
+            keys.setdefault(name, set()).add(key)
     ahead.store_stubs()
-    report.kernels, report.compiled = len(set(stored.values())), progress.kernels - before
+    report.kernels, report.compiled = len(set(stored)), progress.kernels - before
     report.operators = {name: len(found) for name, found in sorted(keys.items())}
 
     if subject is None:

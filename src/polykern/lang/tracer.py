@@ -35,12 +35,16 @@ class _State(threading.local):
 _state = _State()
 
 
+@functools.lru_cache(1024)
+def _is_language(file: str) -> bool:
+    return file.startswith(_LANGUAGE) or file.endswith("contextlib.py")
+
+
 def user_line() -> tuple[str, int]:
     """The innermost line on the stack that is not the language's own."""
     frame = sys._getframe(1)
     while frame.f_back is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LANGUAGE) and not file.endswith("contextlib.py"):
+        if not _is_language(frame.f_code.co_filename):
             break
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -182,6 +182,10 @@ def apply(op: str, *operands: Value, attr: Any = None) -> Value:
 
 
 def _encode(number: Number, dtype: DType) -> int:
+    if type(number) is int and dtype.is_integer:  # the usual case, without the slow checks
+        low, high = dtype.limits
+        if low <= number <= high:
+            return number
     if not isinstance(number, numbers.Real | np.bool_):
         current()  # outside a kernel, this has the better advice
         if isinstance(number, Holder):

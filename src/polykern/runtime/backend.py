@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -147,6 +147,9 @@ class Backend(ABC):
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         """Do all that can be done before the data is known."""
 
+    def load_all(self, functions: Iterable[Function]) -> None:  # noqa: B027 - optional
+        """Get ready to bind these kernels, which may be quicker than one by one."""
+
     def forms(self, function: Function) -> dict[str, Callable[[], str]]:
         """The stages of a kernel that POLYKERN_DUMP can print, besides the IR."""
         return {}
@@ -184,16 +187,28 @@ class CompilingBackend(Backend):
         if not slot:
             with COMPILING:
                 if not slot:
-                    code = self._code(function, key)
+                    code = self._codes({key: function})[key]
                     self.dump(function)
                     slot.append(self.load(function, code))
         return slot[0]
 
-    def store(self, function: Function) -> str:
-        """Have the disk cache hold a kernel, without loading it. Returns its key."""
-        key = self._key(function)
-        self._code(function, key)
-        return key
+    def compile_many(self, functions: Sequence[Function]) -> Iterable[bytes]:
+        """A back end may override this to use several cores."""
+        return map(self.compile, functions)
+
+    def load_all(self, functions: Iterable[Function]) -> None:
+        by_key = {self._key(function): function for function in functions}
+        with COMPILING:
+            wanted = {key: each for key, each in by_key.items() if not self._loaded(key)}
+            for key, code in self._codes(wanted).items():
+                self.dump(wanted[key])
+                self._loaded(key).append(self.load(wanted[key], code))
+
+    def store_all(self, functions: Sequence[Function]) -> list[str]:
+        """Have the disk cache hold kernels, without loading them. Returns their keys."""
+        keys = [*map(self._key, functions)]
+        self._codes(dict(zip(keys, functions, strict=True)))
+        return keys
 
     def _key(self, function: Function) -> str:
         key = self._keys.get(function)
@@ -202,14 +217,15 @@ class CompilingBackend(Backend):
             self._keys[function] = key
         return key
 
-    def _code(self, function: Function, key: str) -> bytes:
-        code = cache.read(key)
-        if code is None:
+    def _codes(self, by_key: dict[str, Function]) -> dict[str, bytes]:
+        found = {key: code for key in by_key if (code := cache.read(key)) is not None}
+        missing = {key: function for key, function in by_key.items() if key not in found}
+        for function in missing.values():
             hooks.announce_compile(function.name)
             verify(function, self.target)
-            code = self.compile(function)
-            cache.write(key, code)
-        return code
+        for key, code in zip(missing, self.compile_many([*missing.values()]), strict=True):
+            cache.write(key, found.setdefault(key, code))
+        return found
 
 
 @functools.cache

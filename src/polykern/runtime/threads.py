@@ -49,7 +49,7 @@ def get_num_threads() -> int:
     count = _pytorch_count()
     if _forked:
         return 1 if count is None or _pytorch_at_fork in (count, None) else count
-    return count or _requested() or _cores()
+    return count or _requested() or available_cores()
 
 
 def update_native_limit() -> None:
@@ -66,7 +66,7 @@ def _pytorch_count() -> int | None:
     return None if ask is None else int(ask())
 
 
-def _cores() -> int:
+def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _quota())
 

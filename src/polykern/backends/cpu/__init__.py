@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from polykern.backends.cpu import machines, teams
 from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS, CpuEmitter
-from polykern.backends.llvm import compiler, linker
+from polykern.backends.llvm import compiler, linker, workers
 from polykern.core.errors import DeviceError
 from polykern.core.targets import Target
 from polykern.ir.nodes import Function
@@ -43,6 +43,9 @@ class CpuBackend(CompilingBackend):
 
     def compile(self, function: Function) -> bytes:
         return compiler.object_code(self.llvm_ir(function), self._machine)
+
+    def compile_many(self, functions: Sequence[Function]) -> Iterable[bytes]:
+        return workers.compile_each(self.compile, functions)
 
     def load(self, function: Function, code: bytes) -> teams.Entry:
         return linker.load(code, ENTRY, _Entry)

@@ -10,12 +10,12 @@ import importlib.util
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from polykern.backends.cuda import ptx
-from polykern.backends.llvm import compiler
+from polykern.backends.llvm import compiler, workers
 from polykern.core.errors import DeviceError
 from polykern.core.targets import Target
 from polykern.ir.nodes import Function
@@ -63,6 +63,9 @@ class ImageMaker(CompilingBackend):
     def compile(self, function: Function) -> bytes:
         text = ptx.ptx(function, self.target)
         return text.encode() + b"\0" + self.assemble(text)
+
+    def compile_many(self, functions: Sequence[Function]) -> Iterable[bytes]:
+        return workers.compile_each(self.compile, functions)
 
     def assemble(self, text: str) -> bytes:
         if self._ptxas is None:

@@ -6,6 +6,7 @@ import functools
 import importlib
 import platform
 import re
+import threading
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -92,10 +93,22 @@ def _optimized(source: str, machine: Machine) -> Any:
 
 
 @calls_llvm
+def generate_here(source: str, machine: Machine, is_text: bool) -> Any:
+    generator, module = _target_machine(machine), _optimized(source, machine)
+    return generator.emit_assembly(module) if is_text else generator.emit_object(module)
+
+
+class _Delegate(threading.local):
+    generate = staticmethod(generate_here)
+
+
+DELEGATE: Any = _Delegate()
+"""A thread may replace its `generate` with one that uses another process."""
+
+
 def assembly(source: str, machine: Machine) -> str:
-    return str(_target_machine(machine).emit_assembly(_optimized(source, machine)))
+    return str(DELEGATE.generate(source, machine, True))
 
 
-@calls_llvm
 def object_code(source: str, machine: Machine) -> bytes:
-    return bytes(_target_machine(machine).emit_object(_optimized(source, machine)))
+    return bytes(DELEGATE.generate(source, machine, False))

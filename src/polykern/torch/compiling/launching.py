@@ -15,8 +15,10 @@ from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
 from polykern.runtime import hooks
 from polykern.runtime.frontend import Prepared
+from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Choice
+from polykern.runtime.preloading import preload
 from polykern.torch.compiling.listings import Line
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
 
@@ -50,6 +52,9 @@ class Launcher:
         self._constants: list[Any] = [0] * len(inputs)
         self._prepared: dict[Hashable, Prepared] = {}
         self._choices: list[Choice] = []
+        ours = [(line.callee, line) for line in lines if isinstance(line.callee, Operator)]
+        calls = ((op, _described(op, line), frozen_options(op, line.options)) for op, line in ours)
+        preload(calls, device.type, device.index or 0)
         self._steps = [self._step(line) for line in lines]
 
         self._outputs = [each and self._slots[base_of(each)] for each in outputs]
@@ -123,15 +128,7 @@ class Launcher:
         return _Step(makers, action, scratch)
 
     def _prepare(self, op: Operator, line: Line) -> Prepared:
-        described: list[View | Scalar | None] = []
-        for position, argument in enumerate(line.arguments):
-            name = op.argument_name(position)
-            if argument is None:
-                described.append(None)
-            elif isinstance(argument[0], Number):
-                described.append(Scalar(name, argument[0].dtype))
-            else:
-                described.append(replace(argument[1], buffer=name, is_new=False))
+        described = _described(op, line)
         key = op, *described, *line.options.items()
         if key not in self._prepared:
             self._prepared[key] = FRONTEND.prepare_views(op, described, line.options, self._device)
@@ -159,6 +156,19 @@ class Launcher:
                 tensors[slot], addresses[slot] = made, made.data_ptr()
 
         return action
+
+
+def _described(op: Operator, line: Line) -> list[View | Scalar | None]:
+    described: list[View | Scalar | None] = []
+    for position, argument in enumerate(line.arguments):
+        name = op.argument_name(position)
+        if argument is None:
+            described.append(None)
+        elif isinstance(argument[0], Number):
+            described.append(Scalar(name, argument[0].dtype))
+        else:
+            described.append(replace(argument[1], buffer=name, is_new=False))
+    return described
 
 
 def _kernel_action(run: Callable[[list[Any], int], None], slots: list[int]) -> Action:
