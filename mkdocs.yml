@@ -36,6 +36,7 @@ nav:
   - In your stack:
       - PyTorch models: models.md
       - Replay with CUDA graphs: replay.md
+      - Serving: serving.md
       - PyTorch tensors: pytorch.md
       - JAX and Flax: jax.md
       - CuPy: cupy.md

@@ -82,3 +82,10 @@ def test_contenders_are_prepared_in_processes_of_their_own():
     options = "--model", "test_convnext", "-b", 4, "--only", "training", "--peer", "none", "--json"
     training, _ = json.loads(run("bench", "models", *options).stdout)["tables"]
     assert training["rows"][0]["no replay speed-up"] > 0
+
+
+def test_serving_is_timed_beside_the_fastest_peer(small, device):
+    result, (table,) = bench("serving", "--device", device)
+    (row,) = table["rows"]
+    assert (result.exit_code, "ONNX Runtime ms" in row) == (0, device == "cpu")
+    assert row["speed-up"] <= row.get("ONNX Runtime ms", row["PyTorch ms"]) / row["polykern ms"]

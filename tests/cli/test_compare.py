@@ -41,6 +41,8 @@ def test_agreement_times_and_memory_are_shown(device):
         "The layout is the one that stock PyTorch is faster in.",
         "They give the same bits.",
         "polykern agrees. It trains at",
+        "Frozen, it serves at",
+        "ONNX Runtime" if device == "cpu" else "polykern replay",
     ):
         assert expected in result.stdout
     assert "training step: compiling for polykern" in result.stderr

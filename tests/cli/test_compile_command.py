@@ -142,6 +142,29 @@ def test_a_new_process_trains_from_a_read_only_cache_and_compiles_nothing(own_mo
     deploy(own_modules, "cpu", machines.host_target().name)
 
 
+SERVED = """
+    import sys, torch
+    sys.path.insert(0, {folder!r})
+    from own_models import Mixer
+    from polykern.backends.llvm import compiler
+    from polykern.torch import freeze
+
+    compiler._optimized = lambda *given: sys.exit("it compiled")
+    model, x = Mixer().to({device!r}), torch.randn(2, 3, 16, 16, device={device!r})
+    torch.compile(model, backend="polykern")(x).square().mean().backward()
+    torch.testing.assert_close(freeze(model.eval(), x)(x), model(x), atol=0.02, rtol=0.02)
+"""
+
+
+def test_a_new_process_freezes_and_trains_from_the_cache(own_modules, device):
+    common = "own_models:Mixer", "-s", "2,3,16,16", "-o", own_modules / "kernels"
+    common += ("-t", machines.host_target().name) if device == "cpu" else ()
+    for use in ["--freeze"], ["--backend", "--training"]:
+        assert reports(*common, *use)[0]["kernels"] > 0
+    script = SERVED.format(folder=str(own_modules), device=device)
+    in_new_process(script, POLYKERN_CACHE_DIR=str(own_modules / "kernels"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("assembler", ["ptxas", "none", "too new"])
 def test_a_gpu_starts_from_the_cache_whatever_assembled_it(own_modules, monkeypatch, assembler):
@@ -161,7 +184,9 @@ def test_a_dry_run_keeps_a_channels_last_model_so(own_modules, device):
 
     settings = dry_runs.Settings("float32", True, None, "NHWC", training=True)
     name = "own_models:grouped" if device == "cpu" else "own_models:Mixer"
-    calls = dry_runs.Subject(name, [(2, 3, 8, 8)], settings).calls(device)
+    calls = dry_runs.Subject(name, [(2, 3, 8, 8)], settings).calls(
+        ahead.targets_named("avx2" if device == "cpu" else "sm_90")[0]
+    )
     layers = [getattr(call, "for_weight", call) for _, call in calls]
     assert len(layers) >= 2
     assert {view.strides[1] for each in layers for view in (each.image, each.features)} == {1}
@@ -204,6 +229,8 @@ def test_with_no_model_it_compiles_every_example_and_names_what_has_none(own_mod
         ("-t sm_70", "a target is x86-64, avx2"),
         ("-t znver9", "got 'znver9'"),
         ("--training", "when no model is named"),
+        ("own_models:Mixer --freeze --training", "--freeze is for inference"),
+        ("own_models:Mixer --freeze -s 1,5,4,4 -t avx2", "fails on an input of"),
         ("own_models:Mixer", "needs --input-shape"),
         ("own_models:Mixer -s 1,3,0,4", "positive sizes"),
         ("own_models:Mixer -s 1,5,4,4", "fails on an input of shape (1, 5, 4, 4)"),

@@ -97,7 +97,7 @@ _TIMM = {
     "test_byobnet": {},
     "test_vit": {},
     "pvt_v2_b0": {},
-    "resnetv2_50d_gn": {"channels": (32, 32, 64, 64)},
+    "resnetv2_50d_gn": {"channels": (128,) * 4},
 }
 ARCHITECTURES = {
     **{name: functools.partial(from_timm, name, **options) for name, options in _TIMM.items()},
@@ -144,8 +144,9 @@ OF_ONE_SIZE = {"test_vit", "efficientformerv2_s0", "swin"}
 
 
 def tolerance(name):
-    """Some models compute parts in float32, whatever their dtype."""
-    return 1e-5 if name in ("llama", "lfm2", "efficientvit_b0") else 1e-9
+    """Some compute parts in float32, and PyTorch's slope of a hard sigmoid is 1/6 in float32."""
+    inexact = "llama", "lfm2", "efficientvit_b0", "mobilenetv3_small_050", "lraspp", "ssdlite"
+    return 1e-6 if name in inexact else 1e-9
 
 
 def chosen(*in_ci):

@@ -19,6 +19,7 @@ _SUITE_OF_WORD = {
     **dict.fromkeys(("resize", "normalize", "preprocess", "tensor"), "images"),
     **dict.fromkeys(("multinomial", "categorical", "pvals"), "sampling"),
     **dict.fromkeys(("accelerate", "training", "inference", "compiled"), "models"),
+    "freeze": "serving",
     "conv": "depthwise",
     "logical": "elementwise",
     "repeats": "repeat",

@@ -8,19 +8,21 @@ from dataclasses import dataclass, field
 
 import torch
 
-from polykern.bench.models import agreement, weights
+from polykern.bench.models import agreement, runtimes, weights
 from polykern.bench.models.networks import Contender, Network, Results, Task, float_tensors
 from polykern.bench.tables import LAYOUT_NAMES
-from polykern.bench.timing import wall_times
+from polykern.bench.timing import synchronised_time, wall_times
 from polykern.cli import output, preprocessing
 from polykern.cli.environment import Contention
 from polykern.cli.subjects import Subject
 from polykern.runtime.explanation import Explanation, explain
 
-TRAINING, INFERENCE = "training step", "inference"
+TRAINING, INFERENCE, SERVING = "training step", "inference", "serving"
+
+FROZEN = "polykern freeze"
 
 _SECONDS = 1.5
-_FEW_IMAGES = 4
+_FEW_IMAGES, _SERVED_CALLS = 4, 30
 
 Step = Callable[[str], None]
 
@@ -31,7 +33,8 @@ class Side:
 
     layout: str
     first_seconds: float
-    peak_bytes: int
+    peak_bytes: int | None
+    """None in serving, where the contenders keep their memory from call to call."""
     verdict: agreement.Verdict
     outputs: torch.Tensor
     ms: float = 0.0
@@ -71,7 +74,18 @@ def _run(subject: Subject, step: Step) -> Findings:
     for work in TRAINING, INFERENCE:
         step(f"{work}: computing the reference")
         task, exact = _task(found, batch, training=work == TRAINING)
-        found.works[work] = _contest(found, work, task, exact, step)
+        engines = ["PyTorch", *["torch.compile"] * request.torch_compile, "polykern"]
+        engines += ["polykern replay"] * (task.device == "cuda")
+        found.works[work] = _contest(found, work, task, exact, engines, step)
+
+    # ONNX Runtime has no 16-bit kernels for a CPU.
+    dtype = torch.float32 if task.device == "cpu" and request.dtype is None else task.dtype
+    task = task._replace(batch=batch[:1], dtype=dtype, autocast=False)
+    engines = ["PyTorch", *["torch.compile"] * request.torch_compile]
+    if (task.device, dtype) == ("cpu", torch.float32) and "ONNX Runtime" in runtimes.installed():
+        engines.append("ONNX Runtime")
+    exact = agreement.reference(task)
+    found.works[SERVING] = _contest(found, SERVING, task, exact, [*engines, FROZEN], step)
     return found
 
 
@@ -97,17 +111,25 @@ def _task(found: Findings, batch: torch.Tensor, *, training: bool) -> tuple[Task
         output.fail(f"stock {request.model} fails on a batch of {shape}: {error}")
 
 
-def _contest(found: Findings, work: str, task: Task, exact: Results, step: Step) -> dict[str, Side]:
+def _contest(
+    found: Findings, work: str, task: Task, exact: Results, engines: list[str], step: Step
+) -> dict[str, Side]:
     request = found.subject.request
     step(f"{work}: running stock PyTorch")
     layout = request.layout or _faster_layout(task)
-    engines = ["PyTorch", *["torch.compile"] * request.torch_compile, "polykern"]
-    engines += ["polykern replay"] * (task.device == "cuda")
     networks, sides, stock = {}, {}, None
     for engine in engines:
         if engine != "PyTorch":
             step(f"{work}: compiling for {engine}")
-        network = networks[engine] = Network(task, Contender(engine, layout))
+        own_layout = "NCHW" if engine == "ONNX Runtime" else layout
+        try:
+            network = Network(task, Contender(engine, own_layout))
+        except Exception as error:  # neither an exporter nor `freeze` takes every model
+            if engine not in ("ONNX Runtime", FROZEN):
+                raise
+            found.caveats.append(f"{engine} is left out: {str(error).strip().splitlines()[0]}")
+            continue
+        networks[engine] = network
         first, peak, results = network.warm_up(), network.peak_bytes(), network.results()
         stock = stock or results
         if not agreement.is_finite(stock):
@@ -116,14 +138,18 @@ def _contest(found: Findings, work: str, task: Task, exact: Results, step: Step)
         if verdict.fault and engine.startswith("polykern"):
             found.faults.append(f"in {work}, {engine} {verdict.fault}")
         outputs = torch.from_numpy(results["outputs"]["output 0"])
-        sides[engine] = Side(layout, first, peak, verdict, outputs)
+        sides[engine] = Side(own_layout, first, None if work == SERVING else peak, verdict, outputs)
     if task.training:
         found.explanation = explain(networks["polykern"].step)
 
     step(f"{work}: timing")
     contention = Contention()
     jobs = {engine: network.step for engine, network in networks.items()}
-    for engine, ms in wall_times(jobs, task.device, _SECONDS).items():
+    if work == SERVING and task.device == "cuda":  # a server waits for each result
+        times = {name: synchronised_time(job, 1, _SERVED_CALLS) / 1e3 for name, job in jobs.items()}
+    else:
+        times = wall_times(jobs, task.device, _SECONDS)
+    for engine, ms in times.items():
         sides[engine].ms = ms
     if contention.was_serious() and contention.NOTE not in found.caveats:
         found.caveats.append(contention.NOTE)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from polykern.backends import ahead
 from polykern.backends.cuda.images import find_ptxas
@@ -22,10 +22,15 @@ from polykern.runtime.operators import REGISTRY, Operator
 from polykern.testing import samples
 from polykern.testing.catalogue import CATALOGUE
 
-if TYPE_CHECKING:
-    from polykern.cli.dry_runs import Subject
-
 _VARIABLE = "POLYKERN_CACHE_DIR"
+
+
+class Subject(Protocol):
+    """A model, and the calls that it makes."""
+
+    notes: dict[str, str]
+
+    def calls(self, target: Target) -> list[tuple[Operator, Any]]: ...
 
 
 @dataclasses.dataclass
@@ -113,7 +118,7 @@ def _calls(
 ) -> Iterator[tuple[Operator, Any, bool]]:
     """Operators and declared calls, each with whether it is one that a deployment will make."""
     if subject is not None:
-        yield from ((op, call, True) for op, call in subject.calls(target.device))
+        yield from ((op, call, True) for op, call in subject.calls(target))
     for example in [*(CATALOGUE if subject is None else ()), *samples.EXAMPLES]:
         if target.device not in getattr(example.function, "devices", [target.device]):
             continue

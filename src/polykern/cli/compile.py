@@ -58,6 +58,10 @@ def compile(
     training: Annotated[
         bool, typer.Option("--training/--inference", help="Whether to add the backward pass.")
     ] = False,
+    backend: Annotated[
+        bool, typer.Option("--backend", help='For torch.compile(model, backend="polykern").')
+    ] = False,
+    freeze: Annotated[bool, typer.Option("--freeze", help="For polykern.torch.freeze.")] = False,
     folder: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="The directory to fill.", show_default="the cache"),
@@ -71,24 +75,32 @@ def compile(
     """Compile kernels into the cache for a target, which need not be present."""
     precision = None if dtype is None else environment.dtype_name(dtype)
     order, sizes = layout_name(layout), [input_shape(shape) for shape in shapes or ()]
-    if model is None and (sizes or training or input_dtype or order != "NCHW" or not autocast):
+    if freeze and (backend or training):
+        output.fail("--freeze is for inference, and takes neither --backend nor --training")
+    if model is None and (
+        backend or freeze or sizes or training or input_dtype or order != "NCHW" or not autocast
+    ):
         output.fail("only --target, --dtype, --output and --import apply when no model is named")
     from polykern.cli import compilation
 
     chosen = compilation.targets(targets or [])
     for module in modules or ():
         environment.import_module(module)
-    progress, subject = output.Progress(), None
+    progress = output.Progress()
+    subject: compilation.Subject | None = None
     with compilation.filling(folder) as filled, progress.shown():
         if model is not None:
             environment.require("compile, with a model,", "torch")
             progress.step(f"building {model}")
-            from polykern.cli import dry_runs
+            from polykern.cli import dry_runs, real_runs
 
             settings = dry_runs.Settings(
                 precision or "float32", autocast, _input_dtype(input_dtype), order, training
             )
-            subject = dry_runs.Subject(model, sizes, settings)
+            if backend or freeze:
+                subject = real_runs.Subject(model, sizes, settings, frozen=freeze)
+            else:
+                subject = dry_runs.Subject(model, sizes, settings)
         reports = [compilation.run(each, subject, precision, progress) for each in chosen]
     compilation.show(filled, reports, as_json=as_json)
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from polykern.cli import environment, models, output
+from polykern.core.targets import Target
 from polykern.frontends.torch import FRONTEND
 from polykern.frontends.torch.graphs import library
 from polykern.frontends.torch.private import (
@@ -62,17 +63,17 @@ class Subject:
         self._dtype = getattr(torch, settings.dtype)
         self._autocast = settings.autocast and self._dtype.itemsize == 2
         self._stored = torch.float32 if self._autocast else self._dtype
-        model, self._shapes = _build(name, shapes)
+        model, self._shapes = build(name, shapes)
         self._model = accelerate(model.to(self._stored))
 
-    def calls(self, device: str) -> list[tuple[Operator, Any]]:
+    def calls(self, target: Target) -> list[tuple[Operator, Any]]:
         """Each distinct call of an operator, as declared. Training includes evaluation."""
         recorder = _Recorder()
         for shape in self._shapes:
             for training in {False, self._settings.training}:
                 try:
                     with FakeTensorMode(allow_non_fake_inputs=True), recorder:
-                        self._run(shape, device, training)
+                        self._run(shape, target.device, training)
                 except Exception as error:  # the model's own code may raise anything
                     cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
                     output.fail(f"{self._name} fails on an input of shape {shape}: {cause}")
@@ -102,7 +103,7 @@ class Subject:
         return tensor.requires_grad_(learns)
 
 
-def _build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shape]]:
+def build(name: str, shapes: Sequence[Shape]) -> tuple[nn.Module, Sequence[Shape]]:
     if not models.is_own(name):
         environment.require("compile, with a timm model,", "timm", "PIL")
         from timm.data.config import resolve_model_data_config

@@ -11,7 +11,7 @@ from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from polykern.bench.models import agreement
 from polykern.bench.tables import Table
 from polykern.cli import environment, output
-from polykern.cli.comparison import INFERENCE, TRAINING, Findings
+from polykern.cli.comparison import FROZEN, INFERENCE, SERVING, TRAINING, Findings
 
 _MOST_NAMED = 6
 
@@ -43,8 +43,7 @@ def _introduction(found: Findings) -> Iterator[str]:
 
 
 def _agreement(found: Findings) -> Table:
-    precise = _name(agreement.reference_dtype(found.subject.dtype))
-    table = Table(f"Agreement: relative error against stock PyTorch in {precise}")
+    table = Table("Agreement: relative error against stock PyTorch in a more precise dtype")
     for work, sides in found.works.items():
         for engine, side in sides.items():
             errors = {f"{kind} error": error for kind, error in side.verdict.errors.items()}
@@ -52,21 +51,24 @@ def _agreement(found: Findings) -> Table:
             table.rows.append({"work": work, "contender": engine, "agrees": verdict, **errors})
     table.notes.append(
         "An error is the norm of the differences over that of the reference. Each tensor is judged "
-        f"alone, and may have {agreement.ERROR_OVER_STOCK} times stock's error plus "
-        f"{agreement.SLACK[found.subject.dtype]:g}."
+        f"alone, and may have {agreement.ERROR_OVER_STOCK} times stock's error and a little more."
     )
     return table
 
 
 def _times(found: Findings) -> Table:
-    table = Table("Time and memory, for one batch")
+    table = Table("Time and memory")
     for work, sides in found.works.items():
         for engine, side in sides.items():
             row = {"work": work, "contender": engine, "layout": side.layout, "ms": side.ms}
-            row |= {"speed-up": sides["PyTorch"].ms / side.ms, "peak MB": side.peak_bytes / 1e6}
+            row |= {
+                "speed-up": sides["PyTorch"].ms / side.ms,
+                "peak MB": side.peak_bytes and side.peak_bytes / 1e6,
+            }
             table.rows.append({**row, "first call s": side.first_seconds})  # type: ignore[dict-item]
     table.notes.append(
-        "A training step is the forward pass, the loss and the backward pass."
+        "A training step is the forward pass, the loss and the backward pass. Serving is one "
+        "input, with no autocast, and on a CPU in float32 unless --dtype is given."
         + " The layout is the one that stock PyTorch is faster in."
         * (found.subject.request.layout is None)
         + " Replay is mode='reduce-overhead'." * (found.subject.request.device == "cuda")
@@ -115,11 +117,15 @@ def _conclusion(found: Findings) -> Iterator[str]:
     if found.faults:
         yield "polykern DISAGREES with the reference, so its times mean nothing."
         return
-    training, inference = (
-        output.figure("speed-up", sides["PyTorch"].ms / list(sides.values())[-1].ms)
-        for sides in (found.works[TRAINING], found.works[INFERENCE])
+    ratios = {
+        work: output.figure("speed-up", sides["PyTorch"].ms / list(sides.values())[-1].ms)
+        for work, sides in found.works.items()
+    }
+    serves = f" Frozen, it serves at {ratios[SERVING]}." * (FROZEN in found.works[SERVING])
+    yield (
+        f"polykern agrees. It trains at {ratios[TRAINING]} PyTorch's speed, and infers at "
+        f"{ratios[INFERENCE]}.{serves}"
     )
-    yield f"polykern agrees. It trains at {training} PyTorch's speed, and infers at {inference}."
 
 
 def show(found: Findings) -> None:

@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from polykern.bench.models import runtimes
 from polykern.frontends.torch import private
-from polykern.torch import accelerate, compiling
+from polykern.torch import accelerate, compiling, freeze
 
 Results = dict[str, dict[str, NDArray[Any]]]
 """The "outputs", and in training the "gradients" and "statistics", each by name."""
@@ -40,6 +41,9 @@ ENGINES: dict[str, Callable[[nn.Module, torch.Tensor], Any]] = {
     "accelerate": lambda model, batch: accelerate(model),
     "polykern": _compiled(backend=compiling.backend),
     "polykern replay": _compiled(backend=compiling.backend, mode="reduce-overhead"),
+    "polykern freeze": freeze,
+    "ONNX Runtime": runtimes.onnx_runtime,
+    "OpenVINO": runtimes.openvino,
 }
 
 
@@ -96,6 +100,9 @@ class Network:
     def step(self) -> list[torch.Tensor]:
         """Inference, or the forward pass, a loss and the backward pass. Gives the outputs."""
         task = self.task
+        if not (task.training or self._autocast):  # entering autocast would show at batch 1
+            with torch.no_grad():
+                return float_tensors(self._call(self.batch))
         if task.training:
             for parameter in self._parameters:
                 parameter.grad = None

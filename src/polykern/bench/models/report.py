@@ -117,7 +117,7 @@ def tables(models: Sequence[str], settings: Settings) -> Iterator[Table]:
             yield _costs(outcomes, rivals, ours)
 
 
-def _entrants(outcome: Outcome, *groups: dict[str, Contender]) -> dict[str, Figures | None]:
+def entrants(outcome: Outcome, *groups: dict[str, Contender]) -> dict[str, Figures | None]:
     stock = [outcome.figures[it] for it in contest.STOCK if it in outcome.figures]
     named = {name: outcome.figures.get(it) for group in groups for name, it in group.items()}
     return {"PyTorch": min(stock, key=lambda figures: figures.ms), **named}
@@ -128,7 +128,7 @@ def _times(
 ) -> Table:
     workload, rows = outcomes[0].workload, []
     for outcome in outcomes:
-        ms = {name: it and it.ms for name, it in _entrants(outcome, rivals, ours).items()}
+        ms = {name: it and it.ms for name, it in entrants(outcome, rivals, ours).items()}
         row: Row = {"model": outcome.workload.model, **{f"{n} ms": t for n, t in ms.items()}}
         row["floor ms"] = outcome.floor_ms
         row["speed-up"] = ratio(ms["PyTorch"], ms["polykern"])
@@ -162,12 +162,12 @@ def _costs(
 ) -> Table:
     rows = []
     for outcome in outcomes:
-        entrants = _entrants(outcome, rivals, {n: it for n, it in ours.items() if n != "NCHW"})
-        peaks = {name: it and it.peak_bytes / 1e6 for name, it in entrants.items()}
+        named = entrants(outcome, rivals, {n: it for n, it in ours.items() if n != "NCHW"})
+        peaks = {name: it and it.peak_bytes / 1e6 for name, it in named.items()}
         row: Row = {"model": outcome.workload.model, **{f"{n} MB": mb for n, mb in peaks.items()}}
         row["polykern's share"] = ratio(peaks["polykern"], peaks["PyTorch"])
         for name in *rivals, "polykern":
-            row[f"{name} first step s"] = (figures := entrants[name]) and figures.first_seconds
+            row[f"{name} first step s"] = (figures := named[name]) and figures.first_seconds
         rows.append(row)
     title = f"Peak memory and the first step, {conditions(outcomes[0].workload)}"
     note = (
