@@ -52,7 +52,7 @@ def force_mosaic(monkeypatch, replanned):
     def force(across, band):
         def one_cut(work, *_):
             cut = mma_patch_plans._whole(work, min(across, work.dest.shape[0]))
-            return [cut.in_bands(max(cut.steps // band, 1))]
+            yield cut.in_bands(max(cut.steps // band, 1))
 
         monkeypatch.setattr(mma_patch_plans, "_ranked_cuts", one_cut)
         frontend.forget_calls()
