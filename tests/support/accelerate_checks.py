@@ -31,7 +31,8 @@ def reasons(model):
 
 
 def is_watched():
-    return torch._C._len_torch_function_stack() > 0
+    key = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")
+    return torch._C._dispatch_tls_is_dispatch_key_included(key)
 
 
 def helper(x, weight):

@@ -123,6 +123,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.calls: dict[str, tuple[Operator, Any]] = {}
 
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        """Under any other mode, an accelerated model calls PyTorch's convolution."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "polykern":
             request = library._request(*args)[0]

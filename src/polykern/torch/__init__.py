@@ -5,8 +5,8 @@ from polykern.core import extras as _extras
 _extras.require("torch", "torch", __name__)
 
 from polykern.frontends.torch.graphs import library as _library  # noqa: F401 - for exports
-from polykern.torch.accelerating.classes import unpickle_module
 from polykern.torch.accelerating.models import accelerate, restore
+from polykern.torch.accelerating.overrides import unpickle_module
 from polykern.torch.accelerating.reports import Entry, Report, report
 from polykern.torch.freezing import FrozenModel, freeze
 

@@ -42,7 +42,6 @@ def test_the_search_finds_each_way_to_name_one():
 
 def test_no_other_module_names_one():
     files = set(SOURCE.rglob("*.py")) - {SOURCE / "frontends/torch/private.py"}
-    files -= set(SOURCE.glob("torch/accelerating/*.py"))
     texts = {str(file.relative_to(SOURCE)): file.read_text() for file in files}
     found = {name: private_names_in(text) for name, text in texts.items() if "torch" in text}
     assert {name: paths for name, paths in found.items() if paths} == {}

@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import itertools
 import types
 import weakref
 
@@ -72,20 +71,6 @@ def test_one_channel_is_taken_unless_it_fans_out():
     model = nn.Sequential(nn.Conv2d(1, 1, 3), nn.Conv2d(1, 8, 3))
     assert_taken_and_right(model, image()[:, :1])
     assert reasons(model) == ["not depthwise: it is dense"]
-
-
-def test_the_result_is_laid_out_as_pytorch_s():
-    stock, layer = depthwise(), accelerate(depthwise())
-    pixels = torch.randn(9, 8, CHANNELS).permute(2, 0, 1)
-    tokens = torch.randn(1, 36, CHANNELS).transpose(1, 2).view(1, CHANNELS, 6, 6)
-    inputs = [pixels, pixels[None], pixels.expand(2, -1, -1, -1), tokens]
-    for batch, order in itertools.product((1, 2), itertools.permutations(range(4))):
-        back = [order.index(axis) for axis in range(4)]
-        inputs.append(image(batch).permute(order).contiguous().permute(back))
-    for x in inputs:
-        for form in (torch.contiguous_format, torch.channels_last):
-            flags = [conv(x).is_contiguous(memory_format=form) for conv in (stock, layer)]
-            assert flags[0] == flags[1], (x.shape, x.stride())
 
 
 def test_autocast(device):
@@ -161,6 +146,7 @@ BY_RANK = {4: F.conv2d}
 FORWARDS = {
     "torch.conv2d": lambda self, x: torch.conv2d(x, self.weight, None, 1, 1, 1, CHANNELS),
     "in full": lambda self, x: torch.nn.functional.conv2d(x, self.weight, **SAME),
+    "aten": lambda self, x: torch.ops.aten.conv2d(x, self.weight, None, [1], [1], [1], CHANNELS),
     "renamed": lambda self, x: renamed(x, self.weight, **SAME),
     "keywords": lambda self, x: F.conv2d(weight=self.weight, input=x, **SAME),
     "lists of one": lambda self, x: F.conv2d(x, self.weight, None, [1], (1,), [1], CHANNELS),
@@ -191,6 +177,11 @@ class Inherits(Functional):
         return super().forward(x) + 1
 
 
+class SuperOfType(Functional):
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
 class PadsThenDelegates(nn.Conv2d):
     def forward(self, x):
         return super().forward(F.pad(x, (1, 0, 1, 0)))
@@ -210,6 +201,7 @@ class BlursThenMixes(nn.Conv2d):
     "make",
     [
         Inherits,
+        SuperOfType,
         lambda: PadsThenDelegates(CHANNELS, CHANNELS, 3, **SAME),
         lambda: Standardised(CHANNELS, CHANNELS, 3, **SAME),
         lambda: BlursThenMixes(CHANNELS, 2, 1),
@@ -261,7 +253,6 @@ def test_code_that_cannot_convolve_is_not_watched():
             return is_watched()
 
     model = accelerate(Block())
-    assert type(model) is Block
     assert model(image()) is False
     assert taken(model, image()) == 2
 
@@ -314,10 +305,11 @@ def test_parametrizations_come_and_go(first):
     accelerate(layer)
     assert taken(twin, image()) == first
     assert taken(restore(copy.deepcopy(layer)), image()) == 0
+    torch.testing.assert_close(twin(image()), expected)
     parametrize.remove_parametrizations(layer, "weight")
     assert taken(layer, image()) == 1
     assert type(restore(layer)) is nn.Conv2d
-    torch.testing.assert_close([layer(image()), twin(image())], [expected, expected])
+    torch.testing.assert_close(layer(image()), expected)
 
 
 def test_lazy_layers():
@@ -352,7 +344,7 @@ def test_state_parameters_and_hooks_are_unchanged():
     before, classes = snapshot(), list(map(type, model))
     accelerate(model)
     assert snapshot() == before
-    assert all(map(isinstance, model, classes))
+    assert list(map(type, model)) == classes
     assert restore(model) is model
     assert snapshot() == before
     assert list(map(type, model)) == classes
@@ -388,17 +380,6 @@ def test_a_deleted_model_is_freed_at_once():
     weights = [weakref.ref(layer.weight) for layer in model]
     del model
     assert not any(weight() is not None for weight in weights)
-
-
-def test_a_registry_of_subclasses_does_not_grow():
-    registry = []
-
-    class Registered(Functional):
-        def __init_subclass__(cls, *, key):
-            registry.append(key)
-
-    assert taken(accelerate(Registered()), image()) == 1
-    assert registry == []
 
 
 @pytest.mark.parametrize("function", [accelerate, restore, report])

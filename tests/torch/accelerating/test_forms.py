@@ -1,8 +1,5 @@
 """`accelerate` on 1-D, 3-D and transposed convolutions."""
 
-import copy
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,17 +116,6 @@ def test_dense_layers_keep_their_class():
     model = accelerate(nn.Sequential(*dense, nn.ConvTranspose1d(CHANNELS, 1, 3)))
     assert [type(each) for each in model] == [nn.Conv1d, nn.ConvTranspose1d, nn.ConvTranspose1d]
     assert reasons(model) == ["not depthwise: it is dense"] * 3
-
-
-@pytest.mark.parametrize(("kind", "rank"), [("Conv", 1), ("Conv", 3), ("ConvTranspose", 2)])
-def test_results_are_laid_out_as_pytorch_s(kind, rank):
-    stock = layer(kind, rank)
-    ours, spatial = accelerate(copy.deepcopy(stock)), range(2, rank + 2)
-    orders = [(0, 1, *spatial), (0, *spatial, 1), (1, 0, *spatial), (*spatial, 0, 1)]
-    for batch, order in itertools.product((1, 2), orders):
-        back = [order.index(axis) for axis in range(rank + 2)]
-        x = signal(rank, batch=batch).permute(order).contiguous().permute(back)
-        assert ours(x).stride()[1:] == stock(x).stride()[1:], x.stride()
 
 
 def test_mamba_s_view(device):

@@ -19,7 +19,6 @@ from tests.support.accelerated_models import (
     CHANNELS,
     Causal,
     Filtered,
-    Functional,
     depthwise,
     image,
     mixed,
@@ -162,26 +161,20 @@ def test_other_devices_are_left(kind, hip, name, monkeypatch):
     assert torch.equal(y, expected)
 
 
-class SuperOfType(Functional):
-    def forward(self, x):
-        return super(type(self), self).forward(x)
-
-
-class SuperOfClass(Functional):
-    def forward(self, x):
-        return super(self.__class__, self).forward(x)
+class ConvolvesInCall(Filtered):
+    def __call__(self, x):
+        return helper(x, self.weight)
 
 
 class CallsAten(Filtered):
     def forward(self, x):
-        return torch.ops.aten.conv2d(x, self.weight, groups=CHANNELS)
+        return torch.convolution(x, self.weight, None, [1], [0], [1], False, [0], CHANNELS)
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (SuperOfType, "write super()"),
-        (SuperOfClass, "write super()"),
+        (ConvolvesInCall, "use forward"),
         (CallsAten, "beneath conv2d"),
     ],
 )
@@ -228,7 +221,7 @@ def test_the_report():
         "  others.0 (Conv1d)",
         "  others.1 (Conv3d)",
         "  others.2 (ConvTranspose2d)",
-        "Watched, to be taken if their calls are depthwise: 1",
+        "Watched, to be taken if they make depthwise calls: 1",
         "  others.3 (Causal)",
         "Left to PyTorch: 1",
         "  not depthwise: it is dense (net.3)",

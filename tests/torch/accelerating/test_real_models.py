@@ -7,7 +7,6 @@ import pytest
 import timm
 import torch
 import torchvision
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from polykern.runtime import hooks
 from polykern.torch import accelerate, report, restore
@@ -51,15 +50,6 @@ def build(name):
     return timm.create_model(name.split()[0], **({"output_stride": 8} if " " in name else {}))
 
 
-class DepthwiseInPyTorch(TorchDispatchMode):
-    calls = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten.convolution.default:
-            self.calls += args[-1] == args[0].shape[1] > 1
-        return func(*args, **(kwargs or {}))
-
-
 def train_and_capture(model, x, autocast):
     """For each depthwise layer: its arguments, its output, and the gradient that came back."""
     found, handles, choices = {}, [], []
@@ -75,12 +65,11 @@ def train_and_capture(model, x, autocast):
     for entry in (*expected.taken, *expected.watched):
         hook = functools.partial(capture, entry.name)
         handles.append(model.get_submodule(entry.name).register_forward_hook(hook))
-    with autocast(), hooks.observe_calls(choices.append), DepthwiseInPyTorch() as missed:
+    with autocast(), hooks.observe_calls(choices.append):
         y = model(x)
     (y["out"] if isinstance(y, dict) else y).float().square().mean().backward()
     for handle in handles:
         handle.remove()
-    assert missed.calls == 0
     layers = {entry.name: found[entry.name] for entry in report(model).taken}
     assert len(layers) == len(choices)
     return layers

@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad, profiler
+
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 OLDEST, NEWEST_TESTED = "2.8", "2.14"
 
@@ -85,6 +87,17 @@ NAMES = {
     "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
     "tree_flatten": "torch.utils._pytree:tree_flatten",
     "tree_unflatten": "torch.utils._pytree:tree_unflatten",
+    # accelerate.
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "ConvNd": "torch.nn.modules.conv:_ConvNd",
+    "builtin_functions": "torch._C:_VariableFunctions",
+    "select_conv_backend": "torch._C:_select_conv_backend",
+    "conv_backend_format": "torch._C:_conv_determine_backend_memory_format",
+    "cudnn_enabled": "torch._C:_get_cudnn_enabled",
+    "onednn_enabled": "torch._C:_get_mkldnn_enabled",
+    "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "parse_dispatch_key": "torch._C:_parse_dispatch_key",
+    "set_key_included": "torch._C:_dispatch_tls_set_dispatch_key_included",
     # Benchmarks.
     "onednn_has_bfloat16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }
@@ -168,3 +181,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 def belongs_to_module(tensor: torch.Tensor) -> bool:
     """Whether an input of dynamo's graph is a parameter or a buffer."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def never_compiled(function: _FunctionT) -> _FunctionT:
+    """`torch.compiler.disable` that costs a call nothing, and does not import dynamo."""
+    frames = resolve("torch._C:_dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -114,12 +114,6 @@ def _dual_level() -> int:
     return dual_level()
 
 
-@_run_while_reading
-def is_in_subgraph() -> bool:
-    """Whether dynamo is inside a checkpoint or the like, where it refuses to enter a mode."""
-    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
-
-
 @_one_node
 def _node(packed: Any, method: str, names: tuple[str, ...], level: int, revision: str) -> Any:
     return _try_packed(packed, method, names, level)
