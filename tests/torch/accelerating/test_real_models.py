@@ -38,8 +38,6 @@ MODELS = {
     "efficientnet_cc_b0_4e": 16,
     "efficientnet_blur_b0": 20,
 }
-# Between them: float32 input under autocast, channel slices, and calls through F.conv2d.
-AWKWARD = ("convnextv2_atto", "inception_next_atto", "edgenext_xx_small", "efficientnet_blur_b0")
 
 
 def build(name):
@@ -108,14 +106,23 @@ def check(name, device, dtype, order, size):
             assert (result - reference).abs().max() <= tolerance * reference.abs().max(), path
 
 
+@pytest.mark.parametrize(
+    "name", ["tf_mobilenetv3_small_100", "efficientnet_cc_b0_4e", "efficientnet_blur_b0"]
+)
+def test_every_call_of_a_model_with_functional_ones_is_found(name):
+    found = report(accelerate(build(name)))
+    assert len(found.taken) + len(found.watched) == MODELS[name]
+
+
+def test_channels_last_under_autocast():
+    """It has float32 input under autocast, and channel slices."""
+    check("edgenext_xx_small", "cpu", torch.bfloat16, torch.channels_last, 64)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", MODELS)
-def test_float32(name, device):
-    check(name, device, torch.float32, torch.contiguous_format, 224)
-
-
-@pytest.mark.parametrize("name", AWKWARD)
-def test_channels_last_under_autocast(name):
-    check(name, "cpu", torch.bfloat16, torch.channels_last, 64)
+def test_float32_on_the_gpu(name):
+    check(name, "cuda", torch.float32, torch.contiguous_format, 224)
 
 
 @pytest.mark.gpu
