@@ -22,6 +22,16 @@ from .ops.images.api import (
     resize_grad,
     to_tensor,
 )
+from .ops.normalization.api import (
+    batch_norm,
+    batch_norm_backward,
+    group_norm,
+    group_norm_backward,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
 from .ops.repeat.api import repeat_interleave, repeat_interleave_grad, repeats_to_index
 from .ops.sampling.api import categorical, check_pvals, multinomial
 from .runtime.autotune import set_autotune
@@ -46,6 +56,8 @@ __all__ = [
     "Target",
     "TooLargeError",
     "View",
+    "batch_norm",
+    "batch_norm_backward",
     "categorical",
     "check_pvals",
     "depthwise_conv",
@@ -59,7 +71,11 @@ __all__ = [
     "elementwise",
     "explain",
     "get_num_threads",
+    "group_norm",
+    "group_norm_backward",
     "lang",
+    "layer_norm",
+    "layer_norm_backward",
     "letterbox",
     "logical_and",
     "logical_not",
@@ -75,6 +91,8 @@ __all__ = [
     "repeats_to_index",
     "resize",
     "resize_grad",
+    "rms_norm",
+    "rms_norm_backward",
     "set_autotune",
     "set_num_threads",
     "to_tensor",

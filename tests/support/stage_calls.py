@@ -6,17 +6,17 @@ import numpy as np
 
 from polykern.core.dtypes import as_dtype
 from polykern.lang.formulas.elements import Element
-from polykern.lang.formulas.graph import Step, computed_as
+from polykern.lang.formulas.graph import computed_as
 from polykern.lang.formulas.promotion import Kind, Standing
 from polykern.lang.formulas.recording import record_function
 from polykern.ops.stages.op import apply
+from polykern.ops.stages.recording import reduced
 from polykern.ops.stages.stage import Stage
 
 
 def reduce(kind, value, axes):
     if isinstance(value, Element):
-        step = Step(kind, computed_as(value.dtype), (value.place,), axes)
-        return Element(value.builder, value.builder.add(step), Kind(step.dtype))
+        return reduced(kind, value, axes)
     return getattr(np, "var" if kind == "variance" else kind)(value, axes, keepdims=True)
 
 

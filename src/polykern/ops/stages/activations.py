@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from polykern import lang
+from polykern.core import options
+from polykern.core.dtypes import DType
 from polykern.lang.exponentials import normal_cdf
+from polykern.lang.formulas.graph import Formula
+from polykern.lang.formulas.promotion import Kind
+from polykern.lang.formulas.recording import record_function
+from polykern.ops.elementwise.declaration import Declaration
+from polykern.ops.elementwise.function import Elementwise
 
 kl: Any = lang  # its functions take elements while they are being recorded
 
@@ -43,3 +51,26 @@ NAMED: dict[str, Callable[[Any], Any]] = {
     "elu": lambda z: kl.where(z > 0, z, kl.expm1(z)),
     "softplus": lambda z: kl.where(z > _SOFTPLUS_IS_LINEAR, z, kl.log1p(kl.exp(z))),
 }
+
+
+def activation_formula(caller: str, given: object, real: DType) -> Formula | None:
+    """The `activation` option of a call that computes in `real`."""
+    if given is None:
+        return None
+    if isinstance(given, str):
+        return _named(options.choice(caller, "activation", given, list(NAMED)), real)
+    given = given.snapshot() if isinstance(given, Elementwise) else given
+    if not isinstance(given, Declaration):
+        raise TypeError(
+            f"{caller}: activation must be None, one of {', '.join(map(repr, NAMED))} or a "
+            f"pk.elementwise function of one argument, got {given!r}"
+        )
+    recording = given.recording((Kind(real),))
+    if recording.is_tuple:
+        raise TypeError(f"{caller}: activation must return one value, but {given!r} gives a tuple")
+    return recording.formula
+
+
+@functools.cache
+def _named(name: str, real: DType) -> Formula:
+    return record_function(lambda z: NAMED[name](*z), [Kind(real)], NAMED[name]).formula

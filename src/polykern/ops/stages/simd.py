@@ -35,7 +35,6 @@ _LEAST_COLUMNS = 128
 _LEAST_REDUCED_ROWS = 256
 _BAND_ELEMENTS, _LEAST_BAND, _MOST_BAND = 4096, 16, 64
 _RUN = 64  # vectors
-_PREFETCH = 1
 
 
 class Tiles(NamedTuple):
@@ -169,7 +168,7 @@ def stage_down(
             for span in spans:
                 known, sums = body.hoist(reads, top, span), Accumulator(totals, lanes)
                 for row in kl.loop(top, kl.minimum(top + band, tile.bottom)):
-                    for array in streams * _PREFETCH:
+                    for array in streams:
                         array.prefetch(row + band, span.start)
                     sums.add(body.run(known | body.load(reads, row, span), writes, row, span))
                 so_far = [table.load(span.start, lanes=lanes) for table in merged]

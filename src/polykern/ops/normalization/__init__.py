@@ -1,0 +1,1 @@
+"""Batch, layer, RMS and group norm, each with an activation and a residual."""
