@@ -33,7 +33,7 @@ from .ops.normalization.api import (
     rms_norm_backward,
 )
 from .ops.repeat.api import repeat_interleave, repeat_interleave_grad, repeats_to_index
-from .ops.sampling.api import categorical, check_pvals, multinomial
+from .ops.sampling.api import categorical, check_pvals, filtered_probabilities, multinomial
 from .runtime.autotune import set_autotune
 from .runtime.explanation import explain
 from .runtime.operators import Backward, Call, Operator, operator
@@ -70,6 +70,7 @@ __all__ = [
     "depthwise_conv_transpose_backward",
     "elementwise",
     "explain",
+    "filtered_probabilities",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",

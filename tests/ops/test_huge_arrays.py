@@ -27,7 +27,12 @@ HUGE = 2**31
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 ENGINES = [*["cpu"] * LONG, GPU]
 # Their results and scratch would take a CPU over 17 GB.
-ONLY_ON_A_GPU = ("depthwise_conv_step_backward", "check_pvals", "multinomial")
+ONLY_ON_A_GPU = (
+    "depthwise_conv_step_backward",
+    "check_pvals",
+    "multinomial",
+    "filtered_probabilities",
+)
 
 _dice = Dice(0)
 _dice.dtype, _dice.layout = np.dtype("float16"), None
@@ -75,6 +80,7 @@ def _cases():
         "repeat_interleave_grad": Case(dy, counts, 3),
         "check_pvals": Case(pvals),
         "multinomial": Case(5, pvals, seed=1),
+        "filtered_probabilities": Case(logits, logits=True, top_k=1),
         "categorical": Case(logits, logits=True, top_k=1, seed=1),
         "to_tensor": Case(photos, dtype="float16"),
         "normalize": Case(x, 0.5, 0.25),

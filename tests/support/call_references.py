@@ -204,17 +204,29 @@ def _judge_counts(counts, n, pvals, size=None, *, seed=None, check=True):
 def _judge_draws(indices, weights, num_samples=1, **options):
     weights = np.asarray(weights)
     assert (indices.dtype, indices.shape) == (np.int64, (*weights.shape[:-1], num_samples))
-    assert ((indices >= 0) & (indices < weights.shape[-1])).all()
+    assert ((indices >= -1) & (indices < weights.shape[-1])).all()
     if not options.get("check", True) or not indices.size:
         return
+    assert (indices >= 0).all()
     drawn = np.take_along_axis(weights, indices, -1)
     assert (drawn > (-np.inf if options.get("logits") else 0)).all()
     assert options.get("replacement") or np.diff(np.sort(indices)).all()
-    if type(top_k := options.get("top_k")) is int:
+    if type(top_k := options.get("top_k")) is int and top_k > 0:
         assert (drawn >= np.sort(weights)[..., -top_k:][..., :1]).all()
 
 
-_JUDGES = {"check_pvals": _judge_pvals, "multinomial": _judge_counts, "categorical": _judge_draws}
+def _judge_probabilities(found, weights, **options):
+    assert found.shape == np.shape(weights)
+    if options.get("check", True):
+        np.testing.assert_allclose(found.sum(-1, np.float64), 1, rtol=1e-4)
+
+
+_JUDGES = {
+    "filtered_probabilities": _judge_probabilities,
+    "check_pvals": _judge_pvals,
+    "multinomial": _judge_counts,
+    "categorical": _judge_draws,
+}
 
 
 def _plain(array):

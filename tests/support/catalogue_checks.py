@@ -77,7 +77,12 @@ def conforms(engine, example, dtype, *, sizes=(12,), layouts=()):
 
 def _reference_of(example, dtype):
     """NumPy where that is short, and otherwise the CPU's kernels, which other tests check."""
-    if example.name in ("categorical", "multinomial", "check_pvals"):  # which depend on the dtype
+    if example.name in (
+        "categorical",
+        "filtered_probabilities",
+        "multinomial",
+        "check_pvals",
+    ):  # which depend on the dtype
 
         def narrowed(value):
             return value.astype(dtype.numpy) if isinstance(value, np.ndarray) else value

@@ -29,3 +29,17 @@ def assert_fits(counts, probabilities):
     biased[order[::2]] *= 1.01
     biased[order[1::2]] *= 0.99
     assert misfit(counts, biased) > LIMIT, "too few draws to notice a planted bias"
+
+
+def probabilities(weights, logits=False, temperature=1.0, top_k=None, top_p=None, min_p=None):
+    """The usual recipe for one row, with a stable sort."""
+    values = weights.astype(np.float64)
+    with np.errstate(divide="ignore"):
+        levels = values if logits else np.log(values)
+    order = np.argsort(-values, kind="stable")
+    masses = np.exp((levels[order] - levels.max()) / (temperature or 1))
+    masses[1 if temperature == 0 else top_k if top_k and top_k > 0 else len(masses) :] = 0
+    if top_p is not None and top_p < 1:
+        masses[np.cumsum(masses) - masses >= top_p * masses.sum() * (1 - 1e-9)] = 0
+    masses[masses < (min_p or 0) * (1 - 1e-9)] = 0
+    return (masses / masses.sum())[np.argsort(order)]

@@ -131,6 +131,10 @@ def _calls():
             lambda p: pk.categorical(p, 2, temperature=0.7, seed=3, **unchecked),
             chances,
         ),
+        "filtered_probabilities": (
+            partial(pk.filtered_probabilities, temperature=0.7, top_k=2, **unchecked),
+            chances,
+        ),
         "a user's": (lambda x: energy(x, 0.3), rows),
     }
 

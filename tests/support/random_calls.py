@@ -202,6 +202,13 @@ def _categorical(dice):
     return Case(weights, dice.pick(1, dice.size(most), max(most, 1)), seed=1, **options)
 
 
+def _filtered_probabilities(dice):
+    *batch, items = dice.shape(*[600] * dice.pick(0, 1, 2), 40_000, elements=100_000)
+    options = dice.some(0.4, logits=True, temperature=20.0, min_p=0.3)
+    options |= dice.some(0.3, top_k=dice.size(items), top_p=dice.pick(0.3, 0.9))
+    return Case(dice.array(*batch, items, low=1, high=200), **options)
+
+
 # Images
 
 
@@ -289,6 +296,8 @@ MAKERS = {
     pk.to_tensor: lambda dice: Case(
         _images(dice), **dice.some(0.5, dtype=dice.dtype.name), **_LAST
     ),
+    pk.filtered_probabilities: _filtered_probabilities,
+    pk.to_tensor: lambda dice: Case(_images(dice), **dice.some(0.5, dtype=dice.dtype.name)),
     pk.normalize: _normalize,
     pk.normalize_grad: partial(_normalize, backward=True),
     pk.resize: _resize,

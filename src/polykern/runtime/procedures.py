@@ -32,7 +32,7 @@ class Outline(Call):
     """What a procedure returns, as far as shapes tell."""
 
     def __init__(
-        self, output: View | None, *, waits: bool, unknown_axis: int | None = None, **details: Any
+        self, output: Any, *, waits: bool, unknown_axis: int | None = None, **details: Any
     ) -> None:
         """`waits` says that the host reads from the device. The data size `unknown_axis`."""
         super().__init__(output or (), waits=waits, unknown_axis=unknown_axis, **details)

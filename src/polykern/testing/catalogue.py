@@ -179,6 +179,11 @@ _add(
     partial(_draws, logits=True, temperature=0.7, top_k=20, top_p=0.9),
     partial(_draws, samples=5),
 )
+_add(
+    pk.filtered_probabilities,
+    lambda draw, size: Case(draw(2, 100 * size, low=0, high=1), top_k=20, top_p=0.9),
+    lambda draw, size: Case(draw(2, size, low=0, high=1), logits=True, min_p=0.5),
+)
 
 
 # Images

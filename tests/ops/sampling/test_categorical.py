@@ -12,11 +12,11 @@ from polykern import lang as kl
 from polykern import testing
 from polykern.backends.cpu import machines
 from polykern.core.targets import CPU_TARGETS, cuda_target
-from polykern.ops.sampling import categorical
+from polykern.ops.sampling import arguments, categorical
 from polykern.ops.sampling.rows import Row
 from polykern.runtime import frontend
 from polykern.testing import Engine
-from tests.support.fit import LIMIT, assert_fits, misfit
+from tests.support.fit import LIMIT, assert_fits, misfit, probabilities
 
 BF16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, BF16, np.float32, np.float64]
@@ -27,19 +27,6 @@ DRAWS = 800_000
 def fast(request):
     """The engines that can take millions of draws."""
     return Engine(request.param)
-
-
-def probabilities(weights, logits=False, temperature=1.0, top_k=None, top_p=None):
-    """The usual recipe, with a stable sort."""
-    values = weights.astype(np.float64)
-    with np.errstate(divide="ignore"):
-        levels = values if logits else np.log(values)
-    order = np.argsort(-values, kind="stable")
-    masses = np.exp((levels[order] - levels.max()) / temperature)
-    masses[top_k or len(masses) :] = 0
-    if top_p is not None and top_p < 1:
-        masses[np.cumsum(masses) - masses >= top_p * masses.sum() * (1 - 1e-9)] = 0
-    return (masses / masses.sum())[np.argsort(order)]
 
 
 def assert_distribution(engine, weights, **options):
@@ -136,7 +123,7 @@ def test_more_than_2_to_the_24_categories(fast):
 def test_a_probability_of_1e_12_is_honoured(fast, monkeypatch, length, heavy):
     """No test can wait for such a draw, so here the seed is the random number, times 2^52."""
     monkeypatch.setattr(Row, "uniforms", lambda row, _: [row.rows.seed.to(kl.f64) * 2.0**-52] * 2)
-    monkeypatch.setattr(categorical, "LogitRows", RiggedRows)
+    monkeypatch.setattr(arguments, "LogitRows", RiggedRows)
     logits = np.full(length, -np.inf, np.float16)
     logits[[0, heavy]] = -27.625, 0
     edge = np.exp(-27.625) * 2**52
@@ -148,7 +135,7 @@ def test_a_probability_of_1e_12_is_honoured(fast, monkeypatch, length, heavy):
         frontend.forget_calls()
 
 
-class RiggedRows(categorical.LogitRows):
+class RiggedRows(arguments.LogitRows):
     """A type of its own keeps the rigged kernels apart from the real ones."""
 
 
@@ -266,7 +253,8 @@ def test_seeds(device):
     def draw(seed):
         return pk.categorical(weights, 20, replacement=True, seed=seed).tolist()
 
-    arrays = torch.tensor(7), torch.tensor([7], dtype=torch.uint8), torch.tensor([0, 7]).int()
+    words = torch.tensor([0, 7], dtype=torch.uint32)
+    arrays = torch.tensor(7), torch.tensor([7], dtype=torch.uint8), words
     assert all(draw(seed.to(device)) == draw(7) for seed in arrays)
     assert draw(np.int16(7)) == draw(7) != draw(8)
     assert draw(7) == pk.categorical(weights.cpu().numpy(), 20, replacement=True, seed=7).tolist()
@@ -309,7 +297,9 @@ FAULTS = [
     (-np.inf, {"logits": True, "top_p": 0.5}, "row 1 of weights is all -inf"),
     (1, {"num_samples": 2}, "2 draws without replacement .* row 1 of weights has 1"),
     (1, {"temperature": np.float32([1, np.nan, 1])}, r"temperature\[1\] = nan"),
-    (1, {"top_k": np.int64([1, -1, 1])}, r"top_k\[1\] = -1"),
+    (1, {"top_k": np.int64([1, -2, 1])}, r"top_k\[1\] = -2"),
+    (1, {"min_p": np.float32([1, 1.5, 0])}, r"min_p\[1\] = 1.5"),
+    (1, {"offset": np.int8([1, -1, 0])}, r"offset\[1\] = -1"),
     (1, {"top_p": np.float64([1, 0, 1])}, r"top_p\[1\] = 0"),
 ]
 
@@ -324,7 +314,7 @@ def test_bad_rows(engine, length, value, options, message):
         with pytest.raises(ValueError, match=f"categorical: .*{message}"):
             engine(pk.categorical, weights, **options)
     drawn = engine(pk.categorical, weights, check=False, **options)
-    assert not drawn[1].any()
+    assert (drawn[1] == -1).all()
     assert (drawn[::2] >= length - 2).all()
 
 
@@ -335,7 +325,20 @@ def test_bad_arguments():
         (ValueError, "at most the 4 categories", {"num_samples": 5}),
         (ValueError, "at most top_k", {"num_samples": 2, "top_k": 1}),
         (ValueError, "num_samples must be at least 0", {"num_samples": -1}),
-        (ValueError, "temperature must be positive", {"temperature": 0}),
+        (ValueError, "temperature must be finite and not negative", {"temperature": -1}),
+        (ValueError, "1 at a temperature of 0", {"temperature": 0, "num_samples": 2}),
+        (ValueError, "top_k must be at least 1, or 0 or -1", {"top_k": -2}),
+        (ValueError, "min_p must be from 0 to 1", {"min_p": np.nan}),
+        (ValueError, "offset must be from 0", {"offset": 2**63}),
+        (TypeError, "offset must be an integer", {"offset": 0.5}),
+        (TypeError, "dtype of offset", {"offset": np.array(0.5)}),
+        (ValueError, "two uint32 words, got int32", {"seed": np.int32([5, 5])}),
+        (ValueError, "either seed or row_seeds", {"seed": 1, "row_seeds": 1}),
+        (ValueError, "an integer for each row", {"row_seeds": [1, 2]}),
+        (ValueError, "for each row", {"weights": np.ones((2, 2)), "row_seeds": np.array(1)}),
+        (TypeError, "dtype of row_seeds", {"row_seeds": np.array(0.5)}),
+        (TypeError, "row_seeds must be an integer", {"row_seeds": [0.5]}),
+        (ValueError, "row_seeds must be at most", {"row_seeds": [2**64]}),
         (ValueError, "top_p must be above 0", {"top_p": 1.5}),
         (ValueError, "one value for each row", {"top_k": [1, 2]}),
         (TypeError, "top_k must be an integer", {"top_k": 0.5}),
@@ -350,7 +353,7 @@ def test_bad_arguments():
 
 
 @pytest.mark.parametrize("target", [CPU_TARGETS["avx2"], cuda_target(90)], ids=lambda t: t.device)
-@pytest.mark.parametrize("length", [1, 31, 32, 65, 129, 128_256, 1 << 28])
+@pytest.mark.parametrize("length", [1, 31, 32, 65, 129, 16_384, 128_256, 1 << 28])
 @pytest.mark.parametrize("replacement", [False, True])
 def test_scratch_is_bounded(target, length, replacement):
     for rows in 1, 4096, (1 << 30) // length:
@@ -368,6 +371,7 @@ def test_scratch_is_bounded(target, length, replacement):
 def test_gpu_kernels_assemble(assemble):
     engine = Engine("interpreter:sm_75")
     engine(pk.categorical, np.ones(200, BF16), 2, logits=True, top_p=0.9)
+    engine(pk.categorical, np.ones(16_384, BF16), logits=True, top_p=0.9)
     engine(pk.multinomial, 99, [0.5, 0.5])
     for function in engine.stand_in.functions:
         assert "Used" in assemble(function, engine.stand_in.target)

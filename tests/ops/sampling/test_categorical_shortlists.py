@@ -63,6 +63,9 @@ def test_released_draws_stay_as_they_were(name):
         assert (
             engine(pk.categorical, logits, 4, logits=True, seed=7, **options).tolist() == expected
         )
+    longer = (np.arange(50_000) * 37 % 10_007 / 1000).astype(np.float32)
+    drawn = engine(pk.categorical, longer, 20_000, replacement=True, logits=True, top_p=0.9, seed=7)
+    assert drawn.sum() == 504273979
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,28 @@ def test_several_masks_are_drawn_from_in_turn(engine):
     expected = pk.categorical(np.float32(-200 * levels), 400, logits=True, seed=1)
     np.testing.assert_array_equal(drawn, expected)
     assert (np.diff(levels[drawn]) >= 0).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_any_number_of_gaps_leaves_the_chances_below_them(dtype):
+    logits = np.full(130, -np.inf, dtype)
+    logits[:6] = 1e38, 1e30, 1e20, 1e15, 1e12, 1e9
+    logits[[10, 20, 129]] = np.log([1, 2, 3])
+    logits[[30, 40, 128]] = np.finfo(dtype).min
+    drawn = pk.categorical(np.broadcast_to(logits, (3000, 130)), 11, logits=True, seed=0)
+    assert (drawn[:, :6] == np.arange(6)).all()
+    assert misfit(np.bincount(drawn[:, 6])[[10, 20, 129]], np.array([1, 2, 3])) < LIMIT
+    assert (np.sort(drawn[:, 6:9]) == [10, 20, 129]).all()
+    assert misfit(np.unique(drawn[:, 9:] @ [1000, 1], return_counts=True)[1], np.ones(6)) < LIMIT
+
+
+def test_draws_below_a_third_gap_are_the_same_everywhere(engine):
+    logits = np.full((2, 200), -np.inf, np.float32)
+    logits[:, :8] = 0, -1e9, -1e30, *[np.finfo(np.float32).min] * 5
+    drawn = engine(pk.categorical, logits, 8, logits=True, seed=1)
+    np.testing.assert_array_equal(drawn, pk.categorical(logits, 8, logits=True, seed=1))
+    assert (np.sort(drawn) == np.arange(8)).all()
+    assert (drawn[0] != drawn[1]).any()
 
 
 @pytest.mark.parametrize("rows", [3, 3000])

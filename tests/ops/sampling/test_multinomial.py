@@ -54,6 +54,17 @@ def test_tolerance(fast, dtype, tolerance):
     assert not accepted(fast, np.array([0.5, 0.5, 1.1 * tolerance], dtype))
 
 
+@pytest.mark.parametrize(("length", "error"), [(32_000, 1e-4), (1 << 20, 2e-3)])
+def test_the_tolerance_grows_with_the_row(fast, length, error):
+    """A float32 softmax errs by up to this much."""
+    pvals = np.append(np.full(length - 1, 1 / (length - 1), np.float32), np.float32(0))
+    for total in 1 + error, 1 - error:
+        counts = fast(pk.multinomial, 10**9, pvals * total, seed=0)
+        assert (counts.sum(), counts[-1]) == (10**9, 0)
+    assert not accepted(fast, pvals * (1 + 5 * error))
+    assert fast(pk.multinomial, 10**9, pvals * 0.9, seed=0)[-1] == pytest.approx(1e8, rel=1e-3)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_rounded_probabilities_are_rescaled(fast, dtype):
     for pvals in [0.1] * 10 + [0], [1 / 3] * 3 + [0], [1 / 7] * 7 + [0]:
@@ -170,3 +181,5 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=f"multinomial: .*{message}"):
             pk.multinomial(*arguments)
+    with pytest.raises(ValueError, match=r"multinomial: .*two uint32 words"):
+        pk.multinomial(1, np.eye(2), seed=np.int32([5, 5]))

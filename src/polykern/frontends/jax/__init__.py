@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -37,11 +38,8 @@ class JaxFrontend(Frontend):
         given, arrays, numbers = list(arguments), [], []
         for position, argument in enumerate(arguments):
             if isinstance(argument, jax.Array):
-                if (
-                    not isinstance(argument.dtype, np.dtype)
-                    and op.argument_name(position) == "seed"
-                ):
-                    argument = given[position] = _seed_of_key(op, argument)
+                if not isinstance(argument.dtype, np.dtype):
+                    argument = given[position] = _seeds_of_keys(op, position, argument)
                 kinds += argument.ndim, argument.dtype
                 sizes += argument.shape
                 arrays.append(argument)
@@ -116,10 +114,20 @@ class JaxFrontend(Frontend):
         return int.from_bytes(os.urandom(8), "little")
 
 
+def _seeds_of_keys(op: Operator, position: int, keys: jax.Array) -> jax.Array:
+    name = op.argument_name(position)
+    convert: Any = functools.partial(_seed_of_key, op)
+    for _ in keys.shape if name == "row_seeds" else ():
+        convert = jax.vmap(convert)
+    return convert(keys) if name in ("seed", "row_seeds") else keys
+
+
 def _seed_of_key(op: Operator, key: jax.Array) -> jax.Array:
     """`jax.random.key(n)` is the seed n, unless its generator has keys of another size."""
     if key.shape:
-        raise ValueError(f"{op.name}: seed must be one key, got shape {key.shape}; use jax.vmap")
+        raise ValueError(
+            f"{op.name}: seed must be one key, got shape {key.shape}; use jax.vmap, or row_seeds"
+        )
     words = jax.random.key_data(key)
     return words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)
 

@@ -78,10 +78,14 @@ def live_tiles(
         live = cut.keeps(row.tile_keys(mine, 1), mine * TILE)
         waiting = kl.var(kl.warp_reduce(live.to(u32) << lane.to(u32), operator.or_))
         for _ in kl.loop_while(lambda waiting=waiting: waiting.get() != 0):  # type: ignore[misc]
-            lowest = waiting.get() & -waiting.get()
-            waiting.set(waiting.get() ^ lowest)
-            owner = (lowest.to(kl.f32).bitcast(kl.i32) >> 23) - 127
-            yield first + owner.to(first.dtype) * warps
+            yield first + take_lowest_bit(waiting).to(first.dtype) * warps
+
+
+def take_lowest_bit(bits: kl.Variable) -> kl.Value:
+    """Clear it, and give its place."""
+    lowest = bits.get() & -bits.get()
+    bits.set(bits.get() ^ lowest)
+    return (lowest.to(kl.f32).bitcast(kl.i32) >> 23) - 127
 
 
 class _Histogram:
@@ -134,10 +138,8 @@ class _Search:
         self.row, self.number, self.cuts, self.goal = ranking.row(number), number, cuts, goal
         self.size = ranking.tiles if goal == "tiles" else ranking.length
         self.key_steps: int = ranking.key_bits // _DIGIT_BITS
-        self.floor = Cut.of_all()
-        if goal in ("count", "further mass"):
-            self.floor = Cut.load(cuts, number)
-        self.weighted = goal.endswith("mass")
+        self.floor = Cut.of_all() if goal == "tiles" else Cut.load(cuts, number)
+        self.weighted = goal == "mass"
         needless = self.row.fraction >= 1 if self.weighted else self.row.count >= self.size.to(i64)
         # The least key in doubt; likewise for indices, counted backwards; and what is still owed.
         self.key, self.rank, self.owed = (kl.var(kl.zeros(i64)) for _ in range(3))
@@ -212,8 +214,12 @@ class _Search:
 
 @kl.kernel
 def find_cut(ranking: Any, cuts: kl.Out, steps: kl.Value, *, goal: str) -> None:
+    cut_row(ranking, kl.task_id(), cuts, steps, goal)
+
+
+def cut_row(ranking: Any, number: kl.Value, cuts: kl.Out, steps: kl.Value, goal: str) -> None:
     """One task takes every step of one row."""
-    search = _Search(ranking, kl.task_id(), cuts, goal)
+    search = _Search(ranking, number, cuts, goal)
     histogram, step = _Histogram(search.weighted), kl.var(0)
     for _ in kl.loop_while(lambda: (search.done.get() == 0) & (step.get() < steps)):
         search.tally(histogram, step.get(), steps, 0, 1)
@@ -279,16 +285,21 @@ def row_threads(size: int, target: Target) -> int:
     return 1 if target.model != "simt" else WARP if size <= _SHORT_ROW else _THREADS
 
 
+def steps_for(ranking: Any, size: int) -> int:
+    key_steps: int = ranking.key_bits // _DIGIT_BITS
+    return key_steps + ceil_div(size.bit_length(), _DIGIT_BITS)
+
+
 def select(
     ranking: Any, cuts: View, goal: str, take: Callable[..., View], target: Target
 ) -> list[Launch]:
     """Set each row of `cuts` to (key, index, 0).
 
     The goal "tiles" finds the best `count` tiles, in which the best `count` items must lie; "count"
-    then finds those items. "mass" starts afresh, and "further mass" from the cut that stands.
+    then finds those items. "mass" narrows the cut that stands.
     """
     rows, size = cuts.shape[0], ranking.tiles if goal == "tiles" else ranking.length
-    steps = ranking.key_bits // _DIGIT_BITS + ceil_div(size.bit_length(), _DIGIT_BITS)
+    steps = steps_for(ranking, size)
     parts, threads = parts_of_row(rows, size, target), row_threads(ranking.length, target)
     # Sharing a row takes a launch for every step, which only a very long row repays.
     if parts == 1 or size < _ITEMS_PER_PART * target.processors:

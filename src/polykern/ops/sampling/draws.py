@@ -18,7 +18,7 @@ from polykern.core.integers import ceil_div, floor_power_of_two
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops import prefix
-from polykern.ops.sampling.rows import TILE, Row, Rows, greater
+from polykern.ops.sampling.rows import NO_DRAW, TILE, Row, Rows, greater
 from polykern.ops.sampling.tiles import Level
 from polykern.runtime.plans import Launch
 
@@ -216,7 +216,7 @@ def _draw(
 ) -> None:
     number, first = row.number, sample.to(i64) * _COUNTERS_PER_DRAW
     uniforms = (each for call in itertools.count() for each in row.uniforms(first + call))
-    good, chosen = levels[-1].sums.load(number, 0) > 0, kl.var(0)
+    good, chosen = levels[-1].sums.load(number, 0) > 0, kl.var(NO_DRAW)
     with kl.when(good):
         tile = kl.zeros(sample.dtype)
         for level in levels[-2::-1]:

@@ -87,6 +87,14 @@ def ordered_bits(x: kl.Value) -> kl.Value:
     return kl.where(x < 0, ~bits, bits | 1 << x.dtype.bits - 1)
 
 
+def rounded_up(x: kl.Value, dtype: DType) -> kl.Value:
+    near = x.to(dtype)
+    bits = near.bitcast(FORMATS[dtype].word)
+    return kl.where(
+        near.to(x.dtype) < x, kl.where(near < 0, bits - 1, bits + 1).bitcast(dtype), near
+    )
+
+
 def floor_power_of_two(count: kl.Value) -> kl.Value:
     """The highest set bit of a positive integer below 2^53."""
     return (count.to(f64).bitcast(u64) >> 52 << 52).bitcast(f64).to(count.dtype, saturate=False)

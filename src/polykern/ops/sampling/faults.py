@@ -10,7 +10,7 @@ import numpy as np
 
 from polykern.core.dtypes import as_dtype
 from polykern.ops.sampling.binomial import MOST_TRIALS
-from polykern.ops.sampling.pvals import TOLERANCES
+from polykern.ops.sampling.pvals import MOST_TOLERANCE, PER_OUTCOME, TOLERANCES
 from polykern.ops.sampling.tiles import BAD, EMPTY
 from polykern.runtime.frontend import Frontend
 
@@ -20,8 +20,10 @@ NDArray = np.ndarray[Any, Any]
 _PIECE = 1 << 16
 
 RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "temperature": ("positive and finite (top_k=1 picks the greatest)", lambda t: 0 < t < math.inf),
-    "top_k": ("at least 1", lambda k: k >= 1),
+    "temperature": ("finite and not negative", lambda t: 0 <= t < math.inf),
+    "top_k": ("at least 1, or 0 or -1 for no filter", lambda k: k >= -1),
+    "min_p": ("from 0 to 1", lambda p: 0 <= p <= 1),
+    "offset": ("from 0 to 2^63 - 1", lambda offset: 0 <= offset < 1 << 63),
     "top_p": ("above 0 and at most 1", lambda p: 0 < p <= 1),
     "n": ("from 0 to 2^53", lambda n: 0 <= n <= MOST_TRIALS),
 }
@@ -78,7 +80,8 @@ def _require_all(
 
 def explain_pvals(caller: str, front: Frontend, pvals: Any, row: Place) -> NoReturn:
     given = front.to_host(pvals[row])
-    total, column, tolerance = 0.0, 0, TOLERANCES[as_dtype(given.dtype)]
+    total, column, dtype = 0.0, 0, as_dtype(given.dtype)
+    tolerance = min(len(given) * PER_OUTCOME[dtype] + TOLERANCES[dtype], MOST_TOLERANCE)
     _require_all(caller, "pvals", "pvals must be finite and not negative", given, 0, row)
     for start, values in _pieces(given):
         with np.errstate(over="ignore"):
@@ -88,15 +91,21 @@ def explain_pvals(caller: str, front: Frontend, pvals: Any, row: Place) -> NoRet
         if total > 1 + tolerance:
             break
     raise ValueError(
-        f"{caller}: {given.dtype.name} pvals must total at most 1 + {tolerance:g}, got "
+        f"{caller}: {given.dtype.name} pvals must total at most 1 + {tolerance:.2g}, got "
         f"{total} by {_named('pvals', (*row, column))}"
     )
 
 
 def explain_weights(
-    front: Frontend, weights: Any, row: Place, logits: bool, samples: int, **options: Any
+    caller: str,
+    front: Frontend,
+    weights: Any,
+    row: Place,
+    logits: bool,
+    samples: int,
+    **options: Any,
 ) -> NoReturn:
-    caller, given = "categorical", front.to_host(weights[row])
+    given = front.to_host(weights[row])
     empty = -math.inf if logits else 0
     rule = "logits must be finite or -inf" if logits else "weights must be finite and not negative"
     _require_all(caller, "weights", rule, given, empty, row)
@@ -107,7 +116,7 @@ def explain_weights(
     kind = "logits above -inf" if logits else "non-zero weights"
     if possible == 0:
         raise ValueError(f"{caller}: a row needs {kind}, but {where} is all {empty or 'zero'}")
-    found = possible if possible < samples else "too few left by top_k and top_p"
+    found = possible if possible < samples else "too few left by its filters, or a temperature of 0"
     raise ValueError(
         f"{caller}: {samples} draws without replacement need as many {kind}, "
         f"but {where} has {found}"

@@ -10,13 +10,14 @@ import math
 from typing import NamedTuple
 
 from polykern import lang as kl
-from polykern.core.dtypes import f64
+from polykern.core.dtypes import f64, i64
 from polykern.ops import prefix
 from polykern.ops.sampling.rows import Row, Rows, greater, lesser
 from polykern.ops.sampling.tiles import Level
 
 GAPS = 2
-"""How many are closed. More would take the shortest rows past eight bytes of scratch a weight."""
+"""How many are closed. More would take the shortest rows past eight bytes of scratch a weight.
+Where draws would cross a further one, the last level is NaN, and `heaps` races the row again."""
 
 _FAR = 2.0**20
 """This many bits below the peak, a key still has 16 bits of noise."""
@@ -43,16 +44,24 @@ def log_rates(row: Row, values: kl.Value, peak: kl.Value, shelves: kl.In | None)
     return row.log_masses(values, peak) + level
 
 
-def _next_shelf(row: Row, shelf: Shelf) -> Shelf:
+def is_too_deep(shelves: kl.In, number: kl.Value) -> kl.Value:
+    return kl.isnan(shelves.load(number, GAPS - 1, 1))
+
+
+def _next_shelf(row: Row, shelf: Shelf) -> tuple[Shelf, kl.Value]:
+    """And how many items lie above it."""
+    above = kl.var(kl.zeros(i64, _LANES))
     top, lowest = kl.var(kl.constant(row.empty, f64, _LANES)), kl.var(kl.zeros(f64, _LANES))
     for start in kl.loop(prefix.thread() * _LANES, row.rows.length, kl.thread_count() * _LANES):
         values = row.values([start], _LANES).to(f64)
         depths = row.log_masses(values, shelf.top)
         top.set(greater(top.get(), kl.where(depths < -_FAR, values, row.empty)))
         lowest.set(lesser(lowest.get(), kl.where(depths >= -_FAR, depths, 0.0)))
+        above.add(((values > row.empty) & ~(depths < -_FAR)).to(i64))
     below = kl.block_reduce(kl.reduce(top.get(), greater), greater)
     edge = kl.block_reduce(kl.reduce(lowest.get(), lesser), lesser)
-    return Shelf(below, shelf.level + greater(row.log_masses(below, shelf.top), edge - _UNBRIDGED))
+    level = shelf.level + greater(row.log_masses(below, shelf.top), edge - _UNBRIDGED)
+    return Shelf(below, level), kl.block_reduce(kl.sum(above.get()))
 
 
 @kl.kernel
@@ -67,10 +76,14 @@ def find_shelves(
         near.add(((tiles.sums.load(number, tile) > 0) & (depth > -_FAR / 2)).to(samples.dtype))
     needed = (kl.block_reduce(near.get()) < samples) & (whole.sums.load(number, 0) > 0)
     top, level = kl.var(kl.where(needed, peak, -math.inf)), kl.var(kl.zeros(f64))
-    for gap in kl.loop(GAPS):
+    for gap in kl.loop(GAPS + 1):
+        reached = kl.var(kl.zeros(i64))
         with kl.when(top.get() > row.empty):
-            shelf = _next_shelf(row, Shelf(top.get(), level.get()))
+            shelf, above = _next_shelf(row, Shelf(top.get(), level.get()))
             top.set(shelf.top)
             level.set(shelf.level)
-        fields = kl.vector([top.get(), level.get()])
-        shelves.store(number, gap, 0, fields, mask=prefix.thread() == 0)
+            reached.set(above)
+        leads, fields = prefix.thread() == 0, kl.vector([top.get(), level.get()])
+        shelves.store(number, gap, 0, fields, mask=leads & (gap < GAPS))
+        is_crossed = (gap == GAPS) & (top.get() > row.empty) & (reached.get() < samples.to(i64))
+        shelves.store(number, GAPS - 1, 1, math.nan, mask=leads & is_crossed)

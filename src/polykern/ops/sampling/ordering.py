@@ -1,7 +1,7 @@
 """Putting the winners of a race in their order of arrival, in place: a bitonic sort.
 
 In this form of the network every comparison points the same way, so any length works. A row that
-has too few winners is bad, and becomes zeros.
+has too few winners is bad, and draws nothing.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
 from polykern.ops.sampling.draws import Results
+from polykern.ops.sampling.rows import NO_DRAW
 from polykern.runtime.plans import Launch
 
 _SMALL_BLOCK, _LARGE_BLOCK = 64, 2048
@@ -73,7 +74,7 @@ def sort_blocks(race: Any, cuts: kl.In, results: Results, merging: kl.Value, *, 
             distance.set(kl.where(merged, half.get(), distance.get() >> 1))
         prefix.synchronise()
     for place in kl.loop(prefix.thread(), size, kl.thread_count()):
-        indices.store(place, entries.load(place, 1, mask=good))
+        indices.store(place, entries.load(place, 1, mask=good, fill=NO_DRAW))
 
 
 @kl.kernel

@@ -24,6 +24,10 @@ from polykern.runtime.plans import Launch, Plan
 from polykern.runtime.reports import ReportingCall
 
 TOLERANCES = {f64: 1e-12, f32: 1e-6, f16: 2e-3, bf16: 1.6e-2}
+PER_OUTCOME = {f64: 2.0**-56, f32: 2.0**-27, f16: 2.0**-25, bf16: 2.0**-27}
+"""What each outcome adds to the tolerance. A softmax that sums in eight lanes can lose half a unit
+in the last place of one lane's sum for each of its terms, and float16 rounds its subnormals."""
+MOST_TOLERANCE = 0.05
 NODES_PER_TASK = 512
 
 _THREADS = 256
@@ -110,7 +114,9 @@ def sum_tree(tree: Tree, stage: Stage, faults: kl.Out | None) -> None:
         prefix.synchronise()
         half.set(2 * half.get())
     with kl.when(stage.width >= stage.length):
-        tolerance = TOLERANCES[tree.pvals.dtype]
+        dtype = tree.pvals.dtype
+        grown = stage.length.to(f64) * PER_OUTCOME[dtype] + TOLERANCES[dtype]
+        tolerance = kl.minimum(grown, MOST_TOLERANCE)
         for number in stage.each_row():
             row = tree.row(number)
             total = row.total(0, stage.length)

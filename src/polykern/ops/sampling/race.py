@@ -18,10 +18,10 @@ from polykern.core.dtypes import f64, i64, u16, u32, u64
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.sampling import cuts as selection
-from polykern.ops.sampling import exact, gaps, shortlist
+from polykern.ops.sampling import exact, gaps, heaps, shortlist
 from polykern.ops.sampling.draws import Results, each_item, launch_items
 from polykern.ops.sampling.ordering import put_in_order
-from polykern.ops.sampling.rows import TILE, Cut, Row, Rows, greater, lesser, load_runs
+from polykern.ops.sampling.rows import NO_DRAW, TILE, Cut, Row, Rows, greater, lesser, load_runs
 from polykern.ops.sampling.tiles import Level
 from polykern.runtime.plans import Launch
 
@@ -203,7 +203,7 @@ def shortlist_winners(race: ByArrival, cuts: kl.In, results: Results) -> None:
     number, rank = kl.task_id(), kl.thread_id()
     best = shortlist.Shortlist(race, number)
     best.choose_items(Cut.load(cuts, number))
-    good, index = best.size.to(rank.dtype) == race.samples, kl.var(kl.zeros(i64))
+    good, index = best.size.to(rank.dtype) == race.samples, kl.var(kl.constant(NO_DRAW, i64))
     with kl.when(good & (rank < race.samples)):
         index.set(best[rank].last)
     results.indices.store(number, rank, index.get(), mask=rank < race.samples)
@@ -228,10 +228,13 @@ def draw_by_race(
     )
     cuts, parts = take(i64, count, 3), selection.parts_of_row(count, rows.length, target)
     threads, launches, scale = selection.row_threads(rows.length, target), [], Scale(whole, None)
+    repairs = []
     if rows.logits or rows.temperature is not None:
         scale = Scale(whole, take(f64, count, gaps.GAPS, 2))
         kernel = gaps.find_shelves(rows, tiles, whole, filters, samples, scale.shelves)
         launches.append(Launch(kernel, count, threads))
+        kernel = heaps.race_in_heap(rows, tiles, filters, scale.shelves, results.indices)
+        repairs.append(launch_items(count, kernel, target))
     kernel = race_tiles(rows, tiles, scale, race.tile_keys)
     launches.append(launch_items(tiles.peaks.size, kernel, target))
     items = Launch(race_items(rows, scale, filters, race, cuts, parts), count * parts, threads)
@@ -240,7 +243,7 @@ def draw_by_race(
             Launch(step(race, cuts, results), count, shortlist.THREADS)
             for step in (shortlist_tiles, shortlist_winners)
         )
-        return [*launches, first, items, last]
+        return [*launches, first, items, last, *repairs]
     return [
         *launches,
         *selection.select(race, cuts, "tiles", take, target),
@@ -248,4 +251,5 @@ def draw_by_race(
         *selection.select(race, cuts, "count", take, target),
         Launch(gather_winners(race, cuts, results.indices, parts), count * parts, threads),
         *put_in_order(race, cuts, results, target),
+        *repairs,
     ]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import bf16, f64, i64, u32, u64
+from polykern.core.views import View
 from polykern.ops import prefix
 from polykern.ops.sampling import exact
 
@@ -23,6 +24,12 @@ _ANY_INDEX = 1 << 62
 
 TOP_P_SLACK = 1 - 2.0**-23
 """So that three of ten equal weights reach a top_p of 0.3, however that was rounded."""
+
+NO_DRAW = -1
+"""What a bad row gives."""
+
+_OFFSET_STEP = 0x9E3779B97F4A7C15
+"""Odd, so that no two offsets share a stream, and far from every small multiple of itself."""
 
 
 class Cut(NamedTuple):
@@ -87,7 +94,12 @@ class Rows(NamedTuple):
     temperature: Any
     top_k: Any
     top_p: Any
-    seed: Any
+    min_p: Any = None
+    seed: Any = None
+    """A number, or an array whose last axis has one integer or two words."""
+    period: Any = None
+    """If rows have seeds of their own, how many in turn share each. They differ in their stream."""
+    offset: Any = None
 
     @property
     def logits(self) -> bool:
@@ -106,6 +118,15 @@ class Rows(NamedTuple):
         return kl.compute_dtype(self.weights.dtype)
 
     @property
+    def has_floor(self) -> bool:
+        """Whether a row may be cut before top_p applies. A number for temperature is never 0."""
+        return self.top_k is not None or isinstance(self.temperature, View | kl.Array)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.has_floor or self.top_p is not None or self.min_p is not None
+
+    @property
     def key_bits(self) -> int:
         return 16 if self.weights.dtype is bf16 else self.real.bits
 
@@ -119,30 +140,74 @@ class LogitRows(Rows):
 
 
 class Row:
-    """One of the `Rows`, inside a kernel. With `cuts`, the weights past its cut read as zero."""
+    """One of the `Rows`, inside a kernel. With `cuts`, the weights that it drops read as zero.
+
+    A row of `cuts` has a `Cut`, a count, and with min_p the bits of `least` as a float64.
+    """
 
     def __init__(self, rows: Rows, number: kl.Value, cuts: kl.In | None = None) -> None:
-        place = kl.unravel(number, *rows.weights.shape[:-1])
-        self.rows, self.number, self.weights = rows, number, rows.weights[tuple(place)]
-        self.cut = None if cuts is None else Cut.load(cuts, number)
+        self._place = place = tuple(kl.unravel(number, *rows.weights.shape[:-1]))
+        self.rows, self.number, self.weights = rows, number, rows.weights[place]
         self.empty = -math.inf if rows.logits else 0.0
-        self.temperature, self.top_k, self.top_p = (
+        self.temperature, self.top_k, self.top_p, self.min_p, self.offset = (
             option.load(*place) if isinstance(option, kl.Array) else option
-            for option in (rows.temperature, rows.top_k, rows.top_p)
+            for option in (rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.offset)
         )
+        self.cut = None if cuts is None else Cut.load(cuts, number)
+        self.least: kl.Value | None = None
+        """The least value that min_p keeps."""
+        if cuts is not None and rows.min_p is not None:
+            self.least = cuts.load(number, 3).bitcast(f64).to(rows.real)
 
     def options_valid(self) -> kl.Value:
         valid = kl.constant(True, kl.boolean)
         if self.temperature is not None:
-            valid &= (self.temperature.to(f64) > 0) & (self.temperature.to(f64) < math.inf)
+            valid &= (self.temperature.to(f64) >= 0) & (self.temperature.to(f64) < math.inf)
         if self.top_k is not None:
-            valid &= self.top_k > 0
+            valid &= self.top_k.to(f64) >= -1
         if self.top_p is not None:
             valid &= (self.top_p.to(f64) > 0) & (self.top_p.to(f64) <= 1)
+        if self.min_p is not None:
+            valid &= (self.min_p.to(f64) >= 0) & (self.min_p.to(f64) <= 1)
+        if self.offset is not None:
+            valid &= self.offset.to(i64) >= 0
         return valid
 
+    def is_greedy(self) -> kl.Value:
+        if isinstance(self.rows.temperature, kl.Array):
+            return self.temperature.to(f64) == 0  # type: ignore[no-any-return]
+        return kl.constant(False, kl.boolean)
+
     def most_kept(self) -> kl.Value:
-        return kl.minimum(self.top_k.to(u64), kl.i64.limits[1]).to(i64)
+        """By top_k and a temperature of 0. As uint64, -1 is more than any row has."""
+        most = kl.constant(i64.limits[1], i64)
+        if self.top_k is not None:
+            given = kl.minimum(self.top_k.to(u64), i64.limits[1]).to(i64)
+            most = kl.where(given == 0, most, given)
+        return kl.where(self.is_greedy(), 1, most)
+
+    def least_kept(self, peak: kl.Value) -> kl.Value:
+        """By min_p, with the slack that top_p has."""
+        fraction, real, wide = self.min_p.to(f64), self.rows.real, peak.to(f64)
+        fraction = kl.where(fraction < 1, fraction * TOP_P_SLACK, fraction)
+        depth = exact.log2(fraction)
+        if self.temperature is not None:
+            depth *= self.temperature.to(f64)
+        if self.rows.logits:
+            edge = wide + depth * exact.LN2
+        else:
+            edge = wide * (fraction if self.temperature is None else exact.exp2(depth))
+        return kl.where(fraction > 0, exact.rounded_up(edge, real), self.empty)
+
+    def store_least(self, cuts: kl.Out, peak: kl.Value) -> None:
+        if self.min_p is not None:
+            with kl.when(prefix.thread() == 0):
+                cuts.store(self.number, 3, self.least_kept(peak).to(f64).bitcast(i64))
+
+    def keeps(self, values: kl.Value, start: kl.Value) -> kl.Value:
+        """Whether the filters keep values that are numbered from `start`."""
+        kept = values > self.empty if self.cut is None else self.cut.keeps(self.keys(values), start)
+        return kept if self.least is None else kept & (values >= self.least)
 
     def values(self, starts: Sequence[kl.Value], lanes: int) -> kl.Value:
         loaded = load_runs(self.weights, starts, lanes, self.empty, self.rows.real)
@@ -151,7 +216,7 @@ class Row:
         runs = [loaded[run * lanes : (run + 1) * lanes] for run in range(len(starts))]
         return kl.concat(
             [
-                kl.where(self.cut.keeps(self.keys(run), start), run, self.empty)
+                kl.where(self.keeps(run, start), run, self.empty)
                 for run, start in zip(runs, starts, strict=True)
             ]
         )
@@ -185,9 +250,25 @@ class Row:
         scale = (2 * bias - exponent << fraction_bits).bitcast(peak.dtype)
         return values * scale * (1 / kl.where(peak > 0, peak * scale, 1.0))
 
+    def whole_masses(self, values: kl.Value, peak: kl.Value, unit: kl.Value) -> kl.Value:
+        """As integers of at least 1, where the peak has `unit`. Their sums are exact."""
+        scaled = self.masses(values, peak) * unit.to(values.dtype)
+        return kl.maximum(scaled.to(i64, saturate=False), 1)
+
+    def logprob(self, index: kl.Value, peak: kl.Value, total: kl.Value) -> kl.Value:
+        """Of a draw, given the total of the masses that are kept. NaN if there was no draw."""
+        value = self.weights.load(index.to(self.number.dtype), mask=index >= 0).to(f64)
+        bits = self.log_masses(value, peak.to(f64)) - exact.log2(total.to(f64))
+        return kl.where(index >= 0, lesser(bits * exact.LN2, 0.0), math.nan).to(kl.f32)
+
     def uniforms(self, index: kl.Value) -> list[kl.Value]:
         """Two float64 numbers between 0 and 1, for each index of each row."""
-        bits = kl.random_bits(seed_value(self.rows.seed), index, self.number)
+        seed, stream, period = self.rows.seed, self.number, self.rows.period
+        if period is not None:
+            seed, stream = seed[self._place], kl.divmod(stream, period)[1]
+        if self.offset is not None:
+            stream = stream.to(u64) + self.offset.to(u64) * _OFFSET_STEP
+        bits = kl.random_bits(seed_value(seed), index, stream)
         return [kl.uniform(each, f64) for each in bits]
 
 
@@ -196,5 +277,5 @@ def greater(left: kl.Value, right: kl.Value | float) -> kl.Value:
     return kl.where(left > right, left, right)
 
 
-def lesser(left: kl.Value, right: kl.Value) -> kl.Value:
+def lesser(left: kl.Value, right: kl.Value | float) -> kl.Value:
     return kl.where(left < right, left, right)

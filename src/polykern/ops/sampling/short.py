@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from polykern import lang as kl
 from polykern.core.dtypes import f64, i64, u64
 from polykern.ops.sampling.draws import Results, each_item
-from polykern.ops.sampling.rows import TOP_P_SLACK, Row, Rows, greater
+from polykern.ops.sampling.rows import NO_DRAW, TOP_P_SLACK, Row, Rows, greater
 
 LONGEST = 64
 DRAWS_PER_THREAD = 8
@@ -58,18 +58,23 @@ def _candidates(row: Row) -> kl.Value:
         valid.set(valid.get() & (value >= row.empty) & (value < math.inf))
         items.set(items.get() | kl.where(value > row.empty, _bit(index), 0))
     items.set(kl.where(valid.get(), items.get(), 0))
-    if row.top_k is not None:
-        items.set(_leading(row, items.get(), row.top_k.to(f64), None))
+    if row.rows.has_floor:
+        with kl.when(row.most_kept() < row.rows.length.to(i64)):
+            items.set(_leading(row, items.get(), row.most_kept().to(f64), None))
     if row.top_p is not None:
         with kl.when(row.top_p.to(f64) < 1):
             peak = _best(row, items.get())[1]
             goal = _total(row, items.get(), peak) * (row.top_p.to(f64) * TOP_P_SLACK)
             items.set(_leading(row, items.get(), goal, peak))
+    if row.min_p is not None:
+        least = row.least_kept(_best(row, items.get())[1])
+        for index, value in _values(row, items.get()):
+            items.set(items.get() & ~kl.where(value < least, _bit(index), 0))
     return items.get()
 
 
 def _choose(row: Row, items: kl.Value, peak: kl.Value, point: kl.Value) -> kl.Value:
-    chosen, passed = kl.var(0), kl.var(kl.zeros(f64))
+    chosen, passed = kl.var(NO_DRAW), kl.var(kl.zeros(f64))
     for index, value in _values(row, items):
         mass = row.masses(value, peak).to(f64)
         chosen.set(kl.where((passed.get() <= point) & (mass > 0), index, chosen.get()))
@@ -107,5 +112,29 @@ def draw_short_without_replacement(rows: Rows, results: Results) -> None:
             results.indices.store(number, sample, chosen.to(i64))
             items.set(items.get() & ~_bit(chosen))
         for sample in kl.loop(kl.where(good.get(), 0, samples)):
-            results.indices.store(number, sample, 0)
+            results.indices.store(number, sample, NO_DRAW)
         results.report(number, good.get(), True)
+
+
+@kl.kernel
+def score_short(rows: Rows, indices: kl.In, logprobs: kl.Out) -> None:
+    for number in each_item(indices.shape[0]):
+        row = Row(rows, number)
+        items = _candidates(row)
+        peak = _best(row, items)[1]
+        total = _total(row, items, peak)
+        for sample in kl.loop(indices.shape[1]):
+            logprobs.store(number, sample, row.logprob(indices.load(number, sample), peak, total))
+
+
+@kl.kernel
+def spread_short(rows: Rows, probabilities: kl.Out, faults: kl.Out | None) -> None:
+    for number in each_item(probabilities.shape[0]):
+        row = Row(rows, number)
+        items = _candidates(row)
+        peak = _best(row, items)[1]
+        total = _total(row, items, peak)
+        for index, value in _values(row, items):
+            share = kl.where(items != 0, row.masses(value, peak).to(f64) / total, math.nan)
+            probabilities.store(number, index, share.to(probabilities.dtype))
+        Results(None, faults).report(number, items != 0, True)

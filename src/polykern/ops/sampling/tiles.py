@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP, Target
-from polykern.core.views import View
 from polykern.ops.prefix import Combine
 from polykern.ops.sampling import exact
 from polykern.ops.sampling.rows import TILE, Row, Rows, greater
@@ -24,8 +23,10 @@ from polykern.runtime.plans import Launch
 
 BAD, EMPTY = 1, 2
 """Verdicts on a tile, besides zero for one that can be drawn from."""
+PENDING = -1.0
+"""Stands for the sum of a tile that is still to be weighed."""
 
-_CHUNK = 32
+CHUNK = 32
 SQUAD = 8
 _THREADS = 256
 _TILES_PER_CPU_TASK = 512
@@ -41,13 +42,13 @@ class Level(NamedTuple):
     whose one entry is the whole row."""
 
 
-def _squad_size() -> int:
+def squad_size() -> int:
     return SQUAD if kl.target().model == "simt" else 1
 
 
-def _each_tile(rows: kl.Value, tiles: kl.Value) -> Iterator[tuple[kl.Value, kl.Value, Any]]:
+def each_tile(rows: kl.Value, tiles: kl.Value) -> Iterator[tuple[kl.Value, kl.Value, Any]]:
     """A row, a tile, and whether they count. Spare threads go along, to keep their warps whole."""
-    if _squad_size() > 1:
+    if squad_size() > 1:
         number = kl.task_id() * (_THREADS // SQUAD) + kl.thread_id() // SQUAD
         yield *kl.divmod(kl.minimum(number, rows * tiles - 1), tiles), number < rows * tiles
         return
@@ -59,42 +60,78 @@ def _each_tile(rows: kl.Value, tiles: kl.Value) -> Iterator[tuple[kl.Value, kl.V
             yield row, tile, True
 
 
-def _over_squad(value: kl.Value, combine: Combine) -> kl.Value:
-    for distance in (4, 2, 1) if _squad_size() > 1 else ():
+def over_squad(value: kl.Value, combine: Combine) -> kl.Value:
+    for distance in (4, 2, 1) if squad_size() > 1 else ():
         value = combine(value, kl.exchange(value, kl.thread_id() % WARP ^ distance))
     return value
 
 
 def _over_chunks(values: kl.Value, combine: Combine) -> kl.Value:
-    lanes = _CHUNK // _squad_size()
+    lanes = CHUNK // squad_size()
     return functools.reduce(
         combine, [values[at : at + lanes] for at in range(0, values.lanes, lanes)]
     )
 
 
-def weigh_tile(row: Row, tile: kl.Value) -> tuple[kl.Value, kl.Value]:
-    """Its peak and its sum. On a GPU a squad shares the tile, and the whole warp takes part."""
-    lanes = _CHUNK // _squad_size()
-    first = tile * TILE + (kl.thread_id() % SQUAD * lanes if _squad_size() > 1 else 0)
-    values = row.values([first + chunk for chunk in range(0, TILE, _CHUNK)], lanes)
+def leads_squad() -> Any:
+    return squad_size() == 1 or kl.thread_id() % SQUAD == 0
+
+
+def any_in_warp(condition: kl.Value) -> kl.Value:
+    return kl.warp_reduce(condition, operator.or_) if squad_size() > 1 else condition
+
+
+def chunk_starts(tile: kl.Value) -> list[kl.Value]:
+    """Where this thread's part of each chunk starts."""
+    lanes = CHUNK // squad_size()
+    first = tile * TILE + (kl.thread_id() % SQUAD * lanes if squad_size() > 1 else 0)
+    return [first + chunk for chunk in range(0, TILE, CHUNK)]
+
+
+def tile_values(row: Row, tile: kl.Value) -> kl.Value:
+    return row.values(chunk_starts(tile), CHUNK // squad_size())
+
+
+def _peak(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
+    """And whether all is valid, but that a logit of NaN or infinity is left to spoil the sum."""
     if row.rows.logits:
-        peak = _over_squad(kl.reduce(_over_chunks(values, greater), greater), greater)
-        valid = row.options_valid()  # NaN and infinity spoil the sum by themselves
-    else:
-        # As integers, negative numbers lie above infinity and NaN. The sum turns -0.0 into 0.0.
-        bits = (values + 0.0).bitcast(exact.FORMATS[values.dtype].word)
-        highest = _over_squad(kl.reduce(_over_chunks(bits, kl.maximum), kl.maximum), kl.maximum)
-        peak = highest.bitcast(values.dtype)
-        valid = row.options_valid() & (peak >= 0) & (peak < math.inf)
-    sums = _over_squad(_over_chunks(row.masses(values, peak), operator.add), operator.add)
+        peak = over_squad(kl.reduce(_over_chunks(values, greater), greater), greater)
+        return peak, row.options_valid()
+    # As integers, negative numbers lie above infinity and NaN. The sum turns -0.0 into 0.0.
+    bits = (values + 0.0).bitcast(exact.FORMATS[values.dtype].word)
+    highest = over_squad(kl.reduce(_over_chunks(bits, kl.maximum), kl.maximum), kl.maximum)
+    peak = highest.bitcast(values.dtype)
+    return peak, row.options_valid() & (peak >= 0) & (peak < math.inf)
+
+
+def weigh_values(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
+    """A tile's peak and sum. On a GPU a squad shares the tile, and the whole warp takes part."""
+    peak, valid = _peak(row, values)
+    sums = over_squad(_over_chunks(row.masses(values, peak), operator.add), operator.add)
     return peak, kl.where(valid, kl.sum(sums), math.nan)
+
+
+def _glance(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
+    """`weigh_values`, but with PENDING for any sum above zero."""
+    peak, valid = _peak(row, values)
+    if row.rows.logits:
+        finite = kl.reduce(_over_chunks(values < math.inf, operator.and_), operator.and_)
+        valid &= over_squad(finite, operator.and_)
+    pending = kl.where(peak > row.empty, kl.constant(PENDING, peak.dtype), 0.0)
+    return peak, kl.where(valid, pending, math.nan)
+
+
+def is_weighed_late(rows: Rows) -> bool:
+    """Whether so much may be dropped that the first pass leaves its sums pending."""
+    return any(option is not None for option in (rows.top_k, rows.top_p, rows.min_p))
 
 
 @kl.kernel
 def weigh_tiles(rows: Rows, tiles: Level, verdicts: kl.Out | None) -> None:
-    for number, tile, counts in _each_tile(*tiles.peaks.shape):
-        leads = (_squad_size() == 1 or kl.thread_id() % SQUAD == 0) & counts
-        peak, total = weigh_tile(Row(rows, number), tile)
+    weigh = _glance if is_weighed_late(rows) else weigh_values
+    for number, tile, counts in each_tile(*tiles.peaks.shape):
+        leads, row = leads_squad() & counts, Row(rows, number)
+        peak, total = weigh(row, tile_values(row, tile))
         tiles.peaks.store(number, tile, peak, mask=leads)
         tiles.sums.store(number, tile, total, mask=leads)
         if verdicts is not None:
@@ -104,24 +141,20 @@ def weigh_tiles(rows: Rows, tiles: Level, verdicts: kl.Out | None) -> None:
 
 @kl.kernel
 def weigh_kept(rows: Rows, tiles: Level, cuts: kl.In) -> None:
-    """Redo the sums without what the cuts drop. A tile whose peak is dropped is not even read."""
-    for number, tile, counts in _each_tile(*tiles.peaks.shape):
-        leads = (_squad_size() == 1 or kl.thread_id() % SQUAD == 0) & counts
-        row = Row(rows, number, cuts)
-        assert row.cut is not None
+    """Give sums without what the cuts drop. A tile whose peak is dropped is not even read."""
+    for number, tile, counts in each_tile(*tiles.peaks.shape):
+        leads, row = leads_squad() & counts, Row(rows, number, cuts)
         peak, old = (array.load(number, tile, mask=leads) for array in tiles[:2])
-        kept = row.cut.keeps(row.keys(peak), tile * TILE) & leads
+        is_due = old < 0 if is_weighed_late(rows) else row.is_greedy() & (old > 0)
+        kept = row.keeps(peak, tile * TILE) & is_due
         new = kl.var(kl.zeros(rows.real))
-        with kl.when(kl.warp_reduce(kept, operator.or_) if _squad_size() > 1 else kept):
-            new.set(weigh_tile(row, tile)[1])
-        tiles.sums.store(number, tile, kl.where(old == old, new.get(), old), mask=leads)
+        with kl.when(any_in_warp(kept)):
+            new.set(weigh_values(row, tile_values(row, tile))[1])
+        tiles.sums.store(number, tile, new.get(), mask=is_due)
 
 
-def weigh(
-    rows: Rows, tiles: Level, cuts: View | None, target: Target, verdicts: View | None = None
-) -> Launch:
-    tiles = tiles._replace(ends=None)
-    kernel = weigh_tiles(rows, tiles, verdicts) if cuts is None else weigh_kept(rows, tiles, cuts)
+def launch_tiles(kernel: Any, tiles: Level, target: Target) -> Launch:
+    """For a kernel that uses `each_tile`."""
     if target.model == "simt":
         return Launch(kernel, ceil_div(tiles.peaks.size * SQUAD, _THREADS), _THREADS)
     return Launch(kernel, ceil_div(tiles.peaks.size, _TILES_PER_CPU_TASK))

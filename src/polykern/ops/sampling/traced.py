@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from polykern.core import options
-from polykern.core.dtypes import i64
+from polykern.core.dtypes import f32, f64, i64
 from polykern.core.views import View
 from polykern.ops.elementwise.op import broadcast_shape
-from polykern.runtime.procedures import Outline, Procedure
+from polykern.runtime.frontend import Frontend
+from polykern.runtime.procedures import Outline, Procedure, filled
 
 
 def _shape(values: Any) -> tuple[Any, ...]:
@@ -28,12 +30,48 @@ def _any_list(*arguments: Any) -> bool:
     return any(isinstance(each, tuple) for each in arguments)
 
 
+def require_unsigned_words(caller: str, seed: Any) -> None:
+    """Two signed integers are more likely meant as a seed for each of two rows."""
+    if _is_signed_pair(seed):
+        raise ValueError(
+            f"{caller}: a seed array must hold one integer, or two uint32 words, got int32 of "
+            "shape (2,); for a seed for each row, pass categorical row_seeds="
+        )
+
+
+def require_one_seed(caller: str, seed: Any) -> None:
+    if seed is not None:
+        raise ValueError(f"{caller}: give either seed or row_seeds, not both")
+
+
+def _is_signed_pair(seed: Any) -> bool:
+    return getattr(seed, "shape", None) == (2,) and str(seed.dtype) in ("int32", "torch.int32")
+
+
+class _Seeded(Procedure):
+    def _traced(self, front: Frontend, like: Any, arguments: Any, named: dict[str, Any]) -> Any:
+        require_unsigned_words(self.name, named.get("seed"))
+        if named.get("row_seeds") is not None:
+            require_one_seed(self.name, named.get("seed"))
+            named = {**named, "seed": 0}  # so that none is drawn
+        return super()._traced(front, like, arguments, named)
+
+    def __call__(self, *arrays: Any, **options: Any) -> Any:
+        """A step of a program. Those of the first release may hold a key as signed words."""
+        given = filled(options, arrays)
+        if given.get("row_seeds") is not None:
+            given["seed"] = None
+        elif _is_signed_pair(seed := given["seed"]):
+            given["seed"] = seed.view(sys.modules["torch"].uint32)
+        return self.public(**given)
+
+
 @Procedure
 def checking(pvals: Any) -> Outline:
     return Outline(None, waits=True)
 
 
-@Procedure
+@_Seeded
 def counting(n: Any, pvals: Any, size: Any, seed: Any, check: Any) -> Outline:
     caller = "multinomial"
     *rows, outcomes = _rows(caller, "pvals", pvals)
@@ -46,9 +84,20 @@ def counting(n: Any, pvals: Any, size: Any, seed: Any, check: Any) -> Outline:
     return Outline(counts, waits=bool(check) or _any_list(n, pvals))
 
 
-@Procedure
+@_Seeded
 def drawing(weights: Any, num_samples: Any, check: Any, **others: Any) -> Outline:
     caller = "categorical"
     samples = options.shape(caller, "num_samples", (num_samples,))
     indices = View.dense("indices", i64, [*_rows(caller, "weights", weights)[:-1], *samples])
-    return Outline(indices, waits=bool(check) or _any_list(weights, *others.values()))
+    logprobs = View.dense("logprobs", f32, indices.shape)
+    is_listed = _any_list(weights, *others.values()) or isinstance(others.get("row_seeds"), int)
+    outputs = (indices, logprobs) if others.get("return_logprobs") else indices
+    return Outline(outputs, waits=bool(check) or is_listed)
+
+
+@Procedure
+def spreading(weights: Any, check: Any, **others: Any) -> Outline:
+    shape = _rows("filtered_probabilities", "weights", weights)
+    dtype = f64 if getattr(weights, "dtype", f64) is f64 else f32
+    waits = bool(check) or _any_list(weights, *others.values())
+    return Outline(View.dense("probabilities", dtype, shape), waits=waits)

@@ -1,0 +1,326 @@
+"""top_p on long rows, in two readings that the whole device shares.
+
+    tally    adds each item's mass to a bin, by its depth below the row's peak
+    choose   finds the bin in which the total reaches top_p; its items are in doubt
+    sift     weighs each tile without what lies deeper, and lists the items in doubt
+    settle   orders those few, and so finds the cut
+
+A tile with an item in doubt stays pending. Masses are integers, so the cut is the very one that
+`cuts.select` finds, and that takes over a row with too many items in doubt.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.dtypes import f64, i32, i64, u32, u64
+from polykern.core.integers import ceil_div, clamp
+from polykern.core.targets import Target
+from polykern.core.views import View
+from polykern.ops import prefix
+from polykern.ops.sampling import cuts as selection
+from polykern.ops.sampling import exact, tiles
+from polykern.ops.sampling.rankings import ByWeight, open_cut, unit_of
+from polykern.ops.sampling.rows import TILE, Row, Rows, greater, lesser
+from polykern.ops.sampling.tiles import PENDING, SQUAD, Level
+from polykern.runtime.plans import Launch
+
+_BINS = 2048
+_DEEPEST = _BINS - 1
+"""This bin has all the items that are too light for top_p to reach."""
+_MOST_IN_DOUBT = 1024
+_THREADS = 256
+_LOCAL_BYTES = 48 << 10
+_TILES_PER_CPU_TASK = 512
+_SHORTEST = 16_384
+"""The scratch of a shorter row would be larger than its weights."""
+_LONGEST = 1 << 20
+"""A longer row often has too many items in one bin."""
+_GOAL, _OWED = 0, 1
+
+
+class Nucleus(NamedTuple):
+    ranking: ByWeight
+    scales: Any
+    """For each row, what turns a distance from its peak into bins."""
+    histograms: Any
+    """(rows, copies, bins). A CPU's tasks have a copy each, and a GPU's add to one."""
+    bands: Any
+    """(rows, 2): the bin in doubt, and the mass that is owed from it."""
+    doubts: Any
+    """(rows, 1 + most): how many items are in doubt, and their indices."""
+
+
+class _Depths:
+    """A row's values as places on the scale of bins. A greater value is never deeper."""
+
+    def __init__(self, nucleus: Nucleus, number: kl.Value, cuts: kl.In) -> None:
+        rows, whole = nucleus.ranking.rows, nucleus.ranking.whole
+        assert whole is not None
+        self.row = Row(rows, number, cuts)
+        self.least, self.row.least = self.row.least, None  # min_p comes after top_p
+        if not rows.has_floor:
+            self.row.cut = None
+        self.peak, self._scale = whole.peaks.load(number, 0), nucleus.scales.load(number)
+
+    def __call__(self, values: kl.Value) -> kl.Value:
+        if self.row.rows.logits:
+            distance = -self.row.log_masses(values, self.peak)
+        else:  # the bits of a float are nearly its logarithm
+            word = i32 if values.dtype.bits == 32 else i64
+            distance = (self.peak.bitcast(word) - kl.abs(values).bitcast(word)).to(values.dtype)
+        return lesser(distance * self._scale, float(_DEEPEST))
+
+
+def _has_nucleus(row: Row, good: kl.Value) -> kl.Value:
+    return good & (row.top_p.to(f64) < 1) & ~row.is_greedy()
+
+
+@kl.kernel
+def set_scales(nucleus: Nucleus, level: Level, cuts: kl.Out) -> None:
+    """Items lighter than (1 - top_p) of the mean hold too little to matter, even all together."""
+    number, rows, whole = kl.task_id(), nucleus.ranking.rows, nucleus.ranking.whole
+    assert whole is not None
+    row, lanes = Row(rows, number), 4 if kl.thread_count() > 1 else 16
+    peak, _ = open_cut(row, level, whole, cuts)
+    masses = kl.var(kl.zeros(rows.real, lanes))
+    for start in kl.loop(prefix.thread() * lanes, level.peaks.shape[1], kl.thread_count() * lanes):
+        span = kl.Span(start, lanes, level.peaks.shape[1] - start)
+        masses.add(row.masses(level.peaks.load(number, span, fill=row.empty), peak))
+    # The tiles' peaks hold no more than the total, unless top_k drops some.
+    known = kl.block_reduce(kl.sum(masses.get())).to(f64)
+    items = rows.length.to(f64)
+    if rows.top_k is not None:
+        known = kl.where(row.most_kept() < rows.length.to(i64), 1.0, known)
+        items = lesser(row.most_kept().to(f64), items)
+    bits = exact.log2(items / (greater(known, 1.0) * greater(1 - row.top_p.to(f64), 1e-9))) + 0.25
+    if not rows.logits:
+        stretch = 1.0 if row.temperature is None else row.temperature.to(f64)
+        bits *= stretch * 2.0 ** exact.FORMATS[rows.real].fraction_bits
+    scale = lesser(greater(_DEEPEST / bits, 1e-30), 1e6)
+    with kl.when(prefix.thread() == 0):
+        nucleus.scales.store(number, scale.to(rows.real))
+        nucleus.doubts.store(number, 0, 0)
+    if kl.thread_count() > 1:
+        for place in kl.loop(kl.thread_id(), _BINS, kl.thread_count()):
+            nucleus.histograms.store(number, 0, place, 0)
+
+
+def _tally_on_gpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
+    row, peaks, thread = depths.row, nucleus.ranking.peaks, kl.thread_id()
+    words, deepest = kl.local(u32, 2, _BINS), kl.var(kl.zeros(i64))
+    for place in kl.loop(thread, _BINS, _THREADS):
+        words.store(0, place, 0)
+        words.store(1, place, 0)
+    kl.barrier()
+
+    def add(place: kl.Index, mass: kl.Value) -> None:
+        """Shared memory adds only 32 bits natively."""
+        low = mass.to(u32)
+        carry = words.atomic("add", 0, place, low) + low < low
+        high = (mass >> 32).to(u32) + carry.to(u32)
+        with kl.when(high != 0):
+            words.atomic("add", 1, place, high)
+
+    squads = _THREADS // SQUAD
+    for tile in kl.loop(part * squads + thread // SQUAD, peaks.shape[1], parts * squads):
+        is_kept = row.cut is None or row.keeps(peaks.load(row.number, tile), tile * TILE)
+        with kl.when(is_kept):
+            values = tiles.tile_values(row, tile)
+            masses = row.whole_masses(values, depths.peak, nucleus.ranking.unit)
+            places = depths(values).to(thread.dtype, saturate=False)
+            is_near = places < _DEEPEST
+            deepest.add(kl.sum(kl.where((values > row.empty) & ~is_near, masses, 0)))
+            for lane in range(values.lanes):
+                with kl.when(is_near[lane] & (row.rows.logits or values[lane] > 0)):
+                    add(places[lane], masses[lane])
+    of_warp = kl.warp_reduce(deepest.get())
+    with kl.when(thread % 32 == 0):
+        add(_DEEPEST, of_warp)
+    kl.barrier()
+    for place in kl.loop(thread, _BINS, _THREADS):
+        mass = words.load(0, place).to(i64) | words.load(1, place).to(i64) << 32
+        with kl.when(mass != 0):
+            nucleus.histograms.atomic("add", row.number, 0, place, mass)
+
+
+def _tally_on_cpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
+    """Vectors compute a tile's masses and bins, and then a scalar loop adds them."""
+    row, peaks, lanes = depths.row, nucleus.ranking.peaks, 2 * kl.target().lanes(kl.f32)
+    # Each lane has a deepest bin of its own, so that its additions need not wait for the others'.
+    bins, deepest = kl.local(i64, _BINS + lanes), kl.var(kl.zeros(i64, lanes))
+    places, masses = kl.local(i32, TILE, aligned=lanes), kl.local(i64, TILE, aligned=lanes)
+    for start in kl.loop(0, _BINS + lanes, lanes):
+        bins.store(start, kl.zeros(i64, lanes))
+    share = kl.divmod(peaks.shape[1] + parts - 1, parts)[0]
+    for tile in kl.loop(part * share, kl.minimum((part + 1) * share, peaks.shape[1])):
+        peak = peaks.load(row.number, tile)
+        with kl.when(row.keeps(peak, tile * TILE)):
+            for start in kl.loop(0, TILE, lanes):
+                values = row.values([tile * TILE + start], lanes)
+                mass = row.whole_masses(values, depths.peak, nucleus.ranking.unit)
+                place = depths(values).to(i32, saturate=False)
+                masses.store(start, kl.where(values > row.empty, mass, 0))
+                places.store(start, kl.where(place < _DEEPEST, place, kl.iota(i32, lanes) + _BINS))
+            with kl.when(depths(peak) < _DEEPEST):
+                for start in kl.loop(0, TILE, 16):
+                    for at in range(16):
+                        place = places.load(start + at).to(u32).to(i64)
+                        bins.store(place, bins.load(place) + masses.load(start + at))
+            with kl.otherwise():
+                for start in range(0, TILE, lanes):
+                    deepest.add(masses.load(start, lanes=lanes))
+    bins.store(_DEEPEST, kl.sum(deepest.get() + bins.load(_BINS, lanes=lanes)))
+    for start in kl.loop(0, _BINS, lanes):
+        nucleus.histograms.store(row.number, part, start, bins.load(start, lanes=lanes))
+
+
+@kl.kernel
+def tally(nucleus: Nucleus, cuts: kl.In, parts: kl.Value) -> None:
+    number, part = kl.divmod(kl.task_id(), parts)
+    depths, good = _Depths(nucleus, number, cuts), nucleus.ranking.row(number).good
+    with kl.when(_has_nucleus(depths.row, good)):
+        (_tally_on_gpu if kl.thread_count() > 1 else _tally_on_cpu)(nucleus, depths, part, parts)
+
+
+@kl.kernel
+def choose_bin(nucleus: Nucleus) -> None:
+    """A row that keeps everything gets a bin past the last."""
+    number = kl.task_id()
+    row, histograms = Row(nucleus.ranking.rows, number), nucleus.histograms[number]
+    band, ends = kl.var(kl.constant([_BINS, 0], i64, 2)), kl.local(i64, _BINS)
+
+    def mass(place: kl.Value) -> kl.Value:
+        if kl.thread_count() > 1:
+            return histograms.load(0, place)  # type: ignore[no-any-return]
+        total = kl.var(kl.zeros(i64))
+        for copy in kl.loop(histograms.shape[0]):
+            total.add(histograms.load(copy, place))
+        return total.get()
+
+    with kl.when(_has_nucleus(row, nucleus.ranking.row(number).good)):
+        goal = selection.mass_to_keep(prefix.scan_into(ends, _BINS, mass), row.top_p.to(f64))
+        prefix.synchronise()
+        place = prefix.first_above(ends.load, 0, _DEEPEST, goal - 1)
+        band.set(kl.vector([place.to(i64), goal - ends.load(place - 1, mask=place > 0)]))
+    nucleus.bands.store(number, 0, band.get(), mask=prefix.thread() == 0)
+
+
+def _list_doubts(doubts: kl.Out, in_doubt: kl.Value, starts: Sequence[kl.Value]) -> None:
+    """`in_doubt` has an equal run of lanes for each of the evenly spaced starts."""
+    run = in_doubt.lanes // len(starts)
+    for first in range(0, in_doubt.lanes, 32):
+        lanes = min(32, in_doubt.lanes)
+        bits = kl.where(in_doubt[first : first + lanes], 1 << kl.iota(u32, lanes), 0)
+        waiting = kl.var(kl.reduce(bits, operator.or_))
+        for _ in kl.loop_while(lambda waiting=waiting: waiting.get() != 0):  # type: ignore[misc]
+            lane = selection.take_lowest_bit(waiting).to(starts[0].dtype) + first
+            index = starts[0] + lane // run * tiles.CHUNK + lane % run
+            place = doubts.atomic("add", 0, 1).to(index.dtype)
+            doubts.store(place + 1, index.to(i32), mask=place < _MOST_IN_DOUBT)
+
+
+@kl.kernel
+def sift(nucleus: Nucleus, level: Level, cuts: kl.In) -> None:
+    for number, tile, counts in tiles.each_tile(*level.peaks.shape):
+        depths, leads = _Depths(nucleus, number, cuts), tiles.leads_squad() & counts
+        row, edge = depths.row, nucleus.bands.load(number, _GOAL).to(depths.row.rows.real)
+        peak, old = (array.load(number, tile, mask=leads) for array in level[:2])
+        is_reached = (old < 0) & row.keeps(peak, tile * TILE) & (depths(peak) < edge + 1)
+        new = kl.var(kl.zeros(peak.dtype))
+        with kl.when(tiles.any_in_warp(is_reached)):
+            values = tiles.tile_values(row, tile)
+            places = depths(values)
+            is_kept = places < edge
+            in_doubt = ~is_kept & (places < edge + 1) & (values > row.empty)
+            if depths.least is not None:
+                is_kept &= values >= depths.least
+            total = tiles.weigh_values(row, kl.where(is_kept, values, row.empty))[1]
+            has_doubts = exact.any_lane(in_doubt)
+            with kl.when(has_doubts & counts):
+                _list_doubts(nucleus.doubts[number], in_doubt, tiles.chunk_starts(tile))
+            new.set(kl.where(tiles.over_squad(has_doubts, operator.or_), PENDING, total))
+        level.sums.store(number, tile, new.get(), mask=old < 0)
+
+
+def _settle_listed(nucleus: Nucleus, number: kl.Value, listed: kl.Value, cuts: kl.Out) -> None:
+    """Each item adds up the masses ahead of it, unless an earlier result has decided it."""
+    ranking, lanes = nucleus.ranking, 4 if kl.thread_count() > 1 else 8
+    assert ranking.whole is not None
+    row, peak = Row(ranking.rows, number), ranking.whole.peaks.load(number, 0)
+    word, owed = exact.FORMATS[peak.dtype].word, nucleus.bands.load(number, _OWED)
+    keys, indices, masses = (kl.local(t, _MOST_IN_DOUBT, aligned=lanes) for t in (word, i32, i64))
+    for at in kl.loop(prefix.thread(), (listed + lanes - 1) // lanes * lanes, kl.thread_count()):
+        index = nucleus.doubts.load(number, at + 1, mask=at < listed)
+        value = row.weights.load(index.to(at.dtype)).to(peak.dtype)
+        keys.store(at, row.keys(value))
+        indices.store(at, index)
+        masses.store(at, kl.where(at < listed, row.whole_masses(value, peak, ranking.unit), 0))
+    prefix.synchronise()
+
+    def entry(at: kl.Value, lanes: int = 1) -> tuple[kl.Value, kl.Value]:
+        return keys.load(at, lanes=lanes), indices.load(at, lanes=lanes)
+
+    def precedes(left: Sequence[kl.Value], right: Sequence[kl.Value]) -> kl.Value:
+        return (left[0] > right[0]) | ((left[0] == right[0]) & (left[1] < right[1]))
+
+    kept, dropped = kl.var(-1), kl.var(-1)
+    for at in kl.loop(prefix.thread(), listed, kl.thread_count()):
+        mine = entry(at)
+        is_open = (kept.get() < 0) | precedes(entry(kl.maximum(kept.get(), 0)), mine)
+        is_open &= (dropped.get() < 0) | precedes(mine, entry(kl.maximum(dropped.get(), 0)))
+        with kl.when(is_open):
+            ahead = kl.var(kl.zeros(i64, lanes))
+            for start in kl.loop(0, listed, lanes):
+                others = masses.load(start, lanes=lanes)
+                ahead.add(kl.where(precedes(entry(start, lanes), mine), others, 0))
+            left = owed - kl.sum(ahead.get())
+            kept.set(kl.where(left > 0, at, kept.get()))
+            dropped.set(kl.where(left > 0, dropped.get(), at))
+            with kl.when((left > 0) & (left <= masses.load(at))):
+                cuts.store(number, 0, mine[0].to(u64).bitcast(i64))
+                cuts.store(number, 1, mine[1].to(i64))
+
+
+@kl.kernel
+def settle(nucleus: Nucleus, cuts: kl.Out, steps: kl.Value) -> None:
+    number = kl.task_id()
+    listed = nucleus.doubts.load(number, 0).to(number.dtype)
+    with kl.when(listed <= _MOST_IN_DOUBT):
+        _settle_listed(nucleus, number, listed, cuts)
+    with kl.otherwise():
+        selection.cut_row(nucleus.ranking, number, cuts, steps, "mass")
+
+
+def serves(rows: Rows, target: Target) -> bool:
+    has_room = target.model != "simt" or (
+        target.threads >= _THREADS and target.local_bytes >= _LOCAL_BYTES
+    )
+    return has_room and bool(_SHORTEST <= rows.length <= _LONGEST)
+
+
+def find_nucleus(
+    rows: Rows, level: Level, whole: Level, cuts: View, take: Callable[..., View], target: Target
+) -> list[Launch]:
+    (count, per_row), on_gpu = level.peaks.shape, target.model == "simt"
+    parts, threads = ceil_div(per_row, _TILES_PER_CPU_TASK), _THREADS if on_gpu else 1
+    if on_gpu:
+        parts = clamp(ceil_div(per_row * SQUAD, _THREADS), 1, 4 * target.processors // count)
+    nucleus = Nucleus(
+        ByWeight(rows, level.peaks, whole, unit_of(rows)),
+        take(rows.real, count),
+        take(i64, count, 1 if on_gpu else parts, _BINS),
+        take(i64, count, 2),
+        take(i32, count, 1 + _MOST_IN_DOUBT),
+    )
+    steps = selection.steps_for(nucleus.ranking, rows.length)
+    return [
+        Launch(set_scales(nucleus, level, cuts), count, threads),
+        Launch(tally(nucleus, cuts, parts), count * parts, threads),
+        Launch(choose_bin(nucleus), count, threads),
+        tiles.launch_tiles(sift(nucleus, level, cuts), level, target),
+        Launch(settle(nucleus, cuts, steps), count, threads),
+    ]
