@@ -203,6 +203,9 @@ def _judge_counts(counts, n, pvals, size=None, *, seed=None, check=True):
 
 def _judge_draws(indices, weights, num_samples=1, **options):
     weights = np.asarray(weights)
+    if options.get("return_logprobs"):
+        indices, logprobs = indices
+        assert (logprobs[indices >= 0] <= 0).all()
     assert (indices.dtype, indices.shape) == (np.int64, (*weights.shape[:-1], num_samples))
     assert ((indices >= -1) & (indices < weights.shape[-1])).all()
     if not options.get("check", True) or not indices.size:

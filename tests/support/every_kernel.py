@@ -19,7 +19,9 @@ SMALL_GPU = cuda_target(90, 2)
 """With so few processors, small arrays are split as large ones would be."""
 
 _MOST_SEEDS = 200
-_NEVER_ON_A_CPU = re.compile(r"simt|\.gpu\.|shortlist|step_(staged|threads)|resample_pixels")
+_NEVER_ON_A_CPU = re.compile(
+    r"simt|\.gpu\.|shortlist|cut_few|step_(staged|threads)|resample_pixels"
+)
 _NEVER_ON_A_GPU = re.compile(r"simd|\.cpu\.|step_blocks|resample_(deep|rows)")
 
 

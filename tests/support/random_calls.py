@@ -196,8 +196,11 @@ def _categorical(dice):
     options = dice.some(0.4, replacement=True, logits=True, temperature=0.7)
     options |= dice.some(0.3, top_k=dice.size(items), top_p=dice.pick(0.3, 0.9))
     most = 60_000 // math.prod(batch)
+    options |= dice.some(0.2, min_p=0.3, offset=5, return_logprobs=True)
+    if dice.random() < 0.15:
+        options |= {"top_k": dice.array(*batch, dtype="int32", low=-1, high=200), "min_p": 0.01}
     if "replacement" not in options:
-        most = 1 if "top_p" in options else min(most, options.get("top_k", items))
+        most = 1 if {"top_p", "min_p"} & {*options} else min(most, options.get("top_k", items))
     weights = dice.array(*batch, items, low=1, high=200)
     return Case(weights, dice.pick(1, dice.size(most), max(most, 1)), seed=1, **options)
 

@@ -45,6 +45,7 @@ _GPU = [
     Work(256, 128_256, top_p=0.9),
     Work(1, 1 << 24),
 ]
+_VOCABULARY = 151_936
 # Trials, outcomes and samples.
 _COUNTS = [(20, 6, 100_000), (10**9, 6, 100_000), (1000, 1000, 100), (10**9, 100_000, 1)]
 
@@ -116,6 +117,73 @@ def _categorical(settings: Settings) -> Table:
     return table
 
 
+def _server_calls(rows: int, device: str) -> dict[str, dict[str, Any]]:
+    def each_row(*values: float) -> torch.Tensor:
+        return torch.tensor(values, device=device).repeat(rows)[:rows].contiguous()
+
+    seeds = torch.arange(rows, device=device)
+    extras = {"row_seeds": seeds, "offset": 7, "min_p": 0.02, "return_logprobs": True}
+    mixed = {
+        "temperature": each_row(0.8, 0.0, 1.0, 1.2),
+        "top_k": each_row(50, -1, -1, 20),
+        "top_p": each_row(0.9, 1.0, 0.95, 1.0),
+    }
+    return {
+        "plain": {"seed": 0},
+        "top_p": {"seed": 0, "top_p": 0.9},
+        "top_p, extras": {"top_p": 0.9, **extras},
+        "both": {"seed": 0, "top_k": 50, "top_p": 0.9},
+        "both, extras": {"top_k": 50, "top_p": 0.9, **extras},
+        "mixed, extras": {**mixed, **extras},
+    }
+
+
+def _check_kept(logits: torch.Tensor, name: str, options: dict[str, Any]) -> None:
+    """Each draw must be among what a sort keeps, but for a token or two that rounding decides."""
+    drawn = pk.categorical(logits, logits=True, **options)
+    tokens = drawn[0] if isinstance(drawn, tuple) else drawn
+    if name.startswith(("top_p", "both")):
+        work = Work(*logits.shape, top_k=options.get("top_k"), top_p=options["top_p"])
+        kept = (_filtered(logits, work)[0] > 0).sum(-1)
+        filters = {"top_k": work.top_k, "top_p": work.top_p}
+        found = pk.filtered_probabilities(logits, logits=True, **filters)
+        is_near = ((found > 0).sum(-1) - kept).abs() <= 2 + kept // 1000
+        if not (is_near.all() and (found.gather(-1, tokens) > 0).all()):
+            raise WrongResultError(f"categorical keeps the wrong tokens for {name}")
+
+
+def _serving(settings: Settings) -> Table:
+    length, on_gpu = 2000 if settings.quick else _VOCABULARY, settings.device == "cuda"
+    table = Table(f"A token from each row of {length:,} float32 logits, us")
+    table.notes.append(
+        "top_p is 0.9, and both adds a top_k of 50. The extras are row_seeds, an offset, min_p and "
+        "log-probabilities. A mixed batch has other options in each row, and some greedy rows. "
+        f"PyTorch sorts, for top_p. {'Replays of a CUDA graph.' if on_gpu else ''}".strip()
+    )
+    for rows in (2,) if settings.quick else (1, 32, 256):
+        settings.progress(f"{rows} rows of logits")
+        generator = torch.Generator(settings.device).manual_seed(rows)
+        logits = 2 * torch.randn(rows, length, device=settings.device, generator=generator)
+        jobs: dict[str, Callable[[], Any]] = {}
+        for name, options in _server_calls(rows, settings.device).items():
+            if not settings.quick or name in ("plain", "top_p", "top_p, extras"):
+                _check_kept(logits, name, options)
+                jobs[name] = functools.partial(
+                    pk.categorical, logits, logits=True, check=False, **options
+                )
+        jobs["PyTorch"] = functools.partial(_sort_and_draw, logits, Work(rows, length, top_p=0.9))
+        if on_gpu:
+            times = {name: timing.graph_time([job] * 4) for name, job in jobs.items()}
+        else:
+            times = timing.race(jobs, rounds=2)
+        row = {"rows": rows, "floor": timing.memory_floor(logits.nbytes, settings.device), **times}
+        row["top_p / plain"] = times["top_p"] / times["plain"]
+        filtered = [name for name in ("top_p", "both") if name in times]
+        row["extras / none"] = max(times[f"{name}, extras"] / times[name] for name in filtered)
+        table.rows.append(row)
+    return table
+
+
 def _multinomial(settings: Settings) -> Table:
     table, generator = Table("multinomial, float64"), np.random.default_rng(0)
     table.notes.append("NumPy is Generator.multinomial, on the CPU.")
@@ -140,4 +208,5 @@ def _multinomial(settings: Settings) -> Table:
 
 def run(settings: Settings) -> Iterator[Table]:
     yield _categorical(settings)
+    yield _serving(settings)
     yield _multinomial(settings)

@@ -11,7 +11,7 @@ import numpy as np
 
 from polykern.core import options
 from polykern.ops.arguments import array_frontend, beside
-from polykern.ops.sampling import faults, shortlist, traced
+from polykern.ops.sampling import batching, faults, shortlist, traced  # noqa: F401
 from polykern.ops.sampling.categorical import draw
 from polykern.ops.sampling.multinomial import count
 from polykern.ops.sampling.probabilities import spread
@@ -181,13 +181,16 @@ def filtered_probabilities(
 ) -> Array:
     """The probabilities with which `categorical` draws, given the same arguments.
 
-    They have the weights' shape, are float32 (float64 for float64), and have no gradient. What the
-    filters drop is exactly 0. With `check=False` nothing waits for a GPU, and a bad row is all NaN.
+    They have the weights' shape, and are float32, or float64 for float64. What the filters drop is
+    exactly 0. The weights and the temperature have gradients, in which the kept set is constant.
+    With `check=False` nothing waits for a GPU, and a bad row is all NaN.
     """
     caller = "filtered_probabilities"
-    rows = _detached(_floats(caller, "weights", weights))
+    rows = _floats(caller, "weights", weights)
     front = array_frontend(caller, "weights", rows)
     filters = _filters(caller, front, rows, temperature, top_k, top_p, min_p)
+    if front.owns(temperature):  # with its gradient
+        filters = temperature, *filters[1:]
     few_kept = type(filters[1]) is int and filters[1] <= shortlist.MOST
     how = {"logits": bool(logits), "check": bool(check), "few_kept": few_kept}
     probabilities: Array

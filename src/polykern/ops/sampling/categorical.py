@@ -52,13 +52,13 @@ def draw(
     check: bool,
     few_kept: bool = False,
     logprobs: bool = False,
-    period: int = 1,
+    period: int | None = None,
 ) -> Call:
     """Gives the indices and, with `check`, a verdict on each row. `logprobs` adds a third result.
 
     Few rows get a verdict on each tile instead, which the first launch can give.
-    `few_kept` promises that top_k is a number from 1 to `shortlist.MOST`. With `row_seeds`, each
-    run of `period` rows draws as a call on those rows alone would.
+    `few_kept` promises that top_k is a number from 1 to `shortlist.MOST`. Each run of `period` rows
+    draws as a call on those rows alone would. With `row_seeds` that is by default each row.
     """
     caller = "categorical"
     rows = declare_rows(caller, weights, logits, temperature, top_k, top_p, min_p)
@@ -70,9 +70,9 @@ def draw(
         )
     rows = rows._replace(offset=row_option(caller, "offset", offset, weights, INTEGERS))
     if row_seeds is None:
-        rows = rows._replace(seed=seed_operand(caller, seed))
+        rows = rows._replace(seed=seed_operand(caller, seed), period=period)
     else:
-        rows = rows._replace(seed=row_seeds_operand(caller, row_seeds, batch), period=period)
+        rows = rows._replace(seed=row_seeds_operand(caller, row_seeds, batch), period=period or 1)
     indices, count = View.dense("indices", i64, [*batch, samples]), math.prod(batch)
     race, tiles = samples > 1 and not replacement, ceil_div(length, TILE)
     of_rows = of_tiles = None

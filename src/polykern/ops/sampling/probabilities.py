@@ -9,14 +9,14 @@ from polykern import lang as kl
 from polykern.core.dtypes import u8
 from polykern.core.targets import Target
 from polykern.core.views import View
+from polykern.ops.elementwise.function import Elementwise
 from polykern.ops.sampling import draws, short, tiles
 from polykern.ops.sampling.arguments import declare_rows
 from polykern.ops.sampling.rows import Row, Rows
 from polykern.ops.sampling.tiles import Level
 from polykern.ops.sampling.weighing import Weighing, register_planners
-from polykern.runtime.operators import Call, operator
+from polykern.runtime.operators import Backward, Call, operator
 from polykern.runtime.plans import Plan
-from polykern.runtime.reports import ReportingCall
 
 
 @operator(name="filtered_probabilities")
@@ -36,9 +36,7 @@ def spread(
     probabilities = View.dense("probabilities", rows.real, weights.shape)
     faults = View.dense("faults", u8, [rows.count]) if check else None
     flat = probabilities.restride([rows.count, rows.length], [rows.length, 1]).aligned(4)
-    return ReportingCall(
-        (probabilities, faults), report=faults, rows=rows, flat=flat, few_kept=few_kept
-    )
+    return Call((probabilities, faults), rows=rows, flat=flat, few_kept=few_kept)
 
 
 @kl.kernel
@@ -73,3 +71,37 @@ def _plan(call: Call, target: Target, by_bins: bool) -> Plan:
 
 
 register_planners(spread, _plan)
+
+
+@Elementwise
+def _product(a: Any, b: Any) -> Any:
+    return a * b
+
+
+@Elementwise
+def _softmax_gradient(probability: Any, dy: Any, mean: Any) -> Any:
+    return probability * (dy - mean), probability > 0
+
+
+@Elementwise
+def _exponent(weight: Any, temperature: Any, is_kept: Any, *, form: str) -> Any:
+    level = weight if form == "logits" else kl.log(weight)
+    return kl.where(is_kept & (temperature > 0), level / temperature, 0)
+
+
+def gradients(dy: Any, found: Any, weights: Any, temperature: Any, logits: bool) -> tuple[Any, Any]:
+    """Those of the weights and the temperature, from the probabilities that were found."""
+    mean = _product.backward(dy, found, found[..., :1])[1]  # the sum of dy * found over each row
+    of_exponents, is_kept = _softmax_gradient(found, dy, mean)
+    column = 1.0 if temperature is None else temperature
+    if 0 < getattr(temperature, "ndim", 0) < weights.ndim:
+        column = temperature[..., None]
+    form = "logits" if logits else "weights"
+    dw, dt, *_ = _exponent.backward(of_exponents, weights, column, is_kept, form=form)
+    return dw, None if dt is None else dt.reshape(temperature.shape)
+
+
+@spread.gradient(saves=("weights", "temperature"), outputs=(0,), no_gradient=(1,))
+def _spread_gradient(backward: Backward, dy: Any) -> tuple[Any, Any]:
+    weights, temperature = backward.arguments[:2]
+    return gradients(dy, backward.outputs[0], weights, temperature, backward.options["logits"])

@@ -96,9 +96,9 @@ class Rows(NamedTuple):
     top_p: Any
     min_p: Any = None
     seed: Any = None
-    """A number, or an array whose last axis has one integer or two words."""
+    """A number, or an array whose last axis has one integer or two words, for all rows or each."""
     period: Any = None
-    """If rows have seeds of their own, how many in turn share each. They differ in their stream."""
+    """If given, a row's random stream is its number modulo this."""
     offset: Any = None
 
     @property
@@ -264,8 +264,10 @@ class Row:
     def uniforms(self, index: kl.Value) -> list[kl.Value]:
         """Two float64 numbers between 0 and 1, for each index of each row."""
         seed, stream, period = self.rows.seed, self.number, self.rows.period
+        if isinstance(seed, kl.Array) and seed.ndim > 1:
+            seed = seed[self._place]
         if period is not None:
-            seed, stream = seed[self._place], kl.divmod(stream, period)[1]
+            stream = kl.divmod(stream, period)[1]
         if self.offset is not None:
             stream = stream.to(u64) + self.offset.to(u64) * _OFFSET_STEP
         bits = kl.random_bits(seed_value(seed), index, stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -10,9 +11,13 @@ import numpy as np
 from polykern.core import options
 from polykern.core.dtypes import f32, f64, i64
 from polykern.core.views import View
+from polykern.ops.arguments import array_frontend
 from polykern.ops.elementwise.op import broadcast_shape
+from polykern.ops.sampling import probabilities
+from polykern.runtime.batching import Batched
 from polykern.runtime.frontend import Frontend
-from polykern.runtime.procedures import Outline, Procedure, filled
+from polykern.runtime.operators import Backward
+from polykern.runtime.procedures import Outline, Procedure, Slot, filled
 
 
 def _shape(values: Any) -> tuple[Any, ...]:
@@ -101,3 +106,44 @@ def spreading(weights: Any, check: Any, **others: Any) -> Outline:
     dtype = f64 if getattr(weights, "dtype", f64) is f64 else f32
     waits = bool(check) or _any_list(weights, *others.values())
     return Outline(View.dense("probabilities", dtype, shape), waits=waits)
+
+
+@spreading.gradient(outputs=(0,))
+def _spreading_gradient(backward: Backward, dy: Any) -> list[Any]:
+    given, found = filled(backward.options, backward.arguments), backward.outputs[0]
+
+    def as_array(value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return value
+        front = array_frontend(spreading.name, "weights", found)
+        return front.from_host(np.array(value, np.float64), found, wait=False)
+
+    inputs = as_array(given["weights"]), as_array(given["temperature"])
+    gradients = probabilities.gradients(dy, found, *inputs, given["logits"])
+    slots = backward.options["weights"], backward.options["temperature"]
+    by_slot = dict(zip(slots, gradients, strict=True))
+    return [by_slot.get(Slot(at)) for at in range(len(backward.arguments))]
+
+
+@drawing.batching
+def _draw_rows(batched: Batched) -> Any:
+    """Examples of one row each are a batch with a seed for each row."""
+    options, arrays = batched.options, list(batched.arguments)
+    weights, seed = options["weights"], options["seed"]
+    if type(weights) is not Slot or options.get("row_seeds", 0) is not None:
+        return None
+    shapes = [
+        array.shape[is_mapped:] for array, is_mapped in zip(arrays, batched.mapped, strict=True)
+    ]
+    others = [shape for at, shape in enumerate(shapes) if Slot(at) not in (weights, seed)]
+    if len(shapes[weights.position]) != 1 or any(others) or _any_list(*options.values()):
+        return None
+    rows = arrays[weights.position]
+    arrays[weights.position] = batched.xp.broadcast_to(rows, (batched.size, rows.shape[-1]))
+    if type(seed) is Slot:
+        words = math.prod(shapes[seed.position])
+        seeds = arrays[seed.position].reshape((-1, words))
+        arrays[seed.position] = batched.xp.broadcast_to(seeds, (batched.size, words))
+    else:
+        seed = (seed,) * batched.size
+    return drawing(*arrays, **options | {"seed": None, "row_seeds": seed})
