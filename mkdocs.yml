@@ -37,6 +37,7 @@ nav:
       - PyTorch models: models.md
       - Replay with CUDA graphs: replay.md
       - Serving: serving.md
+      - Language models: language-models.md
       - PyTorch tensors: pytorch.md
       - JAX and Flax: jax.md
       - CuPy: cupy.md

@@ -9,7 +9,7 @@ from unittest import mock
 
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.lang.kernels import Kernel
-from polykern.runtime import frontend, hooks
+from polykern.runtime import hooks, preparing
 from polykern.testing.engines import map_arrays
 from polykern.testing.samples import rehearse
 from tests.support.call_references import judge_of
@@ -39,7 +39,7 @@ def all_kernels():
 def _kernels_of(function, case, target):
     """The kernels that a call plans. None is traced or run."""
     choices = []
-    untraced = mock.patch.object(frontend, "steps_of", return_value=[])
+    untraced = mock.patch.object(preparing, "steps_of", return_value=[])
     # Counts that were never added up do not have the total that the call names.
     with untraced, hooks.observe_calls(choices.append), contextlib.suppress(ValueError):
         rehearse(function, case, target, gradients=False)

@@ -300,7 +300,6 @@ MAKERS = {
         _images(dice), **dice.some(0.5, dtype=dice.dtype.name), **_LAST
     ),
     pk.filtered_probabilities: _filtered_probabilities,
-    pk.to_tensor: lambda dice: Case(_images(dice), **dice.some(0.5, dtype=dice.dtype.name)),
     pk.normalize: _normalize,
     pk.normalize_grad: partial(_normalize, backward=True),
     pk.resize: _resize,

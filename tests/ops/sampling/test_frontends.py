@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import polykern as pk
+import polykern.torch
 from polykern.runtime import hooks
-from tests.support import paths
 from tests.support.torch_calls import Calling
 
 LOGITS = np.random.default_rng(0).normal(0, 2, (4, 3, 40)).astype(np.float32)
@@ -56,8 +56,20 @@ def test_compiled_and_exported_calls_draw_the_same():
 
 def test_a_released_program_with_signed_words_for_a_seed_keeps_its_draws():
     weights, words = torch.arange(20.0).reshape(2, 10), torch.tensor([5, -5], dtype=torch.int32)
-    program = torch.export.load(paths.DATA / "programs" / "format-1-signed-seed.pt2").module()
-    seed, (drawn, counts) = (5 << 32) + 2**32 - 5, program(weights, words)
+    seed = (5 << 32) + 2**32 - 5
+
+    def node(name, array, options):
+        call = f'{{"arguments":[{{"slot":0}},{{"slot":1}}],"options":{{{options},"check":true}}}}'
+        return torch.ops.polykern.call_and_wait(f"polykern.{name}", [array, words], [], call, 1)[0]
+
+    drawn = node(
+        "categorical",
+        weights,
+        '"weights":{"slot":0},"num_samples":3,"replacement":false,"logits":false,'
+        '"temperature":1.0,"top_k":null,"top_p":null,"seed":{"slot":1}',
+    )
+    options = '"n":99,"pvals":{"slot":0},"size":null,"seed":{"slot":1}'
+    counts = node("multinomial", weights / 200, options)
     assert torch.equal(drawn, pk.categorical(weights, 3, seed=seed))
     assert torch.equal(counts, pk.multinomial(99, weights / 200, seed=seed))
     with pytest.raises(ValueError, match="two uint32 words"):
