@@ -14,6 +14,7 @@ from polykern import lang as kl
 from polykern.core.integers import clamp, common_factor, lesser, size_class
 from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.frontends.torch import FRONTEND
+from polykern.frontends.torch.eager import shortcuts
 from polykern.runtime import backend, calls, hooks
 from polykern.runtime.preparing import plan_call
 from polykern.runtime.tapes import Tape
@@ -108,13 +109,17 @@ def test_a_taped_number_that_a_cache_kept_is_only_its_value():
 
 
 class _Listing(backend.Backend):
-    """Its runner is the steps themselves."""
+    """Its runners list their launches, with every parameter."""
 
     def __init__(self, target):
         self.target = target
 
     def bind(self, steps, memory):
-        return steps
+        def run(values, stream):
+            for function, tasks, places, numbers in steps:
+                stream.append((function, tasks, [values[at] for at in places] + numbers))
+
+        return run
 
 
 def empty(*shape, dtype=torch.float32, last=False):
@@ -153,24 +158,31 @@ def test_a_replayed_plan_is_the_planners_own(monkeypatch, name, target):
     engine, replayed = _Listing(target), []
 
     def checked(prepared, arguments, values):
-        if prepared.launch is None:
+        if callable(prepared.declaration):
             template = prepared.declaration.func.__self__
             described, options = template.filled(*prepared.declaration.args)
             assert described == FRONTEND.describe(template.op, arguments)
             choose = functools.partial(template.op.choose, target=target)
             planned = plan_call(template.op, described, options, engine, choose)
-            assert (prepared.run, prepared.allocations) == template.outcome(planned)
+            buffers = [*map(str, range(len(values + prepared.allocations + prepared.tables)))]
+            prepared.run(buffers, found := [])
+            engine.bind(planned.steps, None)(buffers, wanted := [])
+            assert found == wanted
+            assert prepared.allocations == [*map(FRONTEND.recipe, planned.allocated)]
             replayed.append(prepared)
         made = [
             torch.empty_strided(*layout, dtype=dtype) for *layout, dtype in prepared.allocations
         ]
         return prepared.select([*arguments, *made])
 
+    monkeypatch.setattr(shortcuts, "add", lambda *_: None)
     monkeypatch.setattr(backend, "get", lambda *_: engine)
     monkeypatch.setattr("polykern.frontends.torch.eager.calls.launch", checked)
     for seed in seeds(24, 400):
         rng = random.Random(seed)
-        WORK[name](*(rng.randrange(49, 65) if seed < 24 else rng.randrange(5, 300) for _ in "nm"))
+        sizes = [rng.randrange(49, 65) if seed < 24 else rng.randrange(5, 300) for _ in "nm"]
+        for _ in range(1 + seed % 2):
+            WORK[name](*sizes)
         calls.CALLS.empty()
     assert len(replayed) >= 8
 

@@ -162,9 +162,10 @@ class Frontend(ABC):
     def resized(self, op: Operator, key: Key, options: dict[str, Any]) -> Prepared | None:
         """The call, if a tape that was made for other sizes serves it."""
         family: Family | None = op.families.get(key[0])
-        if family is None or (prepared := family.resized(key[1])) is None:
+        if family is None or (found := family.resized(key[1])) is None:
             return None
-        if family.recurs(key[1]):
+        prepared, recurs = found
+        if recurs:  # sizes that come only once are not worth remembering
             self.finish(prepared)
             op.calls.keep(key, prepared, options.values())
         return prepared

@@ -11,6 +11,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +28,8 @@ _PLANS_BEFORE_TAPING = 2
 _TAPES_ON_TRUST, _PLANS_FOR_A_TAPE = 48, 16
 """A tape costs as much as several plans, so a kind whose tapes serve nothing makes few more."""
 _MOST_ALIKE = 48
-_MOST_SEEN = 4096
+_MOST_SEEN, _MOST_RUNNERS = 4096, 64
 _UNREAD = backend.Memory((), 0, 0, 0)
-_step = functools.partial(tuple.__new__, backend.Step)
 
 
 class Template(NamedTuple):
@@ -65,15 +65,70 @@ class Template(NamedTuple):
         described, options = self.filled(sizes)
         return Declared(described, self.op.declare(*described, **options))
 
-    def outcome(self, planned: Planned) -> Any:
-        """All that changes with the sizes."""
-        return [*map(tuple, planned.steps)], [*map(self.recipe, planned.allocated)]
+    def outcome(self, planned: Planned) -> tuple[Any, ...]:
+        """The kernels with their buffers, and then all that changes with the sizes."""
+        steps = planned.steps
+        return (
+            _Kernels([(step.function, step.places, len(step.numbers)) for step in steps]),
+            tuple([step.tasks for step in steps]),
+            [number for step in steps for number in step.numbers],
+            [*map(self.recipe, planned.allocated)],
+        )
 
 
-class _Recording(NamedTuple):
-    replay: Callable[[Sizes], Any]
-    template: Template
-    model: Prepared
+class _Kernels(list[tuple[Any, list[int], int]]):
+    """Each step's function, places and count of numbers. A tape takes it to be one fixed thing."""
+
+
+class _Recording:
+    def __init__(self, replay: Replay, template: Template, model: Prepared) -> None:
+        self.replay, self._template, self._model = replay.function, template, model
+        self._runners: dict[tuple[int, ...], backend.Runner] = {}
+
+    def prepared(self, sizes: Sizes, outcome: Any, *, recurs: bool) -> Prepared:
+        kernels, tasks, numbers, recipes = outcome
+        model = self._model
+        if recurs:
+            given = iter(numbers)
+            steps = [
+                backend.Step(function, blocks, places, [*islice(given, length)])
+                for (function, places, length), blocks in zip(kernels, tasks, strict=True)
+            ]
+            run = self._template.engine.bind(steps, _UNREAD)
+        else:
+            shared = self._runners.get(tasks) or self._shared_runner(kernels, tasks)
+
+            def run(values: list[Any], stream: int) -> None:
+                shared(values + numbers, stream)
+
+        return Prepared(
+            functools.partial(self._template.declare, sizes),
+            model.choice,
+            run,
+            model.device,
+            model.gpu,
+            recipes,
+            model.tables,
+            model.table_addresses,
+            model.results,
+            model.written,
+            model.saved,
+            model.dirty,
+            model.report,
+        )
+
+    def _shared_runner(self, kernels: _Kernels, tasks: tuple[int, ...]) -> backend.Runner:
+        """It takes a size's numbers after the call's own values, so most sizes need no binding."""
+        model = self._model
+        given = count(len(self._template.described) + len(model.allocations) + len(model.tables))
+        steps = [
+            backend.Step(function, blocks, [*places, *islice(given, length)], [])
+            for (function, places, length), blocks in zip(kernels, tasks, strict=True)
+        ]
+        if len(self._runners) >= _MOST_RUNNERS:
+            self._runners.clear()
+        runner = self._runners[tasks] = self._template.engine.bind(steps, _UNREAD)
+        return runner
 
 
 class Family:
@@ -87,43 +142,22 @@ class Family:
         self._shelves: dict[tuple[int, ...], tuple[Any, dict[Any, list[_Recording]]]] = {}
         """By the positions of the sizes that they fix, then by those sizes, latest use first."""
 
-    def resized(self, sizes: Sizes) -> Prepared | None:
-        """The call of these sizes, if a tape serves it. `Frontend.finish` has not seen it."""
+    def resized(self, sizes: Sizes) -> tuple[Prepared, bool] | None:
+        """The call of these sizes, if a tape serves it, and whether they came before."""
         for pick, shelf in self._shelves.values():
             alike = shelf.get(pick(sizes), ())
             for recording in alike:
-                if (found := recording.replay(sizes)) is None:
+                if (outcome := recording.replay(sizes)) is None:
                     continue
                 if recording is not alike[0]:
                     shelf[pick(sizes)] = [recording, *[r for r in alike if r is not recording]]
                 self._credit += 1
-                _, template, model = recording
-                return Prepared(
-                    functools.partial(template.declare, sizes),
-                    model.choice,
-                    template.engine.bind([*map(_step, found[0])], _UNREAD),
-                    model.device,
-                    model.gpu,
-                    found[1],
-                    model.tables,
-                    model.table_addresses,
-                    model.results,
-                    model.written,
-                    model.saved,
-                    model.dirty,
-                    model.report,
-                )
+                if len(self._seen) >= _MOST_SEEN:
+                    self._seen.clear()
+                recurs = (mark := hash(sizes)) in self._seen
+                self._seen.add(mark)
+                return recording.prepared(sizes, outcome, recurs=recurs), recurs
         return None
-
-    def recurs(self, sizes: Sizes) -> bool:
-        """Whether they came before. Those that come only once are not worth remembering."""
-        mark = hash(sizes)
-        if mark in self._seen:
-            return True
-        if len(self._seen) >= _MOST_SEEN:
-            self._seen.clear()
-        self._seen.add(mark)
-        return False
 
     def learn(self, sizes: Sizes, template: Template, planned: Planned, model: Prepared) -> None:
         """Take note of a call that had to be planned, and perhaps tape it."""
@@ -141,7 +175,7 @@ class Family:
         pick = operator.itemgetter(*replay.fixed, slice(0))  # the slice, so that there is an item
         pick, shelf = self._shelves.get(replay.fixed, (pick, {}))
         others = shelf.get(pick(sizes), [])[: _MOST_ALIKE - 1]
-        shelf[pick(sizes)] = [_Recording(replay.function, template, model), *others]
+        shelf[pick(sizes)] = [_Recording(replay, template, model), *others]
         self._shelves = {**self._shelves, replay.fixed: (pick, shelf)}  # others may be reading
 
 

@@ -27,6 +27,7 @@ NAMES = {
     "current_stream": "torch._C:_cuda_getCurrentRawStream",
     "is_capturing": "torch._C:_cuda_isCurrentStreamCapturing",
     "any_autocast": "torch._C:_is_any_autocast_enabled",
+    "any_requires_grad": "torch._C:_any_requires_grad",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "is_view": "torch:Tensor._is_view",
     # Modes and the dispatcher.

@@ -17,7 +17,7 @@ from polykern.frontends.torch.eager.gradients import record
 from polykern.frontends.torch.eager.launches import launch
 from polykern.frontends.torch.eager.shortcuts import recall
 from polykern.frontends.torch.eager.tensors import TensorFrontend
-from polykern.frontends.torch.private import any_autocast
+from polykern.frontends.torch.private import any_autocast, any_requires_grad
 from polykern.runtime import dynamo, hooks
 from polykern.runtime.calls import CallCache
 from polykern.runtime.keys import split_options
@@ -46,9 +46,7 @@ class TorchFrontend(TensorFrontend):
             return self.call_abstract(op, arguments, options)
         prepared, values, launched = self.look_up(op, arguments, options, kinds, sizes)
         call = op, options, prepared
-        is_recorded = _is_grad_enabled() and any(
-            [getattr(each, "requires_grad", False) for each in arguments]
-        )
+        is_recorded = _is_grad_enabled() and any_requires_grad(*arguments)
         if prepared.written:
             writes.check(op, prepared, arguments, launched)
             if writes.must_be_seen(prepared, arguments, is_recorded=is_recorded):

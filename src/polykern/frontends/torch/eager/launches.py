@@ -46,7 +46,8 @@ def launch(prepared: Prepared, arguments: Sequence[Any], values: list[Any]) -> A
     gpu = prepared.gpu
     if prepared.launch is not None or (gpu is not None and prepared.tables):
         return (prepared.launch or launcher(prepared))(arguments, values)
-    allocate, arrays, form = allocator(prepared.device), [*arguments], _mailbox_form(prepared)
+    allocate, arrays = allocator(prepared.device), [*arguments]
+    form = None if prepared.report is None else _mailbox_form(prepared)
     for number, recipe in enumerate(prepared.allocations):
         arrays.append(
             array := form.post() if form and number == prepared.report else allocate(*recipe)

@@ -81,8 +81,10 @@ def _shortcut(
     present = [at for at, each in enumerate(model) if type(each) not in _PLAIN]
     written = call[2].written
     must_check = bool(call[2].dirty) or any(model[at].requires_grad for at in written)
+    firsts = {id(model[at]): at for at in reversed(present)}  # a guard takes each tensor once
+    repeats = [(at, firsts[id(model[at])]) for at in present if at not in firsts.values()]
     only = slice(present[0], present[0] + 1)  # one index would give the tensor, not a sequence
-    tensors_of = operator.itemgetter(*present if len(present) > 1 else [only])
+    tensors_of = operator.itemgetter(*firsts.values() if len(firsts) > 1 else [only])
     fits = TensorGuards(
         *tensors_of(model), dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
@@ -92,6 +94,9 @@ def _shortcut(
     def shortcut(arguments: Sequence[Any]) -> Any:
         if not fits(*tensors_of(arguments)):
             return None
+        for at, first in repeats:
+            if arguments[at] is not arguments[first]:
+                return None
         values = [*arguments]
         for at in present:
             values[at] = address = _address_of(arguments[at])
