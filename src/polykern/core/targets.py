@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from polykern.core.dtypes import DType
+from polykern.core.integers import ceil_div, round_up
 
 CACHE_LINE = 64
 WARP = 32
+SCHEDULERS = 4
+"""The warp schedulers of an SM, each of which has its own registers."""
 MAX_THREADS = 1024
 MAX_BLOCKS = (1 << 31) - 1
+
+_REGISTERS_OF_A_LANE, _REGISTER_STEP = 512, 8
+_SHARED_BYTES_KEPT_FOR_A_BLOCK = 1024
 
 Model = Literal["simd", "simt"]
 MODELS: tuple[Model, ...] = get_args(Model)
@@ -50,6 +56,15 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register, or on a GPU the widest load."""
         return max(1, self.vector_bytes // dtype.itemsize)
+
+    def resident_blocks(
+        self, threads: int = WARP, registers: int = 1, shared_bytes: int = 0
+    ) -> int:
+        """Occupancy: how many blocks fit in one SM's registers and shared memory at once."""
+        warps = SCHEDULERS * (_REGISTERS_OF_A_LANE // round_up(registers, _REGISTER_STEP))
+        room = max(self.local_bytes, self.most_local_bytes) + _SHARED_BYTES_KEPT_FOR_A_BLOCK
+        by_memory = room // (shared_bytes + _SHARED_BYTES_KEPT_FOR_A_BLOCK)
+        return min(warps // ceil_div(threads, WARP), by_memory)
 
 
 def _cpu(name: str, vector_bytes: int, registers: int, *features: str) -> Target:

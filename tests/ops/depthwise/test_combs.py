@@ -37,7 +37,7 @@ ON_A_GPU = ["interpreter:sm_90", GPU]
 )
 def test_every_pass_runs_in_combs(name, shape, kernel, dtype, dilation):
     choices = check_layer(get_engine(name), shape, kernel, dtype, padding="same", dilation=dilation)
-    assert kernels_of(choices) - {"add_partial_sums"} == BOTH
+    assert kernels_of(choices) - {"stage_finish_simt"} == BOTH
 
 
 @pytest.mark.parametrize("name", ON_A_GPU)

@@ -77,7 +77,7 @@ def test_every_schedule_on_offer_is_right(
 )
 def test_small_planes_are_staged(name, shape, options):
     choices = check_layer(get_engine(name), shape, (3, 3), bf16, **{"padding": 1} | options)
-    assert kernels_of(choices) - {"add_partial_sums"} == {
+    assert kernels_of(choices) - {"stage_finish_simt"} == {
         "sliding_staged_convolve",
         "sliding_staged_grad_weight",
     }
@@ -117,7 +117,10 @@ def test_filters_too_large_for_the_registers(name, shape, kernel, layout, option
 
 def test_a_gpu_without_background_copies_slides_in_place():
     choices = check_layer(get_engine("interpreter:sm_75"), (2, 8, 7, 7), (3, 3), f16, padding=1)
-    assert kernels_of(choices) - {"add_partial_sums"} == {"sliding_convolve", "sliding_grad_weight"}
+    assert kernels_of(choices) - {"stage_finish_simt"} == {
+        "sliding_convolve",
+        "sliding_grad_weight",
+    }
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

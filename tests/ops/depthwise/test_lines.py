@@ -23,7 +23,7 @@ from tests.support.depthwise_layers import (
     make_layer,
 )
 
-ALL = {"long_filters_convolve", "long_filters_grad_weight", "add_partial_sums"}
+ALL = {"long_filters_convolve", "long_filters_grad_weight", "stage_finish_simt"}
 ON_A_GPU = ["interpreter:sm_90", GPU]
 
 
@@ -94,7 +94,7 @@ def test_lines_do_not_spill(assemble, dtype):
 
 def test_sequences_that_would_leave_a_warp_idle_go_to_other_kernels():
     choices = choices_for((32, 512, 800), (65,), "planes", dilation=512)
-    assert kernels_of(choices) & ALL <= {"add_partial_sums"}
+    assert kernels_of(choices) & ALL <= {"stage_finish_simt"}
 
 
 @pytest.mark.parametrize("name", ON_A_GPU)

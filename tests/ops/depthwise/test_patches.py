@@ -14,7 +14,6 @@ from polykern.core.targets import cuda_target
 from polykern.lang import kernels
 from polykern.ops.depthwise import reference
 from polykern.ops.depthwise.gpu.mma_patches import planner as mma_patch_plans
-from polykern.ops.depthwise.gpu.tiling_plans import blocks_that_fit
 from polykern.runtime import frontend, hooks
 from tests.conftest import GPU, get_engine
 from tests.support.depthwise_layers import (
@@ -30,7 +29,7 @@ from tests.support.depthwise_layers import (
 )
 
 ADJACENT = ("channels",) * 2
-BOTH = {"mma_patches_convolve", "mma_patches_grad_weight", "add_partial_sums"}
+BOTH = {"mma_patches_convolve", "mma_patches_grad_weight", "stage_finish_simt"}
 
 
 @pytest.fixture(scope="module", params=["interpreter:sm_90", GPU])
@@ -162,7 +161,7 @@ def test_every_plan_that_autotuning_may_choose_keeps_its_sums_short():
 
 def test_channels_that_are_not_aligned_go_to_other_kernels(gpu):
     choices = check_layer(gpu, (2, 16, 9, 10), (7, 7), bf16, ("channel slice",) * 2, padding=3)
-    assert kernels_of(choices) & BOTH <= {"add_partial_sums"}
+    assert kernels_of(choices) & BOTH <= {"stage_finish_simt"}
 
 
 def test_an_aligned_slice_leaves_its_neighbours_unread(gpu):
@@ -216,6 +215,6 @@ def test_two_blocks_fit_a_processor_unspilled_and_fetch_whole_lines(assemble, ca
     for plan in (forward, for_weights):
         function = plan.launches[0].trace(target).function
         assert function.name in BOTH
-        assert blocks_that_fit(function.local_bytes, target) == 2
+        assert target.resident_blocks(shared_bytes=function.local_bytes) == 2
         assert "cp.async.cg.shared.global.L2::128B" in ptx.ptx(function, target)
         assert re.search(r"\b0 bytes spill stores", assemble(function, target))

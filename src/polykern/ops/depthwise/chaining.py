@@ -145,7 +145,12 @@ class Split:
                 constants[at] = x.restride([channels], [x.strides[1] * (x.shape[1] > 1)]).aligned(8)
         setup = setup.reading({old: new for new, old in enumerate(setup.inputs)})
         body = body.reading(dict.fromkeys(_varying(work), 1))
-        program = Program(setup, body, work.approximate, work.reduction, work.axes[:1] == (2,))
+        program = Program(
+            setup,
+            body.approximated if work.approximate else body,
+            work.reduction,
+            work.axes[:1] == (2,),
+        )
         return KernelStage(program, tuple(constants))
 
 

@@ -27,7 +27,6 @@ class Program(CompileTime):
     body: Formula
     """Reads the pixel as input 0, `Convolution.operand` as input 1, and the results of `setup`.
     Gives the new pixel, and then a value for each of the reduction's totals."""
-    approximate: bool = False
     reduction: Reduction | None = None
     per_image: bool = False
     """Whether each image has its own totals."""
@@ -94,7 +93,7 @@ class _Lanes:
         if self._program is None:
             return [pixel]
         inputs = self._known | ({0: pixel} if operand is None else {0: pixel, 1: operand})
-        result, *summands = self._program.body.evaluate(inputs, self._program.approximate)
+        result, *summands = self._program.body.evaluate(inputs)
         return [kl.splat(result.to(pixel.dtype), pixel.lanes), *summands]
 
 

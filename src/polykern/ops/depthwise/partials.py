@@ -6,22 +6,21 @@ Partial sums are an array of (chunks, taps + 1, channels * multiplier). The extr
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, greater
-from polykern.core.targets import WARP, Target
+from polykern.core.integers import greater
+from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.depthwise.cpu.totals import total_on_cpu
+from polykern.lang.formulas.graph import Formula
 from polykern.ops.depthwise.fusion import KernelStage
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.finishing import finishing_launch, partial_arrays
+from polykern.ops.stages.stage import Reduction, Total
+from polykern.ops.stages.totals import Partial
 from polykern.runtime.plans import Launch, Plan
-
-_LOADS_IN_FLIGHT = 16
-_SHARERS = 8
-_SUMS_THAT_FILL_A_GPU = 1 << 15
 
 
 def most_chunks(conv: Convolution) -> int:
@@ -33,6 +32,32 @@ def most_chunks(conv: Convolution) -> int:
 def partial_sums(conv: Convolution, chunks: int) -> View:
     shape = chunks, conv.taps + 1, conv.channels * conv.multiplier
     return View.dense("partial_sums", conv.real, shape)
+
+
+class _Gradients(NamedTuple):
+    dw: Any
+    db: Any
+    shape: tuple[Any, ...]
+    """(taps + 1, features)"""
+
+    def store(
+        self, reduction: Reduction, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
+    ) -> None:
+        self.store_totals(outer[0], span, partial[0])
+
+    def store_totals(self, tap: kl.Index, features: kl.Span, totals: kl.Value) -> None:
+        lanes, is_bias = range(features.lanes), tap == self.shape[0] - 1
+        places = [kl.divmod(features.start + lane, self.dw.shape[1]) for lane in lanes]
+
+        def scatter(array: kl.Out, within: Sequence[kl.Index], wanted: kl.Condition) -> None:
+            for lane, place in enumerate(places):
+                exists = wanted & (features.length is None or lane < features.length)
+                array.store(*place, *within, totals.to(array.dtype)[lane], mask=exists)
+
+        with kl.when(~is_bias):
+            scatter(self.dw, kl.unravel(tap, *self.dw.shape[2:]), True)
+        if self.db is not None:
+            scatter(self.db, (), is_bias)
 
 
 class Sums(NamedTuple):
@@ -53,7 +78,9 @@ class Sums(NamedTuple):
         chunks, rows, features = self.partials.shape
         self.partials.store(chunk, tap, feature, total, mask=(feature < features) & (chunks > 1))
         with kl.when((feature < features) & (chunks == 1)):
-            _store_total(self.dw, self.db, tap, feature, total, tap == rows - 1)
+            _Gradients(self.dw, self.db, (rows, features)).store_totals(
+                tap, kl.Span(feature, 1), total
+            )
 
     def plan(self, conv: Convolution, target: Target, first: Launch) -> Plan:
         if self.partials.shape[0] == 1:
@@ -75,44 +102,10 @@ def stage_sums(conv: Convolution, target: Target, chunks: int) -> tuple[KernelSt
 
 def plan_with_total(conv: Convolution, target: Target, partials: View, first: Launch) -> Plan:
     """`first`, which fills `partials`, and then the launch that adds them up."""
-    _, rows, features = partials.shape
-    if target.model == "simd":
-        return Plan([first, total_on_cpu(conv, partials)], [partials])
-    sharers = 1 if rows * features >= _SUMS_THAT_FILL_A_GPU else _SHARERS
-    sharers = clamp(target.threads // WARP, 1, sharers)
-    threads = min(WARP * max(sharers, 4), target.threads)
-    dw = conv.weight.pin(sizes=range(1, conv.weight.ndim))
-    total = add_partial_sums(partials, dw, conv.bias, sharers=sharers)
-    blocks = ceil_div(rows * features, threads // sharers)
-    return Plan([first, Launch(total, blocks, threads)], [partials])
-
-
-def _store_total(
-    dw: kl.Out, db: kl.Out | None, tap: Any, feature: Any, total: kl.Value, bias: Any
-) -> None:
-    channel, copy = kl.divmod(feature, dw.shape[1])
-    with kl.when(~bias):
-        dw.store(channel, copy, *kl.unravel(tap, *dw.shape[2:]), total.to(dw.dtype))
-    if db is not None:
-        db.store(channel, copy, total.to(db.dtype), mask=bias)
-
-
-@kl.kernel
-def add_partial_sums(partials: kl.In, dw: kl.Out, db: kl.Out | None, *, sharers: int) -> None:
-    """Nearly all latency. Several threads may share a sum, and meet in shared memory."""
-    chunks, rows, features = partials.shape
-    sums, sums_per_block = rows * features, kl.thread_count() // sharers
-    sharer, slot = kl.divmod(kl.thread_id(), sums_per_block)
-    index, flat = kl.task_id() * sums_per_block + slot, partials.restride((chunks, sums), (sums, 1))
-    share = kl.var(kl.zeros(partials.dtype))
-    for first in kl.loop(sharer, kl.where(index < sums, chunks, 0), sharers * _LOADS_IN_FLIGHT):
-        batch = [first + sharers * step for step in range(_LOADS_IN_FLIGHT)]
-        share.add(kl.sum(kl.vector([flat.load(at, index, mask=at < chunks) for at in batch])))
-    if sharers > 1:
-        shares = kl.local(partials.dtype, sharers, sums_per_block)
-        shares.store(sharer, slot, share.get())
-        kl.barrier()
-        share.set(kl.sum(kl.vector([shares.load(other, slot) for other in range(sharers)])))
-    with kl.when((sharer == 0) & (index < sums)):
-        row, feature = kl.divmod(index, features)
-        _store_total(dw, db, row, feature, share.get(), row == rows - 1)
+    adding = Reduction((Total(conv.real, moments=False),), (), Formula((), ()))
+    dest = _Gradients(
+        conv.weight.pin(sizes=range(1, conv.weight.ndim)), conv.bias, partials.shape[1:]
+    )
+    return Plan(
+        [first, finishing_launch(adding, [partials.permute(1, 0, 2)], dest, target)], [partials]
+    )

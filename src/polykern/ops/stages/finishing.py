@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
@@ -35,6 +35,17 @@ _THREADS = 256
 _LOADS_IN_FLIGHT = 8
 _MOST_SHARERS = 64
 _PARTIALS_PER_CPU_TASK = 1 << 15
+
+
+class Destination(Protocol):
+    """A kernel argument that takes the finished totals of channels laid out in `shape`."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+
+    def store(
+        self, reduction: Reduction, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
+    ) -> None: ...
 
 
 class Finish(NamedTuple):
@@ -65,6 +76,11 @@ class Finish(NamedTuple):
             arrays[at] = view.restride(shape[first:], own[first:])
         split = len(operands)
         return cls(pinned(arrays[:split]), tuple(arrays[split:]), shape[first:], count)
+
+    def store(
+        self, reduction: Reduction, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
+    ) -> None:
+        finish(reduction, self, outer, span, partial)
 
 
 def finish(
@@ -120,7 +136,7 @@ def store_partial(
 
 
 def finishing_launch(
-    reduction: Reduction, partials: Sequence[View], arrays: Finish, target: Target
+    reduction: Reduction, partials: Sequence[View], arrays: Destination, target: Target
 ) -> Launch:
     """The partials may also come as (lines, chunks, channels along the last of the kept axes)."""
     lines, width = math.prod(arrays.shape[:-1]), arrays.shape[-1]
@@ -141,23 +157,23 @@ def finishing_launch(
 
 @kl.kernel
 def stage_finish_simd(
-    partials: Sequence[kl.In], arrays: Finish, per_task: kl.Value, *, reduction: Reduction
+    partials: Sequence[kl.In], arrays: Destination, per_task: kl.Value, *, reduction: Reduction
 ) -> None:
     lines, chunks, width = partials[0].shape
     totals, lanes = widened(reduction.totals), kl.target().lanes(kl.f64)
     first = kl.task_id() * per_task
     for line in kl.loop(first, kl.minimum(first + per_task, lines)):
         outer = kl.unravel(line, *arrays.shape[:-1])
-        for column in kl.loop(0, width, lanes):
-            span, running = kl.Span(column, lanes, width - column), Running(totals, lanes)
+        for span in kl.spans(width, lanes):
+            running = Running(totals, lanes)
             for chunk in kl.loop(chunks):
                 running.merge([array.load(line, chunk, span) for array in partials])
-            finish(reduction, arrays, outer, span, running.get())
+            arrays.store(reduction, outer, span, running.get())
 
 
 @kl.kernel
 def stage_finish_simt(
-    partials: Sequence[kl.In], arrays: Finish, sharers: kl.Value, *, reduction: Reduction
+    partials: Sequence[kl.In], arrays: Destination, sharers: kl.Value, *, reduction: Reduction
 ) -> None:
     """This is nearly all latency, so several threads share a channel's chunks."""
     lines, chunks, width = partials[0].shape
@@ -173,4 +189,4 @@ def stage_finish_simt(
     for _, partial in channel_totals(totals, running.get(), sharer, sharers, own, channels):
         with kl.when(line < lines):
             outer = kl.unravel(line, *arrays.shape[:-1])
-            finish(reduction, arrays, outer, kl.Span(column, 1), partial)
+            arrays.store(reduction, outer, kl.Span(column, 1), partial)

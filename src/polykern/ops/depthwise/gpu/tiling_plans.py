@@ -18,7 +18,6 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 _MOST_SIDE = 64
 _MOST_TILES_IN_A_SUM = 256
-_BYTES_KEPT_FOR_A_BLOCK = 1024
 
 
 class Pass(NamedTuple):
@@ -90,12 +89,6 @@ class Pass(NamedTuple):
         sums = Sums.of(self.conv, chunks)
         bound = kernel(sums, grid._replace(wanders=chunks % places > 0))
         return sums.plan(self.conv, target, Launch(bound, chunks * channel_blocks, threads))
-
-
-def blocks_that_fit(nbytes: int, target: Target) -> int:
-    """How many blocks with this much shared memory a processor holds."""
-    most = max(target.local_bytes, target.most_local_bytes)
-    return (most + _BYTES_KEPT_FOR_A_BLOCK) // (nbytes + _BYTES_KEPT_FOR_A_BLOCK)
 
 
 def tensor_core_refusal(conv: Convolution, target: Target) -> Decline | None:

@@ -16,7 +16,6 @@ from polykern.ops.depthwise.gpu.dilated.kernels import (
 )
 from polykern.ops.depthwise.gpu.filters import Parameters
 from polykern.ops.depthwise.gpu.planes import Planes, is_dense
-from polykern.ops.depthwise.gpu.tiling_plans import blocks_that_fit
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.partials import Sums, most_chunks
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -96,7 +95,9 @@ def _plan_filter(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
 def _plan_sums(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
     x, dy = (Planes.of(array, grid.channels) for array in conv.source_and_dest(False))
     most_turns = max(_MOST_TERMS * grid.members // (dy.height * dy.width), 1)
-    at_once = blocks_that_fit(3 * _ROOM, target) * target.processors  # the third is for the sums
+    at_once = (
+        target.resident_blocks(shared_bytes=3 * _ROOM) * target.processors
+    )  # the third is for the sums
     wanted = ceil_div(_WAVES_OF_SUMS * at_once, grid.channel_blocks)
     turns = clamp(conv.batch // max(wanted, 1), 1, most_turns)
     grid = grid._replace(chunks=min(ceil_div(conv.batch, turns), most_chunks(conv)))

@@ -16,7 +16,7 @@ from polykern.ops.depthwise.gpu.large_filters.kernels import (
     large_filters_convolve,
     large_filters_grad_weight,
 )
-from polykern.ops.depthwise.gpu.tiling_plans import Pass, blocks_that_fit
+from polykern.ops.depthwise.gpu.tiling_plans import Pass
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 
@@ -60,7 +60,7 @@ def large_filters(conv: Convolution, target: Target) -> Plan | Decline:
             elements = max(tile.source_box.size + tile.dest_box.size, tile.terms(_THREADS).size)
         else:
             elements = tile.source_box.size + math.prod(tile.filter_shape)
-        resident = blocks_that_fit(elements * conv.real.itemsize, target)
+        resident = target.resident_blocks(shared_bytes=elements * conv.real.itemsize)
         if not resident or tile.channels * tile.height > _THREADS:
             continue
         grid = work.grid(tile.dest_box, tile.skew, tile.lanes)

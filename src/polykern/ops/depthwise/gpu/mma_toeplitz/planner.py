@@ -25,12 +25,7 @@ from polykern.ops.depthwise.gpu.mma_toeplitz.kernels import (
 )
 from polykern.ops.depthwise.gpu.mma_toeplitz.tiles import OCTET, SLOTS, OctetTile, Share
 from polykern.ops.depthwise.gpu.tiling import TileGrid
-from polykern.ops.depthwise.gpu.tiling_plans import (
-    Pass,
-    blocks_that_fit,
-    is_tiny,
-    tensor_core_refusal,
-)
+from polykern.ops.depthwise.gpu.tiling_plans import Pass, is_tiny, tensor_core_refusal
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 
@@ -38,7 +33,6 @@ _FEWEST_TAPS = 25
 _FEWEST_SEQUENCES = 4
 _SMALL_FILTER, _TALL_FILTER = 8, 16
 _MOST_COLUMNS_IN_A_PIECE = 4
-_SCHEDULERS, _REGISTERS_OF_A_LANE = 4, 512
 _MOST_WARPS, _MOST_RESIDENT_WARPS, _MOST_RESIDENT = 16, 32, 16
 
 
@@ -127,9 +121,8 @@ def _resident(elements: int, warps: int, registers: int, target: Target) -> int:
     """How many blocks a processor holds, if a thread has so many registers."""
     if warps > _MOST_WARPS or registers > target.registers:
         return 0
-    warps_that_fit = _SCHEDULERS * (_REGISTERS_OF_A_LANE // round_up(registers, 8))
-    most = min(min(warps_that_fit, _MOST_RESIDENT_WARPS) // warps, _MOST_RESIDENT)
-    return min(blocks_that_fit(2 * elements, target), most)
+    fitting = target.resident_blocks(warps * WARP, registers, 2 * elements)
+    return min(fitting, _MOST_RESIDENT_WARPS // warps, _MOST_RESIDENT)
 
 
 def _tiling(

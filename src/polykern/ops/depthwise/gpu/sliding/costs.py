@@ -7,7 +7,7 @@ with the least `cycles` is on average within 2% of the fastest with the same til
 from __future__ import annotations
 
 from polykern.core.integers import ceil_div, round_up
-from polykern.core.targets import WARP, Target
+from polykern.core.targets import SCHEDULERS, WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.gpu.sliding.schedules import (
     Job,
@@ -18,9 +18,6 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
     tile_of,
 )
 from polykern.ops.depthwise.gpu.sliding.strips import Layout, StripTile
-
-SCHEDULERS = 4
-_REGISTERS_A_SCHEDULER = 16384
 
 # In cycles.
 _BLOCK_LATENCY, _TURN_LATENCY, _LAUNCH_LATENCY = 4000, 2500, 4500
@@ -62,16 +59,12 @@ def resident_blocks(job: Job, schedule: Schedule, tile: StripTile, target: Targe
     for_copies = 12 if job.correlation else 40
     staged = (registers(job, tile_of(job, shape)) + for_copies for shape in schedule.family)
     most = max(staged, default=registers(job, tile))
-    warps = max(_REGISTERS_A_SCHEDULER // (WARP * round_up(most, 8)), 2)
-    blocks = max(SCHEDULERS * warps // ceil_div(schedule.threads, WARP), 1)
-    if not schedule.family:
-        return blocks
-    pairs = zip(job.arrays, staging_room(job, schedule), strict=True)
+    pairs = zip(job.arrays, staging_room(job, schedule), strict=True) if schedule.family else ()
     shared = sum(size * array.dtype.itemsize for array, size in pairs if array)
-    if job.correlation:
+    if shared and job.correlation:
         sums = (job.conv.taps + 1) * schedule.threads * tile.lanes * job.conv.real.itemsize
         shared += min(sums, target.local_bytes // 2)
-    return min(blocks, target.most_local_bytes // (shared + 1024))
+    return target.resident_blocks(schedule.threads, min(most, target.registers), shared)
 
 
 def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target: Target) -> float:

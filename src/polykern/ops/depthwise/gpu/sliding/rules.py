@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser, round_up
-from polykern.core.targets import WARP, Target
+from polykern.core.targets import SCHEDULERS, WARP, Target
 from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.gpu.planes import is_dense
-from polykern.ops.depthwise.gpu.sliding.costs import SCHEDULERS, cycles, registers, resident_blocks
+from polykern.ops.depthwise.gpu.sliding.costs import cycles, registers, resident_blocks
 from polykern.ops.depthwise.gpu.sliding.schedules import (
     Fit,
     Job,
