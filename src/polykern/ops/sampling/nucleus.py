@@ -11,6 +11,7 @@ A tile with an item in doubt stays pending. Masses are integers, so the cut is t
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -68,11 +69,12 @@ class _Depths:
 
     def __call__(self, values: kl.Value) -> kl.Value:
         if self.row.rows.logits:
-            distance = -self.row.log_masses(values, self.peak)
+            place = self.row.log_masses(values, self.peak) * -self._scale
         else:  # the bits of a float are nearly its logarithm
             word = i32 if values.dtype.bits == 32 else i64
-            distance = (self.peak.bitcast(word) - kl.abs(values).bitcast(word)).to(values.dtype)
-        return lesser(distance * self._scale, float(_DEEPEST))
+            distance = self.peak.bitcast(word) - kl.abs(values).bitcast(word)
+            place = distance.to(values.dtype) * self._scale
+        return lesser(place, float(_DEEPEST))
 
 
 def _has_nucleus(row: Row, good: kl.Value) -> kl.Value:
@@ -148,32 +150,29 @@ def _tally_on_gpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.V
 
 
 def _tally_on_cpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
-    """Vectors compute a tile's masses and bins, and then a scalar loop adds them."""
-    row, peaks, lanes = depths.row, nucleus.ranking.peaks, 2 * kl.target().lanes(kl.f32)
-    # Each lane has a deepest bin of its own, so that its additions need not wait for the others'.
-    bins, deepest = kl.local(i64, _BINS + lanes), kl.var(kl.zeros(i64, lanes))
-    places, masses = kl.local(i32, TILE, aligned=lanes), kl.local(i64, TILE, aligned=lanes)
+    """Vectors compute a tile's `whole_masses` and bins, and then a scalar loop adds them."""
+    row, peaks, lanes = depths.row, nucleus.ranking.peaks, 16
+    # There are several deepest bins, so that an addition need not wait for the one before.
+    bins, spare = kl.local(i64, _BINS + lanes), kl.iota(i32, TILE) % lanes + _BINS
+    held = i64 if "masks" in kl.target().features else row.rows.real  # AVX2 converts one by one
+    places, masses = (kl.local(dtype, TILE, aligned=lanes) for dtype in (i32, held))
     for start in kl.loop(0, _BINS + lanes, lanes):
         bins.store(start, kl.zeros(i64, lanes))
     share = kl.divmod(peaks.shape[1] + parts - 1, parts)[0]
     for tile in kl.loop(part * share, kl.minimum((part + 1) * share, peaks.shape[1])):
-        peak = peaks.load(row.number, tile)
-        with kl.when(row.keeps(peak, tile * TILE)):
+        with kl.when(row.keeps(peaks.load(row.number, tile), tile * TILE)):
+            values = tiles.tile_values(row, tile)
+            scaled = row.masses(values, depths.peak) * nucleus.ranking.unit.to(values.dtype)
+            scaled = kl.where(values > row.empty, greater(scaled, 1.0), 0.0)
+            masses.store(0, scaled.to(held, saturate=False))
+            near = depths(values).to(i32, saturate=False)
+            places.store(0, kl.where(near < _DEEPEST, near, spare))
             for start in kl.loop(0, TILE, lanes):
-                values = row.values([tile * TILE + start], lanes)
-                mass = row.whole_masses(values, depths.peak, nucleus.ranking.unit)
-                place = depths(values).to(i32, saturate=False)
-                masses.store(start, kl.where(values > row.empty, mass, 0))
-                places.store(start, kl.where(place < _DEEPEST, place, kl.iota(i32, lanes) + _BINS))
-            with kl.when(depths(peak) < _DEEPEST):
-                for start in kl.loop(0, TILE, 16):
-                    for at in range(16):
-                        place = places.load(start + at).to(u32).to(i64)
-                        bins.store(place, bins.load(place) + masses.load(start + at))
-            with kl.otherwise():
-                for start in range(0, TILE, lanes):
-                    deepest.add(masses.load(start, lanes=lanes))
-    bins.store(_DEEPEST, kl.sum(deepest.get() + bins.load(_BINS, lanes=lanes)))
+                for at in range(lanes):
+                    place = places.load(start + at).to(u32).to(i64)
+                    mass = masses.load(start + at).to(i64, saturate=False)
+                    bins.store(place, bins.load(place) + mass)
+    bins.store(_DEEPEST, kl.sum(bins.load(_BINS, lanes=lanes)))
     for start in kl.loop(0, _BINS, lanes):
         nucleus.histograms.store(row.number, part, start, bins.load(start, lanes=lanes))
 
@@ -209,18 +208,39 @@ def choose_bin(nucleus: Nucleus) -> None:
     nucleus.bands.store(number, 0, band.get(), mask=prefix.thread() == 0)
 
 
-def _list_doubts(doubts: kl.Out, in_doubt: kl.Value, starts: Sequence[kl.Value]) -> None:
-    """`in_doubt` has an equal run of lanes for each of the evenly spaced starts."""
-    run = in_doubt.lanes // len(starts)
-    for first in range(0, in_doubt.lanes, 32):
-        lanes = min(32, in_doubt.lanes)
-        bits = kl.where(in_doubt[first : first + lanes], 1 << kl.iota(u32, lanes), 0)
-        waiting = kl.var(kl.reduce(bits, operator.or_))
-        for _ in kl.loop_while(lambda waiting=waiting: waiting.get() != 0):  # type: ignore[misc]
-            lane = selection.take_lowest_bit(waiting).to(starts[0].dtype) + first
-            index = starts[0] + lane // run * tiles.CHUNK + lane % run
-            place = doubts.atomic("add", 0, 1).to(index.dtype)
-            doubts.store(place + 1, index.to(i32), mask=place < _MOST_IN_DOUBT)
+def _list_doubts(doubts: kl.Out, in_doubt: kl.Value, start: kl.Value) -> None:
+    """`in_doubt` is for this thread's part of each chunk of a tile, or of one chunk on a CPU."""
+    run = tiles.CHUNK // tiles.squad_size()
+    bits = kl.where(in_doubt, 1 << kl.iota(u32, in_doubt.lanes), 0)
+    waiting = kl.var(kl.reduce(bits, operator.or_))
+    for _ in kl.loop_while(lambda: waiting.get() != 0):
+        chunk, lane = kl.divmod(selection.take_lowest_bit(waiting).to(start.dtype), run)
+        place = doubts.atomic("add", 0, 1).to(start.dtype)
+        index = (start + chunk * tiles.CHUNK + lane).to(i32)
+        doubts.store(place + 1, index, mask=place < _MOST_IN_DOUBT)
+
+
+def _sift_tile(depths: _Depths, edge: kl.Value, tile: kl.Value, doubts: kl.Out, counts: Any) -> Any:
+    """Its sum, or PENDING."""
+    row, values = depths.row, tiles.tile_values(depths.row, tile)
+    places = depths(values)
+    kept = kl.where(places < edge, values, row.empty)
+    if depths.least is not None:
+        kept = kl.where(kept >= depths.least, kept, row.empty)
+    dropped = tiles.over_chunks(kl.where(places < edge, math.inf, places), lesser)
+    has_doubts = kl.reduce(dropped, lesser) < edge + 1
+
+    def in_doubt(values: kl.Value) -> kl.Value:
+        return (depths(values) >= edge) & (depths(values) < edge + 1) & (values > row.empty)
+
+    with kl.when(has_doubts & counts):
+        if kl.thread_count() > 1:
+            _list_doubts(doubts, in_doubt(values), tiles.chunk_starts(tile)[0])
+        else:
+            for start in kl.loop(tile * TILE, (tile + 1) * TILE, tiles.CHUNK):
+                _list_doubts(doubts, in_doubt(row.values([start], tiles.CHUNK)), start)
+    total = tiles.weigh_values(row, kept)[1]
+    return kl.where(tiles.over_squad(has_doubts, operator.or_), PENDING, total)
 
 
 @kl.kernel
@@ -232,17 +252,7 @@ def sift(nucleus: Nucleus, level: Level, cuts: kl.In) -> None:
         is_reached = (old < 0) & row.keeps(peak, tile * TILE) & (depths(peak) < edge + 1)
         new = kl.var(kl.zeros(peak.dtype))
         with kl.when(tiles.any_in_warp(is_reached)):
-            values = tiles.tile_values(row, tile)
-            places = depths(values)
-            is_kept = places < edge
-            in_doubt = ~is_kept & (places < edge + 1) & (values > row.empty)
-            if depths.least is not None:
-                is_kept &= values >= depths.least
-            total = tiles.weigh_values(row, kl.where(is_kept, values, row.empty))[1]
-            has_doubts = exact.any_lane(in_doubt)
-            with kl.when(has_doubts & counts):
-                _list_doubts(nucleus.doubts[number], in_doubt, tiles.chunk_starts(tile))
-            new.set(kl.where(tiles.over_squad(has_doubts, operator.or_), PENDING, total))
+            new.set(_sift_tile(depths, edge, tile, nucleus.doubts[number], counts))
         level.sums.store(number, tile, new.get(), mask=old < 0)
 
 

@@ -66,7 +66,7 @@ def over_squad(value: kl.Value, combine: Combine) -> kl.Value:
     return value
 
 
-def _over_chunks(values: kl.Value, combine: Combine) -> kl.Value:
+def over_chunks(values: kl.Value, combine: Combine) -> kl.Value:
     lanes = CHUNK // squad_size()
     return functools.reduce(
         combine, [values[at : at + lanes] for at in range(0, values.lanes, lanes)]
@@ -95,11 +95,11 @@ def tile_values(row: Row, tile: kl.Value) -> kl.Value:
 def _peak(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
     """And whether all is valid, but that a logit of NaN or infinity is left to spoil the sum."""
     if row.rows.logits:
-        peak = over_squad(kl.reduce(_over_chunks(values, greater), greater), greater)
+        peak = over_squad(kl.reduce(over_chunks(values, greater), greater), greater)
         return peak, row.options_valid()
     # As integers, negative numbers lie above infinity and NaN. The sum turns -0.0 into 0.0.
     bits = (values + 0.0).bitcast(exact.FORMATS[values.dtype].word)
-    highest = over_squad(kl.reduce(_over_chunks(bits, kl.maximum), kl.maximum), kl.maximum)
+    highest = over_squad(kl.reduce(over_chunks(bits, kl.maximum), kl.maximum), kl.maximum)
     peak = highest.bitcast(values.dtype)
     return peak, row.options_valid() & (peak >= 0) & (peak < math.inf)
 
@@ -107,7 +107,7 @@ def _peak(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
 def weigh_values(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
     """A tile's peak and sum. On a GPU a squad shares the tile, and the whole warp takes part."""
     peak, valid = _peak(row, values)
-    sums = over_squad(_over_chunks(row.masses(values, peak), operator.add), operator.add)
+    sums = over_squad(over_chunks(row.masses(values, peak), operator.add), operator.add)
     return peak, kl.where(valid, kl.sum(sums), math.nan)
 
 
@@ -115,7 +115,7 @@ def _glance(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
     """`weigh_values`, but with PENDING for any sum above zero."""
     peak, valid = _peak(row, values)
     if row.rows.logits:
-        finite = kl.reduce(_over_chunks(values < math.inf, operator.and_), operator.and_)
+        finite = kl.reduce(over_chunks(values < math.inf, operator.and_), operator.and_)
         valid &= over_squad(finite, operator.and_)
     pending = kl.where(peak > row.empty, kl.constant(PENDING, peak.dtype), 0.0)
     return peak, kl.where(valid, pending, math.nan)
