@@ -1,7 +1,7 @@
 """Rewrites the generated tables of the docs, and the chart.
 
-A table stands between `<!-- generated: VIEW DEVICE SUITE [TITLE ...] -->` and `<!-- end -->`. VIEW is
-a function from VIEWS, and TITLE a regular expression that chooses among the suite's tables. The
+A table stands between `<!-- generated: VIEW DEVICE SUITE [TITLE ...] -->` and `<!-- end -->`. VIEW
+is a function from VIEWS, and TITLE a regular expression that chooses among the tables. The
 figures come from docs/results/DEVICE/SUITE.json, which tools/measure.py writes.
 """
 
