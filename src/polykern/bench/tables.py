@@ -35,6 +35,8 @@ class Settings:
     batch_sizes: tuple[int, ...] = ()
     peers: tuple[str, ...] = ()
     only: str | None = None
+    seed: int = 0
+    """For the suite of random calls."""
 
 
 @dataclass

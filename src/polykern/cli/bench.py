@@ -72,8 +72,12 @@ def bench(
         typer.Option("--peer", help="Who runs them besides stock, or none. May be repeated."),
     ] = None,
     only: Annotated[
-        str | None, typer.Option(help="training or inference.", show_default="both")
+        str | None,
+        typer.Option(
+            help="training or inference; for cliffs, a kind of call.", show_default="both"
+        ),
     ] = None,
+    seed: Annotated[int, typer.Option(help="For the random calls of cliffs.")] = 0,
     as_json: environment.JsonOption = False,
     chart: Annotated[
         Path | None,
@@ -110,6 +114,7 @@ def bench(
             batch_sizes=tuple(batch_sizes or ()),
             peers=_listed(peers),
             only=only,
+            seed=seed,
         )
         runs = [_run(suites, settings, as_json)]
     if chart is not None:

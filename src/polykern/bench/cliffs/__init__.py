@@ -1,0 +1,1 @@
+"""Seeded random calls of every operator, for `polykern bench cliffs`."""
