@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
 from polykern import lang
-from polykern.core.dtypes import compute_dtype
+from polykern.core.dtypes import DType, as_dtype, compute_dtype
+from polykern.ops.normalization import op as norms
 from polykern.torch.compiling import values, variables
+from polykern.torch.compiling.examples import example_of
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.values import Value
 from polykern.torch.compiling.variables import Variable
@@ -103,3 +107,79 @@ def _batch_norm(
         return [dx, dweight, total]
 
     return Variable(y, [input, weight, bias], pullback)
+
+
+def _normalise(
+    site: Site, family: norms.Family, x: Variable, weight: Any, bias: Any, eps: float, form: Any
+) -> Variable:
+    require(x.dtype.is_float, "its input is not a float")
+    parents = x, weight, bias
+    terms = *(each and each.value for each in parents), None, values.number(float(eps))
+    y, *statistics = values.call_kernel(family.forward, *terms, form=form, dtype=_read_as(site))
+
+    def pullback(g: Value) -> list[Any]:
+        needed = *map(variables.needs_gradient, parents), False
+        dy = values.arranged(g, y.layout.order)
+        found = values.call_kernel(family.backward, dy, *terms, *statistics, form=form, needed=needed)
+        return found[:3]
+
+    return Variable(y, parents, pullback)
+
+
+def _read_as(site: Site) -> DType:
+    """Under autocast a norm gives float32, which the layers that follow would round at once."""
+    readers = list(site.readers())
+    if readers and all(role is Role.DENSE for _, role in readers):
+        dtypes = {as_dtype(example_of(reader).dtype) for reader, _ in readers}
+        if len(dtypes) == 1 and (dtype := dtypes.pop()).is_half:
+            return dtype
+    return site.dtype
+
+
+def _as_rows(x: Variable, shape: Sequence[int]) -> tuple[Variable, tuple[int, ...]]:
+    """x with its last axes innermost in memory, and those axes."""
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    outer = [axis for axis in x.value.layout.order if axis not in axes]
+    return variables.arranged(x, (*outer, *axes)), axes
+
+
+@rule(Role.KERNEL, F.layer_norm, torch.layer_norm)
+def _layer_norm(
+    site: Site,
+    input: Variable,
+    normalized_shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Variable:
+    x, axes = _as_rows(input, normalized_shape)
+    return _normalise(site, norms.LAYER, x, weight, bias, eps, axes)
+
+
+@rule(Role.KERNEL, F.rms_norm, torch.rms_norm)
+def _rms_norm(
+    site: Site,
+    input: Variable,
+    normalized_shape: Sequence[int],
+    weight: Any = None,
+    eps: float | None = None,
+) -> Variable:
+    if eps is None:  # that of the arithmetic, as in PyTorch
+        eps = torch.finfo(getattr(torch, compute_dtype(input.dtype).name)).eps
+    x, axes = _as_rows(input, normalized_shape)
+    return _normalise(site, norms.RMS, x, weight, None, eps, axes)
+
+
+@rule(Role.KERNEL, F.group_norm, torch.group_norm)
+def _group_norm(
+    site: Site,
+    input: Variable,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Variable:
+    x = variables.arranged(input, input.value.layout.order)
+    return _normalise(site, norms.GROUP, x, weight, bias, eps, (num_groups, "channels_first"))
