@@ -28,6 +28,7 @@ nav:
   - Coming from other libraries: migrating.md
   - Operators:
       - Depthwise convolution: depthwise.md
+      - Norms: norms.md
       - Images: images.md
       - Image transforms: transforms.md
       - Elementwise functions: elementwise.md

@@ -60,7 +60,16 @@ def _cases():
     pvals, logits = batch(1000, low=0, high=1), batch(5000)
     pvals[0, 7] = pvals[2, 998] = 1
     logits[0, 7] = logits[2, 4998] = 9
+    scale, row = _dice.array(32, low=1), _dice.array(64)
+    norms = {
+        "batch_norm": (channels_last(x), scale, scale, scale),
+        "layer_norm": (x, row),
+        "rms_norm": (x, row),
+        "group_norm": (x, 4, scale),
+    }
     return {
+        **{name: Case(*arguments) for name, arguments in norms.items()},
+        **{f"{name}_backward": Case(dy, *arguments) for name, arguments in norms.items()},
         "depthwise_conv": Case(x, weight, **same),
         "depthwise_conv, NHWC": Case(channels_last(x), weight, **same),
         "depthwise_conv, NHWC 7x7": Case(channels_last(x), _dice.array(32, 1, 7, 7), padding=3),

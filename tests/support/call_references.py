@@ -8,7 +8,7 @@ import polykern as pk
 from polykern.ops.depthwise import reference
 from polykern.testing.comparison import as_results, assert_agrees, is_float, widened
 from polykern.testing.engines import map_arrays
-from tests.support import image_references
+from tests.support import image_references, norm_references
 
 
 def _geometry(data_format="channels_first", dtype=None, **options):
@@ -170,6 +170,7 @@ _REFERENCES = {
     ),
     "depthwise_conv_step": _step,
     "depthwise_conv_step_backward": _step_backward,
+    **norm_references.BY_NAME,
     "least_times": lambda x, y: np.where(x < y, x, y) * y,
     "backward": _least_times_backward,
     **{name: _logical(getattr(np, name)) for name in pk.__all__ if name.startswith("logical")},
@@ -271,5 +272,7 @@ def _tolerance(name, case, result):
     narrow = any(is_float(array) and array.itemsize == 2 for array in as_results(result))
     if name.endswith("backward") and case.options.get("activation") and narrow:
         return 2e-2
+    if "_norm" in name:  # a small variance magnifies every error
+        return 1e-10 if as_results(result)[0].itemsize == 8 else 1e-4
     is_image = name in ("preprocess", "letterbox", "resize", "resize_grad", "to_tensor")
     return 2e-5 if is_image and is_float(as_results(result)[0]) else None

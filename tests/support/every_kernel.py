@@ -22,7 +22,7 @@ _MOST_SEEDS = 200
 _NEVER_ON_A_CPU = re.compile(
     r"simt|\.gpu\.|shortlist|cut_few|step_(staged|threads)|resample_pixels"
 )
-_NEVER_ON_A_GPU = re.compile(r"simd|\.cpu\.|step_blocks|resample_(deep|rows)")
+_NEVER_ON_A_GPU = re.compile(r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows)")
 
 
 def _name_of(kernel):

@@ -1,80 +1,52 @@
-"""The norms as PyTorch's own functions compute them, with gradients from its autograd."""
+"""The norms and their gradients in NumPy, by the names of polykern's functions."""
+
+import functools
+import math
 
 import numpy as np
-import torch
-import torch.nn.functional as F
+
+from polykern.ops.depthwise.reference import ACTIVATIONS
 
 
-def _finished(z, activation, residual):
-    z = z if residual is None else z + residual
-    return getattr(F, activation)(z) if activation else z
+def _norm(name, dy, x, *rest, eps=None, activation=None, residual=None, **options):
+    if options.get("data_format", "channels_first").lower() != "channels_first":
+        raise NotImplementedError
+    along = options.get("axis", -1 if name in ("layer_norm", "rms_norm") else 1)
+    along = [axis % x.ndim for axis in np.atleast_1d(along)]
+    others = tuple(axis for axis in range(x.ndim) if axis not in along)
+    leading = {"batch_norm": 2, "group_norm": 1}.get(name, 0)
+    given = [*rest, *[None] * 4]
+    weight, bias = given[leading : leading + 2]
+
+    def spread(array, default=None):
+        return default if array is None else np.expand_dims(array, others)
+
+    def mean(array):
+        if name != "group_norm":
+            return array.mean(others if name == "batch_norm" else tuple(along), keepdims=True)
+        size = math.prod(x.shape[1:]) // rest[0]
+        return array.reshape(len(x), rest[0], size).mean(2).repeat(size, 1).reshape(x.shape)
+
+    frozen = name == "batch_norm" and not options.get("training")
+    centre = spread(rest[0]) if frozen else 0 if name == "rms_norm" else mean(x)
+    variance = spread(rest[1]) if frozen else mean((x - centre) ** 2)
+    eps = (1e-6 if name == "rms_norm" else 1e-5) if eps is None else eps
+    inverse = 1 / np.sqrt(variance + eps)
+    normal = (x - centre) * inverse
+    z = normal * spread(weight, 1) + spread(bias, 0) + (0 if residual is None else residual)
+    function, slope = ACTIVATIONS[activation.lower()] if activation else (np.array, np.ones_like)
+    if dy is None:
+        return function(z)
+    g = dy * slope(z)
+    dx = pull = g * spread(weight, 1)
+    if not frozen:
+        dx = pull - normal * mean(pull * normal) - (0 if name == "rms_norm" else mean(pull))
+    sums = [(weight, g * normal), (bias, g)][: 1 if name == "rms_norm" else 2]
+    sums = [None if array is None else terms.sum(others) for array, terms in sums]
+    return dx * inverse, *sums, *[g] * (residual is not None)
 
 
-def _channels_first(function, x, data_format):
-    if data_format == "channels_first":
-        return function(x.contiguous())
-    return function(x.movedim(-1, 1).contiguous()).movedim(1, -1)
-
-
-def _over(function, x, axis):
-    axes = [axis] if isinstance(axis, int) else list(axis)
-    last = list(range(-len(axes), 0))
-    moved = x.movedim(axes, last)
-    return function(moved, moved.shape[-len(axes) :]).movedim(last, axes)
-
-
-def layer_norm(x, weight=None, bias=None, *, axis=-1, eps=1e-5, activation=None, residual=None):
-    z = _over(lambda x, shape: F.layer_norm(x, shape, weight, bias, eps), x, axis)
-    return _finished(z, activation, residual)
-
-
-def rms_norm(x, weight=None, *, axis=-1, eps=1e-6, activation=None, residual=None):
-    z = _over(lambda x, shape: F.rms_norm(x, shape, weight, eps), x, axis)
-    return _finished(z, activation, residual)
-
-
-def group_norm(
-    x, groups, weight=None, bias=None, *, eps=1e-5, activation=None, residual=None,
-    data_format="channels_first",
-):  # fmt: skip
-    def function(x):
-        scale = x.new_ones(x.shape[1]) if weight is None else weight
-        return torch.group_norm(x, groups, scale, bias, eps)
-
-    return _finished(_channels_first(function, x, data_format), activation, residual)
-
-
-def batch_norm(
-    x, running_mean=None, running_var=None, weight=None, bias=None, *, training=False,
-    momentum=0.1, eps=1e-5, activation=None, residual=None, data_format="channels_first",
-):  # fmt: skip
-    def function(x):
-        statistics = (
-            None if each is None else each.detach() for each in (running_mean, running_var)
-        )
-        return F.batch_norm(x, *statistics, weight, bias, training, momentum, eps)
-
-    return _finished(_channels_first(function, x, data_format), activation, residual)
-
-
-def _tensor(value):
-    if not isinstance(value, np.ndarray):
-        return value
-    return torch.from_numpy(np.array(value, np.float64, order="C")).requires_grad_()
-
-
-def forward(name, *arguments, **options):
-    """On NumPy arrays, in float64."""
-    options = {key: _tensor(value) for key, value in options.items()}
-    return globals()[name](*map(_tensor, arguments), **options).detach().numpy()
-
-
-def backward(name, dy, *arguments, **options):
-    arguments = [*map(_tensor, arguments)]
-    options = {key: _tensor(value) for key, value in options.items()}
-    globals()[name](*arguments, **options).backward(_tensor(dy).detach())
-    first = {"batch_norm": 3, "group_norm": 2}.get(name, 1)
-    parameters = [*arguments[first:], None, None][: 1 if name == "rms_norm" else 2]
-    residual = options.get("residual")
-    leaves = [arguments[0], *parameters, *[residual] * (residual is not None)]
-    return tuple(None if leaf is None else leaf.grad.numpy() for leaf in leaves)
+BY_NAME = {}
+for _name in ("batch_norm", "layer_norm", "rms_norm", "group_norm"):
+    BY_NAME[_name] = functools.partial(_norm, _name, None)
+    BY_NAME[f"{_name}_backward"] = functools.partial(_norm, _name)

@@ -277,7 +277,35 @@ def _letterbox(dice):
     return Case(dice.pick(images, list(images)), size, scale=1 / 255, **options, **_LAST)
 
 
+# Norms
+
+
+def _norm(dice, name, backward=False):
+    shape = dice.shape(9, 300, *[20] * dice.pick(0, 1, 2, 2, 3), elements=30_000)
+    shape[0] += 2  # with two elements, a gradient is all cancellation
+    options = dice.some(0.4, activation=dice.pick("silu", "gelu"), residual=dice.array(*shape))
+    if name in ("layer_norm", "rms_norm"):
+        options["axis"] = axis = dice.pick(1, -1)
+        shape[axis] += 3
+        leading, size = [], shape[axis]
+    elif name == "group_norm":
+        leading, size = [shape[1] // 4 + 1], (shape[1] // 4 + 1) * dice.pick(4, 5, 8)
+        shape[1] = size
+    else:
+        size, options["training"] = shape[1], dice.random() < 0.7
+        shape[0] += 5
+        leading = [None] * 2 if options["training"] else [dice.array(size, low=1) for _ in "mv"]
+    if "residual" in options:
+        options["residual"] = dice.array(*shape)
+    parameters = [dice.pick(None, dice.array(size), dice.array(size)) for _ in "wb"]
+    arguments = dice.array(*shape), *leading, *parameters[: 1 if name == "rms_norm" else 2]
+    return Case(*[dice.array(*shape)] * backward, *arguments, **options)
+
+
+NORMS = "batch_norm", "layer_norm", "rms_norm", "group_norm"
 MAKERS = {
+    **{getattr(pk, name): partial(_norm, name=name) for name in NORMS},
+    **{getattr(pk, f"{name}_backward"): partial(_norm, name=name, backward=True) for name in NORMS},
     pk.depthwise_conv: _conv,
     pk.depthwise_conv_backward: partial(_conv, backward=True),
     pk.depthwise_conv_grad_input: _grad_input,

@@ -98,6 +98,36 @@ _add(pk.depthwise_conv_step, lambda draw, size: Case(*_step(draw, size), inplace
 _add(pk.depthwise_conv_step_backward, _step_backward)
 
 
+# Norms
+
+
+def _norm(name: str, draw: Draw, size: int, *, added: bool = False, **options: Any) -> Case:
+    if name in ("layer_norm", "rms_norm"):
+        x, leading = draw(5, 8 * size), []
+    else:
+        x, leading = _last(draw(2, 8, size, size)), [2]
+    channels = x.shape[1]
+    if name == "batch_norm":
+        frozen = [draw(channels), draw(channels, low=0.5, high=2)]
+        leading = [None, None] if options.get("training") else frozen
+    parameters = [draw(channels) for _ in range(1 if name == "rms_norm" else 2)]
+    return Case(x, *leading, *parameters, **options, **({"residual": x + 1} if added else {}))
+
+
+def _norm_backward(forward: Any, draw: Draw, size: int) -> Case:
+    case = forward(draw, size)
+    dy = np.empty_like(case.arguments[0])
+    dy[...] = draw(*dy.shape)
+    return Case(dy, *case.arguments, **case.options)
+
+
+for _name in ("batch_norm", "layer_norm", "rms_norm", "group_norm"):
+    _modes: list[Any] = [{"training": True}, {}] if _name == "batch_norm" else [{}]
+    _norms = [partial(_norm, _name, **mode) for mode in _modes]
+    _add(getattr(pk, _name), *_norms, *(partial(norm, added=True) for norm in _norms))
+    _add(getattr(pk, f"{_name}_backward"), *(partial(_norm_backward, norm) for norm in _norms))
+
+
 # Elementwise functions
 
 

@@ -8,7 +8,7 @@ import pytest
 import polykern as pk
 from polykern import lang as kl
 from polykern.testing.cases import LAYOUTS
-from tests.support import norm_references as references
+from tests.support import torch_norms as references
 
 LAST = {"data_format": "channels_last"}
 # The norm, x's shape and layout, its dtype, the parameters that it has, and options.

@@ -8,7 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import polykern as pk
 from polykern.ops.normalization import op
-from tests.support import norm_references as references
+from tests.support import torch_norms as references
 
 
 def calls(source, **options):
