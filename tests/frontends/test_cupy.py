@@ -185,3 +185,12 @@ def test_a_graph_keeps_its_own_memory_until_it_is_destroyed(name, is_warm, cupy)
             if pool.used_bytes() < held:
                 break
         assert pool.used_bytes() < held
+
+
+def test_a_draw_with_no_seed_cannot_be_captured(cupy):
+    weights = cupy.ones(9)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(ValueError, match="needs a seed"):
+            pk.categorical(weights, check=False)
+        stream.end_capture()

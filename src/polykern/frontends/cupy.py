@@ -90,6 +90,11 @@ class CupyFrontend(StridedFrontend):
     def random_seed(self, like: Any) -> Any:
         """A float's bits, because drawing an integer would wait for the GPU."""
         with like.device:
+            if _is_capturing(cupy.cuda.get_current_stream()):
+                raise ValueError(
+                    "a call in a CuPy graph needs a seed, or it could draw the same at every "
+                    "replay; pass an array as seed=, and change it between replays"
+                )
             return cupy.random.random(1).view(np.int64)
 
 

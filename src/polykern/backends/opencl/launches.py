@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from polykern.devices import Function, Runner, Step
 from .parameters import Parameters
 
 _PROCESS = os.getpid()
+_MOST_CONTEXTS = 16  # a built kernel keeps its context alive
 
 
 class Addresses(Array):
@@ -37,14 +39,9 @@ class Kernel:
 
     def __init__(self, function: Function, build: Callable[[cl.Context], cl.Kernel]) -> None:
         self.parameters = Parameters(function)
-        self._function, self._build = function, build
-        self._in_context: dict[cl.Context, cl.Kernel] = {}
+        self._function = function
+        self.built_for = functools.lru_cache(_MOST_CONTEXTS)(build)
         self._setting_arguments = threading.Lock()
-
-    def built_for(self, context: cl.Context) -> cl.Kernel:
-        if context not in self._in_context:
-            self._in_context[context] = self._build(context)
-        return self._in_context[context]
 
     def enqueue(
         self, queue: cl.CommandQueue, tasks: int, arguments: list[Any], after: list[cl.Event]
