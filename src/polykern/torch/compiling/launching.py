@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -172,8 +171,7 @@ def _described(op: Operator, line: Line) -> list[View | Scalar | None]:
 
 
 def _kernel_action(run: Callable[[list[Any], int], None], slots: list[int]) -> Action:
-    pick = operator.itemgetter(*slots, 0)  # one more, so that it always gives a tuple
-    return lambda tensors, addresses, stream: run([*pick(addresses)], stream)
+    return lambda tensors, addresses, stream: run([addresses[slot] for slot in slots], stream)
 
 
 def _geometry(layout: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
