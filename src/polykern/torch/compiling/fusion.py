@@ -1,40 +1,42 @@
-"""Deciding which values are stored, and which of those one kernel computes together.
+"""Deciding which stored values one kernel computes together.
 
-A map that is not stored is computed again by each stage that needs it. A stored value joins a
-recent stage that walks the same memory, or whose sums it finishes.
+Each joins a recent stage that walks the same memory, or whose sums it finishes. A convolution counts
+as a stage that stores its result.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from polykern.torch.compiling.placements import (
+    Placed,
+    Placement,
+    moving_axes,
+    own_placement,
+    placed_leaves,
+    plugged,
+    seen_at,
+)
+from polykern.torch.compiling.storing import MOST_OPERANDS, lazy_maps
 from polykern.torch.compiling.values import (
     Axes,
     Call,
     Map,
     Number,
     Reduction,
+    StagedCall,
     Value,
-    Window,
     Write,
-    base_of,
     reachable,
+    same_places,
     through_axes,
 )
 
-Placement = tuple[int | None, ...]
-"""For each axis of a value, the axis of a stage's domain that it runs along. None for size 1."""
-
-# Joining an older stage would allocate a result long before its use.
-_STAGES_IN_REACH = 3
-# These keep a stage within a GPU thread's registers and a kernel's parameters.
+_STAGES_IN_REACH = 3  # joining an older one would allocate a result long before its use
 _MOST_RESULTS = 8
-_MOST_LARGE_OPERANDS = 5
-_MOST_OPERANDS = 16
-_MOST_MAPS = 48
-_MOST_RECOMPUTED_INSTRUCTIONS = 200
 
 
 @dataclass(eq=False)
@@ -42,6 +44,8 @@ class Group:
     """The values that one stage stores."""
 
     shape: tuple[int, ...]
+    host: StagedCall | None = None
+    """The convolution that runs it. The group's first value is then the convolution's result."""
     axes: tuple[int, ...] = ()
     """Those that its reductions run along."""
     frames: dict[Value, Placement] = field(default_factory=dict)
@@ -50,179 +54,143 @@ class Group:
     """Those of its results."""
     finished: set[Value] = field(default_factory=set)
     """The results that are reductions, or depend on one."""
-    operands: dict[tuple[Value, Placement], None] = field(default_factory=dict)
+    operands: dict[Placed, None] = field(default_factory=dict)
+
+    def add(self, value: Value, frame: Placement, placement: Placement | None = None) -> None:
+        self.frames[value], self.placements[value] = frame, placement or frame
 
 
-@dataclass
-class Schedule:
+class Schedule(NamedTuple):
     steps: list[Group | Call]
+    lazy: Collection[Value]
+    """The maps that are computed again wherever they are read."""
     stored: set[Value]
-    """The values that are not computed again where they are read, including those given."""
+    """All that is in memory at some time, including what was given."""
 
 
-def schedule(targets: Sequence[Value], given: set[Value]) -> Schedule:
-    """The steps that bring the targets into memory, where `given` already is."""
+def schedule(targets: Sequence[Value], given: set[Value], *, saves: bool = False) -> Schedule:
+    """The steps that bring the targets into memory, where `given` already is.
+
+    With `saves`, a backward pass may yet read any value that is stored.
+    """
     needed = reachable(targets, given)
-    lazy = _recomputed(needed, targets, given)
-    stored = given | {each for each in needed if each not in lazy and not isinstance(each, Axes)}
-    steps: list[Group | Call] = []
-    ready: dict[Value, int] = {}  # the step after which a value is in memory
-    counters = []
+    lazy = lazy_maps(needed, targets, given)
+    computed = [each for each in needed if each not in lazy and not isinstance(each, Axes)]
+    readers = Counter(map(through_axes, targets))
+    for value in computed:
+        operands = map(through_axes, value.operands)
+        readers.update({leaf for each in operands for leaf in lazy.get(each, [each])})
+    scheduler = _Scheduler(lazy, set() if saves else {v for v, n in readers.items() if n == 1})
     for value in needed:
-        if isinstance(value, Write) and not value.dtype.is_float and value.is_counted:
-            counters.append(value)
+        scheduler.add(value)
+    results = [each for call in computed if isinstance(call, Call) for each in call.results if each]
+    return Schedule(scheduler.finish(), lazy, {*given, *computed, *results})
+
+
+class _Scheduler:
+    def __init__(self, lazy: Collection[Value], read_once: set[Value]) -> None:
+        self._lazy, self._read_once = lazy, read_once
+        self._steps: list[Group | Call] = []
+        self._ready: dict[Value, int] = {}
+        """The step after which a value is in memory."""
+        self._counters: list[Write] = []
+
+    def add(self, value: Value) -> None:
+        steps, ready = self._steps, self._ready
+        if isinstance(value, Write) and value.is_counted:
+            self._counters.append(value)
+        elif isinstance(value, StagedCall) and value.after and (result := value.results[-1]):
+            ready[value] = len(steps)
+            steps.append(group := Group(result.shape, value))
+            group.add(result, own_placement(result.shape))
         elif isinstance(value, Call):
             ready[value] = len(steps)
             steps.append(value)
-        elif isinstance(value, Map | Reduction | Write) and value in stored:
-            ready[value] = _place(value, steps, stored, ready)
+        elif isinstance(value, Map | Reduction | Write) and value not in self._lazy:
+            ready[value] = self._place(value)
         else:
             ready[value] = max((ready.get(each, -1) for each in value.operands), default=-1)
-    _add_counters(counters, steps)
-    return Schedule(steps, stored)
 
+    def finish(self) -> list[Group | Call]:
+        """A counter rides with running statistics, instead of costing a launch."""
+        groups = (step for step in self._steps if isinstance(step, Group))
+        carriers = [it for it in groups if any(isinstance(each, Write) for each in it.finished)]
+        for counter in reversed(self._counters):
+            if not carriers:
+                self._steps.append(group := Group(()))
+                carriers.append(group)
+            carriers.pop().add(counter, ())
+        return self._steps
 
-def _recomputed(needed: Sequence[Value], targets: Sequence[Value], given: set[Value]) -> set[Value]:
-    """The maps that are not worth storing."""
-    in_memory = {through_axes(target) for target in targets}
-    readers: Counter[Value] = Counter()
-    broadcast = set()
-    for value in needed:
-        operands = {through_axes(each) for each in value.operands}
-        if isinstance(value, Call | Window):
-            in_memory |= operands
-        elif not isinstance(value, Axes):
-            readers.update(operands)
-            broadcast |= {each for each in operands if each.size < value.size}
-
-    maps: dict[Value, set[Map]] = {}
-    leaves: dict[Value, set[Value]] = {}
-    for value in needed:
-        if not isinstance(value, Map) or value in in_memory:
-            continue
-        inside, read = {value}, set[Value]()
-        for operand in map(through_axes, value.operands):
-            inside |= maps.get(operand, set())
-            read |= leaves.get(operand, {operand})
-        large = {each for each in read if each.size == value.size and not isinstance(each, Number)}
-        # Saved activations do not count: the readers of a gradient load those in any case.
-        new = [each for each in large if base_of(each) not in given]
-        cost = sum(each.formula.cost for each in inside if each.size == value.size)
-        finishes = any(isinstance(each, Reduction) and each not in given for each in large)
-        if not (
-            (finishes and value in broadcast)
-            or (readers[value] > 1 and (len(new) > 1 or cost > _MOST_RECOMPUTED_INSTRUCTIONS))
-            or len(large) > _MOST_LARGE_OPERANDS
-            or len(read) > _MOST_OPERANDS
-            or len(inside) > _MOST_MAPS
-        ):
-            maps[value], leaves[value] = inside, read
-    return set(maps)
-
-
-def _place(
-    value: Value, steps: list[Group | Call], stored: set[Value], ready: dict[Value, int]
-) -> int:
-    """Have a stage store the value. Gives that stage's place among the steps."""
-    shape = value.operands[0].shape if isinstance(value, Reduction) else value.shape
-    own = tuple(None if size == 1 else axis for axis, size in enumerate(shape))
-    read = list(_leaves(value, own, stored))
-    written = value.operands[1:] if isinstance(value, Write) else ()
-    earliest = max((ready.get(each, -1) for each in [*dict(read), *written]), default=-1)
-    recent = (at for at in range(len(steps) - 1, -1, -1) if isinstance(steps[at], Group))
-    for at, _ in zip(recent, range(_STAGES_IN_REACH), strict=False):
-        group = steps[at]
-        if at < earliest or not isinstance(group, Group):
-            break
-        # What the stage itself stores can be read only as it is computed, not through a window.
-        if any(ready.get(leaf) == at and leaf not in group.frames for leaf, _ in read):
-            break
-        for frame in _frames(group, shape, read):
-            if _join(group, value, frame, read):
+    def _place(self, value: Value) -> int:
+        """Have a stage store the value. Gives that stage's place among the steps."""
+        steps, ready = self._steps, self._ready
+        shape = value.operands[0].shape if isinstance(value, Reduction) else value.shape
+        read = list(placed_leaves(value, own_placement(shape), self._lazy))
+        written = value.operands[1:] if isinstance(value, Write) else ()
+        earliest = max((ready.get(each, -1) for each in [*dict(read), *written]), default=-1)
+        places = range(len(steps) - 1, max(earliest, 0) - 1, -1)
+        recent = ((at, step) for at in places if isinstance(step := steps[at], Group))
+        for (at, group), _ in zip(recent, range(_STAGES_IN_REACH), strict=False):
+            # What the stage stores can be read only as it is computed, and not through a window.
+            if any(ready.get(leaf) == at and leaf not in group.frames for leaf, _ in read):
+                break
+            if any(self._join(group, value, frame, read) for frame in _frames(group, shape, read)):
                 return at
-    steps.append(group := Group(shape))
-    _join(group, value, own, read)
-    return len(steps) - 1
+        steps.append(group := Group(shape))
+        self._join(group, value, own_placement(shape), read)
+        return len(steps) - 1
+
+    def _join(self, group: Group, value: Value, frame: Placement, read: Sequence[Placed]) -> bool:
+        """Add a result to the group, if its stage can compute it."""
+        moved = [(leaf, tuple(a if a is None else frame[a] for a in at)) for leaf, at in read]
+        if any(group.placements.get(leaf, place) != place for leaf, place in moved):
+            return False
+        is_finished = any(leaf in group.finished for leaf, _ in moved)
+        domain = moving_axes(own_placement(group.shape))
+        if moving_axes(frame) != (domain - set(group.axes) if is_finished else domain):
+            return False
+        placement, axes = frame, group.axes
+        if isinstance(value, Reduction):
+            axes = tuple(sorted(moving_axes(frame[axis] for axis in value.axes)))
+            if is_finished or group.axes not in ((), axes):
+                return False
+            placement = tuple(None if axis in axes else axis for axis in frame)
+        if group.host and not is_finished and not self._suits_host(group, value, frame, moved):
+            return False
+        operands = group.operands | {pair: None for pair in moved if pair[0] not in group.frames}
+        is_full = len(group.frames) >= _MOST_RESULTS or len(operands) > 2 * MOST_OPERANDS
+        if group.frames and is_full:
+            return False
+        group.axes, group.operands = axes, operands
+        group.add(value, frame, placement)
+        if is_finished or isinstance(value, Reduction):
+            group.finished.add(value)
+        return True
+
+    def _suits_host(
+        self, group: Group, value: Value, frame: Placement, read: Sequence[Placed]
+    ) -> bool:
+        """A convolution stores one array, so another can only take the place of its result."""
+        result, socket = next(iter(group.frames)), group.host and group.host.after
+        if isinstance(value, Reduction):
+            return any(leaf in group.frames for leaf, _ in read)
+        stored = seen_at(value.layout, frame, len(group.shape))
+        return (
+            isinstance(value, Map)
+            and result in self._read_once
+            and any(leaf is result for leaf, _ in read)
+            and value.dtype is result.dtype
+            and same_places(stored, result.layout)
+            and bool(socket and plugged(socket, result.layout, read))
+        )
 
 
-def _frames(
-    group: Group, shape: tuple[int, ...], read: Sequence[tuple[Value, Placement]]
-) -> Iterator[Placement]:
+def _frames(group: Group, shape: tuple[int, ...], read: Sequence[Placed]) -> Iterator[Placement]:
     """Ways to lay a shape over the group's domain so that both visit some array together."""
-    moving = sum(size != 1 for size in shape)
+    whole = moving_axes(own_placement(shape))
     shared = dict(list(group.operands)) | group.placements
     for leaf, placement in read:
-        if leaf in shared and not isinstance(leaf, Number) and len(_used(placement)) == moving:
+        if leaf in shared and not isinstance(leaf, Number) and moving_axes(placement) == whole:
             pairs = dict(zip(placement, shared[leaf], strict=True))
             yield tuple(pairs.get(axis) for axis in range(len(shape)))
-
-
-def _join(
-    group: Group, value: Value, frame: Placement, read: Sequence[tuple[Value, Placement]]
-) -> bool:
-    """Add a result to the group, if its stage can compute it."""
-    moved = [(leaf, tuple(a if a is None else frame[a] for a in place)) for leaf, place in read]
-    if any(group.placements.get(leaf, place) != place for leaf, place in moved):
-        return False
-    is_finished = any(leaf in group.finished for leaf, _ in moved)
-    domain = {axis for axis, size in enumerate(group.shape) if size != 1}
-    if _used(frame) != (domain - set(group.axes) if is_finished else domain):
-        return False
-    placement, axes = frame, group.axes
-    if isinstance(value, Reduction):
-        axes = tuple(sorted(_used([frame[axis] for axis in value.axes])))
-        if is_finished or group.axes not in ((), axes):
-            return False
-        placement = tuple(None if axis in axes else axis for axis in frame)
-    operands = group.operands | {pair: None for pair in moved if pair[0] not in group.frames}
-    if group.frames and (len(group.frames) >= _MOST_RESULTS or len(operands) > 2 * _MOST_OPERANDS):
-        return False
-    group.axes, group.operands = axes, operands
-    group.frames[value], group.placements[value] = frame, placement
-    if is_finished or isinstance(value, Reduction):
-        group.finished.add(value)
-    return True
-
-
-def _add_counters(counters: Sequence[Write], steps: list[Group | Call]) -> None:
-    """A counter rides with the statistics that follow it, instead of costing a launch."""
-    hosts = [
-        step
-        for step in steps
-        if isinstance(step, Group) and any(isinstance(each, Write) for each in step.finished)
-    ]
-    for at, counter in enumerate(counters):
-        if at >= len(hosts):
-            steps.append(group := Group(()))
-            hosts.append(group)
-        hosts[at].frames[counter] = hosts[at].placements[counter] = (None,) * len(counter.shape)
-
-
-def _used(placement: Iterable[int | None]) -> set[int]:
-    return {axis for axis in placement if axis is not None}
-
-
-def placed_operands(value: Value, frame: Placement) -> list[tuple[Value, Placement]]:
-    """What a value is computed from, and where each lies when the value's elements lie at `frame`."""
-    if isinstance(value, Axes):
-        along = dict(zip(value.sources, frame, strict=True))
-        (operand,) = value.operands
-        return [(operand, tuple(along.get(axis) for axis in range(len(operand.shape))))]
-    return [
-        (each, tuple(None if n == 1 else axis for axis, n in zip(frame, each.shape, strict=False)))
-        for each in (value.operands[:1] if isinstance(value, Write) else value.operands)
-    ]
-
-
-def _leaves(
-    value: Value, frame: Placement, stored: set[Value]
-) -> Iterator[tuple[Value, Placement]]:
-    """The stored values that computing this one reads."""
-    seen, pending = set(), placed_operands(value, frame)
-    while pending:
-        if (pair := pending.pop()) not in seen:
-            seen.add(pair)
-            if pair[0] in stored:
-                yield pair
-            else:
-                pending += placed_operands(*pair)

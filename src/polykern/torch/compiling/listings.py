@@ -9,8 +9,18 @@ from polykern.core.views import View
 from polykern.ops.stages.op import apply
 from polykern.runtime.operators import Operator
 from polykern.torch.compiling.fusion import Group, Schedule
-from polykern.torch.compiling.stages import stage_call
-from polykern.torch.compiling.values import KernelCall, Origin, TorchCall, Value, base_of
+from polykern.torch.compiling.placements import own_placement, placed_leaves, plugged
+from polykern.torch.compiling.stages import Operands, write_stage
+from polykern.torch.compiling.values import (
+    Call,
+    KernelCall,
+    Origin,
+    StagedCall,
+    TorchCall,
+    Value,
+    Write,
+    base_of,
+)
 
 
 class Line(NamedTuple):
@@ -30,20 +40,63 @@ def listing(schedule: Schedule, kept: Collection[Value]) -> list[Line]:
     """A stage stores only what is `kept` or is read by a later line."""
     wanted, lines = set(kept), []
     for step in reversed(schedule.steps):
-        if isinstance(step, Group):
-            if (call := stage_call(step, schedule.stored, wanted)) is None:
-                continue
-            operands = [(base_of(value), layout) for value, layout in call.operands]
-            options = {"stage": call.stage, "shape": call.shape}
-            line = Line(apply, operands, options, call.results, call.origins)
+        if isinstance(step, Call):
+            line = _call_line(step, schedule.lazy)
         else:
-            arguments = [each and (base_of(each), each.layout) for each in step.arguments]
-            origins = [step.origin] if step.origin else []
-            if isinstance(step, KernelCall):
-                line = Line(step.op, arguments, step.options, step.results, origins)
+            results = [each for each in step.frames if each in wanted or isinstance(each, Write)]
+            if step.host:
+                line = _host_line(step.host, step, results, schedule.lazy)
+            elif results:
+                operands = Operands(len(step.shape))
+                stage = write_stage(step, results, schedule.lazy, operands)
+                options = {"stage": stage, "shape": step.shape}
+                line = Line(apply, operands.arguments(), options, _new(results), operands.origins)
             else:
-                assert isinstance(step, TorchCall)
-                line = Line(step, arguments, {}, step.results, origins)
+                continue
         wanted.update(line.reads)
         lines.append(line)
     return lines[::-1]
+
+
+def _new(results: Sequence[Value]) -> list[Value]:
+    return [each for each in results if not isinstance(each, Write)]
+
+
+def _call_line(call: Call, lazy: Collection[Value]) -> Line:
+    if isinstance(call, StagedCall):
+        return _host_line(call, None, [], lazy)
+    origins = [call.origin] if call.origin else []
+    if isinstance(call, KernelCall):
+        return Line(call.op, _arguments(call), call.options, call.results, origins)
+    assert isinstance(call, TorchCall)
+    return Line(call, _arguments(call), {}, call.results, origins)
+
+
+def _arguments(call: Call) -> list[tuple[Value, View] | None]:
+    return [None if each is None else (base_of(each), each.layout) for each in call.arguments]
+
+
+def _host_line(
+    call: StagedCall, after: Group | None, stored: list[Value], lazy: Collection[Value]
+) -> Line:
+    """A convolution, which computes its lazy arguments as it loads them, and then `stored`."""
+    arguments, options, results = _arguments(call), dict(call.options), call.results
+    operands = Operands(len(call.operands[0].shape), first=1)
+    for at, socket in call.before.items():
+        if (value := call.arguments[at]) is not None and value in lazy:
+            group, frame = Group(value.shape), own_placement(value.shape)
+            group.add(value, frame)
+            source = plugged(socket, value.layout, placed_leaves(value, frame, lazy))
+            assert source is not None
+            options[socket.option] = write_stage(group, [value], lazy, operands, source)
+            seen = source[0].layout.restride(value.shape, value.layout.strides)
+            arguments[at] = base_of(source[0]), seen
+    if after and call.after:
+        total, frame = next(iter(after.frames.items()))
+        if all(each in after.finished or isinstance(each, Write) for each in stored):
+            stored = [total, *stored]
+        if stored != [total]:
+            options[call.after.option] = write_stage(after, stored, lazy, operands, (total, frame))
+            results = [*results[:-1], *_new(stored)]
+    origins = operands.origins | ({call.origin} if call.origin else set())
+    return Line(call.op, [*arguments, *operands.arguments()], options, results, origins)

@@ -16,7 +16,7 @@ from polykern.torch.compiling.fusion import schedule
 from polykern.torch.compiling.launching import Launcher, laid_out
 from polykern.torch.compiling.listings import Line, listing
 from polykern.torch.compiling.lowering import Exit, Span, lower
-from polykern.torch.compiling.values import Call, Input, Number, Value, Write, base_of
+from polykern.torch.compiling.values import Input, Number, Value, Write, base_of
 from polykern.torch.compiling.variables import Variable
 
 
@@ -45,9 +45,8 @@ class Program:
             if isinstance(each, Write) and each.is_counted
         ]
 
-        forward = schedule([*self._outputs, *effects], set(inputs))
-        calls = [step for step in forward.steps if isinstance(step, Call)]
-        self._known = forward.stored | {each for call in calls for each in call.results if each}
+        forward = schedule([*self._outputs, *effects], set(inputs), saves=any(self.differentiable))
+        self._known = forward.stored
         self._passes: dict[tuple[bool, ...], _BackwardPass] = {}
         self.saved: list[Value] = []
         if any(self.differentiable):

@@ -130,6 +130,26 @@ class KernelCall(Call):
     options: dict[str, Any]
 
 
+class Socket(NamedTuple):
+    """A place where a convolution's kernel can run a stage."""
+
+    option: str
+    most_arrays: int = 0
+    """How many arrays of the stage's own size it may read, besides the one that it is on."""
+    per_image: bool = False
+    """Whether operands may differ between images, and not only between channels."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class StagedCall(KernelCall):
+    """A convolution. The operands of its stages follow its arguments."""
+
+    before: dict[int, Socket]
+    """By the position of an argument."""
+    after: Socket | None
+    """On its last result."""
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class TorchCall(Call):
     function: Callable[..., Any]
@@ -309,11 +329,19 @@ def described(op: Operator, arguments: Sequence[Value | None]) -> list[View | Sc
     ]
 
 
-def call_kernel(op: Operator, *arguments: Value | None, **options: Any) -> list[Any]:
+def call_kernel(
+    op: Operator,
+    *arguments: Value | None,
+    sockets: tuple[dict[int, Socket], Socket | None] | None = None,
+    **options: Any,
+) -> list[Any]:
     """A value or None for each of the operator's outputs, which must all be new arrays."""
     outputs = op.declare(*described(op, arguments), **options).outputs
     operands = tuple(each for each in arguments if each is not None)
-    call = KernelCall(_NO_LAYOUT, operands, arguments=arguments, op=op, options=options)
+    make: Any = KernelCall
+    if sockets is not None:
+        make = functools.partial(StagedCall, before=sockets[0], after=sockets[1])
+    call = make(_NO_LAYOUT, operands, arguments=arguments, op=op, options=options)
     return _results(call, [outputs] if isinstance(outputs, View) else outputs)
 
 

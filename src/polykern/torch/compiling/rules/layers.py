@@ -6,19 +6,19 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
 from polykern.core.dtypes import DType, f32
-from polykern.ops.depthwise import op as depthwise
+from polykern.ops.depthwise import fused as depthwise
 from polykern.ops.depthwise import transposed as depthwise_transposed
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of, traced_value
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
-from polykern.torch.compiling.values import Value, channels_last, dense
+from polykern.torch.compiling.values import Socket, Value, channels_last, dense
 from polykern.torch.compiling.variables import Variable
 
 _DENSE = "dense products run on PyTorch's libraries"
@@ -48,11 +48,12 @@ def _convolution(
         pads = tuple((pad, pad) for pad in _per_axis(0 if padding == "valid" else padding, rank))
     x = variables.arranged(input, channels_last(input.ndim), site.dtype)
     if groups == x.shape[1] > 1:
-        return _depthwise(depthwise, x, weight, bias, (stride, pads, dilation, "channels_first"))
+        return _depthwise(x, weight, bias, (stride, pads, dilation, "channels_first"))
 
     require(all(before == after for before, after in pads), "its padding is uneven")
     padding = tuple(before for before, _ in pads)
     is_pointwise = not any((*spans, *padding)) and set(stride) == {1} and groups == 1
+    is_pointwise &= POLICY.get("mm", True)
     # For float32 on a GPU, convolutions and matrix products follow different TF32 flags.
     if is_pointwise and not (site.device.type == "cuda" and site.dtype is f32):
         rows = variables.with_axes(x, channels_last(x.ndim))
@@ -82,7 +83,7 @@ def _transposed_convolution(
     x = variables.arranged(input, channels_last(input.ndim), site.dtype)
     if groups == x.shape[1] > 1:
         form = stride, padding, dilation, "channels_first", extra
-        return _depthwise(depthwise_transposed, x, weight, bias, form)
+        return _transposed_depthwise(x, weight, bias, form)
     sizes = zip(x.shape[2:], weight.shape[2:], stride, padding, extra, dilation, strict=True)
     out = [(n - 1) * s - 2 * p + d * (taps - 1) + e + 1 for n, taps, s, p, e, d in sizes]
     shape = x.shape[0], weight.shape[1] * groups, *out
@@ -108,15 +109,66 @@ def _check_convolution(site: Site, x: Variable, weight: Variable) -> int:
     return x.ndim - 2
 
 
-def _depthwise(
-    family: Any, x: Variable, weight: Variable, bias: Variable | None, geometry: tuple[Any, ...]
+class Sockets(NamedTuple):
+    """Where it pays for a family's kernels to run stages."""
+
+    on_x: Socket | None
+    on_y: Socket | None
+    on_dy: Socket | None
+    on_dx: Socket | None
+
+
+POLICY = {"before": True, "after": True, "after_dx": True}
+
+
+def _depthwise(x: Variable, weight: Variable, bias: Variable | None, geometry: Any) -> Variable:
+    # Other layers' kernels would run a stage on x as a pass of its own, and again for dw.
+    is_common = x.ndim == 4 and max(weight.shape[2:]) <= 5 and weight.shape[0] == x.shape[1]
+    on_x = Socket("before") if is_common and set(geometry[2]) == {1} and POLICY["before"] else None
+    after = Socket("after")
+    sockets = Sockets(
+        on_x, after if POLICY["after"] else None, None, after if POLICY["after_dx"] else None
+    )
+    return _staged(depthwise, x, weight, bias, geometry, sockets)
+
+
+def _staged(
+    family: Any, x: Variable, weight: Variable, bias: Variable | None, geometry: Any, on: Sockets
 ) -> Variable:
     """The kernels round the parameters to x's dtype as they load them."""
     order = channels_last(x.ndim)
-    image = values.restrided(x.value, order)
-    filters, offsets = weight.value, bias and bias.value
+    image, filters = values.restrided(x.value, order), weight.value
+    sockets = {0: on.on_x} if on.on_x else {}, on.on_y
+    arguments = image, filters, bias and bias.value
+    (y,) = values.call_kernel(
+        family.forward, *arguments, sockets=sockets, geometry=geometry, dtype=x.dtype
+    )
+
+    def pullback(g: Value) -> list[Any]:
+        needed = x.requires_grad, weight.requires_grad or variables.needs_gradient(bias)
+        before = {0: on.on_dy, 1: on.on_x and on.on_x._replace(option="before_x")}
+        dw, db, dx = values.call_kernel(
+            family.backward,
+            values.restrided(g, order, x.dtype),
+            image,
+            filters,
+            sockets=({at: socket for at, socket in before.items() if socket}, on.on_dx),
+            geometry=geometry,
+            needed=needed,
+            bias_dtype=bias and bias.dtype,
+        )
+        return [dx, dw, db]
+
+    return Variable(y, [x, weight, bias], pullback)
+
+
+def _transposed_depthwise(
+    x: Variable, weight: Variable, bias: Variable | None, geometry: Any
+) -> Variable:
+    family, order = depthwise_transposed, channels_last(x.ndim)
+    image, filters = values.restrided(x.value, order), weight.value
     options = {"geometry": geometry, "autocast": x.dtype}
-    (y,) = values.call_kernel(family.forward, image, filters, offsets, **options)
+    (y,) = values.call_kernel(family.forward, image, filters, bias and bias.value, **options)
 
     def pullback(g: Value) -> list[Any]:
         needed = x.requires_grad, weight.requires_grad or variables.needs_gradient(bias)

@@ -120,7 +120,9 @@ def _normalise(
     def pullback(g: Value) -> list[Any]:
         needed = *map(variables.needs_gradient, parents), False
         dy = values.arranged(g, y.layout.order)
-        found = values.call_kernel(family.backward, dy, *terms, *statistics, form=form, needed=needed)
+        found = values.call_kernel(
+            family.backward, dy, *terms, *statistics, form=form, needed=needed
+        )
         return found[:3]
 
     return Variable(y, parents, pullback)
