@@ -11,6 +11,8 @@ from polykern.ops.depthwise.reference import ACTIVATIONS
 def _norm(name, dy, x, *rest, eps=None, activation=None, residual=None, **options):
     if options.get("data_format", "channels_first").lower() != "channels_first":
         raise NotImplementedError
+    if options.get("return_statistics"):
+        raise NotImplementedError
     along = options.get("axis", -1 if name in ("layer_norm", "rms_norm") else 1)
     along = [axis % x.ndim for axis in np.atleast_1d(along)]
     others = tuple(axis for axis in range(x.ndim) if axis not in along)
