@@ -17,7 +17,7 @@ import polykern as pk
 from polykern.bench.models import weights
 from polykern.bench.models.networks import float_tensors
 from polykern.torch import accelerate, freeze
-from polykern.torch.freezing import arenas, frozen
+from polykern.torch.freezing import arenas, frozen, tracing
 from tests.support import architectures, small_models
 
 
@@ -178,6 +178,15 @@ def test_threads_and_changing_sizes_with_few_plans(mobile, device, monkeypatch):
         list(threads.map(lambda x: assert_as_stock(served, mobile, x, calls=10), batches * 2))
     assert len(served._sizes) == 3
     assert len(served._spare_arenas) <= 4
+
+
+def test_many_image_sizes_come_to_share_a_graph(monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_CONSTANT_SIZES", 2)
+    model = Function(lambda self, x: (x.relu() / x.shape[3]).reshape(len(x), -1).sum(1))
+    served = freeze(model, images())
+    for side in range(3, 9):
+        assert_as_stock(served, model, images(height=side, width=side + 7))
+    assert served._tracer._graphs == 3
 
 
 def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):

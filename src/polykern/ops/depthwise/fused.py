@@ -30,7 +30,7 @@ from polykern.runtime.plans import Plan
 Operands = tuple[View | Scalar | None, ...]
 
 
-def _attach(stage: Stage, value: View, operands: Operands) -> Application:
+def attached(stage: Stage, value: View, operands: Operands) -> Application:
     used = {*stage.formula.inputs, *(result.into for result in stage.results)}
     if any(result.into == 0 for result in stage.results):
         raise ValueError("a convolution's stage cannot overwrite the value that it is attached to")
@@ -39,7 +39,7 @@ def _attach(stage: Stage, value: View, operands: Operands) -> Application:
     return call
 
 
-def _loaded(
+def loaded(
     stage: Stage | None, array: View, operands: Operands
 ) -> tuple[Application | None, View]:
     """The stage on an input, and the array that the convolution is to see in the input's place."""
@@ -48,7 +48,7 @@ def _loaded(
     if len(stage.results) > 1 or stage.reduction or stage.results[0].into is not None:
         raise ValueError("a stage before a convolution has one new result, and no reduction")
     seen = View.dense(f"staged {array.buffer}", stage.results[0].dtype, array.shape, array.order)
-    return replace(_attach(stage, array, operands), outputs=(seen,)), seen
+    return replace(attached(stage, array, operands), outputs=(seen,)), seen
 
 
 def _require_channels_first(caller: str, geometry: Geometry) -> None:
@@ -68,9 +68,9 @@ def _declare_forward(
 ) -> Convolution:
     """Gives a tuple: the results of `after`, or else y alone. `dtype` acts as autocast's does."""
     _require_channels_first(forward.name, geometry)
-    first, seen = _loaded(before, x, operands)
+    first, seen = loaded(before, x, operands)
     conv: Convolution = op.forward.declare(seen, weight, bias, autocast=dtype, geometry=geometry)
-    last = after and _attach(after, conv.merged_features, operands)
+    last = after and attached(after, conv.merged_features, operands)
     outputs = last.outputs if last else (conv.outputs,)
     return replace(conv, outputs=outputs, image=x, stages=(first, last))
 
@@ -99,11 +99,11 @@ def _declare_backward(
     dx is the gradient of what the convolution saw, which is the result of `before_x`.
     """
     _require_channels_first(backward.name, geometry)
-    (for_dy, dy), (for_x, seen) = _loaded(before_dy, dy, operands), _loaded(before_x, x, operands)
+    (for_dy, dy), (for_x, seen) = loaded(before_dy, dy, operands), loaded(before_x, x, operands)
     chosen: dict[str, Any] = {"geometry": geometry, "needed": needed, "bias_dtype": bias_dtype}
     call: op.Gradients = op.backward.declare(dy, seen, weight, **chosen)
     (dx, dw, db), for_input, for_weight = call.outputs, call.for_input, call.for_weight
-    last = after and dx and _attach(after, dx, operands)
+    last = after and dx and attached(after, dx, operands)
     if for_input and last:
         for_input = replace(for_input, outputs=last.outputs, stages=(None, last))
     for_weight = for_weight and replace(for_weight, image=x, stages=(for_x, None))

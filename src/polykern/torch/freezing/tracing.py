@@ -1,8 +1,8 @@
 """Dynamo's graph of a model for some sizes.
 
-The example's sizes are traced as constants, which is quickest. Axes that are later seen to vary are
-traced as symbols, and dynamo's guards then say which graph serves a new size. They are asked once a
-size, not once a call.
+The example's sizes are traced as constants, which is quickest. Axes that keep varying are traced as
+symbols, and dynamo's guards then say which graph serves a new size. They are asked once a size, not
+once a call.
 """
 
 from __future__ import annotations
@@ -19,12 +19,16 @@ from torch import nn
 from torch.fx import GraphModule
 
 from polykern.frontends.torch import private
-from polykern.torch.compiling.examples import tensors_of
+from polykern.torch.compiling.examples import operation_of, tensors_of
 from polykern.torch.compiling.matching import is_call, is_view
 
 Compiler = Callable[[GraphModule], Callable[..., Sequence[Any]]]
 
 _MOST_GRAPHS = 24
+_MOST_CONSTANT_SIZES = 4
+"""Tracing an image's sides as symbols takes as long as several traces without, or far longer."""
+_MOVES = ("reshape", "reshape_as", "flatten", "contiguous")
+"""Whether these copy depends on the sizes."""
 
 
 def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -47,6 +51,7 @@ class Tracer:
         self._compiler = compiler
         self._operations: list[Any] | None = None
         self._varying: set[tuple[int, int]] = set()
+        self._seen: set[tuple[torch.Size, ...]] = set()
         self._graphs = _MOST_GRAPHS
 
     def run(
@@ -57,6 +62,8 @@ class Tracer:
         example_shapes: Sequence[torch.Size],
     ) -> Any:
         """The model's result. `tensors` are those among the arguments, and gain dynamo's marks."""
+        seen = self._seen | {tuple(tensor.shape[1:] for tensor in tensors)}
+        are_many = len(seen) > _MOST_CONSTANT_SIZES
         varying = self._varying | {
             (place, axis)
             for place, (tensor, shape) in enumerate(zip(tensors, example_shapes, strict=True))
@@ -64,7 +71,8 @@ class Tracer:
             if tensor.shape[axis] != shape[axis]
         }
         for place, axis in varying:
-            private.maybe_mark_dynamic(tensors[place], axis)
+            if axis == 0 or are_many:
+                private.maybe_mark_dynamic(tensors[place], axis)
         if self._graphs >= _MOST_GRAPHS:
             self._start_afresh()
         limits = {"recompile_limit": 2 * _MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
@@ -74,6 +82,8 @@ class Tracer:
         except private.DynamoError as error:
             raise self._explained(error, arguments, keywords, tensors) from error
         self._varying = varying
+        if len(self._seen) <= _MOST_CONSTANT_SIZES:
+            self._seen = seen
         return result
 
     def _twin(self) -> nn.Module:
@@ -94,7 +104,9 @@ class Tracer:
     def _backend(self, module: GraphModule) -> Callable[..., Any]:
         self._graphs += 1
         calls = [node for node in module.graph.nodes if is_call(node) and tensors_of(node)]
-        operations = [node.target for node in calls if not is_view(node)]
+        operations = [
+            node.target for node in calls if not is_view(node) and operation_of(node) not in _MOVES
+        ]
         if self._operations is None:
             self._operations = operations
         if operations != self._operations:

@@ -1,0 +1,104 @@
+"""Dense layers on a CPU beside PyTorch in float64, with every array hard against a guard page."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from polykern import lang as kl
+from polykern.backends.cpu import machines
+from polykern.core.dtypes import as_dtype
+from polykern.ops.dense.api import forward
+from polykern.ops.stages.stage import Result
+from tests.support import guard_pages
+from tests.support.processes import seeds
+from tests.support.stage_calls import mean, stage_of
+
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
+
+
+def laid_out(tensor, random):
+    """Channels last, contiguous, or with gaps."""
+    kind, last = random.integers(4), tensor.movedim(1, -1)
+    if kind == 0:
+        return tensor.contiguous()
+    if kind == 1:
+        return torch.cat([last, last], -1)[..., : last.shape[-1]].movedim(-1, 1)
+    return last.contiguous().movedim(-1, 1)
+
+
+def convolved(x, weight, bias, geometry):
+    x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
+    if x.ndim == 2:
+        return F.linear(x, weight, bias)
+    strides, pads, dilations = geometry
+    padded = F.pad(x, [pad for pair in reversed(pads) for pad in pair])
+    return getattr(F, f"conv{len(pads)}d")(padded, weight, bias, strides, 0, dilations)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 400))
+def test_random_layers(seed):
+    random = np.random.default_rng(seed)
+    levels, rank = machines.host_levels(), (2, 0, 2, 1, 2, 3)[seed % 6]
+
+    def some(*choices):
+        return [int(random.choice(choices)) for _ in range(rank)]
+
+    dtype = [*TOLERANCES, torch.float32][random.integers(5)]
+    taps = some(1, 1, 2, 3) if random.integers(2) else some(1)
+    strides, dilations = some(1, 1, 2), some(1, 1, 1, 2)
+    pads = (
+        zip(some(0, 1, 2), some(0, 1), strict=True) if max(taps, default=1) > 1 else [(0, 0)] * rank
+    )
+    geometry = tuple(strides), tuple(pads), tuple(dilations)
+    size = [
+        gap * (n - 1) + more
+        for gap, n, more in zip(dilations, taps, some(1, 2, 7, 12), strict=True)
+    ]
+    channels, features = random.choice([1, 3, 8, 37]), random.choice([1, 5, 16, 24, 67, 160])
+    x = laid_out(torch.randn(random.choice([1, 2, 9]), channels, *size).to(dtype), random)
+    weight = torch.randn(features, channels, *taps) / math.sqrt(channels * math.prod(taps))
+    weight, bias = laid_out(weight.to(dtype), random), torch.randn(features).to(dtype)
+    bias = bias if random.integers(3) else None
+    engine = guard_pages.GuardedEngine(levels[seed % len(levels)])
+    engine.stand_in.side = random.choice(guard_pages.SIDES)
+    with engine.running():
+        (y,) = forward(x, weight, bias, geometry=geometry)
+    tolerance = TOLERANCES[dtype]
+    expected = convolved(x, weight, bias, geometry)
+    torch.testing.assert_close(y.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("activation", ["cheap", "costly"])
+def test_stages_before_and_after_with_padding_and_a_nan(activation):
+    """A gate on the image, a norm and a residual on the result, and the result's mean."""
+    x, gate = torch.randn(2, 6, 5, 5), torch.rand(2, 6, 1, 1)
+    x[1, 0, 0, 0] = torch.nan
+    weight, scale, residual = (
+        torch.randn(20, 6, 3, 3),
+        torch.rand(1, 20, 1, 1),
+        torch.randn(2, 20, 5, 5),
+    )
+    geometry, real, last = ((1, 1), ((1, 1), (1, 1)), (1, 1)), as_dtype(x.dtype), (0, 2, 3, 1)
+    ours, stock = (kl.abs, torch.abs) if activation == "cheap" else (kl.tanh, torch.tanh)
+
+    def after(total, gate, scale, residual):
+        y = ours(total * scale) + residual
+        return y, mean(y, (2, 3))
+
+    stages = {
+        "before": stage_of(lambda x, gate: [x * gate + 1], [x, gate], [Result(real, last)]),
+        "after": stage_of(after, [x] * 4, [Result(real, last)] * 2),
+    }
+    results = forward(x, weight, None, gate, scale, residual, geometry=geometry, **stages)
+    y = stock(convolved(x * gate + 1, weight, None, geometry) * scale).float() + residual
+    expected = y, y.mean((2, 3), keepdim=True)
+    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_float32_arrays_are_rounded_as_autocast_would():
+    x, weight = torch.randn(5, 8), torch.randn(4, 8)
+    (y,) = forward(x, weight, None, geometry=((), (), ()), dtype=kl.bf16)
+    assert torch.equal(y, (x.bfloat16().double() @ weight.bfloat16().double().T).bfloat16())
