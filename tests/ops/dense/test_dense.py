@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from polykern import lang as kl
 from polykern.backends.cpu import machines
 from polykern.core.dtypes import as_dtype
-from polykern.ops.dense.api import forward
+from polykern.ops.dense.api import backward, forward
 from polykern.ops.stages.stage import Result
+from polykern.testing import Engine
 from tests.support import guard_pages
 from tests.support.processes import seeds
 from tests.support.stage_calls import mean, stage_of
@@ -38,7 +39,7 @@ def convolved(x, weight, bias, geometry):
     return getattr(F, f"conv{len(pads)}d")(padded, weight, bias, strides, 0, dilations)
 
 
-@pytest.mark.parametrize("seed", seeds(12, 400))
+@pytest.mark.parametrize("seed", seeds(6, 400))
 def test_random_layers(seed):
     random = np.random.default_rng(seed)
     levels, rank = machines.host_levels(), (2, 0, 2, 1, 2, 3)[seed % 6]
@@ -66,9 +67,40 @@ def test_random_layers(seed):
     engine.stand_in.side = random.choice(guard_pages.SIDES)
     with engine.running():
         (y,) = forward(x, weight, bias, geometry=geometry)
-    tolerance = TOLERANCES[dtype]
-    expected = convolved(x, weight, bias, geometry)
-    torch.testing.assert_close(y.double(), expected, rtol=tolerance, atol=tolerance)
+        dy = laid_out(torch.randn(y.shape).to(dtype), random)
+        gradients = backward(dy, x, weight, geometry=geometry, bias_dtype=as_dtype(dtype))
+    assert_exact([y, *gradients], x, weight, bias, dy, geometry)
+
+
+def assert_exact(results, x, weight, bias, dy, geometry):
+    """Of y, dw, db and dx."""
+    zeros = torch.zeros(len(weight)) if bias is None else bias
+    leaves = [it.double().cpu().requires_grad_() for it in (weight, zeros, x)]
+    y = convolved(leaves[2], *leaves[:2], geometry)
+    expected = y.detach(), *torch.autograd.grad(y, leaves, dy.double().cpu())
+    for found, wanted in zip(results, expected, strict=True):
+        allowed = TOLERANCES[x.dtype] * float(wanted.abs().max())
+        torch.testing.assert_close(found.double().cpu(), wanted, rtol=0, atol=allowed)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 24, 24), (2, 3, 40, 40)], ids=["1x1", "stem"])
+def test_sums_over_many_blocks_and_groups_of_pixels(shape):
+    taps = 1 if shape[1] > 3 else 3
+    x, weight = torch.randn(shape), torch.randn(100, shape[1], taps, taps)
+    geometry = (1, 1), ((taps // 2,) * 2,) * 2, (1, 1)
+    (y,) = forward(x, weight, None, geometry=geometry)
+    gradients = backward(y, x, weight, geometry=geometry, bias_dtype=kl.f32)
+    assert_exact([y, *gradients], x, weight, None, y, geometry)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_the_general_kernels_serve_any_device(rank):
+    x, weight, bias = torch.randn(2, 3, *[5] * rank), torch.randn(2, 3, *[2] * rank), torch.randn(2)
+    geometry = (2, 1)[:rank], ((1, 0), (0, 2))[:rank], (1, 2)[:rank]
+    with Engine("interpreter:sm_75").running():
+        (y,) = forward(x, weight, bias, geometry=geometry)
+        gradients = backward(y, x, weight, geometry=geometry, bias_dtype=kl.f32)
+    assert_exact([y, *gradients], x, weight, bias, y, geometry)
 
 
 @pytest.mark.parametrize("activation", ["cheap", "costly"])

@@ -1,10 +1,33 @@
-"""Importing this registers the operator's planners."""
+"""The operators with their planners, and the rule for when to use them."""
 
-from polykern.ops.dense.cpu.planner import register_tiles
-from polykern.ops.dense.op import forward
+from __future__ import annotations
+
+from typing import Any
+
+from polykern.core.targets import Target
+from polykern.core.views import View
+from polykern.ops.dense import op
+from polykern.ops.dense.cpu import planner as cpu
+from polykern.ops.dense.general import general
+from polykern.ops.dense.op import Geometry, backward, forward
 from polykern.ops.depthwise.chaining import Takes, with_stages
 
-__all__ = ["forward"]
+__all__ = ["backward", "forward", "is_faster"]
 
-_TAKES = Takes.AFTER | Takes.OPERAND
-forward.planner("simd")(with_stages(register_tiles, _TAKES, forward.name, general=False))  # type: ignore[arg-type]
+CPU, ANY = ("simd",), ()
+_ALL = forward, op.grad_input, op.grad_weight
+
+# The passes, the devices, the planner, and the stages that its kernels take.
+FAMILIES: tuple[tuple[Any, ...], ...] = (
+    (_ALL[:2], CPU, cpu.register_tiles, Takes.AFTER | Takes.OPERAND),
+    (_ALL[2:], CPU, cpu.weight_tiles, Takes.NOTHING),
+    (_ALL, ANY, general, Takes.NOTHING),
+)
+for passes, models, family, takes in FAMILIES:
+    for a_pass in passes:
+        a_pass.planner(*models)(with_stages(family, takes, a_pass.name, general=not models))
+
+
+def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
+    """Whether these kernels beat PyTorch's on a layer. x has the dtype that the layer runs in."""
+    return target.model == "simd" and cpu.is_faster(x, weight, geometry, target, training)

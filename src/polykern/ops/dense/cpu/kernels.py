@@ -112,7 +112,7 @@ def pad_pixels(
                 dest.store(column, span, rounded(pixel, rounding))
 
 
-def _panels(work: Work, stretch: kl.Value, tile: Tile) -> Iterator[tuple[kl.Value, int]]:
+def panels_of(work: Work, stretch: kl.Value, tile: Tile) -> Iterator[tuple[kl.Value, int]]:
     """The first vector and the width of each panel of a stretch. The last has the remainder."""
     usual, *others = work.panel_counts
     low, high = (kl.divmod(edge * usual, work.stretches)[0] for edge in (stretch, stretch + 1))
@@ -158,7 +158,7 @@ def register_tiles(
         other = operand and _row(operand, offsets.load(2, row)).load(feature, lanes=lanes)
         _row(dest, offsets.load(1, row)).store(feature, writer(total, other).to(dest.dtype))
 
-    for vector, width in _panels(work, stretch, tile):
+    for vector, width in panels_of(work, stretch, tile):
         for first in kl.loop(0, count, tile.rows):
             panel = [packed[vector + at] for at in range(width)]
             rows = [source.at(offsets.load(0, first + row)) for row in range(tile.rows)]

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+from polykern.core.dtypes import bf16
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, lesser, round_up
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.dense.cpu import kernels
+from polykern.ops.dense.cpu import kernels, weights
 from polykern.ops.dense.cpu.kernels import MOST_BLOCK_ROWS, Tile, Walk, Work
-from polykern.ops.dense.op import Dense
-from polykern.runtime.plans import Launch, Plan
+from polykern.ops.dense.op import Dense, Geometry, is_pointwise
+from polykern.runtime.plans import Decline, Launch, Plan
 
 # Chosen with `polykern bench serving`.
 _TASK_PRODUCTS = 1 << 19
@@ -21,50 +24,122 @@ _LEAST_BLOCK_ROWS = 56
 """Where the weights are too many for that cache, and each block reads them again."""
 _COPIED_IN_A_TASK = 1 << 14
 _FEW_ROWS = 3
+_STEM_CHANNELS = 4
+_MOST_WEIGHT_TASKS, _LEAST_GROUP_PIXELS, _PANELS_IN_A_STRETCH = 32, 512, 3
 
 
-def register_tiles(conv: Dense, target: Target) -> Plan:
+def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
+    if x.dtype is bf16 and "bfloat16" in target.features:  # oneDNN multiplies those in pairs
+        return False
+    return not training or is_pointwise(weight, geometry) or x.shape[1] <= _STEM_CHANNELS
+
+
+class _Source(NamedTuple):
+    """An image as the kernels read it: flat, in the arithmetic's dtype, and with its padding."""
+
+    array: View
+    pixels: Walk
+    """Where the filter's first tap lies, for each pixel of the result."""
+    depths: Walk
+    """From there to each tap and channel."""
+    launches: list[Launch]
+    scratch: list[View]
+
+
+def _source(conv: Dense, target: Target, name: str = "padded") -> _Source:
+    image, launches, scratch = _channels_last(conv.image), [], []
+    if _needs_copy(conv):
+        launch, image = _padding(conv, target, name)
+        launches, scratch = [launch], [image]
+    strides, gaps = (
+        [a * b for a, b in zip(image.strides[1:], steps, strict=False)]
+        for steps in conv.geometry[::2]
+    )
+    pixels = _walk(_channels_last(conv.features).shape[:-1], [image.strides[0], *strides])
+    depths = _walk([*conv.weight.shape[2:], image.shape[-1]], [*gaps, 1])
+    return _Source(image.restride([image.extent[1]], [1]), pixels, depths, launches, scratch)
+
+
+def _on_dy(conv: Dense) -> Dense:
+    """A 1x1 layer from the features to the channels, with the weight transposed."""
+    rank, (features, channels, *_) = conv.image.ndim - 2, conv.weight.shape
+    weight = conv.weight.restride((channels, features), conv.weight.strides[1::-1])
+    weight = weight.restride((*weight.shape, *[1] * rank), (*weight.strides, *[0] * rank))
+    geometry = (1,) * rank, ((0, 0),) * rank, (1,) * rank
+    return replace(conv, image=conv.features, features=conv.image, weight=weight, geometry=geometry)
+
+
+def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
+    if conv.role == "grad_input":
+        if not conv.is_pointwise:
+            return Decline("takes the input gradient only of a 1x1 layer")
+        conv = _on_dy(conv)
     if not conv.features.size:
         return Plan([])
-    features, channels, *taps = conv.weight.shape
+    features, depth = conv.weight.shape[0], math.prod(conv.weight.shape[1:])
     lanes = min(target.lanes(conv.real), floor_power_of_two(features))
-    vectors, depth = ceil_div(features, lanes), channels * math.prod(taps)
+    vectors, source = ceil_div(features, lanes), _source(conv, target)
     packed = View.dense("packed", conv.real, (vectors, depth + 1, lanes))
-    launches, scratch = [_packing(conv, packed)], [packed]
-    image = _channels_last(conv.image)
-    if _needs_copy(conv):
-        launch, image = _padding(conv, target)
-        launches.append(launch)
-        scratch.append(image)
-
-    dest = _channels_last(conv.features)
-    others = [dest, *([_channels_last(conv.operand)] if conv.operand else [])]
-    strides, _, dilations = conv.geometry
-    steps = [image.strides[0], *(a * b for a, b in zip(image.strides[1:], strides, strict=False))]
-    pixels = [_walk(dest.shape[:-1], it) for it in (steps, *(each.strides[:-1] for each in others))]
-    gaps = [a * b for a, b in zip(image.strides[1:], dilations, strict=False)]
-    depths = _walk([*taps, channels], [*gaps, 1])
+    depths = source.depths
     if depths.steps[-1] != 1:  # one channel, in a filter that is dilated or has one column
         depths = Walk((*depths.sizes, 1), (*depths.steps, 1))
-    runs = Walk(depths.sizes[:-1], depths.steps[:-1]) if len(depths.sizes) > 1 else None
-
-    rows = math.prod(dest.shape[:-1])
+    others = [_channels_last(it) for it in (conv.features, conv.operand) if it]
+    rows = source.pixels.count
     tile = _tile(rows, vectors, lanes, target)
     work = _work(tile, rows, vectors, depth, conv.real.itemsize)
     bound = kernels.register_tiles(
-        image.restride([image.extent[1]], [1]),
+        source.array,
         packed.pin(strides=[1]),
         _spanning(others[1]) if conv.operand else None,
-        _spanning(dest),
-        tuple(pixels),
-        runs,
+        _spanning(others[0]),
+        (source.pixels, *(_walk(it.shape[:-1], it.strides[:-1]) for it in others)),
+        Walk(depths.sizes[:-1], depths.steps[:-1]) if len(depths.sizes) > 1 else None,
         depths.sizes[-1],
         work,
         conv.after,
         tile=tile,
     )
-    tasks = ceil_div(rows, work.rows_per_block) * work.stretches
-    return Plan([*launches, Launch(bound, tasks)], scratch)
+    launch = Launch(bound, ceil_div(rows, work.rows_per_block) * work.stretches)
+    return Plan([_packing(conv, packed), *source.launches, launch], [packed, *source.scratch])
+
+
+def weight_tiles(conv: Dense, target: Target) -> Plan | Decline:
+    if not conv.features.size:
+        return Decline("takes no empty batch")
+    dw, width = conv.weight, target.lanes(conv.real)
+    (features, channels), on_dy = dw.shape[:2], _on_dy(conv)
+    sources = [
+        _source(replace(on_dy, features=conv.features), target, "dy copy"),
+        _source(conv, target),
+    ]
+    by_channel, by_feature = (round_up(a, width) * b for a, b in (dw.shape[1::-1], dw.shape[:2]))
+    along = int(conv.is_pointwise and by_channel <= by_feature)  # the axis of dw that has vectors
+    rest = [*range(2, dw.ndim), 1 - along]
+    elements = _walk([dw.shape[axis] for axis in rest], [dw.strides[axis] for axis in rest])
+    lanes = min(width, floor_power_of_two((features, channels)[along]))
+    vectors, pixels = ceil_div(dw.shape[along], lanes), sources[0].pixels.count
+    tile = _tile(elements.count, vectors, lanes, target)
+
+    counts = _panel_counts(vectors, tile.panels)
+    tasks = clamp(pixels * dw.size // (4 * _TASK_PRODUCTS), 1, _MOST_WEIGHT_TASKS)
+    stretches = lesser(tasks, max(1, counts[0] // _PANELS_IN_A_STRETCH))
+    most_groups = clamp(pixels // _LEAST_GROUP_PIXELS, 1, ceil_div(tasks, stretches))
+    per_group = round_up(ceil_div(pixels, most_groups), weights.BLOCK_PIXELS)
+    groups = ceil_div(pixels, per_group)
+    shape = groups, vectors, round_up(elements.count, tile.rows), lanes
+    partials = View.dense("partials", conv.real, shape)
+    sides = [weights.Side(it.array, it.pixels, it.depths) for it in sources]
+    pinned, work = partials.pin(strides=[2]), Work(per_group, stretches, counts)
+    products = weights.weight_tiles(sides[along], sides[1 - along], pinned, work, tile=tile)
+    per_task = ceil_div(_COPIED_IN_A_TASK, groups * dw.shape[along])
+    line = dw.restride([dw.shape[along]], [dw.strides[along]])
+    adding = weights.add_groups(pinned, line, elements, per_task, lanes=lanes)
+    launches = [
+        *(launch for it in sources for launch in it.launches),
+        Launch(products, groups * stretches),
+        Launch(adding, ceil_div(elements.count, per_task)),
+    ]
+    return Plan(launches, [partials, *(view for it in sources for view in it.scratch)])
 
 
 def _channels_last(array: View) -> View:
@@ -103,10 +178,10 @@ def _packing(conv: Dense, packed: View) -> Launch:
     return Launch(bound, packed.shape[0])
 
 
-def _padding(conv: Dense, target: Target) -> tuple[Launch, View]:
+def _padding(conv: Dense, target: Target, name: str) -> tuple[Launch, View]:
     image, pads = _channels_last(conv.image), conv.geometry[1]
     sizes = [size + sum(pad) for size, pad in zip(image.shape[1:], pads, strict=False)]
-    padded = View.dense("padded", conv.real, (image.shape[0], *sizes, image.shape[-1]))
+    padded = View.dense(name, conv.real, (image.shape[0], *sizes, image.shape[-1]))
     source, dest, before = image, padded, tuple(pad[0] for pad in pads)
     if not pads:  # a linear layer's rows are the columns of one image
         source, dest = (it.restride((1, *it.shape), (0, *it.strides)) for it in (image, padded))
