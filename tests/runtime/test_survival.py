@@ -357,7 +357,7 @@ def test_memory_is_flat_while_shapes_change(place):
             double,
         ]
         weight, shapes = ones(2, 1, 3, 3), {calls // run}
-        for width in range(2, 66):  # each length of a short row has its kernel, which is no leak
+        for width in (2, 3, 4, 5, 8, 9, 16, 17, 32, 64, 65):  # a short row's kernel is no leak
             pk.repeat_interleave(ones(2, 2, 2, width), 2, axis=2)
         order, marks = np.random.default_rng(0).permutation(64 * 64 * 32), []
         for turn, number in enumerate(order[:shapes].tolist(), 1):

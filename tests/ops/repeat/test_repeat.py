@@ -366,3 +366,25 @@ def test_plans_fit_a_gpus_blocks(size, threads, local_bytes):
     for launch in op.gradient.choose(call, target).plan.launches:
         assert launch.threads <= threads
         verify(launch.trace(target).function, target)
+
+
+@pytest.mark.parametrize("name", ["cpu", "interpreter:avx2"])
+def test_a_short_last_axis_under_many_rows(name):
+    engine, x = Engine(name), np.arange(20 * 12, dtype=np.float32).reshape(20, 12)[:, ::2]
+    for counts in (np.array([1, 2, 3, 0, 0, 4]), np.array([0, 0, 0, 9, 0, 0])):
+        np.testing.assert_array_equal(
+            engine(pk.repeat_interleave, x, counts, 1), x.repeat(counts, 1)
+        )
+    assert pk.explain(pk.repeat_interleave, x, counts, 1).choices[-1].planner == "indexed"
+    faulty = engine(pk.repeat_interleave, x, counts - 1, 1, output_size=7, check=False)
+    np.testing.assert_array_equal(faulty, x[:, :1].repeat(7, 1))
+
+
+def test_rows_of_every_short_width_share_a_few_kernels():
+    kernels, counts = set(), np.array([2, 0, 1])
+    for width in range(3, 32, 2):
+        x = np.arange(3 * width, dtype=np.float32).reshape(3, width)
+        np.testing.assert_array_equal(pk.repeat_interleave(x, counts, 0), x.repeat(counts, 0))
+        choice = pk.explain(pk.repeat_interleave, x, counts, 0).choices[-1]
+        kernels.add(choice.plan.launches[-1].trace(choice.target).function)
+    assert len(kernels) == 4

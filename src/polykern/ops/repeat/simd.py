@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two, lesser
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.repeat.counts import Counts
 from polykern.ops.repeat.layout import Layout, Share, load, slab, this_task
@@ -23,12 +24,15 @@ _WIDEST_BYTES = 64 << 10
 """A row is cut here, so that its further copies are read from the second-level cache."""
 _HELD_ROW_VECTORS = 4
 _BATCH = 16
+_LONGEST_INDEXED, _FEWEST_INDEXED_OUTERS = 512, 16
+_LONGEST_INDEXED_BY_MEAN = (2, _LONGEST_INDEXED), (5, 128), (math.inf, 16)
+"""Up to each mean count, the longest result for which gathering beats storing whole vectors."""
 _PREFETCH_BYTES, _FILL_PREFETCH_BYTES = 4096, 1024
 
 
 def cpu_share(layout: Layout, positions: int, multiple: int = 1) -> Share:
     itemsize = layout.written.dtype.itemsize
-    width = min(layout.columns, _WIDEST_BYTES // itemsize)
+    width = lesser(layout.columns, _WIDEST_BYTES // itemsize)
     span = clamp(_TASK_BYTES // (width * itemsize), 1, positions)
     outers = clamp(_TASK_BYTES // (width * itemsize * span), 1, layout.outers)
     span = ceil_div(span, multiple) * multiple
@@ -118,7 +122,24 @@ def repeat_by_shuffles(
 
 
 @kl.kernel
-def repeat_rows(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
+def repeat_by_index(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
+    """A short axis, many times over: a task finds each position's slice once, and then gathers."""
+    task, index = this_task(share, y, depth), kl.local(kl.u32, _LONGEST_INDEXED)
+    zero = kl.zeros(counts.size.dtype)
+    for source, start, end in _runs(counts, counts.seek(zero), zero, counts.size):
+        for position in kl.loop(start, kl.minimum(end, counts.size)):
+            index.store(position, source.to(kl.u32))
+    for outer in task.each_outer():
+        sources, row = slab(x, outer, depth), slab(y, outer, depth)
+        for position in kl.loop(counts.size):
+            row.store(position, load(sources, index.load(position).to(counts.size.dtype)))
+
+
+@kl.kernel
+def repeat_rows(
+    x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int, held: tuple[int, ...]
+) -> None:
+    """A short row stays in vectors of the lengths `held`, one from each of its ends."""
     task = this_task(share, y, depth)
     low = task.stretch * share.span
     high = kl.minimum(low + share.span, counts.size)
@@ -126,10 +147,12 @@ def repeat_rows(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int
     for outer in task.each_outer():
         sources, rows = slab(x, outer, depth), slab(y, outer, depth)
         for source, start, end in _runs(counts, first, low, high):
-            if isinstance(y.shape[-1], int):
-                held = load(sources, source, 0, lanes=y.shape[-1])
+            if held:
+                ends = zip((0, y.shape[-1] - held[-1]), held, strict=False)
+                parts = [(at, load(sources, source, at, lanes=lanes)) for at, lanes in ends]
                 for position in kl.loop(start, kl.minimum(end, high)):
-                    rows.store(position, 0, held)
+                    for at, part in parts:
+                        rows.store(position, at, part)
             else:
                 row = sources[tuple(kl.unravel(source, *sources.shape[:-1]))]
                 for position in kl.loop(start, kl.minimum(end, high)):
@@ -171,15 +194,31 @@ def shuffled(call: Call, target: Target) -> Plan | Decline:
 
 
 @forward.planner("simd")
+def indexed(call: Call, target: Target) -> Plan | Decline:
+    (x, y, depth), counts = call.layout, call.counts
+    if call.layout.has_columns or call.layout.outers < _FEWEST_INDEXED_OUTERS:
+        return Decline("needs the repeated axis to be the innermost, under many others")
+    mean = ceil_div(counts.size, counts.length)
+    longest = next(size for copies, size in _LONGEST_INDEXED_BY_MEAN if mean <= copies)
+    if counts.size > longest or counts.length >= 1 << 32:
+        return Decline("needs a short axis, with few copies of each slice")
+    share = cpu_share(call.layout, counts.size)
+    kernel = repeat_by_index(x, y, counts, share, depth=depth)
+    return with_counts(call, target, Launch(kernel, share.tasks))
+
+
+@forward.planner("simd")
 def by_output_position(call: Call, target: Target) -> Plan:
     (x, y, depth), counts = call.layout, call.counts
     share = cpu_share(call.layout, counts.size)
     if not call.layout.has_columns:
         kernel = repeat_scalars(x, y, counts, share, depth=depth, lanes=_lanes(call, target))
     else:
-        if y.shape[-1] <= _HELD_ROW_VECTORS * min(target.lanes(y.dtype), 8):
-            y = y.pin(sizes=[-1])
-        kernel = repeat_rows(x, y, counts, share, depth=depth)
+        held: tuple[int, ...] = ()
+        if (width := y.shape[-1]) <= _HELD_ROW_VECTORS * min(target.lanes(y.dtype), 8):
+            lanes = floor_power_of_two(width)  # so that a few kernels serve all the widths
+            held = (lanes,) if lanes == width else (lanes, lanes)
+        kernel = repeat_rows(x, y, counts, share, depth=depth, held=held)
     return with_counts(call, target, Launch(kernel, share.tasks))
 
 
@@ -196,4 +235,4 @@ def _lanes(call: Call, target: Target) -> int:
     """Enough for about twice the mean count, as far as a few registers go."""
     mean = ceil_div(call.counts.size, call.counts.length)
     most = min(4 * target.lanes(call.layout.written.dtype), 32)
-    return clamp(floor_power_of_two(3 * mean), 8, most)
+    return clamp(floor_power_of_two(4 * mean - 1), 8, most)
