@@ -5,6 +5,8 @@ from .core.views import Scalar, View
 from .ops.depthwise.api import (
     depthwise_conv,
     depthwise_conv_backward,
+    depthwise_conv_causal,
+    depthwise_conv_causal_backward,
     depthwise_conv_grad_input,
     depthwise_conv_grad_weight,
     depthwise_conv_step,
@@ -62,6 +64,8 @@ __all__ = [
     "check_pvals",
     "depthwise_conv",
     "depthwise_conv_backward",
+    "depthwise_conv_causal",
+    "depthwise_conv_causal_backward",
     "depthwise_conv_grad_input",
     "depthwise_conv_grad_weight",
     "depthwise_conv_step",

@@ -123,14 +123,14 @@ X, STATE, WEIGHT, _ = arrays(2, 5, 4, f64)
 @pytest.mark.parametrize(
     ("arguments", "inplace", "error", "message"),
     [
-        ((STATE, STATE, WEIGHT), False, ValueError, r"x must have shape \(N, C\), got \(2, 5, 3\)"),
+        ((X[0], STATE, WEIGHT), False, ValueError, r"x must have shape \(N, C\) or \(N, C, T\)"),
         ((X, STATE[..., 1:], WEIGHT), False, ValueError, r"state must have shape \(2, 5, 3\)"),
         ((X, STATE, WEIGHT[:, 0]), False, ValueError, r"\(5 \* M, 1, k\), got \(5, 4\)"),
         ((X, STATE, WEIGHT[1:]), False, ValueError, r"\(5 \* M, 1, k\), got \(4, 1, 4\)"),
         ((X, STATE.astype("f4"), WEIGHT), False, TypeError, "state must be float64 like x"),
         ((X, None, WEIGHT), True, TypeError, "state must be an array, got None"),
         ((X, STATE, WEIGHT), "yes", TypeError, "inplace must be True or False, got 'yes'"),
-        ((STATE[..., 0], STATE, WEIGHT), True, ValueError, "x must not share memory with state"),
+        ((STATE[..., 0], STATE, WEIGHT), True, ValueError, "x must not share memory with"),
         ((X, STATE, STATE.reshape(5, 1, 6)[..., :4]), True, ValueError, "weight must not share"),
         ((X, STATE, WEIGHT, STATE[1, :, 2]), True, ValueError, "bias must not share"),
         ((X, arranged(STATE, None), WEIGHT), True, ValueError, "state .*(read-only|writ)"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from polykern import lang
 from polykern.core import options
 from polykern.core.dtypes import DType
 from polykern.core.views import View
@@ -12,7 +11,6 @@ from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.formulas.promotion import Kind
 from polykern.lang.formulas.recording import record_function
-from polykern.ops.depthwise.fusion import KernelStage, Program, Writer
 from polykern.ops.elementwise.declaration import Declaration
 from polykern.ops.elementwise.function import Elementwise
 from polykern.ops.stages.activations import NAMED
@@ -35,12 +33,6 @@ class Activation:
         """As the stage after a pass that writes `result`, of (batch, channels, *size)."""
         stage = Stage(self.formula, (Result(result.dtype),), approximate=result.dtype.is_half)
         return Application((result,), stage, (result, *operands), result.shape)
-
-
-def activate(activation: Activation | None, total: lang.Value) -> lang.Value:
-    """What a decoding kernel rounds and stores, from totals with their bias."""
-    program = activation and Program(Formula((), ()), activation.formula)
-    return Writer(KernelStage(program), 0)(total)
 
 
 def read_activation(caller: str, given: object, real: DType) -> Activation | None:

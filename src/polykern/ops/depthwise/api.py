@@ -8,7 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 from polykern.ops.depthwise import transposed
 from polykern.ops.depthwise.decoding import op as decoding
 from polykern.ops.depthwise.op import activated, backward, forward, grad_input, grad_weight
-from polykern.runtime.frontend import dispatch
+from polykern.ops.depthwise.sequences import indices
+from polykern.ops.depthwise.sequences import op as causal
+from polykern.runtime.frontend import dispatch, plain_scalar
 
 Array = TypeVar("Array")
 PerAxis: TypeAlias = int | Sequence[int]
@@ -160,6 +162,76 @@ def depthwise_conv_transpose_backward(
     return gradients
 
 
+def depthwise_conv_causal(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    seq_idx: Any = None,
+    cu_seqlens: Any = None,
+    initial_state: Any = None,
+    return_final_state: bool = False,
+    activation: Activation = None,
+    check: bool = True,
+) -> Any:
+    """A causal 1-D convolution of packed sequences, or of one chunk of a longer sequence.
+
+    Gives y, or with `return_final_state` (y, the final state). With none of its options it is
+    `depthwise_conv(..., padding="causal")`.
+
+    Args:
+        x: (N, C, T). Any strides.
+        weight: (C * M, 1, k).
+        bias: (C * M,), or None.
+        seq_idx: (N, T) integers, the sequence of each token. A token sees only its own sequence.
+            A negative id is padding: its y is zero, and it has no part in any gradient.
+        cu_seqlens: Instead of `seq_idx`, for N = 1: the S + 1 offsets of S sequences, from 0 to T.
+        initial_state: (N, C, k - 1), the inputs before each row's first sequence, oldest first.
+            With `cu_seqlens` it is (S, C, k - 1), one for each sequence. It may be longer.
+        return_final_state: Also give the state after each row's last sequence, or with
+            `cu_seqlens` after each sequence.
+        activation: As for `depthwise_conv`.
+        check: Whether to raise ValueError for bad ids or offsets. On a GPU that waits for the
+            device, once for each array. Unchecked ones never cause a stray access.
+    """
+    if check:
+        _check_packing("depthwise_conv_causal", x, seq_idx, cu_seqlens)
+    options = {"activation": activation, "final": bool(return_final_state)}
+    results = dispatch(
+        causal.forward, (x, weight, bias, initial_state, seq_idx, cu_seqlens), options
+    )
+    return results if return_final_state else results[0]
+
+
+def depthwise_conv_causal_backward(
+    dy: Array,
+    dstate: Any,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    seq_idx: Any = None,
+    cu_seqlens: Any = None,
+    initial_state: Any = None,
+    activation: Activation = None,
+    check: bool = True,
+) -> tuple[Array, Array, Array | None, Array | None]:
+    """The gradients of `depthwise_conv_causal` for x, weight, bias and the initial state.
+
+    `dy` and `dstate` are those of its two results. `dstate` may be None, for zeros.
+    """
+    if check:
+        _check_packing("depthwise_conv_causal_backward", x, seq_idx, cu_seqlens)
+    arguments = dy, dstate, x, weight, bias, initial_state, seq_idx, cu_seqlens
+    dx, dw, db, dstate = dispatch(causal.backward, arguments, {"activation": activation})
+    return dx, dw, db, dstate
+
+
+def _check_packing(caller: str, x: Any, seq_idx: Any, cu_seqlens: Any) -> None:
+    indices.require(caller, "seq_idx", seq_idx, indices.sequence_ids)
+    indices.require(caller, "cu_seqlens", cu_seqlens, indices.offsets, x, 2)
+
+
 def depthwise_conv_step(
     x: Array,
     state: Any,
@@ -168,6 +240,9 @@ def depthwise_conv_step(
     *,
     activation: Activation = None,
     inplace: bool = False,
+    state_indices: Any = None,
+    positions: Any = None,
+    check: bool = True,
 ) -> tuple[Array, Array]:
     """One decoding step of a causal 1-D convolution: (y, the next state).
 
@@ -175,18 +250,33 @@ def depthwise_conv_step(
     `depthwise_conv(..., padding="causal")`.
 
     Args:
-        x: (N, C), the newest input. Any strides.
-        state: (N, C, k - 1), the inputs before it, oldest first. Any strides. It has x's dtype,
-            or is float32 beside a 16-bit x.
-        weight: (C * M, 1, k). y is (N, C * M).
+        x: (N, C), the newest input, or (N, C, T) for several. Any strides.
+        state: (N, C, k - 1) or longer, the inputs before it, oldest first. Any strides. It has
+            x's dtype, or is float32 beside a 16-bit x.
+        weight: (C * M, 1, k). y is (N, C * M), or (N, C * M, T).
         bias: (C * M,), or None.
         activation: As for `depthwise_conv`.
         inplace: Write the next state into `state`, and return that.
+        state_indices: (N,) integers. `state` is then a pool of any number of states, and each row
+            uses the one that it names. A negative index is padding: its y is zero.
+        positions: (N,) integers. Each state is then a ring, in which x is written from its
+            position on, modulo the state's length. The caller advances them.
+        check: Whether to raise ValueError for bad indices or positions, as for
+            `depthwise_conv_causal`.
     """
-    if inplace is False:
-        y, state = dispatch(decoding.step, (x, state, weight, bias), {"activation": activation})
+    caller = "depthwise_conv_step"
+    arguments: tuple[Any, ...] = x, state, weight, bias
+    if state_indices is not None or positions is not None:
+        arguments += state_indices, positions
+        if check:
+            indices.require(caller, "state_indices", state_indices, indices.slots, state)
+            indices.require(caller, "positions", positions, indices.positions)
+    if type(inplace) is not bool and not isinstance(inplace := plain_scalar(inplace), bool):
+        raise TypeError(f"{caller}: inplace must be True or False, got {inplace!r}")
+    if inplace:
+        y, state = decoding.in_place(arguments, {"activation": activation, "inplace": True})
     else:
-        y, state = decoding.in_place((x, state, weight, bias), activation, inplace)
+        y, state = dispatch(decoding.step, arguments, {"activation": activation})
     return y, state
 
 
@@ -204,7 +294,9 @@ def depthwise_conv_step_backward(
 
     `dy` and `dstate` are those of its two results. `dstate` may be None, for zeros.
     """
-    dx, dstate, dw, db = decoding.checked_gradients(
-        dy, dstate, (x, state, weight, bias), activation
-    )
+    caller = "depthwise_conv_step_backward"
+    if state is None:
+        raise TypeError(f"{caller}: state must be an array, got None")
+    options = {"activation": activation, "caller": caller}
+    dx, dstate, dw, db = decoding.gradients(dy, dstate, (x, state, weight, bias), options)
     return dx, dstate, dw, db

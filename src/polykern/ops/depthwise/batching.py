@@ -8,6 +8,7 @@ from typing import Any
 from polykern.core.options import is_last
 from polykern.ops.depthwise import op, transposed
 from polykern.ops.depthwise.decoding import op as decoding
+from polykern.ops.depthwise.sequences import op as causal
 from polykern.runtime.batching import Batched
 from polykern.runtime.frontend import outputs_of
 
@@ -21,6 +22,8 @@ _ROLES = {
     transposed.forward: ("iwb", "i"),
     transposed.backward: ("iiwb", "iwb"),
     decoding.step: ("iiwb", "ii"),
+    causal.forward: ("iwbi", "ii"),
+    causal.backward: ("iiiwbi", "iwbi"),
 }
 _SHAPES = {"input_shape": "i", "weight_shape": "w"}
 _IMAGE_AXIS = {"i": 0}
@@ -29,6 +32,8 @@ _CHANNEL_AXIS = {"i": 1, "w": 0, "b": 0}, {"i": -1, "w": -2, "b": 0}
 
 def _folded(arguments: str, results: str, batched: Batched) -> Any:
     given = batched.options
+    if any(getattr(batched.call, name, None) for name in ("ids", "offsets", "slots", "positions")):
+        return None
     last = "geometry" in given and is_last(batched.op.name, given["geometry"][3])
     wanted = {role for role, view in zip(results, outputs_of(batched.call), strict=True) if view}
     for axes in (_IMAGE_AXIS, _CHANNEL_AXIS[last]):

@@ -102,10 +102,10 @@ def stage_sums(conv: Convolution, target: Target, chunks: int) -> tuple[KernelSt
 
 def plan_with_total(conv: Convolution, target: Target, partials: View, first: Launch) -> Plan:
     """`first`, which fills `partials`, and then the launch that adds them up."""
-    adding = Reduction((Total(conv.real, moments=False),), (), Formula((), ()))
-    dest = _Gradients(
-        conv.weight.pin(sizes=range(1, conv.weight.ndim)), conv.bias, partials.shape[1:]
-    )
-    return Plan(
-        [first, finishing_launch(adding, [partials.permute(1, 0, 2)], dest, target)], [partials]
-    )
+    return Plan([first, total_launch(conv.weight, conv.bias, partials, target)], [partials])
+
+
+def total_launch(dw: View, db: View | None, partials: View, target: Target) -> Launch:
+    adding = Reduction((Total(partials.dtype, moments=False),), (), Formula((), ()))
+    dest = _Gradients(dw.pin(sizes=range(1, dw.ndim)), db, partials.shape[1:])
+    return finishing_launch(adding, [partials.permute(1, 0, 2)], dest, target)

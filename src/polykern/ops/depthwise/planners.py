@@ -11,7 +11,7 @@ from polykern.ops.depthwise.cpu.channel_vectors.planner import channel_vectors
 from polykern.ops.depthwise.cpu.row_vectors.planner import row_vectors
 from polykern.ops.depthwise.cpu.tap_vectors import tap_vectors
 from polykern.ops.depthwise.decoding import kernels as decoding
-from polykern.ops.depthwise.decoding.op import step
+from polykern.ops.depthwise.decoding.op import copied_pool, step
 from polykern.ops.depthwise.general import general
 from polykern.ops.depthwise.gpu.dilated.planner import dilated
 from polykern.ops.depthwise.gpu.large_filters.planner import large_filters
@@ -19,6 +19,9 @@ from polykern.ops.depthwise.gpu.long_filters.planner import long_filters
 from polykern.ops.depthwise.gpu.mma_patches.planner import mma_patches
 from polykern.ops.depthwise.gpu.mma_toeplitz.planner import mma_toeplitz
 from polykern.ops.depthwise.gpu.sliding.planner import sliding, sliding_gradients
+from polykern.ops.depthwise.sequences import op as causal
+from polykern.ops.depthwise.sequences import plans as sequences
+from polykern.ops.depthwise.sequences.plain import causal_activated, causal_gradients
 
 CPU, GPU, ANY = ("simd",), ("simt",), ()
 
@@ -37,16 +40,24 @@ FAMILIES = (
     (GPU, sliding, ELEMENTWISE | Takes.BEFORE | Takes.SUMS | Takes.IMAGE_SUMS),
     (ANY, general, ELEMENTWISE),
 )
+SEQUENCES = (CPU + GPU, sequences.causal_tiles), (ANY, sequences.causal_general)
 DECODING = (
+    (CPU + GPU, copied_pool),
     (CPU, decoding.channel_vector_step),
     (GPU, decoding.staged_step),
     (GPU, decoding.thread_step),
-    (ANY, decoding.general_step),
+    (CPU + GPU, sequences.few_tokens),
+    *SEQUENCES,
 )
 
 for a_pass in op.PASSES.values():
     for models, family, takes in FAMILIES:
         a_pass.planner(*models)(with_stages(family, takes, a_pass.name, general=not models))
+op.activated.planner(*CPU, *GPU)(causal_activated)
+op.backward.planner(*CPU, *GPU)(causal_gradients)
 op.backward.planner(*GPU)(sliding_gradients)
 for models, planner in DECODING:
     step.planner(*models)(planner)
+for models, planner in SEQUENCES:
+    causal.forward.planner(*models)(planner)
+    causal.backward.planner(*models)(planner)

@@ -43,14 +43,14 @@ def second_order(
     wants_dy, wants_x, wants_weight, wants_bias = (*context.needed, False)[:4]
     ddx, ddw, ddb = seeds
     if ddw is None and ddb is not None:
-        ddw = _apply(sum_formula(0, views.weight.dtype), views.weight, weight)
+        ddw = applied(sum_formula(0, views.weight.dtype), views.weight, weight)
     if ddx is None and ddw is None:
         return ()
 
     dtype = views.dy.dtype
     if activation is not None and dtype.is_half:  # z must not be rounded across a corner of f
-        weight = _total(views.weight, weight, dtype=dtype)
-        bias = None if views.bias is None else _total(views.bias, bias, dtype=dtype)
+        weight = summed(views.weight, weight, dtype=dtype)
+        bias = None if views.bias is None else summed(views.bias, bias, dtype=dtype)
         dtype = compute_dtype(dtype)
     like_z = View.dense("z", dtype, views.dy.shape, views.dy.order)
     pushed = []
@@ -60,12 +60,12 @@ def second_order(
 
     dz, for_dy, through_z = dy, pushed, (None, None, None)
     if activation is not None:
-        z, ddz = convolve(x, weight, bias, autocast=dtype), _total(like_z, *pushed)
+        z, ddz = convolve(x, weight, bias, autocast=dtype), summed(like_z, *pushed)
         slope = activation.gradient.formula
-        for_dy = [_apply(slope, like_z, z, ddz)] if wants_dy else []
+        for_dy = [applied(slope, like_z, z, ddz)] if wants_dy else []
         if any(needed := (wants_x, wants_weight or wants_bias)):
-            dz = _apply(slope, like_z, z, dy)
-            for_z = _apply(differentiate(slope, (2,), (0,)), like_z, z, dy, ddz)
+            dz = applied(slope, like_z, z, dy)
+            for_z = applied(differentiate(slope, (2,), (0,)), like_z, z, dy, ddz)
             given = for_z, x, context.arguments[2]  # the weight in its own dtype, which dw takes
             through_z = gradients(*given, needed=needed, bias_dtype=views.bias and views.bias.dtype)
 
@@ -75,22 +75,22 @@ def second_order(
         stand_ins = x if ddx is None else ddx, weight if ddw is None else ddw
         direct = gradients(dz, *stand_ins, needed=needed, bias_dtype=None)
     return (
-        _total(views.dy, *for_dy) if wants_dy else None,
-        _total(views.x, direct[0], through_z[0]),
-        _total(views.weight, direct[1], through_z[1]),
+        summed(views.dy, *for_dy) if wants_dy else None,
+        summed(views.x, direct[0], through_z[0]),
+        summed(views.weight, direct[1], through_z[1]),
         through_z[2],
     )
 
 
-def _total(like: View, *terms: Any, dtype: DType | None = None) -> Any:
+def summed(like: View, *terms: Any, dtype: DType | None = None) -> Any:
     """The sum of the terms that are not None, in `dtype` or else that of `like`."""
     given, dtype = [term for term in terms if term is not None], dtype or like.dtype
     if not given or (len(given) == 1 and as_dtype(given[0].dtype) is dtype):
         return given[0] if given else None
-    return _apply(sum_formula(len(given), dtype), replace(like, dtype=dtype), *given)
+    return applied(sum_formula(len(given), dtype), replace(like, dtype=dtype), *given)
 
 
-def _apply(formula: Formula, like: View, *arrays: Any) -> Any:
+def applied(formula: Formula, like: View, *arrays: Any) -> Any:
     layout = {"results": ((like.dtype, like.shape),), "shape": like.shape, "order": like.order}
     return evaluate(*arrays, formula=formula, **layout)[0]
 

@@ -1,4 +1,4 @@
-"""Joining, cutting and shifting short histories, from which the step's gradient is put together.
+"""Joining, cutting and shifting short histories. Exported programs hold these operators.
 
 Each array covers a stretch of one time axis: (N, C, T) covers T instants, and (N, C) one. A result
 is the sum of the inputs over its own stretch, so the gradient is the same with the roles swapped.

@@ -1,12 +1,11 @@
-"""The kernels of one decoding step. Each reads a channel's history before it writes any of it.
+"""The kernels of a step of one token. Each reads a channel's history before it writes any of it.
 
-The tuned ones run vectors across channels. They see every array with its channels last.
+They run vectors across channels, and see every array with its channels last.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +13,7 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, common_factor, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.depthwise.activations import Activation, activate
-from polykern.ops.depthwise.decoding.op import Step
-from polykern.ops.depthwise.fusion import rounded
+from polykern.ops.depthwise.sequences.layer import Arithmetic, Layer
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _MOST_WEIGHTS = 64
@@ -68,7 +65,7 @@ class StepTile(NamedTuple):
     state: Series
     new_state: Series
     weight: Series
-    activation: Activation | None
+    arithmetic: Arithmetic
 
 
 class Arrays(NamedTuple):
@@ -85,12 +82,10 @@ class Arrays(NamedTuple):
 
 def _load_filter(arrays: Arrays, copy: int, channel: kl.Value, lanes: int, tile: StepTile) -> Any:
     """The bias, and then the taps."""
-    rounding, bias = arrays.y.dtype, arrays.bias
-    start = kl.zeros(rounding, lanes) if bias is None else bias.load(copy, channel, lanes=lanes)
-    return [
-        rounded(v, rounding)
-        for v in (start, *tile.weight.load(arrays.weight, copy, channel, lanes))
-    ]
+    real, bias = tile.arithmetic.real, arrays.bias
+    start = kl.zeros(real, lanes) if bias is None else bias.load(copy, channel, lanes=lanes)
+    taps = tile.weight.load(arrays.weight, copy, channel, lanes)
+    return [tile.arithmetic.parameter(value) for value in (start, *taps)]
 
 
 def _advance(
@@ -105,9 +100,9 @@ def _advance(
     window = [*tile.state.load(state, row, channel, lanes), x.load(row, channel, lanes=lanes)]
     for copy in range(tile.multiplier):
         total, *taps = filter_of(copy)
-        for value, tap in zip(window, taps, strict=True):
+        for value, tap in zip(window[-len(taps) :], taps, strict=True):
             total = kl.fma(value.to(total.dtype), tap, total)
-        y.store(row, copy, channel, activate(tile.activation, total).to(y.dtype))
+        y.store(row, copy, channel, tile.arithmetic.activate(total).to(y.dtype))
     kept = [value.to(state.dtype) for value in window[1:]]
     tile.new_state.store(new_state or state, row, channel, kept)
 
@@ -189,37 +184,23 @@ def step_blocks(arrays: Arrays, rows_per_task: kl.Value, *, tile: StepTile) -> N
         across_block(functools.partial(advance, row))
 
 
-@kl.kernel
-def step_general(arrays: Arrays, *, activation: Activation | None) -> None:
-    """Its state is (batch, channels, taps - 1), and its weight (multiplier, channels, taps)."""
-    x, state, weight, bias, y, new_state = arrays
-    real, (multiplier, _, taps), dest = kl.compute_dtype(y.dtype), weight.shape, new_state or state
-    for item in kl.each(math.prod(x.shape)):
-        row, channel = kl.unravel(item, *x.shape)
-        newest = x.load(row, channel)
-        for copy in kl.loop(multiplier):
-            total = kl.var(rounded(bias.load(copy, channel), y.dtype) if bias else kl.zeros(real))
-            for tap in kl.loop(taps):
-                older = state.load(row, channel, tap, mask=tap < taps - 1).to(real)
-                value = kl.where(tap < taps - 1, older, newest.to(real))
-                factor = rounded(weight.load(copy, channel, tap), y.dtype)
-                total.set(kl.fma(value, factor, total.get()))
-            y.store(row, copy, channel, activate(activation, total.get()).to(y.dtype))
-        for place in kl.loop(taps - 2):
-            dest.store(row, channel, place, state.load(row, channel, place + 1))
-        dest.store(row, channel, taps - 2, newest.to(dest.dtype), mask=taps > 1)
+def _by_copy(call: Layer) -> Arrays:
+    new_state, x, y = call.outputs[1], call.x, call.y
+    x, y = (each.restride(each.shape[:2], each.strides[:2]) for each in (x, y))
+    y = y.split(1, *call.weight.shape[:2]).permute(0, 2, 1)
+    weight, bias = call.weight.permute(1, 0, 2), call.bias and call.bias.permute(1, 0)
+    return Arrays(x, call.state, weight, bias, y, new_state if new_state.is_new else None)
 
 
-def _by_copy(call: Step) -> Arrays:
-    (y, new_state), split = call.outputs, (call.x.shape[1], call.multiplier)
-    weight = call.weight.split(0, *split).permute(1, 0, 3)
-    bias = call.bias and call.bias.split(0, *split).permute(1, 0)
-    y = y.split(1, *split).permute(0, 2, 1)
-    return Arrays(call.x, call.state, weight, bias, y, new_state if new_state.is_new else None)
+def _window(call: Layer) -> int:
+    """The state's length, and one more."""
+    return int(call.outputs[1].shape[2]) + 1
 
 
-def _vectorised(call: Step, lanes: int) -> tuple[Arrays, StepTile] | Decline:
-    if call.taps == 1 or call.taps * call.multiplier > _MOST_WEIGHTS:
+def _vectorised(call: Layer, lanes: int) -> tuple[Arrays, StepTile] | Decline:
+    if call.x.shape[2] != 1 or call.slots or call.positions:
+        return Decline("takes one token, and no pool or ring")
+    if call.taps == 1 or _window(call) * call.multiplier > _MOST_WEIGHTS:
         return Decline(f"takes two taps or more, and up to {_MOST_WEIGHTS} weights a channel")
     x, state, weight, bias, y, new_state = _by_copy(call)
     (old, state), (new, dest), (taps, weight) = (
@@ -227,15 +208,15 @@ def _vectorised(call: Step, lanes: int) -> tuple[Arrays, StepTile] | Decline:
     )
     x, y, bias = (array and array.aligned(lanes) for array in (x, y, bias))
     arrays = Arrays(x, state, weight, bias, y, new_state and dest)
-    return arrays, StepTile(lanes, call.multiplier, old, new, taps, call.activation)
+    return arrays, StepTile(lanes, call.multiplier, old, new, taps, call.arithmetic)
 
 
-def channel_vector_step(call: Step, target: Target) -> Plan | Decline:
+def channel_vector_step(call: Layer, target: Target) -> Plan | Decline:
     lanes = target.lanes(kl.compute_dtype(call.x.dtype))
-    chosen = _vectorised(call, min(lanes, floor_power_of_two(max(_MOST_LANES // call.taps, 1))))
+    chosen = _vectorised(call, min(lanes, floor_power_of_two(max(_MOST_LANES // _window(call), 1))))
     if isinstance(chosen, Decline):
         return chosen
-    (arrays, tile), (batch, channels) = chosen, call.x.shape
+    (arrays, tile), (batch, channels, _) = chosen, call.x.shape
     blocks = ceil_div(channels, _CPU_BLOCK)
     tasks = call.outputs[0].size * call.taps // _PRODUCTS_PER_CPU_TASK
     rows_per_task = ceil_div(batch, clamp(tasks // blocks, 1, batch))
@@ -243,22 +224,23 @@ def channel_vector_step(call: Step, target: Target) -> Plan | Decline:
     return Plan([Launch(kernel, ceil_div(batch, rows_per_task) * blocks)])
 
 
-def staged_step(call: Step, target: Target) -> Plan | Decline:
+def staged_step(call: Layer, target: Target) -> Plan | Decline:
     chosen = _vectorised(call, 1)
     if isinstance(chosen, Decline):
         return chosen
-    (arrays, tile), (batch, channels) = chosen, call.x.shape
+    (arrays, tile), (batch, channels, _) = chosen, call.x.shape
     packed = tile.state.packed and tile.new_state.packed and tile.weight.packed
+    packed &= _window(call) == call.taps
     if call.taps < _FEWEST_STAGED_TAPS or call.multiplier > 1 or not packed:
         return Decline(
             f"is for contiguous states and filters of {_FEWEST_STAGED_TAPS} taps or more"
         )
     if (
-        _THREADS * call.taps * (call.state.dtype.itemsize + call.weight.dtype.itemsize)
+        _THREADS * call.taps * (arrays.state.dtype.itemsize + call.weight.dtype.itemsize)
         > target.local_bytes
     ):
         return Decline("a block's states and filters overflow its shared memory")
-    width = common_factor(target.lanes(call.state.dtype), channels)
+    width = common_factor(target.lanes(arrays.state.dtype), channels)
     state, weight, new_state = (
         array and array.aligned(width) for array in (arrays.state, arrays.weight, arrays.new_state)
     )
@@ -267,18 +249,13 @@ def staged_step(call: Step, target: Target) -> Plan | Decline:
     return Plan([Launch(kernel, batch * ceil_div(channels, _THREADS), _THREADS)])
 
 
-def thread_step(call: Step, target: Target) -> Plan | Decline:
+def thread_step(call: Layer, target: Target) -> Plan | Decline:
     """Threads take several channels only once there are enough to fill the GPU."""
     spare = call.x.size // (target.processors * _THREADS_PER_PROCESSOR)
-    widest = min(_MOST_CHANNELS_IN_A_THREAD, _MOST_WEIGHTS // (call.taps * call.multiplier))
+    widest = min(_MOST_CHANNELS_IN_A_THREAD, _MOST_WEIGHTS // (_window(call) * call.multiplier))
     lanes = common_factor(floor_power_of_two(clamp(spare, 1, max(widest, 1))), call.x.shape[1])
     chosen = _vectorised(call, lanes)
     if isinstance(chosen, Decline):
         return chosen
     kernel = step_threads(chosen[0], tile=chosen[1])
     return Plan([Launch(kernel, ceil_div(call.x.size // lanes, _THREADS), _THREADS)])
-
-
-def general_step(call: Step, target: Target) -> Plan:
-    kernel = step_general(_by_copy(call), activation=call.activation)
-    return Plan([Launch.over(call.x.size, kernel, target)])

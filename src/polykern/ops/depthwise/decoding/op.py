@@ -1,48 +1,31 @@
-"""One decoding step of a causal 1-D convolution: the operator, and its gradient.
+"""Decoding steps of a causal 1-D convolution: the operator, and its gradient.
 
-The state followed by x is a window of k inputs. y is the window's one output, and the new state is
-the window without its oldest input.
+The state followed by x is a stretch of one sequence. y is its last outputs, and the new state its
+last inputs. A state is one of a pool if there are `slots`, and a ring if there are `positions`.
 """
 
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
-from polykern.core.dtypes import compute_dtype
+from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.arguments import array_frontend, beside
-from polykern.ops.depthwise import op
-from polykern.ops.depthwise.activations import Activation, read_activation
-from polykern.ops.depthwise.checks import check_dtypes, check_layer, has_filter_rows, result_dtype
-from polykern.ops.depthwise.decoding.histories import overlay, overwrite, stretch_like
+from polykern.lang.formulas.graph import Formula
+from polykern.ops.depthwise.checks import check_dtypes
+from polykern.ops.depthwise.decoding.histories import overwrite
+from polykern.ops.depthwise.sequences import op as sequences
+from polykern.ops.depthwise.sequences.layer import Layer
 from polykern.ops.elementwise.overlap import Overlap, find_overlap, repeats_elements
+from polykern.ops.stages.op import apply
+from polykern.ops.stages.stage import Result, Stage
 from polykern.runtime import dynamo, frontend
+from polykern.runtime.chains import chain
 from polykern.runtime.operators import Backward, operator
+from polykern.runtime.plans import Decline, Plan
 
-_OVER_THE_WINDOW = 1, 0, 1, "channels_first"
-
-
-@dataclass(frozen=True)
-class Step:
-    """A checked call, in the caller's axes."""
-
-    outputs: tuple[View, View]
-    """y and the new state, which in place is `state` itself."""
-    x: View
-    state: View
-    weight: View
-    bias: View | None
-    activation: Activation | None
-
-    @property
-    def taps(self) -> int:
-        return self.weight.shape[2]
-
-    @property
-    def multiplier(self) -> int:
-        return self.weight.shape[0] // self.x.shape[1]
+_READ = "x", "weight", "bias", "the state indices", "the positions"
 
 
 @operator(name="depthwise_conv_step", autocast="autocast")
@@ -51,62 +34,89 @@ def step(
     state: View,
     weight: View,
     bias: View | None = None,
+    slots: View | None = None,
+    positions: View | None = None,
     *,
     autocast: Any = None,
     activation: object = None,
     inplace: bool = False,
-    caller: str = "depthwise_conv_step",
-) -> Step:
-    others = {"state": state, "weight": weight, "bias": bias}
-    check_dtypes(caller, {"x": x}, others, ("bias",), autocast is not None)
-    if x.ndim != 2:
-        raise ValueError(f"{caller}: x must have shape (N, C), got {x.shape}")
-    batch, channels = x.shape
-    if weight.ndim != 3 or not has_filter_rows(weight.shape, channels):
-        raise ValueError(
-            f"{caller}: weight must have shape ({channels} * M, 1, k), got {weight.shape}"
-        )
-    taps = weight.shape[2]
-    layer = check_layer(caller, (batch, channels, taps), weight.shape, bias, _OVER_THE_WINDOW)
-    if state.shape != (batch, channels, taps - 1):
-        raise ValueError(
-            f"{caller}: for {taps} taps, state must have shape {(batch, channels, taps - 1)}, "
-            f"got {state.shape}"
-        )
+    flat: bool = False,
+) -> Layer:
+    """Gives y and the new state, which in place is `state` itself."""
+    caller, names = _names(flat)
+    check_dtypes(caller, {"state": state}, {}, (), False)
+    layer = sequences.checked_layer(
+        caller, x, weight, bias, state, dtype=autocast, activation=activation, flat=flat
+    )
+    for name, indices in zip(names, (slots, positions), strict=True):
+        sequences.check_indices(caller, name, indices, x.shape[:1])
+    sequences.check_state(caller, "state", layer, None if slots else x.shape[0])
     if inplace and repeats_elements(state):
         raise ValueError(
-            f"{caller}: with inplace=True, state must not repeat elements, as a broadcast array "
-            f"does, got shape {state.shape} with strides {state.strides}"
+            f"{caller}: a state that is written in place must not repeat elements, as a broadcast "
+            f"array does, got shape {state.shape} with strides {state.strides}"
         )
-    y = View.dense("y", result_dtype(caller, x, autocast), layer.out_shape[:2], x.order)
     new = state if inplace else View.dense("new_state", state.dtype, state.shape, state.order)
-    function = read_activation(caller, activation, compute_dtype(y.dtype))
-    return Step((y, new), x, state, weight, bias, function)
+    return replace(layer, outputs=(layer.outputs, new), final=new, slots=slots, positions=positions)
 
 
-def in_place(arguments: tuple[Any, ...], activation: object, inplace: object) -> Any:
-    """A call whose `inplace` is not plainly False."""
-    if inplace is not True and not isinstance(inplace := frontend.plain_scalar(inplace), bool):
-        raise TypeError(f"{step.name}: inplace must be True or False, got {inplace!r}")
-    (x, state), torch = arguments[:2], sys.modules.get("torch")
-    if inplace and torch is not None and isinstance(state, torch.Tensor):
-        traced = dynamo.is_reading() or frontend.find(step.name, [state]).is_abstract(*arguments)
-        if traced or (torch.is_grad_enabled() and any([_is_tracked(a) for a in arguments])):
+def copied_pool(layer: Layer, target: Target) -> Plan | Decline:
+    """Kernels write only what changes in a pool or a ring, so a new one is first filled."""
+    state, new = cast(View, layer.state), cast(View, layer.final)
+    if state is new or not (layer.slots or layer.positions):
+        return Decline("is for a pool or a ring that is not written in place")
+    stage = Stage(Formula.identity(state.dtype), (Result(state.dtype),))
+    copy = replace(apply.declare(state, stage=stage, shape=state.shape), outputs=(new,))
+    return chain([apply.choose(copy, target), step.choose(replace(layer, state=new), target)])
+
+
+def _names(flat: bool) -> tuple[str, tuple[str, str]]:
+    if flat:
+        return "causal_conv1d_update", ("conv_state_indices", "cache_seqlens")
+    return step.name, ("state_indices", "positions")
+
+
+def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The step, for options in which `inplace` is True."""
+    state, torch = arguments[1], sys.modules.get("torch")
+    if torch is not None and isinstance(state, torch.Tensor):
+        is_read = dynamo.is_reading()
+        is_tracked = torch.is_grad_enabled() and any([_is_tracked(each) for each in arguments])
+        if not (is_read or is_tracked) and type(state) is torch.Tensor and _lies_apart(arguments):
+            return frontend.dispatch(step, arguments, options)
+        traced = is_read or frontend.find(step.name, [state]).is_abstract(*arguments)
+        if traced or is_tracked:
             # The gradient reads the old state, so the step is given a copy of it.
-            y, new_state = step(x, state.clone(), *arguments[2:], activation=activation)
+            copied = arguments[0], state.clone(), *arguments[2:]
+            y, new_state = step(*copied, **{**options, "inplace": False})
             return y, state.copy_(new_state) if traced else overwrite(state, new_state)[0]
-    if inplace and _overlap(state, x, *arguments[2:]):
-        others = zip(("x", "weight", "bias"), (x, *arguments[2:]), strict=True)
-        name = next(name for name, other in others if _overlap(state, other))
-        raise ValueError(f"{step.name}: with inplace=True, {name} must not share memory with state")
-    return frontend.dispatch(step, arguments, {"activation": activation, "inplace": inplace})
+    others = arguments[0], *arguments[2:]
+    if shares_memory(state, *others):
+        name = next(name for name, o in zip(_READ, others, strict=False) if shares_memory(state, o))
+        caller = _names(options.get("flat", False))[0]
+        raise ValueError(f"{caller}: {name} must not share memory with a state that is written")
+    return frontend.dispatch(step, arguments, options)
 
 
 def _is_tracked(argument: Any) -> bool:
     return getattr(argument, "requires_grad", False)
 
 
-def _overlap(state: Any, *others: Any) -> bool:
+def _lies_apart(tensors: tuple[Any, ...]) -> bool:
+    """Whether the state has a storage to itself. A step is too short for the exact test."""
+    try:
+        storage = tensors[1].untyped_storage()
+        low = storage.data_ptr()
+        high, inside = low + storage.nbytes(), 0
+        for tensor in tensors:
+            if tensor is not None and low <= tensor.data_ptr() < high:
+                inside += 1
+    except (AttributeError, RuntimeError):  # not a tensor, or one with no memory
+        return False
+    return inside == 1
+
+
+def shares_memory(state: Any, *others: Any) -> bool:
     if not (hasattr(state, "stride") or hasattr(state, "strides")):
         return False  # it is no array, or one that cannot be written
     arrays = *others, state
@@ -114,58 +124,18 @@ def _overlap(state: Any, *others: Any) -> bool:
     return find_overlap(step.name, front, arrays, len(others)) != Overlap()
 
 
-def checked_gradients(dy: Any, dstate: Any, arguments: tuple[Any, ...], activation: object) -> Any:
-    """`gradients` takes several launches, so a user's arguments are all checked beforehand."""
-    if dynamo.is_reading():
-        return dynamo.call_unread(
-            checked_gradients, "__call__", (dy, dstate, arguments, activation), {}
-        )
-    caller = "depthwise_conv_step_backward"
-    front = array_frontend(caller, "dy", dy)
-    names, views = ("dy", "dstate", "x", "state", "weight", "bias"), {}
-    for name, array in zip(names, (dy, dstate, *arguments), strict=True):
-        if array is not None:
-            beside(caller, name, array, front, dy)
-            try:
-                views[name] = front.view(name, array)
-            except TypeError as error:
-                raise TypeError(f"{caller}: {name} {error}") from None
-    call = step.declare(*map(views.get, names[2:]), activation=activation, caller=caller)
-    for name, result in zip(names, call.outputs, strict=False):
-        given = views.get(name, result)
-        if (given.dtype, given.shape) != (result.dtype, result.shape):
-            raise (TypeError if given.shape == result.shape else ValueError)(
-                f"{caller}: {name} must be {result.dtype} of shape {result.shape}, like its "
-                f"result, got {given.dtype} of shape {given.shape}"
-            )
-    return gradients(call, dy, dstate, arguments, activation)
-
-
-def gradients(
-    call: Step, dy: Any, dstate: Any, arguments: tuple[Any, ...], activation: object
-) -> tuple[Any, ...]:
-    """(dx, dstate, dw, db), as those of a convolution over the window. `dstate` may be None."""
-    x, state, *parameters = arguments
-    y, newest = call.outputs[0], call.taps - 1
-    # The window's gradient has its dtype, and is added to dstate before it is rounded.
-    wide = 0, compute_dtype(y.dtype), (*call.x.shape, call.taps), None
-    (window,) = overlay(state, x, starts=(0, newest), results=(wide,))
-    (dy,) = overlay(dy, starts=(0,), results=((0, y.dtype, (*y.shape, 1), None),))
-    dwindow, dw, db = op.backward(
-        dy,
-        window,
-        *parameters,
-        geometry=_OVER_THE_WINDOW,
-        activation=activation,
-        needed=(True, True),
-    )
-    terms = (dwindow,) if dstate is None else (dwindow, dstate)
-    results = stretch_like(call.x, newest), stretch_like(call.state)
-    return *overlay(*terms, starts=(0, 1)[: len(terms)], results=results), dw, db
+def gradients(dy: Any, dstate: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Those of x, the state, the weight and the bias."""
+    x, state, weight, bias = (*arguments, None)[:4]
+    given = dy, dstate, x, weight, bias, state
+    dx, dw, db, dstate = frontend.dispatch(sequences.backward, given, options)
+    return dx, dstate, dw, db
 
 
 @step.gradient()
-def _step_gradient(context: Backward, dy: Any, dstate: Any) -> tuple[Any, ...]:
+def _step_gradient(context: Backward, dy: Any, dstate: Any) -> Any:
     if context.options.get("inplace"):
         raise ValueError(f"{step.name}: inplace=True overwrote the state that the gradient needs")
-    return gradients(context.call, dy, dstate, context.arguments, context.options.get("activation"))
+    if context.call.slots or context.call.positions:
+        raise NotImplementedError(f"{step.name} has no gradient with a pool or a ring of states")
+    return gradients(dy, dstate, context.arguments, sequences.backward_options(context))
