@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.lang.formulas.graph import Formula, Step
+from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise.access import read
 from polykern.ops.elementwise.traversal import merged_axes
 from polykern.ops.normalization.forms import Norm
 from polykern.ops.normalization.formulas import slope_of
 from polykern.ops.scratch import Scratch
-from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays
-from polykern.ops.stages.stage import Reduction, Total
+from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays, plain_sums
+from polykern.ops.stages.stage import Total
 from polykern.runtime.plans import Decline, Launch
 
 
@@ -139,10 +139,7 @@ def parameter_sums(
     """The partial sums of the parameters' gradients, the launch that adds them, and the scratch."""
     if not maths.sums:
         return (), [], []
-    places = range(len(maths.sums))
-    steps = tuple(Step("input", maths.real, (), -1 - at) for at in places)
-    kinds = tuple(("sum", at) for at in places)
-    reduction = Reduction(maths.totals, kinds, Formula(steps, tuple(places)))
+    reduction = plain_sums(maths.real, len(maths.sums))
     scratch, form = Scratch(), call.form
     partials = partial_arrays(scratch, maths.totals, chunks, form.count)
     outputs = [getattr(call.gradients, name) for name in maths.sums]

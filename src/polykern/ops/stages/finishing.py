@@ -14,7 +14,7 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.lang.formulas.graph import Formula
+from polykern.lang.formulas.graph import Formula, Step
 from polykern.ops.elementwise.traversal import merged_axes
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.blocks import block_threads, channel_totals
@@ -119,6 +119,13 @@ def _reduced(kind: str, slots: Partial, elements: kl.Value) -> kl.Value:
     if kind == "variance":
         return kl.maximum(deviations, 0) / count
     return mean * count if kind == "sum" else kl.where(count == 0, math.nan, mean)
+
+
+def plain_sums(dtype: kl.DType, count: int) -> Reduction:
+    """The reduction whose results are so many sums, as they are."""
+    places = range(count)
+    finished = Formula(tuple(Step("input", dtype, (), -1 - at) for at in places), tuple(places))
+    return Reduction((Total(dtype, False),) * count, tuple(("sum", at) for at in places), finished)
 
 
 def partial_arrays(

@@ -33,7 +33,9 @@ def plan_stage(call: Application, target: Target) -> Plan:
 
 def stage_launches(call: Application, target: Target, scratch: Scratch) -> list[Launch]:
     """For an operator that strings stages together. Its outputs may be any views."""
-    return [each for work in passes_of(call, scratch) for each in _launches(work, target, scratch)]
+    return [
+        each for work in passes_of(call, scratch) for each in pass_launches(work, target, scratch)
+    ]
 
 
 def passes_of(call: Application, scratch: Scratch) -> list[Pass]:
@@ -77,7 +79,7 @@ def passes_of(call: Application, scratch: Scratch) -> list[Pass]:
     return [main, *rest, *copies]
 
 
-def _launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
+def pass_launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
     if not work.body.results or not math.prod(kept_shape(work.shape, work.axes)):
         return []
     if work.reduction and not math.prod(work.shape):

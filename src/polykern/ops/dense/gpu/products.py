@@ -1,0 +1,222 @@
+"""y = x @ weight.T for many pixels and few channels: the forward pass, and dx.
+
+A block keeps its columns of the weight in shared memory, and its warps then go their own ways. A
+sum may take its terms in any order, and columns may come in any, so both are chosen to give each
+thread eight adjacent channels. x then goes from global memory through its stage into `mma`, and the
+totals through theirs back to global memory, all in 16-byte vectors and with no barrier:
+
+    thread 4 g + t has rows g and g + 8 of every 16, and channels 8 t to 8 t + 7 of every 32
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from polykern import lang as kl
+from polykern.core.targets import WARP
+from polykern.lang.scheduling import fetch_whole_lines, keep_resident
+from polykern.ops.dense.gpu.operands import LANES, Known, Staged, Window
+from polykern.ops.stages.blocks import channel_totals
+from polykern.ops.stages.finishing import store_partial
+from polykern.ops.stages.stage import Total
+from polykern.ops.stages.totals import Accumulator, Partial, Running, merge
+
+STEP = 4 * LANES
+"""The channels that a warp takes at once, of x or of y."""
+
+
+class Tile(NamedTuple):
+    """What a kernel is compiled for."""
+
+    dtype: kl.DType
+    rows: int
+    """For each warp: 16 or 32."""
+    strips: int
+    """Of STEP columns, for each warp."""
+    across: int
+    """How many of a block's warps stand side by side."""
+    steps: int
+    """The most that x's channels may take."""
+    resident: int
+    prefetch: int
+
+    @property
+    def columns(self) -> int:
+        return self.across * self.strips * STEP
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 * self.columns * self.steps * STEP
+
+
+class Grid(NamedTuple):
+    """A group of tiles shares its sums, and is an image or else everything."""
+
+    pixels: Any
+    tiles_per_image: Any
+    tiles_per_group: Any
+    blocks_per_group: Any
+    column_blocks: Any
+
+
+@kl.kernel
+def dense_product_simt(
+    x: Staged,
+    weight: kl.In,
+    bias: kl.In | None,
+    after: Staged,
+    stored: Sequence[kl.Out],
+    partials: Sequence[kl.Out],
+    depth: kl.Value,
+    grid: Grid,
+    *,
+    tile: Tile,
+    totals: tuple[Total, ...],
+) -> None:
+    keep_resident(tile.resident)
+    if tile.prefetch & 2:
+        fetch_whole_lines()
+    features, down = weight.shape[0], kl.thread_count() // WARP // tile.across
+    group, share, column_block = kl.unravel(kl.task_id(), None, *grid[3:])
+    warp_row, warp_column, g, t = kl.unravel(kl.thread_id(), down, tile.across, 8, 4)
+    left, rows = column_block * tile.columns, range(0, tile.rows, 8)
+    strips = [strip * tile.across + warp_column for strip in range(tile.strips)]
+    fragments = _weight_fragments(weight, left, depth, tile, x.program.window)
+    x_constants = x.tabulate(0, tile.steps * STEP, depth)
+    y_constants = after.tabulate(left, tile.columns, features)
+    kl.barrier()
+
+    def locate(number: kl.Value) -> tuple[kl.Value, kl.Value]:
+        image, own = kl.divmod(group * grid.tiles_per_group + number, grid.tiles_per_image)
+        return image, own * tile.rows
+
+    # With one strip a thread has room for the totals of all its eight columns.
+    kept, running = Accumulator(totals, LANES), [Running(totals) for _ in strips]
+    stride = grid.blocks_per_group * down
+    for number in kl.loop(share * down + warp_row, grid.tiles_per_group, stride):
+        image, top = locate(number)
+        pixels = [(top + g + row, top + g + row < grid.pixels) for row in rows]
+        spans = [kl.Span(left + strip * STEP + t * LANES, LANES) for strip in strips]
+
+        def load(staged: Staged, span: kl.Span, end: kl.Value) -> list[Known]:
+            return [staged.load(image, at, span, ok & (span.start < end)) for at, ok in pixels]  # noqa: B023
+
+        coming = [_held(each) for each in load(x, kl.Span(t * LANES, LANES), depth)]
+        early = load(after, spans[0], features)
+        if tile.prefetch & 1:
+            later, later_top = locate(kl.minimum(number + stride, grid.tiles_per_group - 1))
+            later_row = kl.minimum(later_top + (4 * g + t) % tile.rows, grid.pixels - 1)
+            own_row = kl.minimum(top + (4 * g + t) % tile.rows, grid.pixels - 1)
+            for strip in strips:
+                after.prefetch(later, later_row, kl.minimum(left + strip * STEP, features - 1))
+        sums = [
+            [[kl.var(kl.zeros(kl.f32, 4)) for _ in range(4)] for _ in rows[::2]] for _ in strips
+        ]
+        for step in kl.loop((depth + (STEP - 1)) // STEP) if tile.steps > 1 else [0]:
+            span, loaded = kl.Span(step * STEP + t * LANES, LANES), list(map(_current, coming))
+            if tile.steps > 1:
+                following = load(x, kl.Span(span.start + STEP, LANES), depth)
+                for variables, values in zip(coming, following, strict=True):
+                    for at, value in values.items():
+                        variables[at].set(value)
+            if tile.prefetch & 1:
+                padded = (depth + (STEP - 1)) // STEP * STEP
+                ahead = step * STEP + kl.minimum(padded, 4 * STEP)
+                is_own = ahead < padded
+                place = kl.where(is_own, image, later), kl.where(is_own, own_row, later_row)
+                x.prefetch(*place, kl.where(is_own, ahead, ahead - padded))
+            exists = span.start < depth
+            known = x.prepared(x_constants(span.start), image, span, exists)
+            words = [x.words(known, each, tile.dtype, LANES, exists) for each in loaded]
+            for strip, of_strip in zip(strips, sums, strict=True):
+                _multiply(words, fragments[step, strip], of_strip)
+
+        for strip, span, of_strip, total in zip(strips, spans, sums, running, strict=True):
+            exists = span.start < features
+            known = after.prepared(y_constants(span.start - left), image, span, exists)
+            loaded = early if strip is strips[0] else load(after, span, features)
+            fresh = kept if tile.strips == 1 else Accumulator(totals, LANES)
+            for row, ((pixel, inside), operands) in enumerate(zip(pixels, loaded, strict=True)):
+                pair = slice(row % 2 * 2, row % 2 * 2 + 2)
+                y = kl.concat([each.get()[pair] for each in of_strip[row // 2]])
+                if bias is not None:
+                    y += bias.load(span, mask=exists).to(tile.dtype).to(kl.f32)
+                with kl.when(inside & exists):
+                    results = after.program.body.evaluate(known | operands | {0: y})
+                    for output, result in zip(stored, results, strict=False):
+                        output.store(image, pixel, span, result.to(output.dtype))
+                    fresh.add(results[len(stored) :], may_be_first=row == 0)
+            if tile.strips == 1:
+                kept.recentre()
+            else:
+                total.merge(_over_rows(totals, fresh.get()))
+
+    for strip, total in enumerate(running if totals else ()):
+        partial = _over_rows(totals, kept.get()) if tile.strips == 1 else total.get()
+        own, width = warp_column * STEP + t * LANES + g, tile.across * STEP
+        for at, merged in channel_totals(totals, partial, warp_row, down, own, width):
+            column = left + strip * width + at
+            with kl.when(column < features):
+                store_partial(partials, share, group * features + column, merged)
+
+
+def _held(values: Known) -> dict[int, kl.Variable]:
+    return {at: kl.var(value) for at, value in values.items()}
+
+
+def _current(variables: dict[int, kl.Variable]) -> Known:
+    return {at: variable.get() for at, variable in variables.items()}
+
+
+def _weight_fragments(
+    weight: kl.In, left: kl.Value, depth: kl.Value, tile: Tile, window: Window | None
+) -> kl.Array:
+    """A block's columns of the weight, rounded, as (step, strip, 8 columns, thread, lane).
+
+    Column 2 t + e of the j-th `mma` of a strip is the strip's column 8 t + 2 j + e.
+    """
+    shape = tile.steps, tile.columns // STEP, 4, WARP
+    fragments = kl.local(tile.dtype, *shape, LANES, aligned=LANES)
+    threads, unroll = kl.thread_count(), 1 if window or tile.steps == 1 else 4
+    count = (depth + (STEP - 1)) // STEP * tile.columns * 4
+    for first in kl.loop(kl.thread_id(), count, threads * unroll):
+        loaded = []
+        for item in (first + threads * each for each in range(unroll)):
+            step, strip, t, n = kl.unravel(item, None, shape[1], 4, STEP)
+            if isinstance(weight.strides[-1], int):  # neighbours read along the depth instead
+                step, strip, n, t = kl.unravel(item, None, shape[1], STEP, 4)
+            column, start = left + strip * STEP + n, step * STEP + t * LANES
+            exists = column < weight.shape[0]
+            if window:
+                places = [(window.place(start + at), start + at < depth) for at in range(LANES)]
+                value = kl.vector([weight.load(column, *at, mask=exists & ok) for at, ok in places])
+            else:
+                value = weight.load(column, start, lanes=LANES, mask=exists & (start < depth))
+            loaded.append((item, (step, strip, n % 8 // 2, (n // 8 * 2 + n % 2) * 4 + t), value))
+        for item, place, value in loaded:
+            fragments.store(*place, 0, value.to(tile.dtype), mask=item < count)
+    return fragments
+
+
+def _multiply(
+    words: Sequence[kl.Value], fragments: kl.Array, sums: Sequence[Sequence[kl.Variable]]
+) -> None:
+    """Add the products of one step's rows and one strip's columns."""
+    for part in range(4):
+        right = fragments.load(part, kl.thread_id() % WARP, 0, lanes=LANES).bitcast(kl.u32)
+        for upper, lower, own in zip(words[::2], words[1::2], sums, strict=True):
+            for half in (slice(0, 2), slice(2, 4)):
+                sides = kl.interleave([upper[half], lower[half]]), right[half]
+                own[part].set(kl.mma(*(s.bitcast(fragments.dtype) for s in sides), own[part].get()))
+
+
+def _over_rows(totals: Sequence[Total], partial: Partial) -> Partial:
+    """Merge the eight threads that share columns, so that thread 4 g + t has column 8 t + g."""
+    lane = kl.thread_id() % WARP
+    for half in (4, 2, 1):
+        is_upper = lane & 4 * half != 0
+        halves = [(x[:half], x[half:]) if x.lanes > 1 else (x, x) for x in partial]
+        sent = [kl.exchange(kl.where(is_upper, *each), lane ^ 4 * half) for each in halves]
+        partial = merge(totals, [kl.where(is_upper, *each[::-1]) for each in halves], sent)
+    return partial
