@@ -105,7 +105,7 @@ class _Reader:
 def dense_weights_simt(
     wide: Staged, thin: Staged, partials: kl.Out, grid: Grid, *, tile: Tile
 ) -> None:
-    """`partials` is (chunks, thin channels, wide channels), where the last is a whole of vectors."""
+    """`partials` is (chunks, thin channels, wide channels)."""
     keep_resident(tile.resident)
     if tile.prefetch & 2:
         fetch_whole_lines()
