@@ -9,6 +9,7 @@ from polykern.core.views import View
 from polykern.ops.dense import op
 from polykern.ops.dense.cpu import planner as cpu
 from polykern.ops.dense.general import general
+from polykern.ops.dense.gpu import planner as gpu
 from polykern.ops.dense.op import Geometry, backward, forward
 from polykern.ops.depthwise.chaining import Takes, with_stages
 
@@ -23,6 +24,8 @@ FAMILIES: tuple[tuple[Any, ...], ...] = (
     (_ALL[2:], CPU, cpu.weight_tiles, Takes.NOTHING),
     (_ALL, ANY, general, Takes.NOTHING),
 )
+forward.planner("simt")(gpu.thin_forward)
+backward.planner("simt")(gpu.thin_backward)
 for passes, models, family, takes in FAMILIES:
     for a_pass in passes:
         a_pass.planner(*models)(with_stages(family, takes, a_pass.name, general=not models))
@@ -30,4 +33,5 @@ for passes, models, family, takes in FAMILIES:
 
 def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
     """Whether these kernels beat PyTorch's on a layer. x has the dtype that the layer runs in."""
-    return target.model == "simd" and cpu.is_faster(x, weight, geometry, target, training)
+    device = cpu if target.model == "simd" else gpu
+    return device.is_faster(x, weight, geometry, target, training)
