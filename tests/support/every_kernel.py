@@ -19,10 +19,18 @@ SMALL_GPU = cuda_target(90, 2)
 """With so few processors, small arrays are split as large ones would be."""
 
 _MOST_SEEDS = 200
+# Arrays on a GPU reach the first, and a run of new sizes the others.
+_NOT_BY_ONE_CALL = {
+    "images.placing.place_rows",
+    "images.scaling.write_statistics",
+    "images.tables.write_placement",
+}
 _NEVER_ON_A_CPU = re.compile(
     r"simt|\.gpu\.|shortlist|cut_few|step_(staged|threads)|resample_pixels"
 )
-_NEVER_ON_A_GPU = re.compile(r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows)")
+_NEVER_ON_A_GPU = re.compile(
+    r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows|lines)|\.bfloat16\."
+)
 
 
 def _name_of(kernel):
@@ -33,7 +41,7 @@ def all_kernels():
     modules = [module for name, module in sys.modules.items() if name.startswith("polykern.ops.")]
     found = (value for module in modules for value in vars(module).values())
     kernels = {_name_of(value) for value in found if isinstance(value, Kernel)}
-    return kernels - {"images.placing.place_rows"}  # which only arrays on a GPU reach
+    return kernels - _NOT_BY_ONE_CALL
 
 
 def _kernels_of(function, case, target):

@@ -17,6 +17,7 @@ from polykern.cli import environment, output, results
 # Words of operators' names that are no part of their suite's name.
 _SUITE_OF_WORD = {
     **dict.fromkeys(("resize", "normalize", "preprocess", "tensor"), "images"),
+    **dict.fromkeys(("letterbox", "augment"), "images"),
     **dict.fromkeys(("multinomial", "categorical", "pvals"), "sampling"),
     **dict.fromkeys(("accelerate", "training", "inference", "compiled"), "models"),
     "freeze": "serving",

@@ -7,6 +7,7 @@ import numbers
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -152,6 +153,12 @@ class Frontend(ABC):
         except TypeError:
             return None
         if prepared is None and (prepared := self.resized(op, key, options)) is None:
+            family = op.families.get(key[0]) if op.has_passing_plans else None
+            if family is not None and "passing" not in options and family.is_passing(key[1]):
+                passing = [*kinds, "passing"], sizes, arguments, options | {"passing": True}
+                found = self.find_or_prepare(op, *passing)
+                # With no launcher, the call gets no shortcut, and so is counted when it recurs.
+                return replace(found, launch=None) if found and found.launch else found
             arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}
             described = self.describe(op, arguments)
             self.common_device(op, arrays)

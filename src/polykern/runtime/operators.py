@@ -107,6 +107,12 @@ class Operator(Definition):
 
     is_new_size = False
     """Whether its last call on tensors had sizes that never came before."""
+    has_passing_plans = False
+    """Whether its plans have tables that depend on the sizes, unless declared with `passing=True`.
+
+    A tape cannot follow such a table. So sizes that have seldom come get the passing plan, in which
+    kernels write the tables at each call.
+    """
     traced_parts = ("_declare", "_plans")
 
     def __init__(

@@ -27,6 +27,7 @@ Sizes = tuple[Any, ...]
 _PLANS_BEFORE_TAPING = 2
 _TAPES_ON_TRUST, _PLANS_FOR_A_TAPE = 48, 16
 """A tape costs as much as several plans, so a kind whose tapes serve nothing makes few more."""
+_CALLS_FOR_A_PLAN = 16
 _MOST_ALIKE = 48
 _MOST_SEEN, _MOST_RUNNERS = 4096, 64
 _UNREAD = backend.Memory((), 0, 0, 0)
@@ -139,6 +140,7 @@ class Family:
         self._plans = 0
         self._credit: float = _TAPES_ON_TRUST
         self._seen: set[int] = set()
+        self._passes: dict[Sizes, int] = {}
         self._shelves: dict[tuple[int, ...], tuple[Any, dict[Any, list[_Recording]]]] = {}
         """By the positions of the sizes that they fix, then by those sizes, latest use first."""
 
@@ -158,6 +160,15 @@ class Family:
                 self._seen.add(mark)
                 return recording.prepared(sizes, outcome, recurs=recurs), recurs
         return None
+
+    def is_passing(self, sizes: Sizes) -> bool:
+        """Whether sizes that no tape serves have come too seldom to be worth a plan of their own."""
+        if self._plans <= _PLANS_BEFORE_TAPING:
+            return False
+        if len(self._passes) >= _MOST_SEEN:
+            self._passes.clear()
+        self._passes[sizes] = count = self._passes.get(sizes, 0) + 1
+        return count < _CALLS_FOR_A_PLAN
 
     def learn(self, sizes: Sizes, template: Template, planned: Planned, model: Prepared) -> None:
         """Take note of a call that had to be planned, and perhaps tape it."""

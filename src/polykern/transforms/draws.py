@@ -24,8 +24,7 @@ from polykern.runtime.operators import Call, Operator
 from polykern.runtime.plans import Launch, Plan
 
 _TRIALS = 10
-_MOST_TORCH_WORDS = 2 * _TRIALS + 12
-_USUAL_PYTHON_WORDS = 16
+_WORDS_A_BOX, _WORDS_FOR_THE_REST = 10, 10
 _BOX, _FLIP, _COLOR, _COLUMNS = 0, 4, 5, 15
 
 Range = tuple[float, float]
@@ -72,22 +71,26 @@ def _as_array(chances: Chances) -> NDArray:
 
 def draw(chances: Chances, sides: NDArray) -> tuple[NDArray, NDArray, NDArray]:
     """For images of these heights and widths: the boxes, the flips, and the steps of colour."""
-    count, generator = len(sides), torch.default_generator
-    state = generator.get_state()
-    pairs = torch.empty(count * _MOST_TORCH_WORDS // 2, dtype=torch.int64, device="cpu")
-    words = pairs.random_(-(1 << 63), None).numpy().view(np.uint32)
-    generator.set_state(state)
-    wanted = (count + 4) * _USUAL_PYTHON_WORDS if chances.from_python else 0
-    while True:
-        table = _draw(sides, _as_array(chances), words, _python_words(wanted) if wanted else None)
+    count, settings, room = len(sides), _as_array(chances), len(sides) + 2
+    while True:  # trials that fail use words too, so there may have been too few
+        wanted = room * (_WORDS_FOR_THE_REST + _WORDS_A_BOX * (not chances.from_python))
+        of_python = _python_words(room * _WORDS_A_BOX) if chances.from_python else None
+        table = _draw(sides, settings, _torch_words(wanted), of_python)
         used, used_of_python = map(int, table[count, :2].tolist())
-        if used_of_python <= wanted:
+        if used <= wanted and used_of_python <= room * _WORDS_A_BOX:
             break
-        wanted *= 4
+        room *= 4
     torch.empty(used, dtype=torch.int32, device="cpu").random_()
     random.getrandbits(32 * used_of_python)
     color = table[:count, _COLOR:].reshape(count, 5, 2)[:, : 5 if chances.grey else 4]
     return table[:count, _BOX:_FLIP].astype(np.int64), table[:count, _FLIP] != 0, color
+
+
+def _torch_words(count: int) -> NDArray:
+    state, pairs = torch.get_rng_state(), torch.empty(count // 2, dtype=torch.int64, device="cpu")
+    pairs.random_(-(1 << 63), None)
+    torch.set_rng_state(state)
+    return pairs.numpy().view(np.uint32)
 
 
 def _python_words(count: int) -> NDArray:

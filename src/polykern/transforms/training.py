@@ -13,7 +13,7 @@ import torch
 from polykern.core import options
 from polykern.ops.images.api import PerChannel, Size
 from polykern.ops.images.geometry import Request
-from polykern.ops.images.parameters import ADJUSTMENTS
+from polykern.ops.images.parameters import ADJUSTMENTS, CONTRAST, Steps
 from polykern.runtime import dynamo
 from polykern.transforms import samples
 from polykern.transforms.base import Transform, timm_config
@@ -135,7 +135,8 @@ class Augment(Transform):
         jitter = self.color_jitter, self.color_jitter_prob, self.grayscale_prob
         chances = Chances(self.scale, self.ratio, self.flip, *jitter, self.draws == "timm")
         boxes, flip, color = draw(chances, sides)
-        return {"boxes": boxes, "flip": flip, "color": color if self._colors else None}
+        rounds = int(bool(self.color_jitter and self.color_jitter[CONTRAST]))
+        return {"boxes": boxes, "flip": flip, "color": Steps(color, rounds) if self._colors else None}
 
     def _of_images(self, images: Any) -> torch.Tensor:
         found = self._gathered(images, self._colors)

@@ -200,6 +200,22 @@ def test_letterbox_of_a_list_of_other_sizes(engine):
     assert abs(batch[0] * 255 - _letterbox(IMAGES[0], (24, 24))[0]).max() < 1.001
 
 
+@pytest.mark.parametrize("name", ["cpu", "interpreter:avx2"])
+def test_unantialiased_lines_take_any_strides_and_boxes(name):
+    """They are held to the float kernels, which share no code with them but the tables."""
+    image = noise(9, 5000 if name == "cpu" else 21, 4)
+    planes = np.moveaxis(np.moveaxis(image, 2, 0).copy(), 0, 2)
+    images = [image[..., :3], image[..., 2::-1], planes[..., 1:], image[::-1, ::-2, :3], IMAGES[2]]
+    options = {"convention": "opencv", "flip": [0, 1, 1, 0, 1], "fill": FILL, "scale": 1}
+    for box in (0, 0, 9, image.shape[1]), (-2, -3, 14, 17), (0, 9000, 5, 5):
+        size, last = (5, image.shape[1] // 4 + 14), box[0] < 0 and name == "cpu"
+        result = testing.Engine(name)(
+            pk.preprocess, images, size, boxes=box, channels_last=last, **options
+        )
+        expected = pk.preprocess([*map(np.float32, images)], size, boxes=box, **options)
+        assert abs(result - expected).max() < 0.501
+
+
 def test_letterbox_s_grey_follows_the_range_of_the_image():
     for image, scale in (np.ones((2, 4), np.float32), 1), (np.ones((2, 4), np.uint16), None):
         batch, scales, offsets = pk.letterbox(image, 4, scale=scale, method=FILTERS["nearest"])

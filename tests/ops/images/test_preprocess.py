@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torchvision import transforms
 
 import polykern as pk
 from polykern import testing
+from polykern.backends.cpu import machines
 from polykern.ops.images import pictures
 from polykern.runtime import hooks
 from tests.support import image_references as reference
@@ -258,6 +260,47 @@ def test_normalize_conforms(engine, data_format, dtype):
         nonfinite=True,
         gradients=True,
     )
+
+
+@pytest.mark.parametrize("level", [name for name in machines.host_levels() if name != "sse2"][::2])
+def test_bfloat16_is_the_float32_result_rounded_once(level):
+    cpu, bfloat16 = testing.Engine(f"cpu:{level}"), ml_dtypes.bfloat16
+    for channels in 3, 4:
+        levels = np.resize(np.arange(257, dtype=np.int32).astype(np.uint8), (3, 99, channels))
+        expected = (levels / np.float32(255)).astype(bfloat16).transpose(2, 0, 1)
+        np.testing.assert_array_equal(cpu(pk.to_tensor, levels, dtype="bfloat16"), expected)
+    # Every value: the first chunks have only ordinary ones, and the last the infinities and NaNs.
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    x = (bits >> 1 | bits << 15).view(bfloat16)[:-5].repeat(3).reshape(1, -1, 3)
+    mean, std = np.float32([0.485, -3, 1]), np.float32([0.229, 2, -7e-4])
+    with np.errstate(all="ignore"):
+        expected = ((x.astype(np.float32) - mean) / std).astype(bfloat16).astype(np.float32)
+    for image in x, np.moveaxis(np.moveaxis(x, 2, 0).copy(), 0, 2):
+        result = cpu(pk.normalize, image, mean, std, data_format="channels_last")
+        np.testing.assert_array_equal(result.astype(np.float32), expected)
+
+
+def test_new_sizes_and_statistics_are_not_planned(device, monkeypatch):
+    def call(n):
+        image, plans = noise(20 + n, 61 - n, 3), len(planned)
+        x, mean = torch.from_numpy(image).to(device), [0.5 + n / 100] * 3
+        scaled = pk.to_tensor(x, scale=0.3 + n / 1000)
+        found = pk.resize(x, (9, 30 + n)), pk.preprocess(x, (9, 9), mean=mean), scaled
+        planes = image.transpose(2, 0, 1) * np.float32(0.3 + n / 1000)
+        expected = (
+            reference.resize(image, (9, 30 + n)),
+            reference.preprocess([image], (9, 9), mean=mean)[0],
+        )
+        expected += planes, (planes - np.float32(mean[0])) / np.float32(n + 1.5)
+        for pair in zip([*found, pk.normalize(scaled, mean, n + 1.5)], expected, strict=True):
+            np.testing.assert_array_equal(pair[0].cpu(), pair[1])
+        return len(planned) - plans
+
+    planned = []
+    monkeypatch.setattr(hooks, "announce_planning", lambda op, call: planned.append(op))
+    plans = [call(n) for n in range(40)]
+    assert sum(plans[20:]) <= (8 if device == "cpu" else 30)
+    assert sum(call(39) for _ in range(20)) > 0  # one that recurs gets its tables from the host
 
 
 def test_scales_and_forms_of_statistics():

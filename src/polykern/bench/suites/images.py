@@ -13,17 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from PIL import __version__ as pillow_version
 from torchvision.transforms.v2 import functional as vision
 
-from polykern.bench import timing
+from polykern.bench import augmentation, timing
+from polykern.bench.augmentation import CONVENTION, MEAN, STD
 from polykern.bench.tables import Settings, Table, WrongResultError
 from polykern.ops.images import api
 
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SIZE = (224, 224)
 
-_CONVENTION = "pillow" if int(pillow_version.split(".")[0]) >= 13 else "pillow12"
 _LEVEL = 1 / 255 / min(STD)
 _BOX_SETS = 64
 
@@ -65,7 +63,8 @@ _WORKLOADS = {
 
 def run(settings: Settings) -> Iterator[Table]:
     with _one_thread():
-        tables = [_preprocess_table(settings), _operator_table(settings)]
+        makers = _preprocess_table, augmentation.augment_table, augmentation.letterbox_table
+        tables = [make(settings) for make in (*makers, _operator_table)]
     yield from tables
 
 
@@ -130,7 +129,7 @@ def _contenders(work: Workload, batch: torch.Tensor, dtype: torch.dtype) -> dict
     arrays = batch[: 2 if batch.is_cuda else None].cpu().numpy()
     pictures = [_Picture(Image.fromarray(array)) for array in arrays]
     mode = vision.InterpolationMode(work.method)
-    options: dict[str, Any] = {"method": work.method, "convention": _CONVENTION, "dtype": dtype}
+    options: dict[str, Any] = {"method": work.method, "convention": CONVENTION, "dtype": dtype}
 
     def with_torchvision(boxes: Any, flips: Any) -> Any:
         if boxes is None:

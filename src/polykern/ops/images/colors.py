@@ -26,6 +26,8 @@ Pixel = list[kl.Value]
 _THREADS = 256
 _PIXELS_PER_TASK = {"simd": 1 << 16, "simt": 1 << 12}
 _MOST_TASKS_AN_IMAGE = 256
+_MOST_PIXELS_A_TASK = 1 << 22
+"""So that their greys add up in 32 bits."""
 
 
 def _whole(value: kl.Value) -> kl.Value:
@@ -190,14 +192,14 @@ def sum_greys(
     """pixels is (N, C, H * W), and sums (N, contrasts, tasks an image)."""
     share = _Share(pixels, steps, sums, frames, chunk, lanes)
     share.find_means(contrast)
-    before, total = share.steps_before(contrast), kl.var(kl.zeros(kl.i64, lanes))
+    before, total = share.steps_before(contrast), kl.var(kl.zeros(kl.i32, lanes))
     with kl.when(before < steps.shape[1]):
         for span, pixel in share.adjusted(before):
             greys = grey(pixel).to(kl.i32, saturate=False)
             if span.length is not None:
                 greys = kl.where(kl.iota(kl.i32, lanes) < span.length.to(kl.i32), greys, 0)
-            total.add(greys.to(kl.i64))
-    whole = kl.block_reduce(kl.sum(total.get()))
+            total.add(greys)
+    whole = kl.block_reduce(kl.sum(total.get())).to(kl.i64)
     first = kl.target().model == "simd" or kl.thread_id() == 0
     sums.store(share.image, contrast, share.part, whole, mask=first)
 
@@ -235,7 +237,9 @@ def adjust_pixels(
                 out.store(share.image, c, span, value)
 
 
-def _adjust_colors(pixels: View, steps: View, *, frames: int, rounds: int, **finish: Any) -> Call:
+def _adjust_colors(
+    pixels: View, steps: View, *, frames: int, rounds: int, passing: bool = False, **finish: Any
+) -> Call:
     """pixels is contiguous (N, C, H, W). No image has more than `rounds` contrasts."""
     count, channels, *size = pixels.shape
     dtype, statistics = statistics_of("preprocess", pixels.dtype, channels, finish)
@@ -246,20 +250,23 @@ def _adjust_colors(pixels: View, steps: View, *, frames: int, rounds: int, **fin
         statistics=statistics,
         frames=frames,
         rounds=rounds,
+        passing=passing,
     )
 
 
 adjust_colors = Operator(_adjust_colors, name="adjust_colors", listed=False)
+adjust_colors.has_passing_plans = True
 
 
 @adjust_colors.planner()
 def in_shares(call: Any, target: Target) -> Plan:
     (count, channels, size), y, statistics = call.pixels.shape, call.outputs, call.statistics
     on_gpu, interleaved = target.model == "simt", channels > 1 and y.strides[1] == 1 < size
-    lanes = (4 if size % 4 == 0 else 1) if on_gpu else 16
+    lanes = (4 if size % 4 == 0 else 1) if on_gpu else max(2 * target.lanes(kl.f32), 16)
     parts = clamp(size // _PIXELS_PER_TASK[target.model], 1, _MOST_TASKS_AN_IMAGE)
+    parts = max(parts, ceil_div(size, _MOST_PIXELS_A_TASK))
     chunk, threads = (
-        round_up(ceil_div(size, parts), 16),
+        round_up(ceil_div(size, parts), 32),
         min(_THREADS, target.threads) if on_gpu else 1,
     )
     sums = View.dense("sums", kl.i64, (count, max(call.rounds, 1), parts))
@@ -275,4 +282,5 @@ def in_shares(call: Any, target: Target) -> Plan:
         adjust_pixels(*shared, table, out, call.frames, chunk, call.rounds, layout=layout),
     ]
     launches = [Launch(kernel, count * parts, threads) for kernel in kernels]
-    return Plan(launches, [sums], {table: statistics.values} if table else {})
+    plan = Plan(launches, [sums])
+    return statistics.given_to(plan, call.passing) if statistics else plan

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +24,7 @@ from polykern.runtime.frontend import Frontend
 
 _LOCATED = column.SOURCE  # what a front end tells of an array: its address, shape and strides
 _FROM_PLANES = [0, 2, 3, 1, 5, 6, 4]
+_NDIM, _DTYPE, _DEVICE = map(operator.attrgetter, ("ndim", "dtype", "device"))
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,7 @@ def _list(images: Sequence[Any], reading: Reading) -> Gathered:
     if len(kinds) > 1 or not _are_alike(images):
         _check_alike(caller, front, images)
     last, frames = puts_channels_last(caller, reading.data_format, images[0].shape), ()
-    if {image.ndim for image in images} != {3}:
+    if {*map(_NDIM, images)} != {3}:
         images, frames = _frames_of([_with_channels(image, last) for image in images], caller)
     return located(images, caller, last, frames)
 
@@ -196,7 +199,7 @@ def located(
     """Arrays of three axes, of one library and device."""
     front = frontend.find(caller, images[:1])
     arrays, found = front.locate(preprocess, images)
-    facts = np.fromiter(found, np.int64, len(found)).reshape(-1, _LOCATED)
+    facts = np.frombuffer(struct.pack(f"{len(found)}q", *found), np.int64).reshape(-1, _LOCATED)
     table = np.zeros((len(arrays), column.COLUMNS), np.int64)
     table[:, :_LOCATED] = facts if last else facts[:, _FROM_PLANES]
     channels = found[column.SHAPE + 2 * last :: _LOCATED]
@@ -223,8 +226,7 @@ def dtypes_of(images: Gathered) -> list[DType]:
 
 def _are_alike(images: Sequence[Any]) -> bool:
     try:
-        dtypes = [image.dtype for image in images]
-        devices = [image.device for image in images]  # CuPy's cannot be hashed
+        dtypes, devices = [*map(_DTYPE, images)], [*map(_DEVICE, images)]  # CuPy's have no hash
     except AttributeError:
         return False
     return dtypes.count(dtypes[0]) == devices.count(devices[0]) == len(images)

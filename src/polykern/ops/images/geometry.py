@@ -134,7 +134,7 @@ def sides(caller: str, name: str, value: Any) -> int | tuple[int, int]:
         raise ValueError(f"{caller}: {name} must be an integer or (height, width), got {value!r}")
     found = [
         side
-        if type(side) is int and 0 < side <= LONGEST_SIDE
+        if side.__class__ is int and 0 < side <= LONGEST_SIDE
         else options.integer(caller, name, side, 1, LONGEST_SIDE)
         for side in given
     ]

@@ -48,12 +48,11 @@ def trimmed(whole: Request, boxes: NDArray, stride: Any) -> Request:
 @functools.lru_cache(1024, typed=True)
 def of_batch(whole: Request, height: int, width: int, stride: Any) -> tuple[Request, list[NDArray]]:
     """For images of one size: the request, and the mapping of one image."""
-    table = column.blank(1, height, width)
-    column.place(whole, table, name=lambda _: "the image")
+    row, _ = column.place_one(whole, height, width, name="the image")
     if stride is not None:
         whole = trimmed(whole, np.array([[height, width]]), stride)
-        column.place(whole, table)
-    return whole, mapping(table)
+        row, _ = column.place_one(whole, height, width)
+    return whole, mapping(np.array([row]))
 
 
 def place(images: Gathered, whole: Request, stride: Any, *parameters: Any) -> Placed:

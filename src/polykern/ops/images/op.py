@@ -13,11 +13,10 @@ from typing import Any
 
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, DType, compute_dtype, f32, i32, u8, u16
-from polykern.core.integers import Symbol
 from polykern.core.views import View
 from polykern.ops.images.geometry import Request
 from polykern.ops.images.parameters import fills
-from polykern.ops.images.placements import Survey, blank, most_readers, place, with_fills
+from polykern.ops.images.placements import Shared, Survey, place_one, readers_of_one
 from polykern.ops.images.resampling import Listed, Resampling
 from polykern.ops.images.scaling import Statistics, scale_of
 from polykern.runtime.operators import Backward, Operator, operator
@@ -36,7 +35,7 @@ def puts_channels_last(
         return options.is_last(caller, data_format)
     ends = (shape[-1], shape[-3]) if len(shape) > 2 else (0, 0)
     channels, other = ends if default else ends[::-1]
-    if Symbol in (type(channels), type(other)) or not all(isinstance(n, int) for n in ends):
+    if not all(isinstance(size, int) for size in ends):
         return default  # the call is checked again when it runs
     if channels > _MOST_LIKELY_CHANNELS and other <= _MOST_COLOURS:
         usual, likely = options.DATA_FORMATS[:: -1 if default else 1]
@@ -82,15 +81,16 @@ def _with_size(shape: tuple[int, ...], size: tuple[int, int], last: bool) -> tup
 def _shared(request: Request, images: View, fill: Any = 0) -> tuple[Any, Survey, int]:
     """The one placement of images (N, H, W, C) that are all treated alike."""
     _, height, width, channels = images.shape
-    if request.result and (isinstance(height, Symbol) or isinstance(width, Symbol)):
-        return None, Survey(request.result, 0, 0), 0  # a tracer wants only the shape
-    table = blank(1, height, width)
-    survey = place(request, table, name=lambda _: "the image")
-    readers = most_readers(request, table, survey)
+    if not (isinstance(height, int) and isinstance(width, int)):
+        if request.result:
+            return None, Survey(request.result, 0, 0), 0  # a tracer wants only the shape
+        height, width = int(height), int(width)
+    row, survey = place_one(request, height, width, name="the image")
+    values: Any = ()
     if survey.pads or fill != 0:
-        values = fills(request.caller, fill, 1, int(channels), images.dtype)
-        table = with_fills(table, values) if survey.pads else table
-    return table, survey, readers
+        values = fills(request.caller, fill, 1, int(channels), images.dtype)[0].tolist()
+    shared = Shared(row, tuple(values) if survey.pads else ())
+    return shared, survey, readers_of_one(request, row, survey) if images.dtype.is_float else 0
 
 
 @operator(dtypes=RESAMPLED)
@@ -102,6 +102,7 @@ def resize(
     convention: Any = "pillow",
     data_format: Any = "channels_last",
     max_size: Any = None,
+    passing: bool = False,
 ) -> Resampling:
     request = Request.of("resize", size, None, method, convention, max_size)
     image, last = check_formatted("resize", "image", image, data_format)
@@ -113,7 +114,9 @@ def resize(
     table, survey, _ = _shared(request, source)
     shape = _with_size(image.shape, survey.result, last)
     y = View.dense("y", image.dtype, shape, image.order)
-    return Resampling(y, source, as_nhwc(y, last), request, table, survey, originals=(image,))
+    return Resampling(
+        y, source, as_nhwc(y, last), request, table, survey, originals=(image,), passing=passing
+    )
 
 
 @operator
@@ -125,6 +128,7 @@ def resize_grad(
     convention: Any = "pillow",
     data_format: Any = "channels_last",
     order: tuple[int, ...] | None = None,
+    passing: bool = False,
 ) -> Resampling:
     """dx has the memory order of dy, unless autograd gives the image's `order`."""
     caller = "resize_grad"
@@ -143,7 +147,9 @@ def resize_grad(
     dx = View.dense("dx", dy.dtype, shape, order or dy.order)
     result = as_nhwc(dx, last)
     table, survey, readers = _shared(request, result)
-    return Resampling(dx, source, result, request, table, survey, None, readers, True, (dy,))
+    return Resampling(
+        dx, source, result, request, table, survey, None, readers, True, (dy,), passing
+    )
 
 
 def _filter_options(backward: Backward) -> dict[str, Any]:
@@ -174,7 +180,7 @@ def statistics_of(
         return dtype, statistics.scaled(caller, scale_of(caller, scale, pixels))
     if pixels is not u8:
         raise TypeError(f'{caller}: dtype "uint8" needs uint8 images, got {pixels}')
-    if scale not in (None, 1) or statistics.values[0].any() or (statistics.values[1] != 1).any():
+    if scale not in (None, 1) or any(statistics.mean) or {*statistics.std} != {1}:
         raise ValueError(f'{caller}: dtype "uint8" gives the pixels, with no scale, mean or std')
     return dtype, None
 
@@ -214,6 +220,7 @@ def preprocess(
     std: Any = 1.0,
     dtype: Any = "float32",
     channels_last: Any = False,
+    passing: bool = False,
 ) -> Resampling:
     """`placements` comes with what `placed` them. `tracked` repeats a list that needs gradients."""
     caller = request.caller
@@ -236,7 +243,18 @@ def preprocess(
     y = planes(caller, dtype, (*leading, channels, *survey.result), channels_last)
     result = as_nhwc(y, False)
     return Resampling(
-        y, source, result, request, table, survey, statistics, readers, False, tracked, filled
+        y,
+        source,
+        result,
+        request,
+        table,
+        survey,
+        statistics,
+        readers,
+        False,
+        tracked,
+        passing,
+        filled,
     )
 
 
@@ -250,6 +268,7 @@ def _preprocess_grad(
     std: Any,
     scale: Any,
     data_format: Any,
+    passing: bool = False,
 ) -> Resampling:
     dx = View.dense("dx", image.dtype, image.shape, image.order)
     result = as_nhwc(dx, puts_channels_last("preprocess", data_format, ()))
@@ -261,7 +280,9 @@ def _preprocess_grad(
     real = compute_dtype(dy.dtype, dx.dtype)
     statistics = Statistics.of("preprocess", 0.0, std, result.shape[3], real)
     statistics, source = statistics.scaled("preprocess", scale), as_nhwc(dy, False)
-    return Resampling(dx, source, result, request, table, survey, statistics, readers, True, (dy,))
+    return Resampling(
+        dx, source, result, request, table, survey, statistics, readers, True, (dy,), passing
+    )
 
 
 preprocess_grad = Operator(_preprocess_grad, name="preprocess_grad", listed=False)
@@ -296,3 +317,5 @@ def _preprocess_grad_gradient(backward: Backward, ddx: Any) -> Any:
 
 
 RESAMPLERS = (resize, resize_grad, preprocess, preprocess_grad)
+for _each in RESAMPLERS:
+    _each.has_passing_plans = True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polykern.core.dtypes import DType
+from polykern.core.dtypes import DType, bf16
 from polykern.core.errors import TracedError
 from polykern.ops.images.placements import NDArray
 from polykern.runtime import frontend
@@ -31,6 +31,15 @@ class Unread(NamedTuple):
     array: Any
     shape: tuple[int, ...]
     kind: str
+
+
+class Steps(NamedTuple):
+    """Colours that need no check."""
+
+    table: Any
+    """(results or 1, steps, 2), of adjustments and factors."""
+    rounds: int
+    """The most contrasts that one image has."""
 
 
 def stays_on_device(given: Any, like: Any) -> bool:
@@ -60,7 +69,7 @@ def fetch(rule: str, given: Any, like: Any = None) -> NDArray | Unread:
         values = np.asarray(given)
     except ValueError:
         raise ValueError(f"{rule}, got {given!r}") from None
-    return values.astype(np.float64) if values.dtype.name == "bfloat16" else values
+    return values.astype(np.float64) if values.dtype.type.__name__ == bf16.name else values
 
 
 def _kind(dtype: DType) -> str:
@@ -124,8 +133,9 @@ def fills(caller: str, given: Any, count: int, channels: int, pixels: DType) -> 
     return rows.repeat(channels // rows.shape[1], axis=1)
 
 
-def color_steps(caller: str, given: Any, count: int, like: Any) -> tuple[Any, int]:
-    """A table (count or 1, steps, 2) of adjustments and factors, and an image's most contrasts."""
+def color_steps(caller: str, given: Any, count: int, like: Any) -> Steps:
+    if isinstance(given, Steps):
+        return given
     rule = (
         f"{caller}: color must be a list of (name, factor) pairs, or an array (steps, 2) of "
         f"(number, factor), for all {count} images or for each"
@@ -138,7 +148,7 @@ def color_steps(caller: str, given: Any, count: int, like: Any) -> tuple[Any, in
     if (table.kind if isinstance(table, Unread) else table.dtype.kind) not in "uif":
         raise TypeError(f"{rule}, got {given!r}")
     if isinstance(table, Unread):
-        return table.array, shape[-2]
+        return Steps(table.array, shape[-2])
     table = table.astype(np.float64, copy=False).reshape(
         count if len(shape) == 3 else 1, *shape[-2:]
     )
@@ -156,7 +166,7 @@ def color_steps(caller: str, given: Any, count: int, like: Any) -> tuple[Any, in
             f"{caller}: a factor of {ADJUSTMENTS[int(step)]} must be {allowed}, but image {image} "
             f"has {factor}"
         )
-    return table, int((steps == CONTRAST).sum(axis=1).max(initial=0))
+    return Steps(table, int((steps == CONTRAST).sum(axis=1).max(initial=0)))
 
 
 def _from_pairs(caller: str, rule: str, given: Any) -> NDArray:

@@ -9,14 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from polykern.core.dtypes import u8
 from polykern.ops.images import op, parameters, pictures
 from polykern.ops.images import placements as column
 from polykern.ops.images.colors import adjust_colors
 from polykern.ops.images.gathering import Gathered, dtypes_of, located
 from polykern.ops.images.geometry import Request
 from polykern.ops.images.parameters import Unread
-from polykern.ops.images.placements import NDArray, Survey, blank, most_readers, place, with_fills
+from polykern.ops.images.placements import (
+    NDArray,
+    Survey,
+    blank,
+    most_readers,
+    place,
+    place_one,
+    with_fills,
+)
 from polykern.ops.images.placing import place_on_device, survey_unseen
+from polykern.runtime.keys import frozen_options
 
 
 @dataclass(slots=True)
@@ -105,11 +115,11 @@ def place_all(
         placed.survey = Survey(request.result or (whole.result if whole else (0, 0)), 0, 0)
     elif isinstance(boxes, Unread) or isinstance(sources, Unread):
         _leave_to_device(placed, images, boxes, sources)
-    elif boxes is None and len(table) == 1:
-        row, placed.survey = _place_alone(
-            request, *table[0, column.SHAPE : column.SHAPE + 2].tolist()
-        )
-        table[:, column.FACTS :] = row
+    elif len(table) == 1 and chosen is None and (boxes is None or boxes.dtype.kind == "i"):
+        box = () if boxes is None else boxes.ravel().tolist()
+        height, width = images.sides[0].tolist()
+        row, placed.survey = place_one(request, height, width, box)
+        table[0, column.FACTS :] = row[column.FACTS :]
     else:
         if boxes is not None:
             boxes = boxes.astype(np.float64 if boxes.dtype.kind == "f" else np.int64, copy=False)
@@ -146,13 +156,6 @@ def _leave_to_device(placed: Placed, images: Gathered, boxes: Any, sources: Any)
     placed.unread = arrays[0], arrays[1] if isinstance(sources, Unread) else None, None
 
 
-@functools.lru_cache(4096)
-def _place_alone(request: Request, height: int, width: int) -> tuple[NDArray, Survey]:
-    """A data loader brings one image at a time, and most sizes come again."""
-    table = blank(1, height, width)
-    return table[:, column.FACTS :], place(request, table)
-
-
 def _is_tracked(images: Gathered) -> bool:
     """Whether the library must see the images: to differentiate them, or as it hides addresses."""
     front = images.front
@@ -176,7 +179,7 @@ def run(images: Gathered, placed: Placed, color: Any, finish: dict[str, Any]) ->
         like = images.arrays[0]
         steps, rounds = parameters.color_steps(caller, color, count, like)
         op.check_colorable(caller, images.dtype, images.channels)
-        op.statistics_of(caller, images.dtype, images.channels, finish)  # to raise before a launch
+        _check_finish(caller, images.channels, **frozen_options(adjust_colors, finish))
         pixels = _resampled(images, placed, {"dtype": "uint8"})
         if isinstance(steps, np.ndarray):
             steps = images.front.from_host(steps, pixels, wait=False)
@@ -184,6 +187,12 @@ def run(images: Gathered, placed: Placed, color: Any, finish: dict[str, Any]) ->
     if images.frames:
         return result.reshape((count, *images.frames, *result.shape[1:]))
     return result[0] if images.single and not placed.picks else result
+
+
+@functools.lru_cache(64, typed=True)
+def _check_finish(caller: str, channels: int, **finish: Any) -> None:
+    """So that an error comes before the first launch."""
+    op.statistics_of(caller, u8, channels, finish)
 
 
 def _resampled(images: Gathered, placed: Placed, finish: dict[str, Any]) -> Any:

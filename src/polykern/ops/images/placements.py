@@ -6,13 +6,16 @@ new sizes and boxes compile nothing. It is filled a column at a time, to keep th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polykern.core.dtypes import i64
+from polykern.core.integers import ceil_div, greater, lesser, round_up
 from polykern.core.views import View
 from polykern.ops.images.filters import Filter
 from polykern.ops.images.geometry import LONGEST_SIDE, Request
@@ -53,6 +56,72 @@ class Survey(NamedTuple):
     """In a typical box."""
     pads: bool = False
     """Whether a box may overhang its image, or the result its box."""
+
+
+class Shared(NamedTuple):
+    """The one placement of images that are all treated alike, in plain numbers."""
+
+    row: tuple[int, ...]
+    fills: tuple[float, ...]
+
+    @property
+    def table(self) -> NDArray:
+        return with_fills(np.array([self.row]), np.array([self.fills], np.float64))
+
+
+def _either(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    return chosen if condition else otherwise
+
+
+_PLAIN = SimpleNamespace(
+    minimum=lesser, maximum=greater, where=_either, floor=math.floor, ceil=math.ceil, round=round
+)
+"""NumPy's names for arithmetic on plain numbers."""
+
+
+def place_one(
+    request: Request, height: int, width: int, box: Sequence[int] = (), name: str = "image 0"
+) -> tuple[tuple[int, ...], Survey]:
+    """`place` for one row, in plain numbers: they are quicker, and a tape can follow them."""
+    top, left, *sizes = box or (0, 0, height, width)
+    usual = 0 <= top < top + sizes[0] <= height <= LONGEST_SIDE
+    if usual := usual and 0 <= left < left + sizes[1] <= width <= LONGEST_SIDE:
+        resized = [math.floor(side) for side in request.resized(_PLAIN, *sizes)]
+        result = request.result or (resized[0], resized[1])
+        margins = [side - wanted for side, wanted in zip(resized, result, strict=True)]
+        usual = greater(*resized) <= LONGEST_SIDE and (request.pad or lesser(*margins) >= 0)
+    if not usual:
+        table = blank(1, height, width)
+        survey = place(request, table, np.array([box]) if box else None, lambda _: name)
+        return tuple(table[0].tolist()), survey
+    starts = [request.crop_start(_PLAIN, margin) if margin else 0 for margin in margins]
+    pitches = [
+        round_up(_taps(request, *pair), TAP_GROUP) for pair in zip(sizes, resized, strict=True)
+    ]
+    lengths = [p * lesser(a, b) for p, a, b in zip(pitches, result, resized, strict=True)]
+    lost = sizes[0] - resized[0], sizes[1] - resized[1]
+    vertical_first = int(request.convention == "pillow" and goes_vertically_first(_PLAIN, *lost))
+    facts = 0, height, width, *[0] * (FACTS - 3)
+    row = *facts, top, left, *sizes, *resized, *starts, *pitches, 0, lengths[0], 0, vertical_first
+    weights, pixels = power_of_two(lengths[0] + lengths[1]), power_of_two(sizes[0] * sizes[1])
+    return row, Survey(result, weights, pixels, request.pad)
+
+
+def _taps(request: Request, size: int, resized: int) -> int:
+    """At least `longest_window`, in integers."""
+    kind = request.filter
+    stretched = ceil_div(greater(size, resized) * kind.stretched_taps, resized)
+    return lesser(stretched + kind.fixed_taps, size)
+
+
+def readers_of_one(request: Request, row: Sequence[int], survey: Survey) -> int:
+    """`most_readers` for one row."""
+    most = TAP_GROUP
+    for axis, outputs in enumerate(survey.result):
+        size, resized = row[BOX_SIZE + axis], row[RESIZED + axis]
+        readers = (_taps(request, size, resized) + 1) * resized // greater(size - 1, 1) + 2
+        most = greater(most, lesser(readers, outputs))
+    return power_of_two(most)
 
 
 def place(

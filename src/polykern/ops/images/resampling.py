@@ -12,7 +12,7 @@ from polykern.core.views import ALIGNMENT, View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT
 from polykern.ops.images.geometry import Request
 from polykern.ops.images.passes import Batch, Inputs, Recipe
-from polykern.ops.images.placements import NDArray, Survey
+from polykern.ops.images.placements import Shared, Survey
 from polykern.ops.images.scaling import Statistics
 from polykern.ops.images.tables import forward_tables, transposed_tables
 from polykern.runtime.plans import Launch, Plan
@@ -34,7 +34,7 @@ class Resampling:
     """(N, H, W, C), as is the result. For a gradient, the source is dy and the result dx."""
     result: View
     request: Request
-    placements: View | NDArray
+    placements: View | Shared
     survey: Survey
     statistics: Statistics | None = None
     readers: int = 0
@@ -42,6 +42,8 @@ class Resampling:
     backward: bool = False
     originals: tuple[View, ...] = ()
     """The arguments that may need gradients."""
+    passing: bool = False
+    """Whether kernels write the tables, as the sizes or the statistics may never come again."""
     filled: bool = True
     """False for the gradient of a gradient, which has no constant terms."""
 
@@ -70,6 +72,15 @@ class Resampling:
         """The most channels, up to a limit, that make whole groups."""
         return max(size for size in range(1, most + 1) if self.result.shape[3] % size == 0)
 
+    def rows_of_result(self, group: int) -> tuple[View, bool]:
+        """As (N, H, C, W), or (N, H, 1, W * C) if one group is interleaved; and whether it is."""
+        (count, height, width, channels), out = self.result.shape, self.result.permute(0, 1, 3, 2)
+        if group == channels > 1 and out.strides[2:] == (1, channels):
+            return out.restride(
+                (count, height, 1, width * channels), (*out.strides[:2], 0, 1)
+            ), True
+        return out, False
+
     def parts(self) -> list[Resampling]:
         """A batch cut so that a GPU can index each part in 32 bits. The parts have equal tables."""
         source, result, count = self.source, self.result, self.result.shape[0]
@@ -87,13 +98,13 @@ class Resampling:
         """The tables, and then `launch(inputs, recipe)`."""
         count, height, width, _ = self.result.shape
         kind, sums = self.request.filter, self.sums
-        tables = forward_tables(kind, self.placements, self.survey, count, sums, target)
+        tables = forward_tables(
+            kind, self.placements, self.survey, count, sums, target, self.passing
+        )
         if self.backward:
             rows = self.survey.result[0]
             tables = transposed_tables(tables, rows, (height, width), self.readers, target)
-        constants, statistics = tables.constants, self.statistics
-        if statistics is not None:
-            constants = {**constants, statistics.view: statistics.values}
+        statistics = self.statistics
         inputs = Inputs(
             _batch(self.source) if isinstance(self.source, View) else None,
             tables.placements,
@@ -117,7 +128,8 @@ class Resampling:
             multiplies=statistics is not None and statistics.multiplies,
             filled=self.filled,
         )
-        return Plan([*tables.launches, launch(inputs, recipe)], tables.scratch, constants)
+        plan = Plan([*tables.launches, launch(inputs, recipe)], tables.scratch, tables.constants)
+        return statistics.given_to(plan, self.passing) if statistics else plan
 
 
 def _batch(images: View) -> Batch:

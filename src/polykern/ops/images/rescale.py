@@ -6,19 +6,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, common_factor, round_up
 from polykern.core.targets import Target
-from polykern.core.views import View
+from polykern.ops.images.bfloat16 import in_bfloat16
 from polykern.ops.images.pointwise import RESCALERS, Rescaling
+from polykern.ops.images.runs import chunks_of_task, flattened, is_interleaved, joined, share_of
 from polykern.ops.images.scaling import Divisor, read_statistics
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _CPU_CHUNK = 1024
 """About how many elements of a run share one pass over a table of statistics."""
-_ELEMENTS_PER_CPU_TASK = 1 << 16
 _BYTES_PER_THREAD = 32
 _MOST_UNPACKED_CHANNELS = 4
 
@@ -33,7 +31,7 @@ class Schedule(NamedTuple):
     def apply(self, value: kl.Value, mean: kl.Value, std: Divisor, dtype: kl.DType) -> kl.Value:
         value = value.to(mean.dtype)
         if self.multiplies:
-            return (value * std.reciprocal).to(dtype)
+            return (value * std.value).to(dtype)
         return std.divide(value - mean, self.bounded).to(dtype)
 
 
@@ -62,11 +60,8 @@ def _pieces(
                 [Piece(kl.Span(at, lanes), at < length, kl.divmod(at, chunk)[1]) for at in starts],
             )
         return
-    chunks, first = (length + chunk - 1) // chunk, kl.task_id() * share
-    for item in kl.loop(first, kl.minimum(first + share, math.prod(outer) * chunks)):
-        *indices, turn = kl.unravel(item, *outer, chunks)
-        start = turn * chunk
-        for span in kl.spans(kl.minimum(start + chunk, length), lanes, start):
+    for indices, start, stop in chunks_of_task(shape, chunk, share):
+        for span in kl.spans(stop, lanes, start):
             yield indices, [Piece(span, True, span.start - start)]
 
 
@@ -132,39 +127,17 @@ def _schedule(call: Rescaling) -> Schedule:
     return Schedule(statistics.multiplies, call.source.dtype is kl.u8 and statistics.ordinary)
 
 
-def _joined(views: Sequence[View], axis: int) -> list[View]:
-    """Move all of the axis before `axis` into it, if that suits the strides of every view."""
-    outer, inner = views[0].shape[axis - 1 : axis + 1]
-    if inner > 1 and any(v.strides[axis - 1] != v.strides[axis] * inner for v in views):
-        return list(views)
-    shape = (*views[0].shape[: axis - 1], 1, outer * inner, *views[0].shape[axis + 1 :])
-    steps = [view.strides[axis if inner > 1 else axis - 1] for view in views]
-    return [
-        view.restride(shape, (*view.strides[:axis], step, *view.strides[axis + 1 :]))
-        for view, step in zip(views, steps, strict=True)
-    ]
-
-
-def _is_interleaved(view: View) -> bool:
-    return view.shape[3] > 1 and view.strides[2:] == (view.shape[3], 1)
-
-
-def _flattened(view: View) -> View:
-    images, rows, run, channels = view.shape
-    return view.restride((images, rows, run * channels), (*view.strides[:2], 1))
-
-
 def in_runs(call: Rescaling, target: Target) -> Plan | Decline:
-    x, y = _joined((call.source, call.result), 2)
+    x, y = joined((call.source, call.result), 2)
     channels, statistics = y.shape[3], call.statistics
     period = together = 1
-    if _is_interleaved(x) and _is_interleaved(y):
-        kernel, x, y, period = rescale_interleaved, _flattened(x), _flattened(y), channels
+    if is_interleaved(x) and is_interleaved(y):
+        kernel, x, y, period = rescale_interleaved, flattened(x), flattened(y), channels
     elif not y.is_dense(2):
         return Decline("the result's rows are not runs of memory")
-    elif _is_interleaved(x) and channels <= _MOST_UNPACKED_CHANNELS:
+    elif is_interleaved(x) and channels <= _MOST_UNPACKED_CHANNELS:
         kernel, together = rescale_into_planes, channels
-        x, y = _flattened(x), y.permute(0, 1, 3, 2).pin(sizes=[2])
+        x, y = flattened(x), y.permute(0, 1, 3, 2).pin(sizes=[2])
     else:
         kernel, x, y = rescale_planes, x.permute(0, 3, 1, 2), y.permute(0, 3, 1, 2)
 
@@ -179,26 +152,27 @@ def in_runs(call: Rescaling, target: Target) -> Plan | Decline:
     else:
         lanes = max(target.lanes(statistics.dtype), 16)
         chunk = round_up(_CPU_CHUNK * (1 if period > 1 else 16), math.lcm(period, lanes))
-        share = ceil_div(_ELEMENTS_PER_CPU_TASK, min(chunk, length) * together)
+        share, tasks = share_of(runs, length, chunk, together)
     if period > 1:
-        statistics = statistics._replace(values=np.tile(statistics.values, chunk // period))
+        statistics = statistics._replace(columns=chunk)
     schedule = _schedule(call)._replace(lanes=lanes, repeats=repeats)
     views = (view.aligned(lanes) for view in (x, y, statistics.view))
     bound = kernel(*views, chunk, share, schedule=schedule)
     if target.model == "simt":
         launch = Launch.over(runs * share, bound, target)
     else:
-        launch = Launch(bound, ceil_div(runs * ceil_div(length, chunk), share))
-    return Plan([launch], tables={statistics.view: statistics.values})
+        launch = Launch(bound, tasks)
+    return statistics.given_to(Plan([launch]), call.passing)
 
 
 def by_elements(call: Rescaling, target: Target) -> Plan:
     order, table = call.result.order, call.statistics.view
     x, y = call.source.permute(*order), call.result.permute(*order)
     kernel = rescale_elements(x, y, table, channel_axis=order.index(3), schedule=_schedule(call))
-    return Plan([Launch.over(y.size, kernel, target)], tables={table: call.statistics.values})
+    return call.statistics.given_to(Plan([Launch.over(y.size, kernel, target)]), call.passing)
 
 
 for _operator in RESCALERS:
+    _operator.planner("simd")(in_bfloat16)
     _operator.planner("simd", "simt")(in_runs)
     _operator.planner()(by_elements)

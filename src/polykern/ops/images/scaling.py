@@ -6,61 +6,93 @@ import math
 import numbers
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polykern import lang as kl
-from polykern.core.dtypes import DType, u8, u16
+from polykern.core.dtypes import DType, f32, f64, u8, u16
+from polykern.core.integers import Symbol
 from polykern.core.views import View
 from polykern.runtime.frontend import BY_TYPE
-
-NDArray = np.ndarray[Any, Any]
+from polykern.runtime.plans import Launch, Plan
 
 _ORDINARY = 2.0**30
 _SCALES = {u8: 1 / 255, u16: 1 / 65535}
+_OVERFLOWS = {f32: 2.0**128 - 2.0**103, f64: math.inf}
+_UNDERFLOWS = {f32: 2.0**-150, f64: 0.0}
+_MOST_PASSED = 16
 
 
 class Statistics(NamedTuple):
-    """A table whose rows are each channel's mean, its std, and the reciprocal of that.
+    """The numbers of (pixel * scale - mean) / std. They are plain, so that a tape can follow them.
 
-    With a scale there are two more: the divisor that it stands for, and the scale itself.
+    Kernels read them from a table with a column for each channel. Its rows are the mean, the std,
+    its reciprocal, `levels` and its reciprocal.
     """
 
-    values: NDArray
+    mean: tuple[float, ...]
+    """One for each channel, or one for all, as is the std."""
+    std: tuple[float, ...]
+    columns: int
+    """If there are more than channels, the channels repeat."""
     dtype: DType
+    levels: float = 1.0
+    """The divisor that the scale stands for, or if it `multiplies`, the scale itself."""
     multiplies: bool = False
-    """Whether the scale stands for no division."""
 
     @classmethod
     def of(cls, caller: str, mean: Any, std: Any, channels: int, dtype: DType) -> Statistics:
         means = per_channel(caller, "mean", mean, channels, dtype)
-        stds = per_channel(caller, "std", std, channels, dtype)
-        with np.errstate(over="ignore"):
-            return cls(np.stack([means, stds, 1 / stds]), dtype)
+        return cls(means, per_channel(caller, "std", std, channels, dtype), channels, dtype)
 
     def scaled(self, caller: str, scale: Any) -> Statistics:
         """A scale such as 1 / 255 is inexact, so it is applied as the division it stands for."""
         if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
             raise TypeError(f"{caller}: scale must be a number, got {scale!r}")
-        factor, real = as_float(scale), self.dtype.numpy
-        if not abs(factor) <= float(np.finfo(real).max):
+        factor = _as_float(scale)
+        if not abs(factor) < _OVERFLOWS[self.dtype]:
             raise ValueError(f"{caller}: scale must be finite in {self.dtype}, got {scale!r}")
-        divisor = round(2 / factor) / 2 if 2.0**-24 <= abs(factor) <= 1 else math.inf
-        multiplies = 1 / divisor != factor or factor == 0
-        rows = np.empty((2, self.values.shape[1]), real)
-        rows[0], rows[1] = 1 if multiplies else divisor, factor
-        return Statistics(np.concatenate([self.values, rows]), self.dtype, multiplies)
+        if 2.0**-24 <= abs(factor) <= 1 and 1 / (divisor := round(2 / factor) / 2) == factor:
+            return self._replace(levels=divisor)
+        return self._replace(levels=factor, multiplies=True)
 
     @property
     def view(self) -> View:
-        return View.dense("statistics", self.dtype, self.values.shape)
+        return View.dense("statistics", self.dtype, (5, self.columns))
 
     @property
     def ordinary(self) -> bool:
         """Whether normalising an 8-bit pixel stays far from overflow and underflow."""
-        sizes = abs(self.values[self.values != 0])
-        return bool(((sizes < _ORDINARY) & (sizes > 1 / _ORDINARY)).all())
+        sizes = map(abs, (*self.mean, *self.std, self.levels))
+        return all(size == 0 or 1 / _ORDINARY < size < _ORDINARY for size in sizes)
+
+    def given_to(self, plan: Plan, passing: bool) -> Plan:
+        """With the table as a constant, or for `passing` numbers, written by a launch."""
+        if passing and max(len(self.mean), len(self.std)) <= _MOST_PASSED:
+            write = Launch(write_statistics(self.view, self.mean, self.std, self.levels), 1)
+            launches, scratch = [write, *plan.launches], [*plan.scratch, self.view]
+            return replace(plan, launches=launches, scratch=scratch)
+        rows = [np.resize(row, self.columns) for row in (self.mean, self.std, self.levels)]
+        mean, std, levels = np.array(rows, self.dtype.numpy)
+        with np.errstate(over="ignore", divide="ignore"):
+            table = np.stack([mean, std, 1 / std, levels, 1 / levels])
+        return replace(plan, tables={**plan.tables, self.view: table})
+
+
+@kl.kernel
+def write_statistics(
+    table: kl.Out, mean: tuple[kl.Value, ...], std: tuple[kl.Value, ...], levels: kl.Value
+) -> None:
+    for row, given in (0, mean), (1, std), (3, (levels,)):
+        for first, number in enumerate(given):
+            value = number.to(table.dtype)
+            reciprocal = 1 / value
+            for channel in kl.loop(first, table.shape[1], len(given)):
+                table.store(row, channel, value)
+                if row:
+                    table.store(row + 1, channel, reciprocal)
 
 
 def scale_of(caller: str, given: Any, pixels: DType) -> Any:
@@ -75,16 +107,20 @@ def scale_of(caller: str, given: Any, pixels: DType) -> Any:
 
 def constants(caller: str, given: Any) -> Any:
     """A mean or std with any arrays in it as numbers or lists."""
+    if type(given) is float or (type(given) in (tuple, list) and {*map(type, given)} == {float}):
+        return given if type(given) is not list else tuple(given)
     front = BY_TYPE.get(type(given))
     if getattr(given, "requires_grad", False) or (front and front.has_tangent(given)):
         raise TypeError(f"{caller}: mean and std get no gradients, so must not require them")
-    if isinstance(given, tuple | list) and not all(type(value) is float for value in given):
+    if isinstance(given, tuple | list):
         return tuple(constants(caller, value) for value in given)
     return given.tolist() if hasattr(given, "tolist") else given
 
 
-def per_channel(caller: str, name: str, given: Any, channels: int, dtype: DType) -> NDArray:
-    """`given`, the mean or the std, as a value for each channel."""
+def per_channel(
+    caller: str, name: str, given: Any, channels: int, dtype: DType
+) -> tuple[float, ...]:
+    """`given`, the mean or the std, as one value or one for each channel."""
     values = [_unwrapped(value) for value in (given if isinstance(given, tuple) else (given,))]
     if not all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values):
         raise TypeError(f"{caller}: {name} must be a number or one for each channel, got {given!r}")
@@ -93,16 +129,17 @@ def per_channel(caller: str, name: str, given: Any, channels: int, dtype: DType)
             f"{caller}: {name} needs one value or {channels}, one a channel, "
             f"got {len(values)}: {given!r}"
         )
-    with np.errstate(over="ignore"):
-        rounded = np.array([as_float(value) for value in values]).astype(dtype.numpy)
-    if not np.isfinite(rounded).all() or (name == "std" and not rounded.all()):
+    found, least = tuple(map(_as_float, values)), _UNDERFLOWS[dtype] if name == "std" else -1
+    if not all(least < abs(value) < _OVERFLOWS[dtype] for value in found):
         rule = "finite and not zero" if name == "std" else "finite"
         raise ValueError(f"{caller}: {name} must be {rule} in {dtype}, got {given!r}")
-    return np.broadcast_to(rounded, channels)
+    return found
 
 
-def as_float(value: Any) -> float:
-    return float(value) if abs(value) <= sys.float_info.max else math.inf
+def _as_float(value: Any) -> float:
+    if not abs(value) <= sys.float_info.max:
+        return math.inf
+    return value * 1.0 if isinstance(value, Symbol) else float(value)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -149,5 +186,5 @@ class Normalizer(NamedTuple):
 
     def __call__(self, pixel: kl.Value) -> kl.Value:
         value, levels = pixel.to(self.mean.dtype), self.levels
-        value = value * levels.reciprocal if self.multiplies else levels.divide(value, self.bounded)
+        value = value * levels.value if self.multiplies else levels.divide(value, self.bounded)
         return self.std.divide(value - self.mean, self.bounded)

@@ -7,18 +7,18 @@ is fetched, and each line is already a row of the result.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two, round_up
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser, round_up
 from polykern.core.targets import Target
 from polykern.ops.images.general import DEEP, is_deep
+from polykern.ops.images.lines import in_lines
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
 from polykern.ops.images.resampling import Resampling
-from polykern.ops.images.strips import VECTOR_BYTES, PairedStrip, Strip, transposed
+from polykern.ops.images.strips import VECTOR_BYTES, Interleaving, PairedStrip, Strip, transposed
 from polykern.runtime.plans import Decline, Launch, Plan
 
 Range: TypeAlias = tuple[kl.Value, kl.Value]
@@ -46,6 +46,7 @@ class _Tile:
         group, sums = job.recipe.group, job.recipe.sums
         self._job, self._rows, self._interleaved = job, rows, interleaved
         self._lanes = lanes = VECTOR_BYTES // sums.itemsize
+        self._order = Interleaving(group, lanes, interleaved)
         paired = (
             job.recipe.exact
             and group <= (4 if kl.target().registers > 16 else 3)
@@ -53,7 +54,9 @@ class _Tile:
         )
         self._strip = (PairedStrip if paired else Strip)(job, lanes)
         self._fills = [
-            kl.vector([job.fill[c] for c in channels]) for channels in self._channels() if job.pads
+            kl.vector([job.fill[c] for c in channels])
+            for channels in self._order.channels
+            if job.pads
         ]
         self._block = kl.local(sums, group * lanes, lanes)
         self._ring = kl.local(sums, _RING_VECTORS // group, group, lanes)
@@ -141,7 +144,7 @@ class _Tile:
         self._strip.prepare(kl.minimum(*ends), kl.maximum(*ends), widest)
         first, last = self._line_taps(top).start, self._line_taps(bottom - 1).stop - 1
         done = kl.var(first)
-        finishers = [job.finisher(channels, out.dtype) for channels in self._channels()]
+        finishers = [job.finisher(channels, out.dtype) for channels in self._order.channels]
         for y in kl.loop(top, bottom):
             taps = self._line_taps(y)
             done.set(kl.maximum(done.get(), first + (taps.start - first & -lanes)))
@@ -153,7 +156,9 @@ class _Tile:
             for span in kl.spans(right, lanes, left):
                 ring = self._ring.at((span.start - left) // lanes * self._depth)
                 values = self._vertical_pass(taps, ring, first)
-                self._store(out[y], span, [f(v) for f, v in zip(finishers, values, strict=True)])
+                self._order.store(
+                    out[y], span, [f(v) for f, v in zip(finishers, values, strict=True)]
+                )
 
     def _line_taps(self, y: kl.Value) -> Taps:
         """The lines that make a row of the result."""
@@ -196,23 +201,6 @@ class _Tile:
             job.recipe.start(group, lanes),
         )
 
-    def _channels(self) -> list[list[int]]:
-        """For each vector of a block, the channel of each lane, or of them all."""
-        group, lanes = self._job.recipe.group, self._lanes
-        if not self._interleaved:
-            return [[c] for c in range(group)]
-        return [[(part * lanes + lane) % group for lane in range(lanes)] for part in range(group)]
-
-    def _store(self, row: kl.Array, span: kl.Span, values: Pixel) -> None:
-        group = len(values)
-        for part, value in enumerate(values):
-            if self._interleaved:
-                skipped = part * span.lanes
-                length = None if span.length is None else span.length * group - skipped
-                row.store(0, kl.Span(span.start * group + skipped, span.lanes, length), value)
-            else:
-                row.store(part, span, value)
-
 
 def _longest(taps_of: Callable[[kl.Value], Taps], outputs: Range) -> kl.Value:
     return _most(lambda output: (taps := taps_of(output)).stop - taps.start, outputs)
@@ -254,17 +242,14 @@ def in_strips(call: Resampling, target: Target) -> Plan | Decline:
         return Decline("there are channels enough to fill vectors")
     count, height, width, channels = call.result.shape
     group = channels if channels <= DEEP else call.group(4)
-    out = call.result.permute(0, 1, 3, 2)
-    interleaved = group == channels > 1 and out.strides[2:] == (1, channels)
-    if interleaved:
-        out = out.restride((count, height, 1, width * channels), (*out.strides[:2], 0, 1))
+    out, interleaved = call.rows_of_result(group)
 
     # Tiles repeat less of their neighbours' work side by side than one above the other.
     planes, pixels = count * (channels // group), call.survey.pixels
     work = count * channels * (pixels + 2 * height * width)
     wanted = ceil_div(clamp(work // _WORK_PER_TASK, 1, _MOST_TASKS_WANTED), planes)
-    tiles = max(min(wanted, width // _NARROWEST_TILE), ceil_div(width, _WIDEST_TILE))
-    source_rows = max(math.isqrt(pixels * height // width), height)
+    tiles = greater(lesser(wanted, width // _NARROWEST_TILE), ceil_div(width, _WIDEST_TILE))
+    source_rows = greater(1 << (pixels * height // width).bit_length() // 2, height)
     bands = clamp(ceil_div(wanted, tiles), 1, source_rows // _SOURCE_ROWS_PER_BAND)
     shape = ceil_div(height, bands), round_up(ceil_div(width, tiles), 16)
 
@@ -280,4 +265,5 @@ def in_strips(call: Resampling, target: Target) -> Plan | Decline:
 
 
 for _operator in RESAMPLERS:
+    _operator.planner("simd")(in_lines)
     _operator.planner("simd")(in_strips)

@@ -6,6 +6,7 @@ Every multiplication then takes whole vectors and one weight, whatever the windo
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from polykern import lang as kl
 from polykern.lang.scheduling import settle
@@ -40,6 +41,38 @@ def transposed(
         for singles in ((0, 4, 1, 5), (2, 6, 3, 7))
         for pairs in ((0, 1, 4, 5), (2, 3, 6, 7))
     ]
+
+
+class Interleaving(NamedTuple):
+    """How a vector's worth of pixels lies in `group` vectors: one a channel, or as in the result."""
+
+    group: int
+    lanes: int
+    interleaved: bool
+
+    @property
+    def channels(self) -> list[list[int]]:
+        """For each vector, the channel of each lane, or of them all."""
+        group, lanes, interleaved = self
+        if not interleaved:
+            return [[c] for c in range(group)]
+        return [[(part * lanes + lane) % group for lane in range(lanes)] for part in range(group)]
+
+    def arranged(self, planes: Pixel) -> Pixel:
+        if not self.interleaved:
+            return planes
+        whole = kl.interleave(planes)
+        return [whole[at : at + self.lanes] for at in range(0, whole.lanes, self.lanes)]
+
+    def store(self, row: kl.Array, span: kl.Span, values: Pixel) -> None:
+        """`row` is (C, W), or (1, W * C) if the channels are interleaved."""
+        for part, value in enumerate(values):
+            if self.interleaved:
+                skipped = part * span.lanes
+                length = None if span.length is None else span.length * self.group - skipped
+                row.store(0, kl.Span(span.start * self.group + skipped, span.lanes, length), value)
+            else:
+                row.store(part, span, value)
 
 
 class Strip:

@@ -2,7 +2,8 @@
 
 An image has a window (start, stop, first weight / TAP_GROUP, 0) for each row of the result and then
 for each column. Weights are followed by zeros up to a whole TAP_GROUP. When all the images share
-their geometry, the host builds the tables once. Otherwise a kernel builds them for each call.
+their geometry, the host builds the tables once, when that geometry has recurred. Otherwise a kernel
+builds them for each call.
 
 Where a call pads, windows are cut off at the image's edges, and may be empty. A third table then
 has the weight of the fill for each: the sum of what was cut off, or one beyond the resized box.
@@ -10,17 +11,19 @@ has the weight of the fill for each: the sum of what was cut off, or one beyond 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polykern import lang as kl
 from polykern.core.dtypes import DType
+from polykern.core.integers import greater
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.images import placements as column
 from polykern.ops.images.filters import Filter, Stretch, Window
-from polykern.ops.images.placements import TAP_GROUP, NDArray, Survey
+from polykern.ops.images.placements import TAP_GROUP, NDArray, Shared, Survey
 from polykern.runtime.plans import Launch
 
 FRACTION_BITS = 22
@@ -43,35 +46,44 @@ class Tables(NamedTuple):
 
 
 def forward_tables(
-    kind: Filter, placed: View | NDArray, survey: Survey, count: int, dtype: DType, target: Target
+    kind: Filter,
+    placed: View | Shared,
+    survey: Survey,
+    count: int,
+    dtype: DType,
+    target: Target,
+    passing: bool,
 ) -> Tables:
     """`placed` is a table of placements on the device, or the one row that all images share."""
-    constants = {}
+    launches, scratch, constants = [], [], {}
     if isinstance(placed, View):
         placements = column.as_table(placed)
     else:
-        placements = View.dense("placement", kl.i64, placed.shape)
-        constants[placements] = np.asarray(placed)
+        placements = View.dense("placement", kl.i64, (1, column.COLUMNS + len(placed.fills)))
+        if passing:
+            launches, scratch = [Launch(write_placement(placements, *placed), 1)], [placements]
+        else:
+            constants[placements] = placed.table
     distinct = placements.shape[0]
     windows = View.dense("windows", kl.i32, (distinct, sum(survey.result), 4))
     weights = View.dense("weights", dtype, (survey.weights,))
     outside = View.dense("outside", dtype, windows.shape[:2]) if survey.pads else None
-    launches, scratch = [], []
-    if not isinstance(placed, View) and _is_small(placed[0], survey):
-        built = _build_on_host(kind, placed[0].tolist(), survey.result, dtype)
+    if not (passing or isinstance(placed, View)) and _is_small(placed.row, survey):
+        built = _build_on_host(kind, placed.row, survey.result, dtype)
         weights = View.dense("weights", dtype, built[1].shape)
         constants |= {windows: built[0], weights: built[1]}
         constants |= {outside: built[2]} if outside else {}
     else:
         # An accumulated position needs all those before it, so one item takes a whole axis.
-        run = max(survey.result) if kind.accumulates or target.model == "simd" else 1
-        runs = -(-max(survey.result) // run)
+        longest = greater(*survey.result)
+        run = longest if kind.accumulates or target.model == "simd" else 1
+        runs = 1 if run is longest else longest
         tables = windows.aligned(4), weights.aligned(4), outside
         kernel = build_tables(placements, tables, survey.result, run, runs, kind=kind)
         threads = _THREADS if target.model == "simt" else 1
         items_a_task = _THREADS if target.model == "simt" else 2
-        launches = [Launch(kernel, -(-distinct * 2 * runs // items_a_task), threads)]
-        scratch = [windows, weights, *filter(None, [outside])]
+        launches += [Launch(kernel, -(-distinct * 2 * runs // items_a_task), threads)]
+        scratch += [windows, weights, *filter(None, [outside])]
     return Tables(
         placements.broadcast_to((count, placements.shape[1])),
         windows.broadcast_to((count, *windows.shape[1:])).aligned(4),
@@ -83,13 +95,19 @@ def forward_tables(
     )
 
 
-def _is_small(placement: NDArray, survey: Survey) -> bool:
-    skipped = placement[column.CROP_START : column.CROP_START + 2].clip(0).sum()
-    return bool(survey.weights + skipped <= _MOST_HOST_WEIGHTS)
+@kl.kernel
+def write_placement(table: kl.Out, row: tuple[kl.Value, ...], fills: tuple[kl.Value, ...]) -> None:
+    for at, value in enumerate([*row, *(fill.bitcast(kl.i64) for fill in fills)]):
+        table.store(0, at, value.to(kl.i64))
+
+
+def _is_small(placement: Sequence[int], survey: Survey) -> bool:
+    skipped = sum(max(start, 0) for start in placement[column.CROP_START : column.PITCH])
+    return survey.weights + skipped <= _MOST_HOST_WEIGHTS
 
 
 def _build_on_host(
-    kind: Filter, placement: list[int], result: tuple[int, int], dtype: DType
+    kind: Filter, placement: Sequence[int], result: tuple[int, int], dtype: DType
 ) -> tuple[NDArray, NDArray, NDArray]:
     """For a box that lies inside its image."""
     sizes, resized = (placement[at : at + 2] for at in (column.BOX_SIZE, column.RESIZED))

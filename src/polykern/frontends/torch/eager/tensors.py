@@ -169,9 +169,12 @@ class TensorFrontend(Frontend):
     def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
         plain, facts = list(arrays), list[int]()
         for position, tensor in enumerate(arrays):
-            if not _address(tensor) or tensor.is_neg():
+            if not (address := _address(tensor)) or tensor.is_neg():
                 tensor = plain[position] = self._materialised(op, 0, tensor)
-            facts += _address(tensor), *tensor.shape, *tensor.stride()
+                address = _address(tensor)
+            facts.append(address)
+            facts += tensor.shape
+            facts += tensor.stride()
         return plain, facts
 
     def recipe(self, view: View) -> tuple[Any, ...]:
