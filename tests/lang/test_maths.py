@@ -200,7 +200,7 @@ def test_no_target_calls_a_maths_library(assemble, dtype):
         function = choice.plan.launches[0].trace(choice.target).function
         if name in CPU_TARGETS:
             lines = CpuBackend(choice.target).assembly(function).splitlines()
-            assert not [line for line in lines if line.split()[:1] == ["bl"]]
+            assert [line.split()[1] for line in lines if line.split()[:1] == ["bl"]] == [".Lwork"]
         else:
             report = assemble(function, choice.target)  # it fails on an unresolved function
             assert "registers" in report

@@ -27,4 +27,5 @@ def program(name, package):
 
 
 def require_opencl():
-    require_package(backend.device_count("opencl"), "pocl-opencl-icd, or another OpenCL driver")
+    count = backend.kind_named("opencl") and backend.device_count("opencl")
+    require_package(count, "pocl-opencl-icd, or another OpenCL driver")

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from polykern.backends.cuda import driver, images, launches, ptx
-from polykern.backends.cuda.emitter import entry_name
 from polykern.core.errors import DeviceError, NoKernelError
 from polykern.ir.nodes import Function
 from polykern.runtime.backend import Memory, Runner, Step
@@ -31,19 +30,19 @@ class CudaBackend(images.ImageMaker):
     def assemble(self, text: str) -> bytes:
         return self._device.assemble(text)
 
-    def load(self, function: Function, code: bytes) -> Any:
+    def load(self, function: Function, code: bytes) -> launches.Kernel:
         text, machine_code = images.split(code)
         if machine_code:
             with contextlib.suppress(DeviceError):  # from an assembler newer than the driver
-                return self._device.load(machine_code, entry_name(function))
-        return self._device.load(self.assemble(text), entry_name(function))
+                return self._device.load(machine_code, function)
+        return self._device.load(self.assemble(text), function)
 
-    def native_launch(self, kernel: Any, step: Step) -> tuple[int, bytes]:
+    def native_launch(self, kernel: launches.Kernel, step: Step) -> tuple[int, bytes]:
         """For callers that launch with no Python: a C function, and the first of its two blocks."""
-        return launches.native(self._device.fixed(kernel, step), step)
+        return launches.native(kernel.fixed, step)
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
-        launchers = [self._device.launcher(self.entry(step.function), step) for step in steps]
+        launchers = [driver.launcher(self.entry(step.function), step) for step in steps]
         if len(launchers) == 1:
             return launchers[0]
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from polykern.backends.cuda import launches, runners
-from polykern.backends.cuda.emitter import dynamic_bytes
+from polykern.backends.cuda.emitter import dynamic_bytes, entry_name
 from polykern.core.errors import DeviceError
 from polykern.core.targets import cuda_target
 from polykern.ir.nodes import Function
@@ -17,7 +19,8 @@ from polykern.runtime.backend import Runner, Step
 
 _API_VERSION = 12000
 _CAPTURES_OVERLAP = 12030  # an older driver cannot put an overlapped launch in a graph
-_LEGACY_DEFAULT_STREAM = 1
+_LONG_PARAMETERS = 12010  # an older driver takes 4,096 bytes of them
+_LEGACY_STREAM = 1
 
 
 @functools.cache
@@ -57,9 +60,11 @@ class Device:
         self.capability = 10 * major + minor
         self.memory_bytes = int(checked("cuDeviceTotalMem", self._handle))
         self.target = cuda_target(self.capability, self._attribute("MULTIPROCESSOR_COUNT"))
-        is_recent = checked("cuDriverGetVersion") >= _CAPTURES_OVERLAP
-        self._overlaps = is_recent and "overlap" in self.target.features
-        self._fixed: dict[Function, launches.Fixed] = {}
+        version = checked("cuDriverGetVersion")
+        self._overlaps = version >= _CAPTURES_OVERLAP and "overlap" in self.target.features
+        self._parameter_bytes = sys.maxsize if version >= _LONG_PARAMETERS else 4096
+        self._libraries: dict[int, tuple[weakref.ref[launches.Kernel], Any, ctypes.c_int32]] = {}
+        self._unused: list[weakref.ref[launches.Kernel]] = []
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -89,37 +94,67 @@ class Device:
             finally:
                 checked("cuLinkDestroy", link)
 
-    def load(self, code: bytes, name: str) -> Any:
+    def load(self, code: bytes, function: Function) -> launches.Kernel:
+        """As a library, which unlike a module serves every context of the device."""
+        if 8 * len(function.params) > self._parameter_bytes:
+            raise DeviceError(
+                f"{function.name} takes {len(function.params)} addresses, sizes, strides and "
+                f"numbers, but this driver allows {self._parameter_bytes // 8}; pass fewer arrays"
+            )
         with self.current():
-            return checked("cuModuleGetFunction", checked("cuModuleLoadData", code), name.encode())
+            if self._unused:
+                self._unload_unused()
+            library = checked("cuLibraryLoadData", code, None, None, 0, None, None, 0)
+            handle = checked("cuLibraryGetKernel", library, entry_name(function).encode())
+            if size := dynamic_bytes(function):
+                limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked("cuKernelSetAttribute", limit, size, handle, self._handle)
+            in_primary = checked("cuKernelGetFunction", handle)
+        captured = ctypes.c_int32()
+        handles = map(int, (self._handle, self._context, in_primary, handle))
+        fixed = launches.Fixed(_functions(), *handles, ctypes.addressof(captured), self._overlaps)
+        kernel = launches.Kernel(fixed)
+        watcher = weakref.ref(kernel, self._unused.append)
+        self._libraries[id(watcher)] = watcher, library, captured
+        return kernel
 
-    def launcher(self, kernel: Any, step: Step) -> Runner:
-        def fail(status: int) -> None:
-            reason = api().CUresult(status).name
-            raise DeviceError(f"launching {step.function.name} failed: {reason}")
+    def _unload_unused(self) -> None:
+        """The driver waits for queued launches. A graph's kernels stay: it may yet be replayed."""
+        with _despite_captures():
+            while self._unused:
+                _, library, captured = self._libraries.pop(id(self._unused.pop()))
+                if not captured.value:
+                    checked("cuLibraryUnload", library)
 
-        return runners.runner(self.fixed(kernel, step), step, fail)
 
-    def fixed(self, kernel: Any, step: Step) -> launches.Fixed:
-        if step.function not in self._fixed:
-            self._fixed[step.function] = self._make_ready(kernel, step.function)
-        return self._fixed[step.function]
+@contextmanager
+def _despite_captures() -> Iterator[None]:
+    """By default, a call that may wait for the GPU would end any thread's capture of a graph."""
+    relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = checked("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        checked("cuThreadExchangeStreamCaptureMode", previous)
 
-    def _make_ready(self, kernel: Any, function: Function) -> launches.Fixed:
-        if size := dynamic_bytes(function):
-            limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            with self.current():
-                checked("cuFuncSetAttribute", kernel, limit, size)
-        return launches.Fixed(*_launch_functions(), int(self._context), int(kernel), self._overlaps)
+
+def launcher(kernel: launches.Kernel, step: Step) -> Runner:
+    return runners.runner(kernel, step, functools.partial(_fail, step.function.name))
+
+
+def _fail(name: str, status: int) -> None:
+    raise DeviceError(f"launching {name} failed: {api().CUresult(status).name}")
 
 
 @functools.cache
-def _launch_functions() -> tuple[int, int, int, int]:
-    names = b"cuCtxGetCurrent", b"cuCtxPushCurrent", b"cuCtxPopCurrent", b"cuLaunchKernelEx"
-    get, push, pop, launch = (
-        int(checked("cuGetProcAddress", name, _API_VERSION, _LEGACY_DEFAULT_STREAM)[0])
-        for name in names
+def _functions() -> launches.Driver:
+    names = (
+        "CtxGetCurrent CtxGetDevice CtxPushCurrent CtxPopCurrent StreamIsCapturing LaunchKernelEx"
     )
-    if not all((get, push, pop, launch)):
+    addresses = [
+        int(checked("cuGetProcAddress", f"cu{name}".encode(), _API_VERSION, _LEGACY_STREAM)[0])
+        for name in names.split()
+    ]
+    if not all(addresses):
         raise DeviceError("the NVIDIA driver is too old: polykern needs one for CUDA 12 or later")
-    return get, push, pop, launch
+    return launches.Driver(*addresses)

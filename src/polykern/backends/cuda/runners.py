@@ -18,7 +18,8 @@ from polykern.runtime.backend import Runner, Step, slot_codes
 
 _METH_FASTCALL = 128
 
-# The function's `self` is a block of slots and a function to call with a failed status. The block
+# The function's `self` is a block of slots, a function to call with a failed status, None (since
+# Windows cannot link to a DLL's data by name) and the loaded kernel, which it keeps. The block
 # has the launch's fixed slots, two counts, and a slot for each parameter. Those that are picked
 # come first, and hold twice the place of their value, plus one for a float.
 _SOURCE = f"""{launches.SOURCE}
@@ -128,7 +129,9 @@ def _picks(function: Function, places: tuple[int, ...]) -> bytes:
     return struct.pack(f"{len(picks) + 2}q", len(picks), len(codes), *picks)
 
 
-def runner(fixed: launches.Fixed, step: Step, fail: Callable[[int], None]) -> Runner:
+def runner(kernel: launches.Kernel, step: Step, fail: Callable[[int], None]) -> Runner:
     """`fail` is given the driver's status, unless that is success."""
     picks, numbers = _picks(step.function, tuple(step.places)), step.packing("")[2]
-    return _new_builtin()((launches.fixed_slots(fixed, step) + picks + numbers, fail, None))
+    return _new_builtin()(
+        (launches.fixed_slots(kernel.fixed, step) + picks + numbers, fail, None, kernel)
+    )

@@ -68,7 +68,7 @@ class OpenCLBackend(CompilingBackend):
         self._device, self._limits = device, limits
         # Asking PoCL for a binary triples the time of a compile. It has a cache of its own.
         self._keeps_source = device.platform.name == pocl.PLATFORM
-        self._emitter = pocl.PoclEmitter if self._keeps_source else LockstepEmitter
+        self._emitter = pocl.emitter_for(device) if self._keeps_source else LockstepEmitter
         local_bytes = min(limits.local_bytes - working_bytes(_USUAL_THREADS), _MOST_LOCAL_BYTES)
         self.target = Target(
             device.name.strip(),
@@ -100,8 +100,13 @@ class OpenCLBackend(CompilingBackend):
         return None
 
     def _most_threads(self, function: Function) -> int:
-        """A kernel's own limit, which only building it tells. On a CPU it is the device's."""
-        if self._keeps_source and self._device.type & cl.device_type.CPU:
+        """A kernel's own limit, which only building it tells.
+
+        On PoCL's CPUs it is the device's. NVIDIA's driver answers 256 for every kernel, but fits
+        the registers to the size that the source requires.
+        """
+        is_pocl_cpu = self._keeps_source and self._device.type & cl.device_type.CPU
+        if is_pocl_cpu or self._device.platform.name == "NVIDIA CUDA":
             return self._limits.threads
         kernel = self.entry(function).built_for(own_context(self._device))
         question = cl.kernel_work_group_info.WORK_GROUP_SIZE
