@@ -126,6 +126,8 @@ def least_times(x, y):
 
 def _operands(dice, count=2, dtypes=None):
     shape = dice.shape(*[2000] * dice.pick(0, 1, 2, 2, 3, 5))
+    if dice.random() < 0.1:
+        shape = [dice.pick(3, 4, 5) for _ in range(7)]
     arrays = [dice.array(*shape, dtype=dtypes and dice.choice(dtypes).numpy)]
     while len(arrays) < count:
         other = dice.pick(shape, [dice.pick(1, size) for size in shape[dice.pick(0, 1) :]])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from typing import Any
 
-from polykern.core.dtypes import f32, f64, signed
+from polykern.core.dtypes import f32, f64, signed, unsigned
 from polykern.lang import rounding
 from polykern.lang.arithmetic import FRACTION_BITS, copysign, real, sqrt
-from polykern.lang.control import loop, var
+from polykern.lang.control import loop, loop_while, otherwise, var, when
 from polykern.lang.exponentials import EXP_RANGE, LN2, limited, scaled, split_exp, split_log
 from polykern.lang.polynomials import horner
 from polykern.lang.tracer import kernel_error, lanewise
@@ -18,8 +19,8 @@ from polykern.lang.values import Operand, Value, constant, select, unify
 Pair = tuple[Value, Value]
 """A number as a float and what rounding it to that float left over."""
 
-SHORT_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
-"""Constant exponents that take a few instructions."""
+SHORT_POWERS = (2, 3, 0.5, 1, 4, -1, -0.5, -2, 0)
+"""Exponents that take a few instructions, the commonest first."""
 
 _TWO_THIRDS = {f32: (0.6666666865348816, -1.9868214925130207e-08),
                f64: (0.6666666666666666, 3.700743415417188e-17)}  # fmt: skip
@@ -43,6 +44,25 @@ def pow(base: Operand, exponent: Operand) -> Value:
         root = select(x == -math.inf, math.inf, sqrt(x + 0.0))  # pow differs at -inf and -0.0
         return root if known > 0 else 1 / root
     return _by_squaring(x if known >= 0 else 1 / x, abs(int(known)))
+
+
+def uniform_pow(base: Value, exponent: Value) -> Value:
+    """`pow` for a scalar exponent that all elements share, so that branching on it costs little."""
+    result = var(constant(1, base.dtype, base.lanes))
+    if base.dtype.is_integer:
+        square, rest = var(base), var(exponent.bitcast(unsigned(exponent.dtype.itemsize)))
+        for _ in loop_while(lambda: rest.get() != 0):
+            result.set(select(rest.get() & 1 != 0, result.get() * square.get(), result.get()))
+            square.set(square.get() * square.get())
+            rest.set(rest.get() >> 1)
+        return select((exponent < 0) & (abs(base) != 1), 0, result.get())
+    with contextlib.ExitStack() as branches:
+        for known in SHORT_POWERS:
+            with when(exponent == known):
+                result.set(pow(base, known))
+            branches.enter_context(otherwise())
+        result.set(pow(base, exponent))
+    return result.get()
 
 
 def _by_squaring(x: Value, exponent: int) -> Value:

@@ -279,6 +279,14 @@ def _floor_divide(dividend: Operand, divisor: Operand) -> tuple[Value, Value]:
     known_positive = isinstance(divisor, int) and divisor > 0
     if isinstance(divisor, int) and known_positive and divisor.bit_count() == 1:
         return top >> (divisor.bit_length() - 1), top & (divisor - 1)
+    if isinstance(divisor, Value) and top.lanes > 1 and current().target.model == "simd":
+        from polykern.lang.division import by_reciprocal  # it is written in Values
+
+        return by_reciprocal(top, divisor, lambda: _divide_lanes(top, bottom, False))
+    return _divide_lanes(top, bottom, known_positive)
+
+
+def _divide_lanes(top: Value, bottom: Value, known_positive: bool) -> tuple[Value, Value]:
     is_signed = top.dtype.kind == "int"
     safe = bottom
     if not known_positive:

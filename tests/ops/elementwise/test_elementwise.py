@@ -110,6 +110,14 @@ def test_rows_as_short_as_a_pixel_are_vectorised(engine, width):
     assert "elementwise_short_rows" in str(choice_for("avx2", axpy, scale, image, shade))
 
 
+def test_many_short_transposed_axes_are_gathered():
+    draw, shape = testing.Draw(kl.f32, 0), (5, 7, 4, 3, 5, 3)
+    x, y = draw(*shape), draw(*shape[::-1], dtype="bfloat16").T[::-1, ..., ::-1]
+    for name in ("cpu", "interpreter:avx2"):
+        np.testing.assert_array_equal(Engine(name)(axpy, 2, x, y), 2 * x + y.astype(np.float32))
+    assert "elementwise_gathered" in str(choice_for("avx2", axpy, 2, x, y))
+
+
 @pytest.mark.parametrize("shape", [(9, 11, 7, 7), (1500, 3, 1, 2)])
 def test_rows_of_odd_length_keep_their_vectors_on_a_gpu(engine, shape):
     draw = testing.Draw(kl.f32, 0)

@@ -68,3 +68,27 @@ def test_a_numpy_scalar_counts_as_a_number_and_a_product_of_numbers_does_not_wra
     x = np.ones(1, np.uint8)
     assert scaled(x, np.float64(0.5)).dtype == scaled(x, n=BF16(2)).dtype == np.float32
     assert scaled(np.ones(1), 2**32)[0] == 2.0**64
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.uint32, np.int64, np.uint64])
+def test_division_by_a_run_time_value_is_exact_at_every_edge(dtype):
+    both, info = pk.elementwise(lambda x, y: (x // y, x % y)), np.iinfo(dtype)
+    sizes = [0, 1, 2, 7, 49, 2**15, 2**31, 2**32, 2**47 - 2, 2**47, 2**53, 2**63, 2**64]
+    near = {sign * size + step for size in sizes for sign in (1, -1) for step in (-1, 0, 1)}
+    edges = np.array(sorted((n for n in near if info.min <= n <= info.max), key=abs), dtype)
+    x, y = np.repeat(edges, 64), np.resize(edges, 64 * len(edges))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(both(x, y), np.divmod(x, y))
+        for divisor in edges[edges < 2**63] if dtype is np.int32 else ():
+            np.testing.assert_array_equal(both(x, int(divisor)), np.divmod(x, divisor))
+
+
+def test_a_run_time_exponent_has_pows_special_cases(engine):
+    power = pk.elementwise(operator.pow)
+    x = np.float32([0, -0.0, 1, -1, 0.3, -2.5, 1e30, 1e-30, np.inf, -np.inf, np.nan])
+    for n in (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 5, 2.5, np.nan):
+        with np.errstate(all="ignore"):
+            wanted = np.float_power(x, np.full(len(x), n)).astype(np.float32)
+        found = engine(power, x, float(n))
+        np.testing.assert_allclose(found, wanted, rtol=5e-7)
+        assert (np.signbit(found) == np.signbit(wanted))[wanted == wanted].all()

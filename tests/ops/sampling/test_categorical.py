@@ -196,6 +196,7 @@ def test_options_for_each_row(fast, length):
 CALLS = [
     ((70, 9), 3, {"replacement": True}),
     ((70, 9), 3, {"logits": True, "top_k": 7, "top_p": 0.99}),
+    ((2, 100), 50, {"replacement": True}),
     ((3, 1000), 1, {}),
     ((2, 1000), 200, {"replacement": True, "temperature": 0.7}),
     ((2, 1000), 5, {"logits": True, "top_k": 50, "top_p": 0.9}),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.dtypes import DType, f32
 from polykern.lang import approximations, exponentials
-from polykern.lang.powers import SHORT_POWERS
+from polykern.lang.powers import SHORT_POWERS, uniform_pow
 from polykern.lang.tracer import MAX_OPERATIONS, kernel_error
 from polykern.lang.values import Value
 
@@ -28,6 +28,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     "at_least": kl.maximum,
     "at_most": kl.minimum,
+    "uniform pow": uniform_pow,
     "normal_cdf": exponentials.normal_cdf,
     "normal_pdf": exponentials.normal_pdf,
     **{f"approximate {name}": function for name, function in _APPROXIMATIONS.items()},
@@ -37,6 +38,7 @@ _COSTS = {
     **dict.fromkeys(("truediv", "sqrt", "rsqrt", "floor", "ceil", "round", "trunc"), 8),
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid"), 25),
     **dict.fromkeys(("erf", "sin", "cos", "floordiv", "mod"), 40),
+    "uniform pow": 100,
     **dict.fromkeys(("normal_cdf", "normal_pdf"), 25),
     **{f"approximate {name}": 8 for name in _APPROXIMATIONS},
 }
@@ -136,6 +138,19 @@ class Formula:
         read = {*self.results, *(each for place in inner for each in self.steps[place].operands)}
         kept = sorted(place for place in read - inner if self.steps[place].op != "constant")
         return self.giving(kept), self.giving(self.results, kept)
+
+    def with_numbers(self, numbers: Collection[int]) -> Formula:
+        """The same formula, for a kernel in which these inputs are the same for every element."""
+        if not numbers or all(step.op != "pow" for step in self.steps):
+            return self
+        uniform = self.along(numbers) - self.along({*self.inputs} - {*numbers})
+        steps = [
+            step._replace(op="uniform pow")
+            if step.op == "pow" and step.operands[1] in uniform
+            else step
+            for step in self.steps
+        ]
+        return replace(self, steps=tuple(steps))
 
     def reading(self, moves: Mapping[int, int]) -> Formula:
         """The same formula with some inputs taken from other positions."""

@@ -11,6 +11,7 @@ from polykern.core.integers import ceil_div, clamp, round_up
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
+from polykern.ops.elementwise import gathered
 from polykern.ops.elementwise.access import at_outer, read, read_all, store_all
 from polykern.ops.elementwise.traversal import Summed, Traversal
 from polykern.runtime.plans import Launch
@@ -71,6 +72,8 @@ def launch(loops: Traversal, target: Target) -> Launch:
             lanes=lanes.rest,
             width=columns,
         )
+    elif _has_tiny_planes(loops) and (by_blocks := gathered.launch(loops)):
+        return by_blocks
     else:
         kernel = elementwise_rows(
             loops.pinned(), loops.shape[-2:], tiles, formula=loops.formula, lanes=lanes
@@ -134,6 +137,14 @@ def _has_short_rows(loops: Traversal, lanes: Lanes) -> bool:
     allowed = ((columns, 1), (0, 1), (1, 0), (0, 0))
     is_short = columns < min(lanes.rest, 8) and rows >= lanes.rest and columns * lanes.rest <= 128
     return is_short and all(view.strides[-2:] in allowed for view in loops.views)
+
+
+def _has_tiny_planes(loops: Traversal) -> bool:
+    """Whether moving to the next row or plane would cost more than its elements do."""
+    is_strided = any(view.strides[-1] not in (0, 1) for view in loops.views)
+    return (
+        len(loops.shape) > 3 and loops.shape[-1] < (32 if is_strided else 6) and loops.size > 4096
+    )
 
 
 def _pinned_for_short_rows(operand: Any) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import DType, boolean, u8
-from polykern.core.views import View
+from polykern.core.views import Scalar, View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise.op import Operand, Shape, memory_order
 
@@ -53,7 +53,8 @@ class Traversal:
         )
         for (at, view), own in zip(views.items(), strides, strict=True):
             operands[at] = view.restride(sizes, own)
-        return cls(formula, tuple(operands), sizes)._with_best_rows()
+        numbers = [at for at, x in enumerate(inputs) if isinstance(x, Scalar)]
+        return cls(formula.with_numbers(numbers), tuple(operands), sizes)._with_best_rows()
 
     @property
     def outputs(self) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from polykern.core.dtypes import INTEGERS, f32, i64, u8, u16
 from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.sampling import draws, short
+from polykern.ops.sampling import draws, one_tile, short
 from polykern.ops.sampling.arguments import (
     declare_rows,
     row_option,
@@ -136,6 +136,8 @@ def _by_tiles(call: Call, target: Target, by_bins: bool) -> Plan:
     levels, cuts, take, launches = weighing.levels, weighing.cuts, weighing.scratch.take, []
     if call.race:
         launches += draw_by_race(rows, levels, cuts, results, take, target)
+    elif not few and rows.length <= TILE and target.model != "simt":
+        launches.append(one_tile.draw_vectors(rows, levels[0], levels[-1], cuts, results))
     elif not few:
         shortcuts, tiles = None, levels[0].peaks.shape[1]
         if samples >= _DRAWS_PER_TILE_FOR_SHORTCUTS * tiles:

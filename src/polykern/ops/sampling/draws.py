@@ -29,7 +29,7 @@ GROUPS = TILE // GROUP
 _RUN = 4
 _UNIT = 2.0**51
 """What a section's heaviest entry counts as, so that the section's total fits 62 bits."""
-_COUNTERS_PER_DRAW = 4
+COUNTERS_PER_DRAW = 4
 _DRAWS_PER_CPU_TASK = 512
 
 
@@ -214,7 +214,7 @@ def _draw(
     results: Results,
     sample: kl.Value,
 ) -> None:
-    number, first = row.number, sample.to(i64) * _COUNTERS_PER_DRAW
+    number, first = row.number, sample.to(i64) * COUNTERS_PER_DRAW
     uniforms = (each for call in itertools.count() for each in row.uniforms(first + call))
     good, chosen = levels[-1].sums.load(number, 0) > 0, kl.var(NO_DRAW)
     with kl.when(good):

@@ -16,6 +16,7 @@ from polykern.core.integers import ceil_div, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
+from polykern.ops.sampling import quicksort
 from polykern.ops.sampling.draws import Results
 from polykern.ops.sampling.rows import NO_DRAW
 from polykern.runtime.plans import Launch
@@ -98,6 +99,8 @@ def _merge_pair(race: Any, number: kl.Value, row: kl.Out, *comparator: kl.Value)
 
 def put_in_order(race: Any, cuts: View, results: Results, target: Target) -> list[Launch]:
     rows, samples = results.indices.shape
+    if target.model != "simt" and race.length <= 1 << quicksort.INDEX_BITS:
+        return [Launch(quicksort.sort_row_simd(race, cuts, results), rows)]
     large = min(_LARGE_BLOCK, floor_power_of_two(target.local_bytes // (2 * i64.itemsize)))
     block = _SMALL_BLOCK if samples <= _SMALL_BLOCK else large
     threads = min(block // 2, 512, target.threads) if target.model == "simt" else 1
