@@ -162,7 +162,7 @@ class Family:
         return None
 
     def is_passing(self, sizes: Sizes) -> bool:
-        """Whether sizes that no tape serves have come too seldom to be worth a plan of their own."""
+        """Whether sizes that no tape serves have come too seldom to be worth their own plan."""
         if self._plans <= _PLANS_BEFORE_TAPING:
             return False
         if len(self._passes) >= _MOST_SEEN:

@@ -136,7 +136,11 @@ class Augment(Transform):
         chances = Chances(self.scale, self.ratio, self.flip, *jitter, self.draws == "timm")
         boxes, flip, color = draw(chances, sides)
         rounds = int(bool(self.color_jitter and self.color_jitter[CONTRAST]))
-        return {"boxes": boxes, "flip": flip, "color": Steps(color, rounds) if self._colors else None}
+        return {
+            "boxes": boxes,
+            "flip": flip,
+            "color": Steps(color, rounds) if self._colors else None,
+        }
 
     def _of_images(self, images: Any) -> torch.Tensor:
         found = self._gathered(images, self._colors)

@@ -1,7 +1,7 @@
 """Resampling 8-bit images on a CPU without antialiasing, where most source rows may go unread.
 
 The rows of a window are first blended into one line of floats, whatever their channels. Each output
-then takes its few taps from that line as vectors of four channels, which are transposed into planes.
+then takes its few taps from that line as vectors of four channels, and transposes them to planes.
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ def transposed(
 
 
 class Interleaving(NamedTuple):
-    """How a vector's worth of pixels lies in `group` vectors: one a channel, or as in the result."""
+    """How a vector's worth of pixels lies in `group` vectors: one a channel, or interleaved."""
 
     group: int
     lanes: int

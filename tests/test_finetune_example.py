@@ -1,0 +1,48 @@
+"""The fine-tuning example, on a tiny model and photos of two colours."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from tests.support import paths, small_models
+
+EXAMPLE = str(paths.ROOT / "examples" / "finetune.py")
+
+
+def run(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [EXAMPLE, *map(str, arguments), "--workers=0"])
+    runpy.run_path(EXAMPLE, run_name="__main__")
+
+
+def test_it_learns_and_saves(tmp_path, monkeypatch, capsys):
+    for colour, mode in ("red", "RGB"), ("blue", "P"):
+        (tmp_path / colour).mkdir()
+        for n in range(9):
+            Image.new("RGB", (40 + n, 50), colour).convert(mode).save(
+                tmp_path / colour / f"{n}.png"
+            )
+    model = small_models.mobile()
+    model.pretrained_cfg = {"input_size": (3, 32, 32)}
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: model)
+    output = tmp_path / "tuned.pt"
+    run(
+        monkeypatch,
+        tmp_path,
+        "--epochs=12",
+        "--batch-size=8",
+        "--learning-rate=0.05",
+        "--output",
+        output,
+    )
+    losses = [*map(float, re.findall(r"loss ([\d.]+)", printed := capsys.readouterr().out))]
+    assert losses[-1] < losses[0] / 3
+    assert "accuracy 100.0%" in printed.splitlines()[-1]
+    assert torch.load(output)["classes"] == ["blue", "red"]
+    with pytest.raises(SystemExit):
+        run(monkeypatch, tmp_path, "--output", output)
+    assert "must be a new file" in capsys.readouterr().err
