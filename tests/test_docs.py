@@ -18,7 +18,7 @@ from tests.support import paths, system
 ROOT = paths.ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - set(ROOT.glob("examples/dask_*.py")))
-PUBLIC_MODULES = ("flax", "testing", "torch", "transforms")
+PUBLIC_MODULES = ("causal_conv1d", "flax", "testing", "torch", "transforms")
 SNIPPET = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 

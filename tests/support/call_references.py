@@ -8,7 +8,7 @@ import polykern as pk
 from polykern.ops.depthwise import reference
 from polykern.testing.comparison import as_results, assert_agrees, is_float, widened
 from polykern.testing.engines import map_arrays
-from tests.support import image_references, norm_references
+from tests.support import image_references, norm_references, sequence_references
 
 
 def _geometry(data_format="channels_first", dtype=None, **options):
@@ -20,10 +20,6 @@ def _geometry(data_format="channels_first", dtype=None, **options):
 def _backward(gradients, dy, x, weight, bias=None, **options):
     dx, dw, db = gradients(dy, x, weight, bias, **_geometry(**options))
     return dx, dw, None if bias is None else db
-
-
-def _step(*arrays, inplace=False, **options):
-    return reference.step(*arrays, **options)
 
 
 def _step_backward(dy, dstate, x, state, weight, bias=None, **options):
@@ -168,7 +164,7 @@ _REFERENCES = {
     "depthwise_conv_transpose_backward": lambda *a, **options: _backward(
         reference.transpose_gradients, *a, **options
     ),
-    "depthwise_conv_step": _step,
+    **sequence_references.BY_NAME,
     "depthwise_conv_step_backward": _step_backward,
     **norm_references.BY_NAME,
     "least_times": lambda x, y: np.where(x < y, x, y) * y,

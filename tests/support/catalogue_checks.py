@@ -8,7 +8,7 @@ import pytest
 from polykern import testing
 from polykern.ops.depthwise import reference
 from polykern.testing.catalogue import CATALOGUE
-from tests.support import norm_references
+from tests.support import norm_references, sequence_references
 from tests.support.processes import LONG
 
 USUAL = list({example.name: example for example in reversed(CATALOGUE)}.values())[::-1]
@@ -47,7 +47,7 @@ _REFERENCES = {
     "depthwise_conv_grad_weight": _grad_weight,
     "depthwise_conv_transpose": reference.transpose,
     "depthwise_conv_transpose_backward": reference.transpose_gradients,
-    "depthwise_conv_step": reference.step,
+    **sequence_references.BY_NAME,
     **norm_references.BY_NAME,
     "elementwise": lambda x, y: np.where(x < y, x, y) * y,
     **{f"logical_{name}": getattr(np, f"logical_{name}") for name in ("and", "or", "xor", "not")},

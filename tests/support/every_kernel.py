@@ -21,6 +21,8 @@ SMALL_GPU = cuda_target(90, 2)
 _MOST_SEEDS = 200
 # Arrays on a GPU reach the first, and a run of new sizes the others.
 _NOT_BY_ONE_CALL = {
+    "depthwise.sequences.edges.last_inputs",  # of the stand-in for causal-conv1d
+    "depthwise.decoding.histories.add_stretches",  # of a step in place that PyTorch records
     "images.placing.place_rows",
     "images.scaling.write_statistics",
     "images.tables.write_placement",

@@ -94,6 +94,16 @@ def _calls():
             partial(pk.depthwise_conv_transpose_backward, stride=2),
             *(normal(2, 3, 15), line, taps, bias),
         ),
+        "depthwise_conv_causal": (
+            lambda x, w, state: pk.depthwise_conv_causal(
+                x, w, initial_state=state, return_final_state=True, activation="silu"
+            ),
+            *(line, taps, normal(2, 3, 2)),
+        ),
+        "depthwise_conv_causal_backward": (
+            pk.depthwise_conv_causal_backward,
+            *(line[::-1].copy(), normal(2, 3, 2), line, taps, bias),
+        ),
         "depthwise_conv_step": (pk.depthwise_conv_step, normal(2, 3), normal(2, 3, 2), taps, bias),
         "depthwise_conv_step_backward": (
             pk.depthwise_conv_step_backward,

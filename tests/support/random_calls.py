@@ -113,7 +113,34 @@ def _step(dice, backward=False):
     if backward:
         seeds = dice.array(batch, features), dice.pick(None, dice.array(*past))
         return Case(*seeds, *arrays, **_activation(dice))
-    return Case(*arrays, **_activation(dice), **dice.some(0.4, inplace=True))
+    options = _activation(dice) | dice.some(0.4, inplace=True)
+    if dice.random() < 0.3:
+        indices = dice.numpy.permutation(batch + 1)[:batch] - 1
+        options |= dice.some(0.5, state_indices=indices, positions=indices + 3)
+        arrays = dice.array(batch, channels, dice.pick(1, 3, 11)), *arrays[1:]
+    return Case(*arrays, **options)
+
+
+def _causal(dice, backward=False):
+    packing = dice.pick(None, "seq_idx", "cu_seqlens")
+    rows, channels, tokens = dice.shape(
+        1 if packing == "cu_seqlens" else 4, 300, 5000, elements=40_000
+    )
+    taps, features = dice.pick(1, 3, 4, 4, 4, 9), channels * dice.pick(1, 1, 1, 2)
+    cuts = np.sort(dice.numpy.integers(0, tokens + 1, 3))
+    options = {
+        None: {},
+        "seq_idx": {"seq_idx": np.tile(np.searchsorted(cuts, np.arange(tokens)) - 1, (rows, 1))},
+        "cu_seqlens": {"cu_seqlens": np.r_[0, cuts, tokens]},
+    }[packing]
+    past = 4 if packing == "cu_seqlens" else rows, channels, taps - 1
+    options |= _activation(dice) | dice.some(0.6, initial_state=dice.array(*past))
+    x, bias = dice.array(rows, channels, tokens), dice.pick(None, dice.array(features))
+    arrays = x, dice.array(features, 1, taps), bias
+    if backward:
+        seeds = dice.array(rows, features, tokens), dice.pick(None, dice.array(*past))
+        return Case(*seeds, *arrays, **options)
+    return Case(*arrays, **options, **dice.some(0.6, return_final_state=True))
 
 
 # Elementwise functions
@@ -314,6 +341,8 @@ MAKERS = {
     pk.depthwise_conv_grad_weight: _grad_weight,
     pk.depthwise_conv_transpose: partial(_conv, transposed=True),
     pk.depthwise_conv_transpose_backward: partial(_conv, backward=True, transposed=True),
+    pk.depthwise_conv_causal: _causal,
+    pk.depthwise_conv_causal_backward: partial(_causal, backward=True),
     pk.depthwise_conv_step: _step,
     pk.depthwise_conv_step_backward: partial(_step, backward=True),
     least_times: lambda dice: Case(*_operands(dice)),

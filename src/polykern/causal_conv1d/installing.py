@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -25,6 +26,7 @@ def install() -> bool:
     sys.modules[_NAME] = ours
     for name in _SUBMODULES:
         sys.modules[f"{_NAME}.{name}"] = importlib.import_module(f"{ours.__name__}.{name}")
+    _allow_cpu_tensors_in_transformers()
     early = [
         name
         for name, module in list(sys.modules.items())
@@ -35,3 +37,11 @@ def install() -> bool:
         message = f"{early[0]} was imported before install(), so it keeps its own convolution"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return True
+
+
+def _allow_cpu_tensors_in_transformers() -> None:
+    """Its later releases know that the real package is for CUDA alone, and have no setting."""
+    if importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"):
+        with contextlib.suppress(ImportError, AttributeError, KeyError):
+            kernels = importlib.import_module("transformers.integrations.hub_kernels")
+            kernels._PACKAGE_SUPPORTED_DEVICES[_NAME] += ("cpu",)

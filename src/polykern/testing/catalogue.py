@@ -68,6 +68,17 @@ def _transpose_backward(draw: Draw, size: int) -> Case:
     return Case(draw(2, 8, 2 * size, 2 * size), *layer.arguments, **layer.options)
 
 
+def _causal(draw: Draw, size: int, *, last: bool = False) -> Case:
+    x, ids = draw(2, 8, size), np.tile(np.arange(size, dtype=np.int32) // 5, (2, 1))
+    options = {"seq_idx": ids, "initial_state": draw(2, 8, 3), "activation": "silu", "check": False}
+    return Case(_last(x) if last else x, draw(8, 1, 4), draw(8), **options)
+
+
+def _causal_backward(draw: Draw, size: int, *, last: bool = False) -> Case:
+    dy, *arguments = (case := _with_dy(draw, _causal(draw, size, last=last))).arguments
+    return Case(dy, draw(2, 8, 3), *arguments, **case.options)
+
+
 def _step(draw: Draw, size: int) -> tuple[Any, ...]:
     return draw(2, size), draw(2, size, 3), draw(size, 1, 4), draw(size)
 
@@ -94,6 +105,8 @@ _add(pk.depthwise_conv_grad_input, _grad_input)
 _add(pk.depthwise_conv_grad_weight, _grad_weight)
 _add(pk.depthwise_conv_transpose, partial(_layer, stride=2))
 _add(pk.depthwise_conv_transpose_backward, _transpose_backward)
+_add(pk.depthwise_conv_causal, _causal, partial(_causal, last=True))
+_add(pk.depthwise_conv_causal_backward, _causal_backward, partial(_causal_backward, last=True))
 _add(pk.depthwise_conv_step, lambda draw, size: Case(*_step(draw, size), inplace=True), _step)
 _add(pk.depthwise_conv_step_backward, _step_backward)
 

@@ -9,10 +9,11 @@ import polykern as pk
 from polykern import testing
 from polykern.core.dtypes import FLOATS, bf16, f32, f64
 from polykern.core.targets import cuda_target
-from polykern.ops.depthwise import reference
 from polykern.ops.depthwise.decoding import op as step
+from polykern.ops.depthwise.reference import gradients
 from polykern.testing.cases import arranged
 from polykern.testing.comparison import assert_agrees
+from tests.support import sequence_references as reference
 
 
 def arrays(batch, channels, taps, dtype=f32, multiplier=1):
@@ -83,7 +84,7 @@ def test_the_step_s_gradients_are_rounded_once(engine, taps):
     x, state, weight, bias = arrays(3, 5, taps, bf16, multiplier=2)
     draw, options = testing.Draw(bf16, 1), {"activation": "gelu"}
     dy, window = draw(3, 10), np.concatenate([state, x[..., None]], 2)
-    dwindow, *for_parameters = reference.gradients(dy[..., None], window, weight, bias, **options)
+    dwindow, *for_parameters = gradients(dy[..., None], window, weight, bias, **options)
     for dstate in (None, draw(*state.shape)):
         dwindow[..., 1:] += 0 if dstate is None else dstate.astype(float)
         arguments = dy, dstate, x, state, weight, bias
@@ -115,6 +116,46 @@ def test_a_step_s_arrays_may_interleave_in_one_buffer():
     arguments = buffer[None, :, 0], buffer[None, :, 1:4], buffer[:, None, 4:8], buffer[:, 8]
     expected = reference.step(*arguments)
     assert_agrees(step_in_place(*arguments), expected, None)
+
+
+def test_several_tokens_in_a_step(engine):
+    x, state, taps = (np.float32([[values]]) for values in ([3, 4], [1, 2], [100, 10, 1]))
+    y, state = engine(step_in_place, x, state, taps)
+    assert (y.ravel().tolist(), state.ravel().tolist()) == ([123, 234], [3, 4])
+
+
+@pytest.mark.parametrize("function", [pk.depthwise_conv_step, step_in_place])
+@pytest.mark.parametrize(("tokens", "length"), [(1, 4), (2, 3), (5, 7), (13, 4)])
+@pytest.mark.parametrize("uses", ["", "state_indices", "positions", "state_indices positions"])
+def test_long_pooled_and_ring_states(engine, uses, tokens, length, function):
+    draw, (*_, weight, bias) = testing.Draw(f32, 2), arrays(3, 11, 4)
+    options = {"state_indices": np.int32([4, -1, 0]), "positions": np.int32([0, 5, 1002])}
+    options = {name: options[name] for name in uses.split()}
+    x, state = draw(3, 11, tokens), draw(5 if "state_indices" in uses else 3, 11, length).copy()
+    expected = reference.step(x, state, weight, bias, **options)
+    assert_agrees(engine(function, x, state, weight, bias, **options), expected, None)
+
+
+def test_an_unchecked_index_past_the_pool_gives_nan_and_writes_nothing(engine):
+    x, state, *parameters = arrays(3, 11, 4)
+    options = {"state_indices": np.int64([3, 2**40, -9]), "positions": np.int64([-1, 2**62, 0])}
+    y, after = engine(step_in_place, x, state.copy(), *parameters, check=False, **options)
+    assert np.isnan(y[:2]).all() and not y[2].any()
+    np.testing.assert_array_equal(after, state)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"state_indices": np.int32([0, 2])}, "below the pool's size of 2, .* got 2"),
+        ({"state_indices": np.int32([1, 1])}, "must not repeat, but has 1 twice"),
+        ({"state_indices": np.int32([1])}, r"must have shape \(2,\)"),
+        ({"positions": np.int32([0, -1])}, "must not be negative, got -1"),
+    ],
+)
+def test_bad_indices(options, message):
+    with pytest.raises(ValueError, match=f"depthwise_conv_step: {next(iter(options))} .*{message}"):
+        step_in_place(*arrays(2, 5, 4), **options)
 
 
 X, STATE, WEIGHT, _ = arrays(2, 5, 4, f64)

@@ -100,13 +100,6 @@ def transpose_gradients(
     return dx, dw.reshape(weight.shape), whole.sum(all_but_channels)
 
 
-def step(
-    x: NDArray, state: NDArray, weight: NDArray, bias: NDArray | None = None, **options: Any
-) -> tuple[NDArray, NDArray]:
-    window = np.concatenate([state, x[..., None]], axis=2, dtype=np.float64)
-    return convolve(window, weight, bias, **options)[..., 0], window[..., 1:]
-
-
 def _uncut(
     x: NDArray,
     weight: NDArray,
