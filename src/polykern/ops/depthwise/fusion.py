@@ -75,9 +75,15 @@ class _Lanes:
     """A stage for vectors of the channels from `channel` on, in the order that `shuffle` gives."""
 
     def __init__(
-        self, stage: KernelStage, channel: kl.Index, lanes: int = 1, shuffle: Shuffle | None = None
+        self,
+        stage: KernelStage,
+        channel: kl.Index | list[kl.Value],
+        lanes: int = 1,
+        shuffle: Shuffle | None = None,
     ) -> None:
         def load(constant: kl.In) -> kl.Value:
+            if isinstance(channel, list):  # several vectors as one
+                return kl.concat([constant.load(first, lanes=lanes) for first in channel])
             exists = kl.target().model == "simd" or channel < constant.shape[0]
             vector = constant.load(channel, lanes=lanes, mask=exists)
             return shuffle(vector) if shuffle else vector

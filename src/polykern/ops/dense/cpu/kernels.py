@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.ops.depthwise.fusion import KernelStage, Writer, rounded
 
-MOST_BLOCK_ROWS = 256
+MOST_BLOCK_ROWS = 136
 
 _COSTLY_STAGE = 12
-"""One with more instructions runs in a loop over the tile, so that its code is there only once."""
+"""One with more instructions runs after a whole block. Its constants would evict the sums."""
 
 
 class Tile(NamedTuple):
@@ -106,23 +106,42 @@ def pad_pixels(
         for edge in (0, start), (stop, width):
             for at in kl.loop(edge[0] * channels, edge[1] * channels):
                 flat.store(at, kl.zeros(padded.dtype))
-        for column in kl.loop(start, stop):
-            for span in kl.spans(channels, lanes) if lanes > 1 else kl.loop(channels):
-                pixel = source.load(column - before[-1], span)
-                dest.store(column, span, rounded(pixel, rounding))
+        _copy_line(source, dest.at(before[-1]), stop - start, rounding, lanes)
+
+
+def _copy_line(
+    source: kl.In, dest: kl.Out, count: kl.Value, rounding: kl.DType, lanes: int
+) -> None:
+    """Of (columns, channels). With few channels, vectors run along the line."""
+    channels = dest.shape[1]
+    if not isinstance(channels, int):
+        for column in kl.loop(count):
+            for span in kl.spans(channels, lanes):
+                dest.store(column, span, rounded(source.load(column, span), rounding))
+        return
+    flat, planes = dest.restride([count * channels], [1]), source.permute(1, 0)
+    is_flat = all(isinstance(step, int) for step in source.strides) and source.strides[1] == 1
+    whole = count - kl.divmod(count, lanes)[1]
+    for first, stop, step in (0, whole, lanes), (whole, count, 1):
+        for column in kl.loop(first, stop, step):
+            if is_flat:
+                pixels = source.load(column, 0, lanes=step * channels)
+            else:
+                pixels = kl.interleave(
+                    [planes.load(at, column, lanes=step) for at in range(channels)]
+                )
+            flat.store(column * channels, rounded(pixels, rounding))
 
 
 def panels_of(work: Work, stretch: kl.Value, tile: Tile) -> Iterator[tuple[kl.Value, int]]:
-    """The first vector and the width of each panel of a stretch. The last has the remainder."""
-    usual, *others = work.panel_counts
-    low, high = (kl.divmod(edge * usual, work.stretches)[0] for edge in (stretch, stretch + 1))
-    for panel in kl.loop(low, high):
-        yield panel * tile.panels[0], tile.panels[0]
-    reached = usual * tile.panels[0]
-    for count, width in zip(others, tile.panels[1:], strict=True):
-        for panel in kl.loop(kl.where(stretch == work.stretches - 1, count, 0)):
-            yield reached + panel * width, width
-        reached = reached + count * width
+    """The first vector and the width of each panel of a stretch."""
+    total = sum(work.panel_counts)
+    low, high = (kl.divmod(edge * total, work.stretches)[0] for edge in (stretch, stretch + 1))
+    panels, vectors = 0, 0
+    for count, width in zip(work.panel_counts, tile.panels, strict=True):
+        for panel in kl.loop(kl.maximum(low - panels, 0), kl.minimum(high - panels, count)):
+            yield vectors + panel * width, width
+        panels, vectors = panels + count, vectors + count * width
 
 
 @kl.kernel
@@ -151,16 +170,22 @@ def register_tiles(
     for row in kl.loop(count + tile.rows - 1):
         for at, walk in enumerate(pixels):
             offsets.store(at, row, walk.offset(top + kl.minimum(row, count - 1)))
-    totals = kl.local(packed.dtype, max(tile.panels), tile.rows, tile.lanes)
     lanes, depth = tile.lanes, packed.shape[1] - 1
+    is_costly = after.cost > _COSTLY_STAGE
+    totals = kl.local(packed.dtype, MOST_BLOCK_ROWS if is_costly else 1, max(tile.panels) * lanes)
 
-    def store(total: kl.Value, row: kl.Index, feature: kl.Value, writer: Writer) -> None:
-        other = operand and _row(operand, offsets.load(2, row)).load(feature, lanes=lanes)
-        _row(dest, offsets.load(1, row)).store(feature, writer(total, other).to(dest.dtype))
+    def finish(total: kl.Value, row: kl.Index, features: list[kl.Value], writer: Writer) -> None:
+        """Takes a row's totals for a whole panel, whose chains of instructions then interleave."""
+        others = operand and _row(operand, offsets.load(2, row))
+        other = others and kl.concat([others.load(at, lanes=lanes) for at in features])
+        results, line = writer(total, other).to(dest.dtype), _row(dest, offsets.load(1, row))
+        for at, feature in enumerate(features):
+            line.store(feature, results[at * lanes : (at + 1) * lanes])
 
     for vector, width in panels_of(work, stretch, tile):
+        features = [first_feature(vector + at, lanes, dest.shape[0]) for at in range(width)]
+        panel = [packed[vector + at] for at in range(width)]
         for first in kl.loop(0, count, tile.rows):
-            panel = [packed[vector + at] for at in range(width)]
             rows = [source.at(offsets.load(0, first + row)) for row in range(tile.rows)]
             biases = [weights.load(depth, 0, lanes=lanes) for weights in panel]
             sums = [[kl.var(bias) for bias in biases] for _ in rows]
@@ -175,22 +200,19 @@ def register_tiles(
                         value = kl.splat(pixel.load(start + step), lanes)
                         for weight, total in zip(weights, own, strict=True):
                             total.set(kl.fma(value, weight, total.get()))
-
-            if after.cost <= _COSTLY_STAGE:
-                for at in range(width):
-                    feature = first_feature(vector + at, lanes, dest.shape[0])
-                    writer = Writer(after, feature, lanes)
-                    for row, own in enumerate(sums):
-                        store(own[at].get(), first + row, feature, writer)
+            if is_costly:
+                for row, own in enumerate(sums):
+                    for at, total in enumerate(own):
+                        totals.store(first + row, at * lanes, total.get())
                 continue
-            for row, own in enumerate(sums):
-                for at, total in enumerate(own):
-                    totals.store(at, row, 0, total.get())
-            for at in kl.loop(width):
-                feature = first_feature(vector + at, lanes, dest.shape[0])
+            for at, feature in enumerate(features):
                 writer = Writer(after, feature, lanes)
-                for row in kl.loop(tile.rows):
-                    store(totals.load(at, row, 0, lanes=lanes), first + row, feature, writer)
+                for row, own in enumerate(sums):
+                    finish(own[at].get(), first + row, [feature], writer)
+        if is_costly:
+            writer = Writer(after, features, lanes)
+            for row in kl.loop(count):
+                finish(totals.load(row, 0, lanes=width * lanes), row, features, writer)
 
 
 def _row(array: kl.Array, offset: kl.Value) -> kl.Array:

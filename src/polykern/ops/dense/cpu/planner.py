@@ -17,13 +17,16 @@ from polykern.ops.dense.op import Dense, Geometry, is_pointwise
 from polykern.runtime.plans import Decline, Launch, Plan
 
 # Chosen with `polykern bench serving`.
-_TASK_PRODUCTS = 1 << 19
+_TASK_PRODUCTS = 1 << 18
 _BLOCK_BYTES = 24 << 10
 """Of a block's pixels and results, so that the first cache holds them while panels go by."""
 _LEAST_BLOCK_ROWS = 56
 """Where the weights are too many for that cache, and each block reads them again."""
 _COPIED_IN_A_TASK = 1 << 14
 _FEW_ROWS = 3
+_LEAST_TASKS = 8
+_LEAST_ROWS_WORTH = 8
+"""Reading the weights takes as long as the products of so many rows."""
 _STEM_CHANNELS = 4
 _MOST_WEIGHT_TASKS, _LEAST_GROUP_PIXELS, _PANELS_IN_A_STRETCH = 32, 512, 3
 
@@ -121,7 +124,7 @@ def weight_tiles(conv: Dense, target: Target) -> Plan | Decline:
     tile = _tile(elements.count, vectors, lanes, target)
 
     counts = _panel_counts(vectors, tile.panels)
-    tasks = clamp(pixels * dw.size // (4 * _TASK_PRODUCTS), 1, _MOST_WEIGHT_TASKS)
+    tasks = clamp(pixels * dw.size // (8 * _TASK_PRODUCTS), 1, _MOST_WEIGHT_TASKS)
     stretches = lesser(tasks, max(1, counts[0] // _PANELS_IN_A_STRETCH))
     most_groups = clamp(pixels // _LEAST_GROUP_PIXELS, 1, ceil_div(tasks, stretches))
     per_group = round_up(ceil_div(pixels, most_groups), weights.BLOCK_PIXELS)
@@ -186,9 +189,11 @@ def _padding(conv: Dense, target: Target, name: str) -> tuple[Launch, View]:
     if not pads:  # a linear layer's rows are the columns of one image
         source, dest = (it.restride((1, *it.shape), (0, *it.strides)) for it in (image, padded))
         before = (0,)
-    lanes = target.lanes(conv.real) if image.is_dense(-1) else 1
-    if image.shape[-1] <= 4:
-        lanes, dest = 1, dest.pin(sizes=[-1], strides=[-2])
+    lanes, channels = target.lanes(conv.real), image.shape[-1]
+    if channels <= _STEM_CHANNELS:
+        dest = dest.pin(sizes=[-1], strides=[-2])
+        if source.strides[-2:] == (channels, 1) or source.strides[-2] == 1:
+            source = source.pin(strides=[-2])
     lines, per_task = (
         math.prod(dest.shape[:-2]),
         ceil_div(_COPIED_IN_A_TASK, math.prod(dest.shape[-2:])),
@@ -225,8 +230,9 @@ def _work(tile: Tile, rows: int, vectors: int, depth: int, itemsize: int) -> Wor
     counts, width = _panel_counts(vectors, tile.panels), vectors * tile.lanes
     fitting = _BLOCK_BYTES // ((depth + width) * itemsize)
     least = _LEAST_BLOCK_ROWS if depth * width * itemsize > _BLOCK_BYTES else 2 * tile.rows
-    wanted = clamp(max(fitting, _TASK_PRODUCTS // (4 * depth * width)), least, MOST_BLOCK_ROWS // 2)
-    block = round_up(ceil_div(rows, ceil_div(rows, wanted)), tile.rows)
-    stretches = lesser(block, rows) * depth * width // _TASK_PRODUCTS
-    stretches = clamp(stretches, 1, max(1, counts[0] // 2))
-    return Work(block, stretches, counts)
+    wanted = clamp(max(fitting, _TASK_PRODUCTS // (2 * depth * width)), least, MOST_BLOCK_ROWS - 8)
+    tasks = max(1, max(rows, _LEAST_ROWS_WORTH) * depth * width // _TASK_PRODUCTS)
+    # Threads that share one small image need more tasks than it has blocks.
+    blocks = max(ceil_div(rows, wanted), ceil_div(min(tasks, _LEAST_TASKS), sum(counts)))
+    block = round_up(ceil_div(rows, blocks), tile.rows)
+    return Work(block, clamp(tasks // ceil_div(rows, block), 1, sum(counts)), counts)
