@@ -2,8 +2,35 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from polykern.lang.control import Variable, var
 from polykern.lang.tracer import current
 from polykern.lang.values import Value
+
+
+class Lookahead:
+    """What a loop has loaded for its next turn, so that the loads travel while it computes.
+
+    The values may be in nested lists and dictionaries, of the same structure at every turn.
+    """
+
+    def __init__(self, first: Any) -> None:
+        self._held = _mapped(var, first)
+
+    def swap(self, following: Any) -> Any:
+        """Give this turn's values, and keep the next turn's."""
+        present = _mapped(Variable.get, self._held)
+        _mapped(Variable.set, self._held, following)
+        return present
+
+
+def _mapped(function: Any, tree: Any, *others: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _mapped(function, tree[key], *(x[key] for x in others)) for key in tree}
+    if isinstance(tree, list):
+        return [_mapped(function, *items) for items in zip(tree, *others, strict=True)]
+    return function(tree, *others)
 
 
 def settle(value: Value) -> Value:

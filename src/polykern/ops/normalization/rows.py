@@ -69,33 +69,61 @@ class Maths(NamedTuple):
     def read(self, array: Any, span: kl.Span, mask: kl.Condition = True) -> kl.Value:
         return kl.splat(read(array, 0, span, mask).to(self.real), span.lanes)
 
-    def statistics(self, sums: kl.Value, count: kl.Value, eps: kl.Value) -> tuple[Any, kl.Value]:
-        """A correction to the mean, and 1 / deviation, from the sums of `summands`."""
-        variance, correction = sums[0] / count, None
-        if self.corrected:
-            correction = sums[1] / count
+    def statistics(self, sums: kl.Value, count: Count, eps: kl.Value) -> tuple[Any, kl.Value]:
+        """A correction to the mean, and 1 / deviation, from the sums of d * d and perhaps of d."""
+        means = count.mean(sums)
+        variance, correction = means[0], means[1] if self.corrected else None
+        if correction is not None:
             variance = kl.maximum(kl.fma(-correction, correction, variance), 0)
-        return correction, kl.rsqrt(variance + eps.to(self.real))
+        root = kl.sqrt(variance + eps.to(self.real))
+        return correction, kl.approximate_reciprocal(root) if self.real is kl.f32 else 1 / root
+
+    def parameters(self, row: Rows, span: kl.Span, mask: kl.Condition) -> list[Any]:
+        return [x and self.read(x, span, mask) for x in (row.weight, row.bias)]
 
     def activate(
-        self, row: Rows, span: kl.Span, mask: kl.Condition, normal: kl.Value, dy: Any = None
+        self,
+        row: Rows,
+        span: kl.Span,
+        mask: kl.Condition,
+        normal: kl.Value,
+        dy: Any = None,
+        parameters: Sequence[Any] = (),
     ) -> kl.Value:
         """From normalised elements, y. Given dy, the gradient before the activation instead."""
         if dy is not None and self.function is None:
             return kl.splat(dy, span.lanes)
-        weight, bias, residual = (x and self.read(x, span, mask) for x in row[1:4])
+        weight, bias = parameters or self.parameters(row, span, mask)
         z = normal
         if weight is not None:
             z = z * weight if bias is None else kl.fma(z, weight, bias)
         elif bias is not None:
             z = z + bias
-        z = z if residual is None else z + residual
+        z = z + self.read(row.residual, span, mask) if row.residual else z
         if self.function is not None:
             z = kl.splat(self.function.evaluate({0: z, 1: dy})[0].to(self.real), span.lanes)
         return z
 
     def weighted(self, row: Rows, span: kl.Span, mask: kl.Condition, g: kl.Value) -> kl.Value:
         return g * self.read(row.weight, span, mask) if row.weight else g
+
+
+class Count(NamedTuple):
+    """The length of a row, as a float."""
+
+    value: kl.Value
+    inverse: kl.Value
+
+    @classmethod
+    def of(cls, columns: kl.Value, maths: Maths) -> Count:
+        return cls(columns.to(maths.real), 1 / columns.to(maths.real))
+
+    def mean(self, total: kl.Value) -> kl.Value:
+        """As exact as a division, so that equal elements leave no deviation, and much shorter."""
+        rough = total * self.inverse
+        return kl.where(
+            kl.isinf(rough), rough, kl.fma(kl.fma(-rough, self.value, total), self.inverse, rough)
+        )
 
 
 def input_gradient(

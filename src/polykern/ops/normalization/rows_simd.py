@@ -14,6 +14,7 @@ from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.normalization.forms import Norm
 from polykern.ops.normalization.rows import (
+    Count,
     Maths,
     Rows,
     as_rows,
@@ -53,7 +54,7 @@ class _Band:
     def __init__(self, arrays: Rows, first: kl.Value, end: kl.Value, maths: Maths) -> None:
         self.arrays, self.first, self.end, self.maths = arrays, first, end, maths
         self.columns = arrays.x.shape[-1]
-        self.count = self.columns.to(maths.real)
+        self.count = Count.of(self.columns, maths)
         self.lanes = _lanes(maths)
         tables = (kl.local(maths.real, _MOST_BAND).at(-first) for _ in range(3))
         self.means, self.corrections, self.inverses = tables
@@ -76,7 +77,7 @@ class _Band:
         maths = self.maths
         for number, row in self.rows() if maths.centred else ():
             total = self.sums(1, lambda span, row=row: [maths.read(row.x, span)])  # type: ignore[misc]
-            self.means.store(number, total / self.count)
+            self.means.store(number, self.count.mean(total))
         for number, row in self.rows():
             centred = self._centred(number, row)
             sums = self.sums(1 + maths.corrected, lambda at, f=centred: [(d := f(at)) * d, d])  # type: ignore[misc]
@@ -169,7 +170,7 @@ def norm_rows_backward_simd(
         band.measure(eps)
         means, many = kl.local(maths.real, _MOST_BAND, 2).at(-band.first, 0), 1 + maths.centred
         for number, row in band.rows():
-            means.store(number, 0, band.sums(many, summands(band, number, row)) / band.count)
+            means.store(number, 0, band.count.mean(band.sums(many, summands(band, number, row))))
         for number, row in band.rows() if arrays.result else ():
             normal, inverse = band.normalised(number, row), band.inverses.load(number)
             own = means.load(number, 0, lanes=many)

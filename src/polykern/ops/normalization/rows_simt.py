@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, common_factor
 from polykern.core.targets import WARP, Target
-from polykern.lang.scheduling import keep_resident
+from polykern.lang.scheduling import Lookahead, keep_resident
 from polykern.ops.elementwise.access import read
 from polykern.ops.normalization.forms import Norm
 from polykern.ops.normalization.rows import (
+    Count,
     Maths,
     Rows,
     as_rows,
@@ -27,10 +28,11 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 # Chosen with `polykern bench norms` on an H100.
 _THREADS = 256
-_FORWARD_ELEMENTS, _BACKWARD_ELEMENTS = 32, 16  # for each thread, in float32
+_ELEMENTS = 16  # for each thread, in float32
 _LARGEST_TEAM = 512
-_SPARE_REGISTERS = 32
-_AHEAD = True
+_SPARE_REGISTERS = 28
+_PREFETCH = 2
+_FORWARD_ELEMENTS = 16
 
 
 class Team(NamedTuple):
@@ -40,6 +42,8 @@ class Team(NamedTuple):
     lanes: int
     is_full: bool
     """Whether every thread's last vector lies inside the row."""
+    resident: int = 1
+    prefetch: int = 0
 
     def spans(self, columns: kl.Value, inside: kl.Value) -> list[tuple[kl.Span, kl.Value]]:
         """The thread's vectors, each with its mask."""
@@ -67,7 +71,7 @@ class Team(NamedTuple):
 
 def rows_in_registers(call: Norm, target: Target) -> Plan | Decline:
     words = call.real.itemsize // 4
-    elements = (_BACKWARD_ELEMENTS if call.gradients else _FORWARD_ELEMENTS) // words
+    elements = (_ELEMENTS if call.gradients else _FORWARD_ELEMENTS) // words
     rows = as_rows(call, min(_LARGEST_TEAM, target.threads) * elements)
     if isinstance(rows, Decline):
         return rows
@@ -75,28 +79,23 @@ def rows_in_registers(call: Norm, target: Target) -> Plan | Decline:
         return Decline(f"it needs blocks of {_THREADS} threads")
     maths, count, team = Maths.of(call), row_count(rows), _team(rows, elements, target)
     threads, arrays = max(_THREADS, team.threads), Rows(*pinned(rows, team.lanes))
-    blocks = ceil_div(count, threads // team.threads)
-    if not call.gradients:
-        kernel = norm_rows_simt(arrays, count, call.terms.eps, maths=maths, team=team)
-        return Plan([Launch(kernel, blocks, threads)])
-
-    ahead = _AHEAD * (rows.x.dtype.itemsize + rows.dy.dtype.itemsize)
-    held = team.vectors * team.lanes * (4 * words * (2 + len(maths.sums)) + ahead) // 4
-    resident = clamp((1 << 16) // (threads * (held + _SPARE_REGISTERS)), 1, 4)
-    blocks = ceil_div(blocks, ceil_div(blocks, target.processors * resident))
+    words_held = words * (2 + (len(maths.sums) if call.gradients else 1))
+    ahead = sum(view.dtype.itemsize for view in _streamed(rows))
+    registers = _SPARE_REGISTERS + team.vectors * team.lanes * (4 * words_held + ahead) // 4
+    resident = clamp(target.resident_blocks(threads, min(registers, 255)), 1, 1024 // threads)
+    turns = ceil_div(count, threads // team.threads)
+    blocks = ceil_div(turns, ceil_div(turns, target.processors * resident))
     partials, rest, scratch = parameter_sums(call, maths, blocks, target)
-    kernel = norm_rows_backward_simt(
-        arrays,
-        partials,
-        count,
-        blocks,
-        call.terms.eps,
-        maths=maths,
-        team=team,
-        resident=resident,
-        ahead=_AHEAD,
-    )
-    return Plan([Launch(kernel, blocks, threads), *rest], scratch)
+    kernel = norm_rows_backward_simt if call.gradients else norm_rows_simt
+    sums = [partials] if call.gradients else []
+    constants = {"maths": maths, "team": team._replace(resident=resident, prefetch=_PREFETCH)}
+    bound = kernel(arrays, count, blocks, call.terms.eps, *sums, **constants)
+    return Plan([Launch(bound, blocks, threads), *rest], scratch)
+
+
+def _streamed(rows: Rows) -> list[Any]:
+    """The arrays that are loaded a turn ahead."""
+    return [rows.x, rows.dy] if rows.dy else [rows.x]
 
 
 def _team(rows: Rows, elements: int, target: Target) -> Team:
@@ -119,11 +118,11 @@ def _team(rows: Rows, elements: int, target: Target) -> Team:
 
 
 def _normalised(
-    x: list[kl.Value], last: kl.Value, count: kl.Value, eps: kl.Value, maths: Maths, team: Team
+    x: list[kl.Value], last: kl.Value, count: Count, eps: kl.Value, maths: Maths, team: Team
 ) -> tuple[list[kl.Value], kl.Value]:
     """And 1 / deviation. `last` is the mask of the last vector."""
     if maths.centred:
-        mean = team.total(x) / count
+        mean = count.mean(team.total(x))
         x = [each - mean for each in x]
         x[-1] = x[-1] if team.is_full else kl.where(last, x[-1], 0)
     sums = team.total([_dot(x, x)], *[x] * maths.corrected)
@@ -138,54 +137,64 @@ def _dot(left: Sequence[kl.Value], right: Sequence[kl.Value]) -> kl.Value:
     return total
 
 
+def _turns(
+    arrays: Rows, rows: kl.Value, blocks: kl.Value, maths: Maths, team: Team
+) -> Iterator[tuple[Rows, list[tuple[kl.Span, kl.Value]], list[list[kl.Value]]]]:
+    """A block takes every so many rows. Gives this team's, its spans, and x and perhaps dy."""
+    keep_resident(team.resident)
+    teams, columns = kl.thread_count() // team.threads, arrays.x.shape[-1]
+    own, step = kl.thread_id() // team.threads, blocks * teams
+
+    def load(number: kl.Value) -> list[list[kl.Value]]:
+        spans = team.spans(columns, number < rows)
+        return [[read(array, 0, *each) for each in spans] for array in _streamed(arrays.at(number))]
+
+    coming = Lookahead(load(kl.task_id() * teams + own))
+    for first in kl.loop(kl.task_id() * teams, rows, step):
+        number = first + own
+        loaded = coming.swap(load(number + step))
+        if team.prefetch:
+            later = kl.minimum(number + team.prefetch * step, rows - 1)
+            place = kl.thread_id() % team.threads * (team.vectors * team.lanes)
+            for array in _streamed(arrays.at(later)):
+                array.prefetch(0, kl.minimum(place, columns - 1))
+        wide = [[kl.splat(x.to(maths.real), team.lanes) for x in each] for each in loaded]
+        yield arrays.at(number), team.spans(columns, number < rows), wide
+
+
 @kl.kernel
 def norm_rows_simt(
-    arrays: Rows, rows: kl.Value, eps: kl.Value, *, maths: Maths, team: Team
+    arrays: Rows, rows: kl.Value, blocks: kl.Value, eps: kl.Value, *, maths: Maths, team: Team
 ) -> None:
-    number = kl.task_id() * (kl.thread_count() // team.threads) + kl.thread_id() // team.threads
-    row, columns = arrays.at(number), arrays.x.shape[-1]
-    spans = team.spans(columns, number < rows)
-    x = [maths.read(row.x, *each) for each in spans]
-    normal, _ = _normalised(x, spans[-1][1], columns.to(maths.real), eps, maths, team)
-    for (span, mask), each in zip(spans, normal, strict=True):
-        with kl.when(mask):
-            row.result.store(0, span, maths.activate(row, span, True, each).to(row.result.dtype))
+    columns, first = arrays.x.shape[-1], arrays.at(kl.task_id() * 0)
+    count, everywhere = Count.of(columns, maths), kl.constant(True, kl.boolean)
+    held = [maths.parameters(first, *each) for each in team.spans(columns, everywhere)]
+    for row, spans, (x,) in _turns(arrays, rows, blocks, maths, team):
+        normal, _ = _normalised(x, spans[-1][1], count, eps, maths, team)
+        for (span, mask), each, parameters in zip(spans, normal, held, strict=True):
+            y = maths.activate(row, span, mask, each, parameters=parameters)
+            row.result.store(0, span, y.to(row.result.dtype), mask=mask)
+        if team.threads > WARP and not maths.centred:
+            kl.barrier()  # before the one `total` writes its shared memory again
 
 
 @kl.kernel
 def norm_rows_backward_simt(
     arrays: Rows,
-    partials: Sequence[kl.Out],
     rows: kl.Value,
     blocks: kl.Value,
     eps: kl.Value,
+    partials: Sequence[kl.Out],
     *,
     maths: Maths,
     team: Team,
-    resident: int,
-    ahead: bool,
 ) -> None:
-    """A block takes every so many rows, and keeps its sums for the parameters in registers."""
-    keep_resident(resident)
+    """A block keeps its sums for the parameters in registers."""
     teams, columns = kl.thread_count() // team.threads, arrays.x.shape[-1]
     own, member = kl.divmod(kl.thread_id(), team.threads)
-    count, zeros = columns.to(maths.real), kl.zeros(maths.real, team.lanes)
+    count, zeros = Count.of(columns, maths), kl.zeros(maths.real, team.lanes)
     sums = [{name: kl.var(zeros) for name in maths.sums} for _ in range(team.vectors)]
-
-    def load(number: kl.Value) -> list[kl.Value]:
-        row, spans = arrays.at(number), team.spans(columns, number < rows)
-        return [read(array, 0, *each) for array in (row.x, row.dy) for each in spans]
-
-    coming = [kl.var(each) for each in load(kl.task_id() * teams + own)] if ahead else []
-    for first in kl.loop(kl.task_id() * teams, rows, blocks * teams):
-        row, spans = arrays.at(first + own), team.spans(columns, first + own < rows)
-        loaded = [each.get() for each in coming] if ahead else load(first + own)
-        for variable, value in zip(
-            coming, load(first + own + blocks * teams) if ahead else (), strict=True
-        ):
-            variable.set(value)
-        loaded = [kl.splat(each.to(maths.real), team.lanes) for each in loaded]
-        x, dy = loaded[: team.vectors], loaded[team.vectors :]
+    for row, spans, (x, dy) in _turns(arrays, rows, blocks, maths, team):
         normal, inverse = _normalised(x, spans[-1][1], count, eps, maths, team)
         pulls: list[Any] = []
         for (span, mask), each, upstream, totals in zip(spans, normal, dy, sums, strict=True):
@@ -199,7 +208,7 @@ def norm_rows_backward_simt(
                 pull.set(maths.weighted(row, span, True, g))
             pulls.append(pull.get())
         # This second barrier in the loop also lets each `total` write its shared memory again.
-        means = team.total([_dot(pulls, normal)], *[pulls] * maths.centred) / count
+        means = count.mean(team.total([_dot(pulls, normal)], *[pulls] * maths.centred))
         for (span, mask), pull, each in zip(spans, pulls, normal, strict=True):
             if row.result:
                 dx = input_gradient(pull, each, means, inverse)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, common_factor, size_class
 from polykern.core.targets import Target
-from polykern.lang.scheduling import keep_resident
+from polykern.lang.scheduling import Lookahead, keep_resident
 from polykern.ops.elementwise.access import at_outer
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.blocks import block_threads, channel_totals, shared_bytes
@@ -28,11 +28,9 @@ _THREADS = 256
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MOST_UNROLL = 8
 _MOST_LANES = 8
-_STORING_TURNS = 4
-_TURNS_WORTH_A_LAUNCH = 6
-_SPARE_REGISTERS = 40
-_AHEAD = False
-_BACKWARDS = True
+_STORING_TURNS = 6
+_TURNS_WORTH_A_LAUNCH = 4
+_SPARE_REGISTERS = 36
 
 
 class Schedule(NamedTuple):
@@ -45,7 +43,6 @@ class Schedule(NamedTuple):
     resident: int
     """How many blocks are to fit an SM."""
     merges_columns: bool
-    ahead: bool
 
 
 class Sweep(NamedTuple):
@@ -60,7 +57,7 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
     reduction = loops.work.reduction
     threads = block_threads(reduction.totals if reduction else (), _THREADS, target)
     inner, loops = _arranged(loops, target)
-    if inner == ROWS and reduction and _BACKWARDS:
+    if inner == ROWS and reduction:
         loops = loops.backwards()  # the end of what the last kernel wrote is still in L2
     body = loops.body(inner)
     schedule = _schedule(loops, body, inner, threads, target)
@@ -76,9 +73,7 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         tiles, length, turn = ceil_div(vectors, width), rows, threads // width * schedule.unroll
     turns = ceil_div(length, turn)
     if reduction:
-        # One wave of blocks, which sweep through memory together.
-        chunks = 1 if turns <= _TURNS_WORTH_A_LAUNCH else clamp(room // (planes * tiles), 1, turns)
-        chunks = ceil_div(turns, ceil_div(turns, chunks))
+        chunks = _chunks(turns, planes * tiles, room)  # they sweep through memory together
         sweep = Sweep(turn, length, chunks * turn)
     else:
         chunks = ceil_div(turns, clamp(planes * tiles * turns // room, 1, _STORING_TURNS))
@@ -126,7 +121,9 @@ def _schedule(loops: Loops, body: Body, inner: int, threads: int, target: Target
         lanes //= 2
     loaded = [loops.inputs[at] for at in body.inside.inputs if at >= 0]
     sizes = [view.dtype.itemsize * (lanes if view.strides[COLUMNS] else 1) for view in loaded]
-    unroll = clamp(_BYTES_IN_FLIGHT // max(sum(sizes), 1), 1, _MOST_UNROLL)
+    # Where the stores are as many as the loads, they keep memory busy too.
+    in_flight = _BYTES_IN_FLIGHT // (2 if len(loaded) <= len(loops.stored) else 1)
+    unroll = clamp(in_flight // max(sum(sizes), 1), 1, _MOST_UNROLL)
     unroll = clamp(2000 // (body.inside.cost * lanes + 1), 1, unroll)
 
     moving = [at for at in body.before.inputs if getattr(loops.inputs[at], "strides", [0])[-1]]
@@ -134,9 +131,9 @@ def _schedule(loops: Loops, body: Body, inner: int, threads: int, target: Target
     held = [(body.before.steps[at].dtype, lanes if at in wide else 1) for at in body.before.results]
     held += [(total.dtype, lanes * (3 if total.moments else 1)) for total in totals]
     registers = _SPARE_REGISTERS + sum(ceil_div(dtype.itemsize, 4) * n for dtype, n in held)
-    registers += (unroll + unroll * _AHEAD) * sum(ceil_div(size, 4) for size in sizes)
-    resident = clamp((1 << 16) // (threads * registers), 1, 4)
-    return Schedule(inner, lanes, unroll, resident, merges_columns, _AHEAD)
+    registers += 2 * unroll * sum(ceil_div(size, 4) for size in sizes)
+    resident = clamp(target.resident_blocks(threads, min(registers, 255)), 1, 4)
+    return Schedule(inner, lanes, unroll, resident, merges_columns)
 
 
 def _width_along(rows: int, vectors: int, schedule: Schedule, threads: int, room: int) -> int:
@@ -157,15 +154,25 @@ def _width_down(loops: Loops, schedule: Schedule, threads: int, room: int) -> in
         return _fitting(vectors, threads, threads)
     if loops.work.reduction is None:
         return _fitting(vectors, 64, threads)
-    choices = [most for most in (256, 128, 64, 32, 16, 8, 4) if most <= threads]
-    for most in choices[:-1]:
-        if 2 * planes * ceil_div(vectors, most) >= room:
-            return _fitting(vectors, most, threads)
-    for turns in (1, 2, _TURNS_WORTH_A_LAUNCH):
-        for most in choices[-4:]:
-            if rows <= threads // min(most, vectors) * schedule.unroll * turns:
-                return _fitting(vectors, most, threads)
-    return _fitting(vectors, 32, threads)
+
+    def cost(width: int) -> float:
+        """In turns of the loop at full load. A turn is twice as quick on an idle GPU."""
+        tiles = planes * ceil_div(vectors, width)
+        turns = ceil_div(rows, threads // width * schedule.unroll)
+        chunks = _chunks(turns, tiles, room)
+        waves = ceil_div(tiles * chunks, room)
+        turn = (1 + tiles * chunks / (waves * room)) / 2 * (1.1 if width < min(8, vectors) else 1)
+        return waves * (ceil_div(turns, chunks) * turn + 1) + (chunks > 1) * (2 + width / 32)
+
+    return min(
+        (_fitting(vectors, most, threads) for most in (256, 128, 64, 32, 16, 8, 4)), key=cost
+    )
+
+
+def _chunks(turns: int, tiles: int, room: int) -> int:
+    """Into how many a reduction cuts its loop: as many as make one wave of blocks."""
+    chunks = 1 if turns <= _TURNS_WORTH_A_LAUNCH else clamp(room // tiles, 1, turns)
+    return ceil_div(turns, ceil_div(turns, chunks))
 
 
 def _fitting(vectors: int, most: int, threads: int) -> int:
@@ -224,17 +231,10 @@ def stage_simt(
     totals = reduction.totals if reduction else ()
     sums = Accumulator(totals, lanes)
     with kl.when(is_busy & (down < height) & (start < stop)):
-        if schedule.ahead:
-            coming = [{at: kl.var(x) for at, x in each.items()} for each in load(start)]
+        coming = Lookahead(load(start))
         known = body.hoist(inputs, *place(0))
         for position in kl.loop(start, stop, sweep.step):
-            if schedule.ahead:
-                batch = [{at: x.get() for at, x in each.items()} for each in coming]
-                for variables, values in zip(coming, load(position + sweep.step), strict=True):
-                    for at, value in values.items():
-                        variables[at].set(value)
-            else:
-                batch = load(position)
+            batch = coming.swap(load(position + sweep.step))
             for step, loaded in enumerate(batch):
                 with kl.when(step == 0 or position + apart * step < stop):
                     values = body.run(known | loaded, stored, *place(position + apart * step))

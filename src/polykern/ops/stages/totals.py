@@ -78,6 +78,10 @@ class Running:
     def get(self) -> Partial:
         return [slot.get() for slot in self._slots]
 
+    def clear(self) -> None:
+        for slot in self._slots:
+            slot.set(0)
+
     def merge(self, partial: Partial) -> None:
         for slot, value in zip(self._slots, merge(self._totals, self.get(), partial), strict=True):
             slot.set(value)
@@ -108,6 +112,11 @@ class Accumulator:
 
         for part, value in zip(self._parts, values, strict=True):
             part.add(kl.splat(value, self._lanes), masked, may_be_first)
+
+    def clear(self) -> None:
+        for part in self._parts:
+            for variable in vars(part).values():
+                variable.set(0)
 
     def recentre(self) -> None:
         for part in self._parts:

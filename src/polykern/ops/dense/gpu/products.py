@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.targets import WARP
-from polykern.lang.scheduling import fetch_whole_lines, keep_resident
+from polykern.lang.scheduling import Lookahead, fetch_whole_lines, keep_resident
 from polykern.ops.dense.gpu.operands import LANES, Known, Staged, Window
 from polykern.ops.stages.blocks import channel_totals
 from polykern.ops.stages.finishing import store_partial
@@ -38,26 +38,31 @@ class Tile(NamedTuple):
     """How many of a block's warps stand side by side."""
     steps: int
     """The most that x's channels may take."""
-    resident: int
+    sums_by_image: bool
     prefetch: int
 
     @property
     def columns(self) -> int:
         return self.across * self.strips * STEP
 
-    @property
-    def weight_bytes(self) -> int:
-        return 2 * self.columns * self.steps * STEP
-
 
 class Grid(NamedTuple):
-    """A group of tiles shares its sums, and is an image or else everything."""
+    """Warps take runs of tiles in turn. A run lies in one image, and may have sums of its own."""
 
     pixels: Any
-    tiles_per_image: Any
-    tiles_per_group: Any
-    blocks_per_group: Any
+    run: Any
+    runs_per_image: Any
+    runs: Any
+    row_blocks: Any
     column_blocks: Any
+
+
+class _Rows(NamedTuple):
+    """A warp's tile. `end` is the image's number of pixels, or 0 past the last tile."""
+
+    image: kl.Value
+    top: kl.Value
+    end: kl.Value
 
 
 @kl.kernel
@@ -74,58 +79,70 @@ def dense_product_simt(
     tile: Tile,
     totals: tuple[Total, ...],
 ) -> None:
-    keep_resident(tile.resident)
+    keep_resident(1)
     if tile.prefetch & 2:
         fetch_whole_lines()
     features, down = weight.shape[0], kl.thread_count() // WARP // tile.across
-    group, share, column_block = kl.unravel(kl.task_id(), None, *grid[3:])
+    share, column_block = kl.divmod(kl.task_id(), grid.column_blocks)
     warp_row, warp_column, g, t = kl.unravel(kl.thread_id(), down, tile.across, 8, 4)
     left, rows = column_block * tile.columns, range(0, tile.rows, 8)
     strips = [strip * tile.across + warp_column for strip in range(tile.strips)]
+    spans = [kl.Span(left + strip * STEP + t * LANES, LANES) for strip in strips]
+    start, stride = warp_row * grid.row_blocks + share, grid.row_blocks * down
+    run = grid.run if tile.sums_by_image else 1
+    steps = (depth + (STEP - 1)) // STEP if tile.steps > 1 else 1
+
+    def locate(count: kl.Index) -> _Rows:
+        """The tile that this warp takes after so many."""
+        turn, within = kl.divmod(count, run)
+        image, own = kl.divmod(start + turn * stride, grid.runs_per_image)
+        end = kl.where(start + turn * stride < grid.runs, grid.pixels, 0)
+        return _Rows(image, (own * run + within) * tile.rows, end)
+
+    def load(staged: Staged, at: _Rows, channel: kl.Index, end: kl.Value) -> list[Known]:
+        span, pixels = kl.Span(channel, LANES), [at.top + g + row for row in rows]
+        return [staged.load(at.image, p, span, (p < at.end) & (channel < end)) for p in pixels]
+
+    def prefetch(staged: Staged, at: _Rows, channel: kl.Index, end: kl.Value) -> None:
+        pixel = at.top + (4 * g + t) % tile.rows
+        with kl.when((pixel < at.end) & (channel < end)):
+            staged.prefetch(at.image, pixel, channel)
+
+    coming_x = Lookahead(load(x, locate(0), t * LANES, depth))
+    coming_y = Lookahead(load(after, locate(0), spans[0].start, features))
     fragments = _weight_fragments(weight, left, depth, tile, x.program.window)
     x_constants = x.tabulate(0, tile.steps * STEP, depth)
     y_constants = after.tabulate(left, tile.columns, features)
     kl.barrier()
 
-    def locate(number: kl.Value) -> tuple[kl.Value, kl.Value]:
-        image, own = kl.divmod(group * grid.tiles_per_group + number, grid.tiles_per_image)
-        return image, own * tile.rows
-
     # With one strip a thread has room for the totals of all its eight columns.
     kept, running = Accumulator(totals, LANES), [Running(totals) for _ in strips]
-    stride = grid.blocks_per_group * down
-    for number in kl.loop(share * down + warp_row, grid.tiles_per_group, stride):
-        image, top = locate(number)
-        pixels = [(top + g + row, top + g + row < grid.pixels) for row in rows]
-        spans = [kl.Span(left + strip * STEP + t * LANES, LANES) for strip in strips]
 
-        def load(staged: Staged, span: kl.Span, end: kl.Value) -> list[Known]:
-            return [staged.load(image, at, span, ok & (span.start < end)) for at, ok in pixels]  # noqa: B023
+    def take_totals(strip: int) -> Partial:
+        source = kept if tile.strips == 1 else running[strip]
+        partial = source.get()
+        source.clear()
+        return _over_rows(totals, partial) if tile.strips == 1 else partial
 
-        coming = [_held(each) for each in load(x, kl.Span(t * LANES, LANES), depth)]
-        early = load(after, spans[0], features)
-        if tile.prefetch & 1:
-            later, later_top = locate(kl.minimum(number + stride, grid.tiles_per_group - 1))
-            later_row = kl.minimum(later_top + (4 * g + t) % tile.rows, grid.pixels - 1)
-            own_row = kl.minimum(top + (4 * g + t) % tile.rows, grid.pixels - 1)
-            for strip in strips:
-                after.prefetch(later, later_row, kl.minimum(left + strip * STEP, features - 1))
-        sums = [
-            [[kl.var(kl.zeros(kl.f32, 4)) for _ in range(4)] for _ in rows[::2]] for _ in strips
-        ]
-        for step in kl.loop((depth + (STEP - 1)) // STEP) if tile.steps > 1 else [0]:
-            span, loaded = kl.Span(step * STEP + t * LANES, LANES), list(map(_current, coming))
-            if tile.steps > 1:
-                following = load(x, kl.Span(span.start + STEP, LANES), depth)
-                for variables, values in zip(coming, following, strict=True):
-                    for at, value in values.items():
-                        variables[at].set(value)
-            if tile.prefetch & 1:
-                padded = (depth + (STEP - 1)) // STEP * STEP
-                ahead = step * STEP + kl.minimum(padded, 4 * STEP)
-                is_own = ahead < padded
-                place = kl.where(is_own, image, later), kl.where(is_own, own_row, later_row)
-                x.prefetch(*place, kl.where(is_own, ahead, ahead - padded))
+    upcoming = Lookahead([*locate(0)])
+    for count in kl.loop(kl.divmod(grid.runs + stride - 1 - start, stride)[0] * run):
+        later = locate(count + 1)
+        here = _Rows(*upcoming.swap([*later]))
+        image, pixels = here.image, [here.top + g + row for row in rows]
+        early = coming_y.swap(load(after, later, spans[0].start, features))
+        furthest = locate(count + 2) if tile.steps <= 2 else later
+        for strip in strips if tile.prefetch & 1 else ():
+            prefetch(after, furthest, left + strip * STEP, features)
+        zeros = kl.zeros(kl.f32, 4)
+        sums = [[[kl.var(zeros) for _ in range(4)] for _ in rows[::2]] for _ in strips]
+        for step in kl.loop(steps) if tile.steps > 1 else [0]:
+            span, following = kl.Span(step * STEP + t * LANES, LANES), step + 1
+            place, channel = _onward(here, later, following, steps)
+            loaded = coming_x.swap(load(x, place, channel + t * LANES, depth))
+            if tile.prefetch & 1 and tile.steps <= 2:
+                prefetch(x, furthest, step * STEP, depth)
+            elif tile.prefetch & 1:
+                prefetch(x, *_onward(here, later, step + kl.minimum(steps, 4), steps), depth)
             exists = span.start < depth
             known = x.prepared(x_constants(span.start), image, span, exists)
             words = [x.words(known, each, tile.dtype, LANES, exists) for each in loaded]
@@ -135,14 +152,14 @@ def dense_product_simt(
         for strip, span, of_strip, total in zip(strips, spans, sums, running, strict=True):
             exists = span.start < features
             known = after.prepared(y_constants(span.start - left), image, span, exists)
-            loaded = early if strip is strips[0] else load(after, span, features)
+            loaded = early if strip is strips[0] else load(after, here, span.start, features)
             fresh = kept if tile.strips == 1 else Accumulator(totals, LANES)
-            for row, ((pixel, inside), operands) in enumerate(zip(pixels, loaded, strict=True)):
+            for row, (pixel, operands) in enumerate(zip(pixels, loaded, strict=True)):
                 pair = slice(row % 2 * 2, row % 2 * 2 + 2)
                 y = kl.concat([each.get()[pair] for each in of_strip[row // 2]])
                 if bias is not None:
                     y += bias.load(span, mask=exists).to(tile.dtype).to(kl.f32)
-                with kl.when(inside & exists):
+                with kl.when((pixel < here.end) & exists):
                     results = after.program.body.evaluate(known | operands | {0: y})
                     for output, result in zip(stored, results, strict=False):
                         output.store(image, pixel, span, result.to(output.dtype))
@@ -152,21 +169,27 @@ def dense_product_simt(
             else:
                 total.merge(_over_rows(totals, fresh.get()))
 
-    for strip, total in enumerate(running if totals else ()):
-        partial = _over_rows(totals, kept.get()) if tile.strips == 1 else total.get()
+        with kl.when(tile.sums_by_image and kl.divmod(count + 1, run)[1] == 0):
+            for strip, span in enumerate(spans if tile.sums_by_image else ()):
+                partial, chunk = take_totals(strip), kl.divmod(here.top, run * tile.rows)[0]
+                with kl.when(span.start < features):
+                    store_partial(partials, chunk, image * features + span.start + g, partial)
+
+    for strip in range(tile.strips if totals and not tile.sums_by_image else 0):
+        partial = take_totals(strip)
         own, width = warp_column * STEP + t * LANES + g, tile.across * STEP
         for at, merged in channel_totals(totals, partial, warp_row, down, own, width):
             column = left + strip * width + at
             with kl.when(column < features):
-                store_partial(partials, share, group * features + column, merged)
+                store_partial(partials, share, column, merged)
 
 
-def _held(values: Known) -> dict[int, kl.Variable]:
-    return {at: kl.var(value) for at, value in values.items()}
-
-
-def _current(variables: dict[int, kl.Variable]) -> Known:
-    return {at: variable.get() for at, variable in variables.items()}
+def _onward(here: _Rows, later: _Rows, step: Any, steps: Any) -> tuple[_Rows, kl.Index]:
+    """The tile and the first channel of a step that may be past this tile's last."""
+    if isinstance(steps, int):
+        return later, 0
+    rows = _Rows(*(kl.where(step < steps, *pair) for pair in zip(here, later, strict=True)))
+    return rows, kl.where(step < steps, step, step - steps) * STEP
 
 
 def _weight_fragments(

@@ -23,9 +23,9 @@ from polykern.ops.stages.totals import slot_dtypes
 from polykern.runtime.plans import Decline, Launch, Plan
 
 # Chosen with `polykern bench models` on an H100.
-_WARPS = 8
+_MOST_ACROSS = 8
 _MOST_STRIPS = 4
-_SPARE_REGISTERS = 44
+_SPARE_REGISTERS = 48
 _PREFETCH = 1
 _WIDE_LANES = 4
 _WEIGHT_UNROLL = 2
@@ -102,10 +102,10 @@ class Passes:
             return declined
         last = replace(last, operands=(None, *last.operands[1:]))
         totals = last.reduction.totals if last.reduction else ()
-        strips, across, steps = _columns(x, features, target)
+        strips, most_across, steps = _columns(x, features, target)
         if not strips:
             return Decline("the weight's columns do not fit in shared memory")
-        if across > 1 or ceil_div(features, strips * STEP) > 2:  # many warps would run the stage
+        if most_across > 1 or ceil_div(features, strips * STEP) > 2:  # many warps would run it
             x = self.stored(x)
         x, first = self._readable(x)
         groups = images if last.reduction and 0 not in last.axes else 1
@@ -114,20 +114,22 @@ class Passes:
         left, right = self._staged(x, first, apart, tuple(size)), operands.staged(last, apart, True)
 
         pixels = math.prod(size) * (1 if apart else images)
-        is_small = size_class(y.size // features) * across < 32 * 16 * target.processors
-        rows = _ROWS or (16 if strips > 2 or is_small else 32)
-        down = max(1, (_WARPS + 1) // across)
-        tile = products.Tile(self.dtype, rows, strips, across, steps, 1, _PREFETCH)
-        threads = WARP * across * down
-        registers = _product_registers(tile, left, right, totals)
-        resident = target.resident_blocks(threads, registers, tile.weight_bytes + 8192)
-        tile = tile._replace(resident=max(resident, 1))
-        per_image, column_blocks = ceil_div(pixels, rows), ceil_div(features, tile.columns)
-        tiles = per_image * (images if apart else 1) // groups
-        room = target.processors * tile.resident // (groups * column_blocks)
-        turns = ceil_div(tiles, down)
-        blocks = ceil_div(turns, ceil_div(turns, max(room, 1)))
-        partials = partial_arrays(self.scratch, totals, blocks, groups * features)
+        tile = products.Tile(self.dtype, _ROWS or 32, strips, 1, steps, groups > 1, _PREFETCH)
+        is_small = size_class(y.size // features) * most_across < 32 * 16 * target.processors
+        if not _ROWS and (is_small or _product_registers(tile, left, right, totals) > 168):
+            tile = tile._replace(rows=16)
+        warps = _warps(_product_registers(tile, left, right, totals), target)
+        across, down = _arranged(ceil_div(features, strips * STEP), most_across, warps)
+        tile, rows, threads = tile._replace(across=across), tile.rows, WARP * across * down
+        tiles, column_blocks = ceil_div(pixels, rows), ceil_div(features, tile.columns)
+        room = max(target.processors // column_blocks, 1)
+        run = ceil_div(tiles, _runs(size_class(images), size_class(tiles), room * down))
+        run = run if groups > 1 else 1
+        per_image = ceil_div(tiles, run)
+        runs = per_image * (images if apart else 1)
+        blocks = min(room, runs)
+        chunks = per_image if groups > 1 else blocks
+        partials = partial_arrays(self.scratch, totals, chunks, groups * features)
         matrix = weight if x.window else weight.restride(weight.shape[:2], weight.strides[:2])
         kernel = products.dense_product_simt(
             left,
@@ -137,11 +139,11 @@ class Passes:
             tuple(operands.as_rows(view, y.shape, apart) for view in last.stored),
             partials,
             x.channels,
-            products.Grid(pixels, per_image, tiles, blocks, column_blocks),
+            products.Grid(pixels, run, per_image, runs, blocks, column_blocks),
             tile=tile,
             totals=totals,
         )
-        self.launches.append(Launch(kernel, groups * blocks * column_blocks, threads))
+        self.launches.append(Launch(kernel, blocks * column_blocks, threads))
         if last.reduction:
             kept, count = kept_shape(y.shape, last.axes), y.size // (groups * features)
             arrays = last.operands, last.finished, kept, range(y.ndim), count
@@ -164,24 +166,19 @@ class Passes:
         left = self._staged(wide, first, apart, tuple(size))
         right = self._staged(thin, second, apart, tuple(size))
 
-        across = ceil_div(strips, ceil_div(strips, 5 if thin_side.channels <= 64 else 3))
-        down, unroll = (
-            max(1, (_WARPS + 2) // across),
-            _WEIGHT_UNROLL if thin_side.channels <= 48 else 1,
-        )
-        down = min(down, _WARPS if thin_side.channels <= 64 else max(1, 8 // across))
-        threads = WARP * across * down
+        unroll = _WEIGHT_UNROLL if thin_side.channels <= 32 and not thin.window else 1
         registers = _SPARE_REGISTERS + thin_side.channels * wide_side.lanes // 4
         for staged, side in ((left, wide_side), (right, thin_side)):
-            registers += _held(staged, side.lanes, 4 * unroll) * side.vectors
-        tile = weights.Tile(self.dtype, wide_side, thin_side, across, unroll, 1, _PREFETCH)
-        resident = target.resident_blocks(threads, min(registers, 255), tile.shared_bytes)
-        tile = tile._replace(resident=max(resident, 1))
+            registers += _held(staged, side.lanes, 2 * 4 * unroll) * side.vectors
+        most = target.local_bytes // (4 * wide_side.channels * thin_side.channels)
+        across, down = _arranged(strips, min(most, _MOST_ACROSS), _warps(registers, target))
+        tile = weights.Tile(self.dtype, wide_side, thin_side, across, unroll, _PREFETCH)
+        threads = WARP * across * down
         pixels = math.prod(size) * (1 if apart else images)
         per_image = ceil_div(pixels, weights.PIXELS * unroll)
         turns = per_image * (images if apart else 1)
         blocks = ceil_div(thin.channels, thin_side.channels), ceil_div(strips, across)
-        room = target.processors * tile.resident // math.prod(blocks)
+        room = target.processors // math.prod(blocks)
         chunks = clamp(room, 1, ceil_div(turns, 2 * down))
         partials = self.scratch.take(f32, chunks, thin.channels, wide.channels)
         grid = weights.Grid(pixels, per_image, turns, chunks, *blocks)
@@ -207,7 +204,31 @@ def _columns(x: Source, features: int, target: Target) -> tuple[int, int, int]:
         return 0, 0, 0
     if x.channels > features or x.window:  # the larger array should be read once
         return ceil_div(needed, ceil_div(needed, min(most, _MOST_STRIPS))), 1, steps
-    return 1, ceil_div(needed, ceil_div(needed, min(most, _WARPS))), steps
+    return 1, min(most, needed, _MOST_ACROSS), steps
+
+
+def _warps(registers: int, target: Target) -> int:
+    """One block fills an SM, so that it loads the weight, and merges its sums, only once."""
+    return clamp(target.resident_blocks(WARP, min(registers, 255)), 8, 24)
+
+
+def _runs(images: int, tiles: int, warps: int) -> int:
+    """How many to cut an image into, so that warps end together. Storing sums costs a tile."""
+
+    def time(runs: int) -> int:
+        return ceil_div(images * runs, warps) * (ceil_div(tiles, runs) + 1)
+
+    return min({*range(1, 9), *(max(1, warps * n // images) for n in (1, 2))}, key=time)
+
+
+def _arranged(strips: int, most_across: int, warps: int) -> tuple[int, int]:
+    """The warps side by side, and one above the other, that leave the fewest idle."""
+
+    def busy(across: int) -> tuple[int, int]:
+        return 8 * strips * (warps // across) // (ceil_div(strips, across) * warps), across
+
+    across = max(range(min(2, strips, most_across), min(strips, most_across) + 1), key=busy)
+    return across, warps // across
 
 
 def _held(staged: Staged, lanes: int, rows: int) -> int:
@@ -223,8 +244,8 @@ def _product_registers(
 ) -> int:
     rows, slots = tile.rows // 8, len(slot_dtypes(totals))
     sums = tile.strips * tile.rows + slots * (LANES if tile.strips == 1 else tile.strips)
-    phases = _held(x, LANES, rows * min(tile.steps, 2)), slots * LANES * (tile.strips > 1)
-    return min(255, _SPARE_REGISTERS + sums + max(phases) + _held(after, LANES, rows))
+    phases = _held(x, LANES, 2 * rows), slots * LANES * (tile.strips > 1)
+    return min(255, _SPARE_REGISTERS + sums + max(phases) + _held(after, LANES, 2 * rows))
 
 
 def _thin_side(channels: int) -> weights.Side:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.targets import WARP
-from polykern.lang.scheduling import fetch_whole_lines, keep_resident
+from polykern.lang.scheduling import Lookahead, fetch_whole_lines, keep_resident
 from polykern.ops.dense.gpu.operands import Known, Staged
 
 PIXELS = 16
@@ -41,12 +41,7 @@ class Tile(NamedTuple):
     across: int
     """How many of a block's warps stand side by side, along the wide channels."""
     unroll: int
-    resident: int
     prefetch: int
-
-    @property
-    def shared_bytes(self) -> int:
-        return 4 * self.across * self.wide.channels * self.thin.channels
 
 
 class Grid(NamedTuple):
@@ -106,7 +101,7 @@ def dense_weights_simt(
     wide: Staged, thin: Staged, partials: kl.Out, grid: Grid, *, tile: Tile
 ) -> None:
     """`partials` is (chunks, thin channels, wide channels)."""
-    keep_resident(tile.resident)
+    keep_resident(1)
     if tile.prefetch & 2:
         fetch_whole_lines()
     down, (_, thin_end, wide_end) = kl.thread_count() // WARP // tile.across, partials.shape
@@ -122,22 +117,28 @@ def dense_weights_simt(
     sums = [[kl.var(zeros) for _ in range(lanes // 2)] for _ in range(tile.thin.channels // 8)]
 
     stride, height = grid.chunks * down, PIXELS * tile.unroll
-    for turn in kl.loop(
-        chunk * down + warp_row, kl.where(wide_first < wide_end, grid.turns, 0), stride
-    ):
+    start, end = chunk * down + warp_row, kl.where(wide_first < wide_end, grid.turns, 0)
+
+    def locate(turn: kl.Value) -> tuple[kl.Value, list[list[tuple[kl.Value, kl.Value]]]]:
+        """The image, and for each `mma` this thread's pixels with their masks."""
         image, own = kl.divmod(turn, grid.turns_per_image)
-        steps = [
-            [own * height + top + t + 4 * row for row in range(4)]
-            for top in range(0, height, PIXELS)
-        ]
-        masks = [[pixel < grid.pixels for pixel in step] for step in steps]
-        loaded = [
-            [reader.load(image, list(zip(step, inside, strict=True))) for reader in readers]
-            for step, inside in zip(steps, masks, strict=True)
-        ]
+        limit = kl.where(turn < end, grid.pixels, 0)
+        tops = [own * height + t + top for top in range(0, height, PIXELS)]
+        return image, [[(top + row, top + row < limit) for row in (0, 4, 8, 12)] for top in tops]
+
+    def load(turn: kl.Value) -> list[Any]:
+        image, steps = locate(turn)
+        return [[reader.load(image, pixels) for reader in readers] for pixels in steps]
+
+    coming = Lookahead(load(start))
+    for turn in kl.loop(start, end, stride):
+        image, steps = locate(turn)
         known = [reader.prepared(image) for reader in readers]
+        loaded, masks = coming.swap(load(turn + stride)), [[m for _, m in step] for step in steps]
         if tile.prefetch & 1:
-            later, own = kl.divmod(kl.minimum(turn + stride, grid.turns - 1), grid.turns_per_image)
+            later, own = kl.divmod(
+                kl.minimum(turn + 3 * stride, grid.turns - 1), grid.turns_per_image
+            )
             row = kl.minimum(own * height + (4 * g + t) % height, grid.pixels - 1)
             wide.prefetch(later, row, wide_first)
             thin.prefetch(later, row, kl.minimum(thin_first + warp_column * 32, thin_end - 1))
