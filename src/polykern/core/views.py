@@ -142,6 +142,16 @@ class View:
         return parts.restride(parts.shape[:-1], parts.strides[:-1], index)
 
 
+def repeats_elements(view: View) -> bool:
+    """Whether two indices may name one element, as in a broadcast array."""
+    reach = 0
+    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return view.size > 0
+        reach += stride * (size - 1)
+    return False
+
+
 def require_rank(caller: str, view: View) -> None:
     if view.ndim > MOST_AXES:
         raise ValueError(

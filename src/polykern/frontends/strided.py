@@ -20,6 +20,7 @@ from polykern.runtime.frontend import (
 )
 from polykern.runtime.keys import frozen_options, split_options
 from polykern.runtime.operators import Operator
+from polykern.runtime.preparing import with_originals
 
 _OPAQUE: dict[DType, np.dtype[Any]] = {}
 
@@ -64,6 +65,8 @@ class StridedFrontend(Frontend):
             return self.call(op, arguments, frozen_options(op, options))
         for position in prepared.written:
             self.require_writable(op, position, arguments[position])
+        if prepared.clashes is not None and prepared.clashes(values):
+            return self._call_on_copies(op, arguments, options, prepared.written)
         if hooks.active:
             hooks.announce_call(prepared.choice)
 
@@ -73,6 +76,15 @@ class StridedFrontend(Frontend):
                 self.copy_back(arguments[position], arrays[position])
                 arrays[position] = arguments[position]
         return prepared.select(arrays)
+
+    def _call_on_copies(
+        self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any], written: list[int]
+    ) -> Any:
+        copies = tuple([a.copy("K") if at in written else a for at, a in enumerate(arguments)])
+        results = self.call(op, copies, options)
+        for position in written:
+            self.copy_back(arguments[position], copies[position])
+        return with_originals(results, {id(copies[at]): arguments[at] for at in written})
 
     def view(self, name: str, array: Any) -> View:
         alignment = math.gcd(self.address(array), ALIGNMENT)

@@ -18,7 +18,7 @@ from polykern.runtime import autotune, backend, dynamo, hooks
 from polykern.runtime.calls import TABLE_BYTES_PER_ENTRY
 from polykern.runtime.calls import forget_calls as forget_calls
 from polykern.runtime.plans import Choice
-from polykern.runtime.preparing import Declared, Described, plan_call
+from polykern.runtime.preparing import Declared, Described, overlap_test, plan_call
 from polykern.runtime.preparing import Prepared as Prepared
 from polykern.runtime.preparing import outputs_of as outputs_of
 from polykern.runtime.resizing import Family, Template
@@ -172,6 +172,8 @@ class Frontend(ABC):
         if family is None or (found := family.resized(key[1])) is None:
             return None
         prepared, recurs = found
+        if prepared.written and not op.is_built_in:
+            prepared.clashes = overlap_test(prepared.declared.arguments, prepared.written)
         if recurs:  # sizes that come only once are not worth remembering
             self.finish(prepared)
             op.calls.keep(key, prepared, options.values())
@@ -210,6 +212,8 @@ class Frontend(ABC):
             [place for place in op.with_gradient(results) if place in written],
             None if report is None else fresh.index(report),
         )
+        if written and not op.is_built_in:
+            prepared.clashes = overlap_test(described, written)
         self.finish(prepared)
         cost = 1 + sum(table.nbytes for table in planned.tables) // TABLE_BYTES_PER_ENTRY
         op.calls.keep(key, prepared, options.values(), cost)

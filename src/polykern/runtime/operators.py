@@ -153,7 +153,8 @@ class Operator(Definition):
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "argument")
         self._names = frozenset(self._positional)
         self.watcher: freshness.Watcher | None = None
-        if not is_own_module(self.__module__):
+        self.is_built_in = is_own_module(self.__module__)
+        if not self.is_built_in:
             self.watcher = freshness.CodeWatcher()
         elif "activation" in self._signature.parameters:
             self.watcher = freshness.ActivationWatcher()

@@ -10,7 +10,7 @@ import numpy as np
 
 from polykern.core.errors import KernelError, TooLargeError
 from polykern.core.targets import Target
-from polykern.core.views import Scalar, View, require_rank
+from polykern.core.views import Scalar, View, repeats_elements, require_rank
 from polykern.runtime import backend
 from polykern.runtime.plans import Choice, Plan
 
@@ -55,6 +55,8 @@ class Prepared:
     """Where a `ReportingCall` has its report among the allocations."""
     launch: Any = None
     """The front end's own, set by `Frontend.finish`. A size that was seen only once has none."""
+    clashes: Callable[[Sequence[Any]], bool] | None = None
+    """For a user's operator that writes: `overlap_test`. Built-in operators make their own."""
 
     @property
     def declared(self) -> Declared:
@@ -103,12 +105,47 @@ def plan_call(
     places = _places(op, len(names), fresh)
     results = tuple(None if view is None else places[view.buffer] for view in outputs)
     written = [place for place in results if place is not None and place < len(names)]
+    for view in () if op.is_built_in else (described[place] for place in written):
+        if isinstance(view, View) and repeats_elements(view):
+            raise ValueError(
+                f"{op.name}: {view.buffer} is written, so must not repeat elements, as a broadcast "
+                f"array does, got shape {view.shape} with strides {view.strides}"
+            )
     steps = steps_of(op, described, fresh, choice.plan, engine.target, written)
     tables = [
         np.array(data, view.dtype.numpy, order="C").reshape(view.shape)
         for view, data in choice.plan.tables.items()
     ]
     return Planned(call, choice, steps, fresh, results, tables)
+
+
+def overlap_test(described: Described, written: Sequence[int]) -> Callable[[Sequence[Any]], bool]:
+    """Tells from the arguments' addresses whether a written one may share memory with another."""
+    spans = {
+        at: [view.byte_offset + edge * view.dtype.itemsize for edge in view.extent]
+        for at, view in enumerate(described)
+        if isinstance(view, View) and view.size
+    }
+    pairs = [
+        (at, other, spans[other][0] - spans[at][1], spans[other][1] - spans[at][0])
+        for at in spans.keys() & set(written)
+        for other in spans.keys() - {at}
+    ]
+
+    def clashes(addresses: Sequence[Any]) -> bool:
+        for at, other, least, most in pairs:
+            if least < addresses[at] - addresses[other] < most:
+                return True
+        return False
+
+    return clashes
+
+
+def with_originals(results: Any, originals: dict[int, Any]) -> Any:
+    """The results of a call on copies of its written arguments. `originals` is by their ids."""
+    if type(results) is tuple:
+        return tuple([originals.get(id(each), each) for each in results])
+    return originals[id(results)]
 
 
 def steps_of(

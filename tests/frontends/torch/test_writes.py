@@ -1,5 +1,6 @@
 """Arguments that are written, and memory that has gone, on first and on repeated calls."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -109,3 +110,18 @@ def test_a_storage_that_was_resized_to_zero_raises(device, function, start, is_w
     flat.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="data is not allocated"):
         function(weight)
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_written_argument_may_overlap_another_and_must_not_repeat_elements(zeros):
+    for size in (4, 4, 5, 6, 7, 8, 8, 8):
+        memory = zeros(2 * size + 8) + 1
+        apart = accumulate(memory[:size], memory[8 : 8 + size])[1]
+        assert apart.tolist() == [3] * size
+        memory[:] = 1
+        total = memory[4 : 4 + size]
+        assert accumulate(memory[:size], total)[1] is total
+        assert total.tolist() == [3] * size
+    if zeros is torch.zeros:
+        with pytest.raises(ValueError, match="total is written, so must not repeat elements"):
+            accumulate(zeros(4), zeros(1).expand(4))

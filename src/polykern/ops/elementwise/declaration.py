@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from polykern.core.dtypes import KERNEL_DTYPES, c64, c128, f32, f64, u64
-from polykern.core.views import Scalar, View
+from polykern.core.views import Scalar, View, repeats_elements
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.promotion import Kind, Standing, can_store
 from polykern.lang.formulas.recording import Recording
 from polykern.ops.elementwise import op, plans
 from polykern.ops.elementwise.op import Application, Operand
-from polykern.ops.elementwise.overlap import Overlap, repeats_elements
+from polykern.ops.elementwise.overlap import Overlap
 from polykern.ops.elementwise.patterns import Pattern
 from polykern.runtime.operators import Operator
 

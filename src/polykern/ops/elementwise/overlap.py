@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polykern.core.views import View
 from polykern.runtime.frontend import Frontend
 
 _MOST_WORK = 1 << 12  # deciding exactly is NP-hard, though easy for slices
@@ -27,16 +26,6 @@ class _Footprint(NamedTuple):
     itemsize: int
     low: int
     high: int
-
-
-def repeats_elements(view: View) -> bool:
-    """Whether two indices may name one element, as in a broadcast array."""
-    reach = 0
-    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return view.size > 0
-        reach += stride * (size - 1)
-    return False
 
 
 def find_overlap(caller: str, front: Frontend, arguments: Sequence[Any], inputs: int) -> Overlap:

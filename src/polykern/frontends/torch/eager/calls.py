@@ -22,6 +22,7 @@ from polykern.runtime import dynamo, hooks
 from polykern.runtime.calls import CallCache
 from polykern.runtime.keys import split_options
 from polykern.runtime.operators import OneCall, Operator
+from polykern.runtime.preparing import with_originals
 
 _Tensor = torch.Tensor
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -49,7 +50,8 @@ class TorchFrontend(TensorFrontend):
         is_recorded = _is_grad_enabled() and any_requires_grad(*arguments)
         if prepared.written:
             writes.check(op, prepared, arguments, launched)
-            if writes.must_be_seen(prepared, arguments, is_recorded=is_recorded):
+            clashes = prepared.clashes is not None and prepared.clashes(values)
+            if clashes or writes.must_be_seen(prepared, arguments, is_recorded=is_recorded):
                 return self._call_on_copies(call, arguments, is_recorded=is_recorded)
             increment_version([arguments[position] for position in prepared.written])
         op.is_new_size = prepared.launch is None
@@ -76,9 +78,7 @@ class TorchFrontend(TensorFrontend):
         if is_recorded:
             record((op, options, prepared), results, copies)
         originals = {id(copies[at]): arguments[at].copy_(copies[at]) for at in written}
-        if isinstance(results, _Tensor):
-            return originals[id(results)]
-        return tuple([originals.get(id(each), each) for each in results])
+        return with_originals(results, originals)
 
     def remember(
         self,

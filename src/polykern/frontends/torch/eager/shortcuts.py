@@ -79,7 +79,7 @@ def _shortcut(
     """Gives the results for arguments like those of `model`, and otherwise None."""
     plain = [(at, type(each)) for at, each in enumerate(model) if type(each) in _PLAIN]
     present = [at for at, each in enumerate(model) if type(each) not in _PLAIN]
-    written = call[2].written
+    written, clashes = call[2].written, call[2].clashes
     must_check = bool(call[2].dirty) or any(model[at].requires_grad for at in written)
     firsts = {id(model[at]): at for at in reversed(present)}  # a guard takes each tensor once
     repeats = [(at, firsts[id(model[at])]) for at in present if at not in firsts.values()]
@@ -109,7 +109,7 @@ def _shortcut(
                 return None
         is_recorded = requires_grad and _is_grad_enabled()
         if written:
-            if is_recorded and must_check:
+            if (is_recorded and must_check) or (clashes is not None and clashes(values)):
                 return None
             for at in written:  # a guard sees the same keys for these two in some modes
                 if arguments[at].is_inference() and not _is_inference_mode():

@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import Any, cast
 
 from polykern.core.targets import Target
-from polykern.core.views import View
+from polykern.core.views import View, repeats_elements
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.depthwise.checks import check_dtypes
 from polykern.ops.depthwise.decoding.histories import overwrite
 from polykern.ops.depthwise.sequences import op as sequences
 from polykern.ops.depthwise.sequences.layer import Layer
-from polykern.ops.elementwise.overlap import Overlap, find_overlap, repeats_elements
+from polykern.ops.elementwise.overlap import Overlap, find_overlap
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.stage import Result, Stage
 from polykern.runtime import dynamo, frontend

@@ -17,13 +17,12 @@ from typing import Any
 from polykern.core import options
 from polykern.core.dtypes import FLOATS, compute_dtype, i32, i64
 from polykern.core.targets import Target
-from polykern.core.views import View
+from polykern.core.views import View, repeats_elements
 from polykern.ops.depthwise.activations import read_activation
 from polykern.ops.depthwise.checks import check_bias, check_dtypes, has_filter_rows, result_dtype
 from polykern.ops.depthwise.sequences import edges, general
 from polykern.ops.depthwise.sequences.layer import Arithmetic, Layer
 from polykern.ops.depthwise.sequences.second_order import second_order
-from polykern.ops.elementwise.overlap import repeats_elements
 from polykern.runtime.operators import Backward, Call, OneCall, Operator, operator
 from polykern.runtime.plans import Launch, Plan
 
