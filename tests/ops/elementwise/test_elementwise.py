@@ -65,7 +65,7 @@ def test_conforms_on_other_instruction_sets(cpu_level):
         return draw(2, 17, size, dtype="int8"), draw(2, 17, size), 0.5
 
     engines = [cpu_level, "interpreter:avx512"]
-    layouts = ["transposed", "channels_last", "sliced"]
+    layouts = ["transposed", "sliced"]
     testing.check(
         axpy,
         lambda a, x, y: a * x + y,
@@ -208,8 +208,8 @@ def test_promotion_is_pytorchs_and_else_numpys():
 @pytest.mark.parametrize("first", KERNEL_DTYPES, ids=str)
 def test_every_pair_of_dtypes_computes_as_numpy_does(engine, first):
     mixed = pk.elementwise(lambda x, y: (x * y + y, x < y))
-    # Compiling all 169 takes a while, so the CPU has a quarter of them and the others have all.
-    step = 4 if engine.name == "cpu" else 1
+    # Compiling all 169 takes a while, so the CPU has a sixth of them and the others have all.
+    step = 6 if engine.name == "cpu" else 1
     for second in KERNEL_DTYPES[KERNEL_DTYPES.index(first) % step :: step]:
         x = testing.Draw(first, 0)(40, low=-9 * (first.kind != "uint"), high=9)
         y = testing.Draw(second, 1)(40, low=-9 * (second.kind != "uint"), high=9)

@@ -1,6 +1,7 @@
 """A function computes with the Python values of the moment, and keeps none of them alive."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import functools
@@ -27,6 +28,14 @@ FAST, SLOW = object(), object()
 
 def read_global():
     return K
+
+
+def apply_to(function, x):
+    return function(x)
+
+
+def itself(value):
+    return value
 
 
 class Holder:
@@ -97,6 +106,17 @@ def of_training():
     return lambda x: x * (2 if module.training else 3), lambda k: module.train(k == 2)
 
 
+def of_module():
+    module = torch.nn.Linear(1, 1)
+    module.k = 2
+
+    def body(x):
+        own = itself(module)
+        return sum([x.to(x.dtype) * own.k for _ in range(1)])
+
+    return body, lambda k: setattr(module, "k", k)
+
+
 def of_sentinel():
     state = {"mode": FAST}
 
@@ -153,6 +173,12 @@ WATCHED = {
     "handed on": lambda: of_holder(lambda h: lambda x: x * (lambda given: given.k)(h)),
     "either": lambda: of_holder(lambda h: lambda x: x * (h if K else SETTINGS).k),
     "in a list": lambda: of_holder(lambda h: lambda x, all=[h]: sum(x * a.k for a in all)),
+    "callable handed on": lambda: of_holder(lambda h: lambda x: apply_to(h, x)),
+    "callable in a list": lambda: of_holder(lambda h: lambda x, at=0, all=[h]: all[at](x)),
+    "callable mapped": lambda: of_holder(lambda h: lambda x: sum(map(h, [x]))),
+    "callable returned": lambda: of_holder(lambda h: lambda x: itself(h)(x)),
+    "callable chosen": lambda: of_holder(lambda h: lambda x: (h if K else abs)(x)),
+    "module handed on": of_module,
     "default object": lambda: of_holder(lambda h: lambda x, h=h: x * h.k),
     "class": lambda: of_attribute(Holder, "shared", lambda x: x * Holder().shared),
     "module": lambda: of_attribute(SETTINGS, "k", lambda x: x * SETTINGS.k),
@@ -321,6 +347,14 @@ def test_a_model_is_freed_whichever_way_it_was_called():
     gc.collect()
     assert not any(each() for each in alive)
     assert torch.autograd.grad(sum(results).sum(), x)[0][0] == 6
+
+
+def test_a_copy_of_an_object_has_a_method_that_reads_the_copy():
+    holder = Holder()
+    holder.function = pk.elementwise(holder.scale)
+    other = copy.deepcopy(holder)
+    other.k = 3.0
+    assert (holder.function(X)[0], other.function(X)[0]) == (2, 3)
 
 
 def test_a_global_that_is_deleted_is_freed():

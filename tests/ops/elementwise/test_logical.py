@@ -56,9 +56,9 @@ def awkward_values(dtype):
 def test_every_pair_of_dtypes_agrees_with_numpy(engine, first):
     a = np.repeat(awkward_values(first), 6)
     np.testing.assert_array_equal(engine(pk.logical_not, a), ~a.astype(bool), strict=True)
-    # Without a GPU's time, a pair gets one of the operators, and is compiled in one order only.
+    # Without a GPU's time, a pair gets one of the operators, and the CPU compiles only some.
     turns = itertools.islice(itertools.cycle(BINARY), DTYPES.index(first), None)
-    seconds = DTYPES[DTYPES.index(first) :] if engine.name == "cpu" else DTYPES
+    seconds = DTYPES[DTYPES.index(first) :: 4] if engine.name == "cpu" else DTYPES
     for second, turn in zip(seconds, turns, strict=False):
         b = np.tile(awkward_values(second), 6)
         for name in BINARY if engine.name == "gpu" else [turn]:

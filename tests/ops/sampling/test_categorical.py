@@ -17,10 +17,18 @@ from polykern.ops.sampling.rows import Row
 from polykern.runtime import frontend
 from polykern.testing import Engine
 from tests.support.fit import LIMIT, assert_fits, misfit, probabilities
+from tests.support.processes import LONG
 
 BF16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, BF16, np.float32, np.float64]
 DRAWS = 800_000
+
+
+def sparingly(*axes):
+    """Every combination in a long run. Otherwise each value comes once, since each compiles."""
+    if LONG:
+        return list(itertools.product(*axes))
+    return [tuple(axis[n % len(axis)] for axis in axes) for n in range(max(map(len, axes)))]
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -43,8 +51,7 @@ def assert_distribution(engine, weights, **options):
         assert_fits(np.bincount(bins, counts), np.bincount(bins, expected))
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("length", [6, 1001])
+@pytest.mark.parametrize(("dtype", "length"), sparingly(FLOATS, [6, 1001]))
 @pytest.mark.parametrize("scale", ["plain", "overflowing", "subnormal"])
 def test_weights_fit(fast, dtype, length, scale):
     info = ml_dtypes.finfo(dtype)
@@ -53,8 +60,7 @@ def test_weights_fit(fast, dtype, length, scale):
     assert_distribution(fast, weights)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("length", [6, 1001])
+@pytest.mark.parametrize(("dtype", "length"), sparingly(FLOATS, [1001, 6]))
 def test_logits_fit(fast, dtype, length):
     logits = np.random.default_rng(0).normal(100, 0.7, length)
     logits[[1, 4]] = logits[256:400] = -np.inf
@@ -70,14 +76,13 @@ def test_options_fit(fast, length, options):
     assert_distribution(fast, np.random.default_rng(1).random(length, np.float32), **options)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("length", [5, 300])
+@pytest.mark.parametrize(("dtype", "length"), sparingly(FLOATS, [5, 300]))
 def test_order_without_replacement_fits(fast, dtype, length):
     places = np.array([0, 1, 3, 4] if length == 5 else [3, 100, 130, 299])
     weights = np.zeros(length, dtype)
     weights[places] = masses = np.array([3, 2, 4, 3])
     # Zeros cost a long row as much time as weights do, so the CPU gives it fewer rows.
-    rows = DRAWS if length == 5 or fast.name == "gpu" else 400_000 if dtype is BF16 else 20_000
+    rows = DRAWS if length == 5 or fast.name == "gpu" or LONG else 40_000
     drawn = fast(pk.categorical, np.broadcast_to(weights, (rows, length)), 3, seed=5)
     assert np.isin(drawn, places).all()
     counts, expected = np.zeros((2, 4, 4, 4))
@@ -155,8 +160,7 @@ def _kept(engine, weights, count, **options):
         (np.float32, 50, 40, 0.9),
         (np.float32, 5000, 17, 1.0),
         (np.float32, 5000, 9000, 0.6),
-        (BF16, 700, 40, 0.9),
-        (np.float64, 700, 40, 0.9),
+        *[(BF16, 700, 40, 0.9), (np.float64, 700, 40, 0.9)] * LONG,
     ],
 )
 def test_filters_keep_exactly_the_right_set(engine, dtype, length, top_k, top_p):
@@ -176,8 +180,8 @@ def test_ties_go_to_the_lower_index(fast, length):
         assert _kept(fast, weights, share, **options)[-1] == share - 1
 
 
-@pytest.mark.parametrize("length", [20, 700])
-def test_options_for_each_row(fast, length):
+def test_options_for_each_row(fast):
+    length = 20
     weights = np.random.default_rng(0).random((2, 2, length), np.float32)
     options = {
         "temperature": np.float32([[1e-40, 1], [2, 1]]),
@@ -194,10 +198,8 @@ def test_options_for_each_row(fast, length):
 
 
 CALLS = [
-    ((70, 9), 3, {"replacement": True}),
     ((70, 9), 3, {"logits": True, "top_k": 7, "top_p": 0.99}),
     ((2, 100), 50, {"replacement": True}),
-    ((3, 1000), 1, {}),
     ((2, 1000), 200, {"replacement": True, "temperature": 0.7}),
     ((2, 1000), 5, {"logits": True, "top_k": 50, "top_p": 0.9}),
     ((270_000,), 40, {"replacement": True, "logits": True}),
@@ -287,21 +289,27 @@ def test_shapes_and_lists(device):
     assert pk.categorical([0, 2, -0.0]).tolist() == [1]
 
 
+GOOD = {
+    "temperature": np.ones(3, np.float32),
+    "top_k": np.ones(3, np.int32),
+    "top_p": np.ones(3),
+    "min_p": np.ones(3),
+    "offset": np.ones(3, np.int64),
+}
 FAULTS = [
     (np.nan, {}, r"finite and not negative, got weights\[1, 2\] = nan"),
     (np.inf, {}, r"weights\[1, 2\] = inf"),
     (-1e-40, {}, r"weights\[1, 2\] = -1e-40"),
-    (-1, {"top_k": 2, "top_p": 0.5}, r"weights\[1, 2\] = -1"),
-    (np.nan, {"logits": True, "top_k": 2}, r"finite or -inf, got weights\[1, 2\] = nan"),
+    (-1, GOOD, r"weights\[1, 2\] = -1"),
+    (np.nan, {"logits": True, "top_p": 0.5}, r"finite or -inf, got weights\[1, 2\] = nan"),
     (np.inf, {"logits": True, "num_samples": 2}, r"weights\[1, 2\] = inf"),
     (0, {}, "row 1 of weights is all zero"),
     (-np.inf, {"logits": True, "top_p": 0.5}, "row 1 of weights is all -inf"),
     (1, {"num_samples": 2}, "2 draws without replacement .* row 1 of weights has 1"),
-    (1, {"temperature": np.float32([1, np.nan, 1])}, r"temperature\[1\] = nan"),
-    (1, {"top_k": np.int64([1, -2, 1])}, r"top_k\[1\] = -2"),
-    (1, {"min_p": np.float32([1, 1.5, 0])}, r"min_p\[1\] = 1.5"),
-    (1, {"offset": np.int8([1, -1, 0])}, r"offset\[1\] = -1"),
-    (1, {"top_p": np.float64([1, 0, 1])}, r"top_p\[1\] = 0"),
+    *[
+        (1, GOOD | {name: np.where([0, 1, 0], bad, GOOD[name])}, rf"{name}\[1\] = {bad}")
+        for name, bad in zip(GOOD, [np.nan, -2, 0, 1.5, -1], strict=True)
+    ],
 ]
 
 

@@ -34,11 +34,9 @@ def test_probabilities_have_gradients(logits):
         return pk.filtered_probabilities(weights + 1e-3, **options)
 
     assert torch.autograd.gradcheck(function, (weights, temperature))
-    eager, compiled = (
-        torch.autograd.grad(each(weights, temperature)[:, 0].sum(), (weights, temperature))
-        for each in (function, torch.compile(function, backend="aot_eager", fullgraph=True))
-    )
-    torch.testing.assert_close(compiled, eager)
+    eager = torch.autograd.grad(function(weights, temperature)[:, 0].sum(), (weights, temperature))
+    traced = torch.func.grad(lambda *given: function(*given)[:, 0].sum(), (0, 1))
+    torch.testing.assert_close(traced(weights, temperature), eager)
 
 
 def serve(logits, seeds, offset):

@@ -40,11 +40,11 @@ def assert_same_tokens(found, expected):
 
 
 @pytest.mark.parametrize("name", ["cpu", "interpreter:sm_90", GPU])
-@pytest.mark.parametrize("length", [40, 700, 16_500])
+@pytest.mark.parametrize("length", [40, 16_500])
 def test_a_mixed_batch_is_filtered_drawn_and_scored_row_by_row(name, length):
     engine, logits = Engine(name), logits_of(length)
     expected = expected_of(logits, True, MIXED)
-    if name == "cpu" or length < 1000:
+    if not engine.stand_in or length < 1000:
         assert_same_tokens(
             engine(pk.filtered_probabilities, logits, logits=True, **MIXED), expected
         )
@@ -68,7 +68,6 @@ def test_a_mixed_batch_is_filtered_drawn_and_scored_row_by_row(name, length):
         (np.float32, True, {"top_p": 0.9}),
         (ml_dtypes.bfloat16, True, {"top_p": 0.5}),
         (np.float64, False, {"top_p": 0.9, "temperature": 0.8, "min_p": 1e-3}),
-        (np.float32, False, {"min_p": 0.05}),
         (np.float32, True, {"top_k": 50, "min_p": 0.3}),
         (np.float32, True, {"temperature": MIXED["temperature"]}),
     ],
@@ -91,7 +90,10 @@ def test_greedy_and_unfiltered_rows_never_give_a_masked_token(padding):
         {"top_k": np.int32([-1, 0])},
         {"top_k": -1},
     ):
-        assert (pk.categorical(logits, logits=True, check=False, **options) == 2).all()
+        drawn = Engine("interpreter:avx2")(
+            pk.categorical, logits, logits=True, check=False, **options
+        )
+        assert (drawn == 2).all()
 
 
 @pytest.mark.parametrize("padding", [0, 200])

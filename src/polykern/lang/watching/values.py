@@ -39,6 +39,14 @@ _PURE = frozenset(
 _PURE_MODULES = ("math", "cmath", "_operator")
 
 
+def calls_arguments(value: object) -> bool:
+    """Whether it is a constant that may call what it is given, as `map` does."""
+    others = map, filter, sorted, min, max, iter, functools.reduce, functools.partial, operator.call
+    return any(value is each for each in others) or (
+        isinstance(value, type) and value.__module__ == "itertools"
+    )
+
+
 def is_own_module(name: object) -> bool:
     return isinstance(name, str) and name.partition(".")[0] == "polykern"
 

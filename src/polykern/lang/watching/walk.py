@@ -26,8 +26,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polykern.lang.pickling import Definition
-from polykern.lang.watching.chains import Link, reading_of
-from polykern.lang.watching.values import SIMPLE, is_constant, is_own, is_same
+from polykern.lang.watching.chains import Link, Use, reading_of
+from polykern.lang.watching.values import SIMPLE, calls_arguments, is_constant, is_own, is_same
 
 _MOST_LINES = 1000
 _MOST_ARRAY_BYTES = 1 << 16
@@ -39,9 +39,10 @@ _TRANSPARENT = (object, SimpleNamespace, ModuleType, int, float, str, *_CONTAINE
 _TRANSPARENT_MODULES = ("enum", "abc", "typing")
 _ONLY_WRITING = ("append", "add", "extend")
 _CONSTRUCTION = ("__new__", "__init__", "__post_init__")
+# The test itself runs __getattr__, and __call__ is followed only where it may be used.
 _NO_ARITHMETIC = """__repr__ __dir__ __setattr__ __delattr__ __del__ __getstate__ __setstate__
     __getnewargs__ __reduce__ __reduce_ex__ __copy__ __deepcopy__ __replace__ __init_subclass__
-    __class_getitem__ __annotate_func__""".split()  # noqa: SIM905
+    __class_getitem__ __annotate_func__ __getattr__ __call__""".split()  # noqa: SIM905
 
 
 class Watch(NamedTuple):
@@ -79,13 +80,15 @@ class _Walk:
     def __init__(self, pins_code: bool) -> None:
         self._pins_code = pins_code
         self.is_complete, self.writes = True, False
+        self._calls_unknown = False
+        """Whether an object that escapes may be called."""
         self._lines: list[str] = []
         self._known: dict[str, Any] = {"is_same": is_same}
         self._fetched: dict[str, _Found] = {}
         self._seen: dict[int, _Found] = {}
         self._done: set[Any] = set()
         self._escaped: list[_Found] = []
-        self._loose: dict[tuple[tuple[Link, ...], bool], None] = {}
+        self._loose: dict[tuple[tuple[Link, ...], Use], None] = {}
 
     def compile(self, parameters: Sequence[str]) -> Callable[..., bool]:
         alike = collections.defaultdict(list)
@@ -170,7 +173,7 @@ class _Walk:
     def _attribute(self, owner: _Found, name: str) -> _Found:
         return self._step(owner, Link(name)) or _Found("None", None)
 
-    def _follow(self, found: _Found, links: Sequence[Link], is_used: bool) -> None:
+    def _follow(self, found: _Found, links: Sequence[Link], use: Use) -> None:
         for link in links:
             if is_constant(found.value) or not self._has_room():
                 return
@@ -188,8 +191,12 @@ class _Walk:
                 return
             found = following
         else:
-            if not is_used:
-                return
+            if use is Use.CALLS:
+                self.call(found, {})
+            elif use is Use.OTHER:
+                self._escape(found)
+            return
+        self._calls_unknown |= use is Use.CALLS
         self._escape(found)
 
     def call(self, callee: _Found, keywords: Mapping[str, _Found]) -> None:
@@ -222,8 +229,9 @@ class _Walk:
         reading = reading_of(code)
         self.is_complete &= reading.is_complete
         self.writes |= reading.writes
+        self._calls_unknown |= reading.calls_unknown
         variables = self._variables(callee, keywords)
-        for name, is_global, links, is_used in reading.chains:
+        for name, is_global, links, use in reading.chains:
             if is_global:
                 starts = self._global(callee, str(name))
             else:
@@ -231,9 +239,9 @@ class _Walk:
                 # All the items of a container that escapes do so too.
                 first = next((at for at, link in enumerate(links) if not link.is_item), None)
                 if first is not None:
-                    self._loose[links[first:], is_used] = None
+                    self._loose[links[first:], use] = None
             for start in starts:
-                self._follow(start, links, is_used)
+                self._follow(start, links, use)
 
     def _variables(self, callee: _Found, keywords: Mapping[str, _Found]) -> dict[Any, list[_Found]]:
         """What a function's parameters and free variables are known to hold."""
@@ -286,6 +294,7 @@ class _Walk:
     def _escape(self, found: _Found) -> None:
         """Note a value with which the code may do anything."""
         name, value = found
+        self._calls_unknown |= calls_arguments(value)
         if is_constant(value) or not self._is_new(name, "escapes"):
             return
         kind = type(value)
@@ -298,6 +307,7 @@ class _Walk:
             self._attribute(found, "__name__")
             self._escape(self._attribute(found, "__self__"))
         elif kind is functools.partial:
+            self._calls_unknown = True
             for part in ("func", "args", "keywords"):
                 self._escape(self._attribute(found, part))
         elif kind in (property, functools.cached_property):
@@ -359,10 +369,24 @@ class _Walk:
                     self.is_complete = False
 
     def try_loose_chains(self) -> None:
-        while True:
-            pairs = [(found, chain) for found in self._escaped for chain in self._loose]
-            waiting = [(found, chain) for found, chain in pairs if self._is_new(found.name, chain)]
-            if not waiting:
-                return
-            for found, chain in waiting:
-                self._follow(found, *chain)
+        """Until that finds no further object and no further code."""
+        done = -1
+        while done < (done := len(self._done)):
+            for found in [*self._escaped]:
+                if (
+                    self._calls_unknown
+                    and callable(found.value)
+                    and self._is_new(found.name, "call")
+                ):
+                    self.call(found, {})
+                for links, use in [*self._loose]:
+                    is_elements = links[0].key == "to" and _is_pytorchs(
+                        getattr(found.value, "to", 0)
+                    )
+                    if not is_elements and self._is_new(found.name, links, use):
+                        self._follow(found, links, use)
+
+
+def _is_pytorchs(method: object) -> bool:
+    """`x.to(dtype)` is an element's method, and would otherwise lead into every module's."""
+    return str(getattr(method, "__module__", "")).startswith("torch.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
@@ -128,6 +129,11 @@ class Elementwise(Definition):
 
     def __repr__(self) -> str:
         return f"<polykern elementwise function {self.__name__}>"
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        """A copy of a model gets a function that reads the copy, as it would a bound method."""
+        body = self._body if self.is_importable else copy.deepcopy(self._body, memo)
+        return self if body is self._body else memo.get(id(self)) or Elementwise(body)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"body": self._body}

@@ -131,7 +131,7 @@ def _by_tiles(call: Call, target: Target, by_bins: bool) -> Plan:
         few_kept=call.few_kept,
         by_bins=by_bins,
         verdicts=call.verdicts,
-        results=results if few else None,
+        results=results._replace(logprobs=call.logprobs) if few else None,
     )
     levels, cuts, take, launches = weighing.levels, weighing.cuts, weighing.scratch.take, []
     if call.race:
@@ -147,7 +147,7 @@ def _by_tiles(call: Call, target: Target, by_bins: bool) -> Plan:
             launches.append(draws.launch_items(count * tiles, kernel, target))
         kernel = draws.draw_samples(rows, levels, cuts, shortcuts, results)
         launches.append(draws.launch_items(count * samples, kernel, target))
-    if call.logprobs is not None:
+    if call.logprobs is not None and not few:
         kernel = score(rows, levels[-1], results.indices, call.logprobs)
         launches.append(draws.launch_items(count * samples, kernel, target))
     return weighing.followed_by(launches)

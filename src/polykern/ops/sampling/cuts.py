@@ -78,14 +78,7 @@ def live_tiles(
         live = cut.keeps(row.tile_keys(mine, 1), mine * TILE)
         waiting = kl.var(kl.warp_reduce(live.to(u32) << lane.to(u32), operator.or_))
         for _ in kl.loop_while(lambda waiting=waiting: waiting.get() != 0):  # type: ignore[misc]
-            yield first + take_lowest_bit(waiting).to(first.dtype) * warps
-
-
-def take_lowest_bit(bits: kl.Variable) -> kl.Value:
-    """Clear it, and give its place."""
-    lowest = bits.get() & -bits.get()
-    bits.set(bits.get() ^ lowest)
-    return (lowest.to(kl.f32).bitcast(kl.i32) >> 23) - 127
+            yield first + exact.take_lowest_bit(waiting).to(first.dtype) * warps
 
 
 class _Histogram:

@@ -47,6 +47,8 @@ class Results(NamedTuple):
     """(rows, samples)"""
     faults: Any
     """Whether each row is bad, or None."""
+    logprobs: Any = None
+    """Like the indices, if `_draw` is to give them."""
 
     def report(self, row: kl.Value, good: kl.Value, mask: kl.Condition) -> None:
         if self.faults is not None:
@@ -232,6 +234,9 @@ def _draw(
         chosen.set(start + _choose_lane(masses, next(uniforms), tile.dtype))
     results.indices.store(number, sample, chosen.get().to(i64))
     results.report(number, good, sample == 0)
+    if results.logprobs is not None:
+        whole = [array.load(number, 0) for array in levels[-1][:2]]
+        results.logprobs.store(number, sample, row.logprob(chosen.get(), *whole))
 
 
 def _section_task(entries: int, target: Target) -> tuple[int, int]:

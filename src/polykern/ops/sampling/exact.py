@@ -98,3 +98,10 @@ def rounded_up(x: kl.Value, dtype: DType) -> kl.Value:
 def floor_power_of_two(count: kl.Value) -> kl.Value:
     """The highest set bit of a positive integer below 2^53."""
     return (count.to(f64).bitcast(u64) >> 52 << 52).bitcast(f64).to(count.dtype, saturate=False)
+
+
+def take_lowest_bit(bits: kl.Variable) -> kl.Value:
+    """Clear it, and give its place, which is negative if no bit is set."""
+    lowest = bits.get() & -bits.get()
+    bits.set(bits.get() ^ lowest)
+    return (lowest.to(f32).bitcast(kl.i32) >> 23) - 127

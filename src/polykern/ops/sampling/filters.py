@@ -124,11 +124,10 @@ def apply_filters(
     tiles, whole = levels[0]._replace(ends=None), levels[-1]
     launches = [] if rows.top_k is None else _apply_top_k(rows, tiles, cuts, take, target)
     if rows.top_p is not None and by_bins and nucleus.serves(rows, target):
-        launches += nucleus.find_nucleus(rows, tiles, whole, cuts, take, target)
-    else:
-        threads = selection.row_threads(tiles.peaks.shape[1] * SQUAD, target)
-        launches.append(Launch(open_cuts(rows, tiles, whole, cuts), rows.count, threads))
-        if rows.top_p is not None:
-            ranking = ByWeight(rows, tiles.peaks, whole, unit_of(rows))
-            launches += selection.select(ranking, cuts, "mass", take, target)
+        return [*launches, *nucleus.find_nucleus(rows, tiles, whole, cuts, take, target)]
+    threads = selection.row_threads(tiles.peaks.shape[1] * SQUAD, target)
+    launches.append(Launch(open_cuts(rows, tiles, whole, cuts), rows.count, threads))
+    if rows.top_p is not None:
+        ranking = ByWeight(rows, tiles.peaks, whole, unit_of(rows))
+        launches += selection.select(ranking, cuts, "mass", take, target)
     return [*launches, launch_tiles(weigh_kept(rows, tiles, cuts), tiles, target)]

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.dtypes import f64, i32, i64, u32, u64
-from polykern.core.integers import ceil_div, clamp
-from polykern.core.targets import Target
+from polykern.core.integers import ceil_div
+from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops import prefix
 from polykern.ops.sampling import cuts as selection
@@ -34,6 +34,7 @@ _DEEPEST = _BINS - 1
 """This bin has all the items that are too light for top_p to reach."""
 _MOST_IN_DOUBT = 1024
 _THREADS = 256
+_BLOCKS_PER_SM = 5
 _LOCAL_BYTES = 48 << 10
 _TILES_PER_CPU_TASK = 512
 _SHORTEST = 16_384
@@ -111,49 +112,50 @@ def set_scales(nucleus: Nucleus, level: Level, cuts: kl.Out) -> None:
             nucleus.histograms.store(number, 0, place, 0)
 
 
+def _weighed(
+    nucleus: Nucleus, depths: _Depths, tile: kl.Value, spare: kl.Value
+) -> tuple[kl.Value, kl.Value]:
+    """The bins of a tile's items, and their `whole_masses` before those are truncated.
+
+    The deepest go to `spare` bins past the last, so that their additions do not queue for one.
+    """
+    row, values = depths.row, tiles.tile_values(depths.row, tile)
+    scaled = row.masses(values, depths.peak) * nucleus.ranking.unit.to(values.dtype)
+    places = depths(values).to(i32, saturate=False)
+    masses = kl.where(values > row.empty, greater(scaled, 1.0), 0.0)
+    return kl.where(places < _DEEPEST, places, spare + _BINS), masses
+
+
 def _tally_on_gpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
+    """Shared memory adds only 32 bits natively, so a bin is two words."""
     row, peaks, thread = depths.row, nucleus.ranking.peaks, kl.thread_id()
-    words, deepest = kl.local(u32, 2, _BINS), kl.var(kl.zeros(i64))
-    for place in kl.loop(thread, _BINS, _THREADS):
+    words, squads = kl.local(u32, 2, _BINS + WARP), _THREADS // SQUAD
+    for place in kl.loop(thread, _BINS + WARP, _THREADS):
         words.store(0, place, 0)
         words.store(1, place, 0)
     kl.barrier()
-
-    def add(place: kl.Index, mass: kl.Value) -> None:
-        """Shared memory adds only 32 bits natively."""
-        low = mass.to(u32)
-        carry = words.atomic("add", 0, place, low) + low < low
-        high = (mass >> 32).to(u32) + carry.to(u32)
-        with kl.when(high != 0):
-            words.atomic("add", 1, place, high)
-
-    squads = _THREADS // SQUAD
     for tile in kl.loop(part * squads + thread // SQUAD, peaks.shape[1], parts * squads):
         is_kept = row.cut is None or row.keeps(peaks.load(row.number, tile), tile * TILE)
         with kl.when(is_kept):
-            values = tiles.tile_values(row, tile)
-            masses = row.whole_masses(values, depths.peak, nucleus.ranking.unit)
-            places = depths(values).to(thread.dtype, saturate=False)
-            is_near = places < _DEEPEST
-            deepest.add(kl.sum(kl.where((values > row.empty) & ~is_near, masses, 0)))
-            for lane in range(values.lanes):
-                with kl.when(is_near[lane] & (row.rows.logits or values[lane] > 0)):
-                    add(places[lane], masses[lane])
-    of_warp = kl.warp_reduce(deepest.get())
-    with kl.when(thread % 32 == 0):
-        add(_DEEPEST, of_warp)
+            places, masses = _weighed(nucleus, depths, tile, thread.to(i32) % WARP)
+            places, masses = places.to(thread.dtype), masses.to(i64, saturate=False)
+            lows, lanes = masses.to(u32), range(masses.lanes)
+            # All the low words go first, so that no addition waits for the one before.
+            olds = kl.vector([words.atomic("add", 0, places[at], lows[at]) for at in lanes])
+            highs = (masses >> 32).to(u32) + (olds + lows < lows).to(u32)
+            for at in lanes:
+                words.atomic("add", 1, places[at], highs[at])
     kl.barrier()
-    for place in kl.loop(thread, _BINS, _THREADS):
+    for place in kl.loop(thread, _BINS + WARP, _THREADS):
         mass = words.load(0, place).to(i64) | words.load(1, place).to(i64) << 32
         with kl.when(mass != 0):
-            nucleus.histograms.atomic("add", row.number, 0, place, mass)
+            nucleus.histograms.atomic("add", row.number, 0, kl.minimum(place, _DEEPEST), mass)
 
 
 def _tally_on_cpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
-    """Vectors compute a tile's `whole_masses` and bins, and then a scalar loop adds them."""
+    """Vectors compute a tile's masses and bins, and then a scalar loop adds them."""
     row, peaks, lanes = depths.row, nucleus.ranking.peaks, 16
-    # There are several deepest bins, so that an addition need not wait for the one before.
-    bins, spare = kl.local(i64, _BINS + lanes), kl.iota(i32, TILE) % lanes + _BINS
+    bins = kl.local(i64, _BINS + lanes)
     held = i64 if "masks" in kl.target().features else row.rows.real  # AVX2 converts one by one
     places, masses = (kl.local(dtype, TILE, aligned=lanes) for dtype in (i32, held))
     for start in kl.loop(0, _BINS + lanes, lanes):
@@ -161,12 +163,9 @@ def _tally_on_cpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.V
     share = kl.divmod(peaks.shape[1] + parts - 1, parts)[0]
     for tile in kl.loop(part * share, kl.minimum((part + 1) * share, peaks.shape[1])):
         with kl.when(row.keeps(peaks.load(row.number, tile), tile * TILE)):
-            values = tiles.tile_values(row, tile)
-            scaled = row.masses(values, depths.peak) * nucleus.ranking.unit.to(values.dtype)
-            scaled = kl.where(values > row.empty, greater(scaled, 1.0), 0.0)
+            near, scaled = _weighed(nucleus, depths, tile, kl.iota(i32, TILE) % lanes)
             masses.store(0, scaled.to(held, saturate=False))
-            near = depths(values).to(i32, saturate=False)
-            places.store(0, kl.where(near < _DEEPEST, near, spare))
+            places.store(0, near)
             for start in kl.loop(0, TILE, lanes):
                 for at in range(lanes):
                     place = places.load(start + at).to(u32).to(i64)
@@ -214,7 +213,7 @@ def _list_doubts(doubts: kl.Out, in_doubt: kl.Value, start: kl.Value) -> None:
     bits = kl.where(in_doubt, 1 << kl.iota(u32, in_doubt.lanes), 0)
     waiting = kl.var(kl.reduce(bits, operator.or_))
     for _ in kl.loop_while(lambda: waiting.get() != 0):
-        chunk, lane = kl.divmod(selection.take_lowest_bit(waiting).to(start.dtype), run)
+        chunk, lane = kl.divmod(exact.take_lowest_bit(waiting).to(start.dtype), run)
         place = doubts.atomic("add", 0, 1).to(start.dtype)
         index = (start + chunk * tiles.CHUNK + lane).to(i32)
         doubts.store(place + 1, index, mask=place < _MOST_IN_DOUBT)
@@ -315,10 +314,13 @@ def serves(rows: Rows, target: Target) -> bool:
 def find_nucleus(
     rows: Rows, level: Level, whole: Level, cuts: View, take: Callable[..., View], target: Target
 ) -> list[Launch]:
+    """Set the cuts, and the tiles' sums without what they drop."""
     (count, per_row), on_gpu = level.peaks.shape, target.model == "simt"
     parts, threads = ceil_div(per_row, _TILES_PER_CPU_TASK), _THREADS if on_gpu else 1
     if on_gpu:
-        parts = clamp(ceil_div(per_row * SQUAD, _THREADS), 1, 4 * target.processors // count)
+        turns = ceil_div(per_row * SQUAD, _THREADS)
+        most = max(_BLOCKS_PER_SM * target.processors // count, 1)
+        parts = ceil_div(turns, ceil_div(turns, most))
     nucleus = Nucleus(
         ByWeight(rows, level.peaks, whole, unit_of(rows)),
         take(rows.real, count),
@@ -333,4 +335,5 @@ def find_nucleus(
         Launch(choose_bin(nucleus), count, threads),
         tiles.launch_tiles(sift(nucleus, level, cuts), level, target),
         Launch(settle(nucleus, cuts, steps), count, threads),
+        tiles.weigh_few(rows, level, cuts, target),
     ]

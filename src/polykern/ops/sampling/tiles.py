@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP, Target
+from polykern.core.views import View
 from polykern.ops.prefix import Combine
 from polykern.ops.sampling import exact
 from polykern.ops.sampling.rows import TILE, Row, Rows, greater
@@ -158,3 +159,29 @@ def launch_tiles(kernel: Any, tiles: Level, target: Target) -> Launch:
     if target.model == "simt":
         return Launch(kernel, ceil_div(tiles.peaks.size * SQUAD, _THREADS), _THREADS)
     return Launch(kernel, ceil_div(tiles.peaks.size, _TILES_PER_CPU_TASK))
+
+
+@kl.kernel
+def weigh_pending_simt(rows: Rows, tiles: Level, cuts: kl.In) -> None:
+    """Each thread tests a tile, and then the warp's squads share those that are pending."""
+    (count, per_row), lane = tiles.sums.shape, kl.thread_id() % WARP
+    first, sums = kl.task_id() * _THREADS + kl.thread_id() - lane, tiles.sums
+    mine = sums.load(*kl.divmod(first + lane, per_row), mask=first + lane < count * per_row)
+    waiting = kl.var(kl.warp_reduce((mine < 0).to(kl.u32) << lane.to(kl.u32), operator.or_))
+    kl.barrier()  # a sum is read by one thread, and written by another
+    for _ in kl.loop_while(lambda: waiting.get() != 0):
+        owner = kl.constant(-1, kl.i32)
+        for squad in range(WARP // SQUAD):
+            owner = kl.where(lane // SQUAD == squad, exact.take_lowest_bit(waiting), owner)
+        number, tile = kl.divmod(first + kl.maximum(owner, 0).to(first.dtype), per_row)
+        row = Row(rows, number, cuts)
+        total = weigh_values(row, tile_values(row, tile))[1]
+        sums.store(number, tile, total, mask=leads_squad() & (owner >= 0))
+
+
+def weigh_few(rows: Rows, tiles: Level, cuts: View, target: Target) -> Launch:
+    """`weigh_kept`, where most tiles have their sums already."""
+    if target.model != "simt":
+        return launch_tiles(weigh_kept(rows, tiles, cuts), tiles, target)
+    kernel = weigh_pending_simt(rows, tiles, cuts)
+    return Launch(kernel, ceil_div(tiles.peaks.size, _THREADS), _THREADS)
