@@ -10,7 +10,16 @@ from polykern.torch.accelerating.overrides import unpickle_module
 from polykern.torch.accelerating.reports import Entry, Report, report
 from polykern.torch.freezing import FrozenModel, freeze
 
-__all__ = ["Entry", "FrozenModel", "Report", "accelerate", "freeze", "report", "restore", "unpickle_module"]
+__all__ = [
+    "Entry",
+    "FrozenModel",
+    "Report",
+    "accelerate",
+    "freeze",
+    "report",
+    "restore",
+    "unpickle_module",
+]
 
 # Pickles name these, so they must not depend on which file defines them.
 for _public in (Entry, Report, unpickle_module):

@@ -6,6 +6,7 @@ as a stage that stores its result.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,9 @@ from polykern.torch.compiling.values import (
     through_axes,
 )
 
-_STAGES_IN_REACH = 3  # joining an older one would allocate a result long before its use
+# Joining an older stage would allocate a result long before its use. Smaller stages do not count.
+_STAGES_IN_REACH = 3
+_STEPS_IN_REACH = 24
 _MOST_RESULTS = 8
 
 
@@ -129,9 +132,12 @@ class _Scheduler:
         read = list(placed_leaves(value, own_placement(shape), self._lazy))
         written = value.operands[1:] if isinstance(value, Write) else ()
         earliest = max((ready.get(each, -1) for each in [*dict(read), *written]), default=-1)
-        places = range(len(steps) - 1, max(earliest, 0) - 1, -1)
-        recent = ((at, step) for at in places if isinstance(step := steps[at], Group))
-        for (at, group), _ in zip(recent, range(_STAGES_IN_REACH), strict=False):
+        reach = _STAGES_IN_REACH
+        for at in range(len(steps) - 1, max(earliest - 1, len(steps) - _STEPS_IN_REACH, -1), -1):
+            if not isinstance(group := steps[at], Group):
+                continue
+            if (reach := reach - (math.prod(group.shape) >= math.prod(shape))) < 0:
+                break
             # What the stage stores can be read only as it is computed, and not through a window.
             if any(ready.get(leaf) == at and leaf not in group.frames for leaf, _ in read):
                 break
@@ -174,7 +180,7 @@ class _Scheduler:
         """A convolution stores one array, so another can only take the place of its result."""
         result, socket = next(iter(group.frames)), group.host and group.host.after
         if isinstance(value, Reduction):
-            return any(leaf in group.frames for leaf, _ in read)
+            return bool(group.axes) or any(leaf in group.frames for leaf, _ in read)
         stored = seen_at(value.layout, frame, len(group.shape))
         return (
             isinstance(value, Map)

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from polykern.core.views import Scalar, View
+from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
+from polykern.frontends.torch.eager.shortcuts import has_no_memory
 from polykern.runtime import hooks
 from polykern.runtime.frontend import Prepared
 from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Choice
 from polykern.runtime.preloading import preload
-from polykern.torch.compiling.listings import Line
+from polykern.torch.compiling import pools
+from polykern.torch.compiling.listings import Line, described
+from polykern.torch.compiling.pools import Home
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
 
 Tensors = list[Any]
+Allocation = tuple[int, Callable[[], torch.Tensor]]
 Action = Callable[[Tensors, list[Any], int], None]
 """Takes each slot's tensor, each slot's address or number, and the stream."""
 
 
 class _Step(NamedTuple):
-    allocations: list[tuple[int, Callable[[], torch.Tensor]]]
+    allocations: list[Allocation]
     action: Action
     releases: list[int]
 
@@ -35,7 +40,8 @@ class _Step(NamedTuple):
 class Launcher:
     """Turns the tensors of `inputs` into those of `outputs`, and then the memory of `kept`.
 
-    Each array has a slot while it lives, and is let go after the last line that reads it.
+    Each array has a slot while it lives, and is let go after the last line that reads it. `homes`
+    places some arrays in pools, which are among the inputs or are kept.
     """
 
     def __init__(
@@ -45,6 +51,7 @@ class Launcher:
         outputs: Sequence[Value | None],
         kept: Sequence[Value],
         device: torch.device,
+        homes: Mapping[Value, Home] = MappingProxyType({}),
     ) -> None:
         self._device, self._allocate = device, allocator(device)
         self._slots = {value: slot for slot, value in enumerate(inputs) if value is not None}
@@ -52,9 +59,21 @@ class Launcher:
         self._prepared: dict[Hashable, Prepared] = {}
         self._choices: list[Choice] = []
         ours = [(line.callee, line) for line in lines if isinstance(line.callee, Operator)]
-        calls = ((op, _described(op, line), frozen_options(op, line.options)) for op, line in ours)
+        calls = ((op, described(op, line), frozen_options(op, line.options)) for op, line in ours)
         preload(calls, device.type, device.index or 0)
+
+        lasting = {*(base_of(each) for each in outputs if each), *kept, *homes}
+        temporary = pools.small_results(lines, pools.MOST_TEMPORARY_BYTES, lasting)
+        self._homes = {**homes, **pools.housed(temporary)}
+        new = dict.fromkeys(pool for pool, _ in self._homes.values() if pool not in self._slots)
+        self._pools = [self._maker(self._new_slot(p), FRONTEND.recipe(p.layout)) for p in new]
+        self._tenants = [
+            (self._new_slot(value), self._slots[pool], offset)
+            for value, (pool, offset) in self._homes.items()
+        ]
+        self._scratch, self._scratch_bytes = self._new_slot(), 0
         self._steps = [self._step(line) for line in lines]
+        self._pools.append(self._maker(self._scratch, ((self._scratch_bytes,), (1,), torch.uint8)))
 
         self._outputs = [each and self._slots[base_of(each)] for each in outputs]
         self._reshapes = [
@@ -64,15 +83,13 @@ class Launcher:
         ]
         # What is saved must be the very tensor that is returned, for autograd to see it change.
         self._outputs += [self._slots[value] for value in kept]
-        self.kept_layouts = [
-            next((out.layout for out in outputs if out and base_of(out) is value), value.layout)
-            for value in kept
-        ]
+        returned = {base_of(each): each.layout for each in outputs if each}
+        self.kept_layouts = [returned.get(value, value.layout) for value in kept]
         last_uses = {
             self._slots[value]: step
             for line, step in zip(lines, self._steps, strict=True)
             for value in (*line.reads, *line.results)
-            if value is not None and not isinstance(value, Number)
+            if value is not None and not isinstance(value, Number) and value not in self._homes
         }
         for slot in last_uses.keys() - set(self._outputs):
             last_uses[slot].releases.append(slot)
@@ -85,11 +102,16 @@ class Launcher:
         if hooks.active:
             for choice in self._choices:
                 hooks.announce_call(choice)
+        for slot, allocate in self._pools:
+            tensors[slot] = allocate()
+            addresses[slot] = tensors[slot].data_ptr()
+        for slot, pool, offset in self._tenants:
+            addresses[slot] = addresses[pool] + offset
         with private.without_autocast():
             for allocations, action, releases in self._steps:
                 for slot, allocate in allocations:
-                    tensors[slot] = made = allocate()
-                    addresses[slot] = made.data_ptr()
+                    tensors[slot] = allocate()
+                    addresses[slot] = tensors[slot].data_ptr()
                 action(tensors, addresses, stream)
                 for slot in releases:
                     tensors[slot] = None
@@ -103,42 +125,57 @@ class Launcher:
             self._slots[value] = len(self._constants) - 1
         return len(self._constants) - 1
 
+    def _maker(self, slot: int, recipe: Any) -> Allocation:
+        return slot, functools.partial(self._allocate, *recipe)
+
     def _step(self, line: Line) -> _Step:
-        recipes = []
+        new = [each for each in line.reads if isinstance(each, Blank)]
         for value in line.reads:
             if isinstance(value, Number) and value not in self._slots:
                 self._new_slot(value, value.number)
-            elif isinstance(value, Blank) and value not in self._slots:
-                recipes.append((self._new_slot(value), FRONTEND.recipe(value.layout)))
-        scratch: list[int] = []
+        made = [] if isinstance(line.callee, TorchCall) else list(filter(None, line.results))
+        makers = [
+            self._maker(self._new_slot(value), FRONTEND.recipe(value.layout))
+            for value in (*new, *made)
+            if value not in self._slots
+        ]
         if isinstance(line.callee, TorchCall):
-            action = self._torch_action(line, line.callee.function)
-        else:
-            prepared = self._prepare(line.callee, line)
-            fresh = [self._new_slot(each) for each in line.results if each is not None]
-            scratch = [self._new_slot() for _ in prepared.allocations[len(fresh) :]]
-            tables = [self._new_slot(None, address) for address in prepared.table_addresses]
-            shaped = [FRONTEND.recipe(each.layout) for each in line.results if each is not None]
-            recipes += zip(fresh, shaped, strict=True)
-            recipes += zip(scratch, prepared.allocations[len(fresh) :], strict=True)
-            given = [self._slots[each[0]] if each else self._new_slot() for each in line.arguments]
-            action = _kernel_action(prepared.run, [*given, *fresh, *scratch, *tables])
-        makers = [(slot, functools.partial(self._allocate, *recipe)) for slot, recipe in recipes]
-        return _Step(makers, action, scratch)
+            return _Step(makers, self._torch_action(line, line.callee.function), [])
+
+        prepared = self._prepare(line.callee, line)
+        slots = [self._slots[each[0]] if each else self._new_slot() for each in line.arguments]
+        slots += [self._slots[value] for value in made]
+        shared, releases = 0, []
+        for recipe in prepared.allocations[len(made) :]:
+            slots.append(slot := self._new_slot())
+            size = pools.padded(math.prod(recipe[0]) * recipe[2].itemsize)
+            if shared + size <= pools.MOST_SCRATCH_BYTES:
+                self._tenants.append((slot, self._scratch, shared))
+                shared += size
+            else:
+                makers.append(self._maker(slot, recipe))
+                releases.append(slot)
+        self._scratch_bytes = max(self._scratch_bytes, shared)
+        slots += [self._new_slot(None, address) for address in prepared.table_addresses]
+        run = prepared.run
+        return _Step(
+            makers, lambda _, known, stream: run([known[s] for s in slots], stream), releases
+        )
 
     def _prepare(self, op: Operator, line: Line) -> Prepared:
-        described = _described(op, line)
-        key = op, *described, *line.options.items()
+        arguments = described(op, line)
+        key = op, *arguments, *line.options.items()
         if key not in self._prepared:
-            self._prepared[key] = FRONTEND.prepare_views(op, described, line.options, self._device)
+            self._prepared[key] = FRONTEND.prepare_views(op, arguments, line.options, self._device)
         self._choices.append(self._prepared[key].choice)
         return self._prepared[key]
 
     def _torch_action(self, line: Line, function: Callable[..., Any]) -> Action:
-        windows = [
-            (self._slots[value], *_geometry(view), view.byte_offset // view.dtype.itemsize)
-            for value, view in filter(None, line.arguments)
-        ]
+        windows = []
+        for value, view in filter(None, line.arguments):
+            owner, start = self._homes.get(value, (value, 0))
+            offset = (start + view.byte_offset) // view.dtype.itemsize
+            windows.append((self._slots[owner], *_geometry(view), offset))
         results = [
             (number, self._new_slot(value), value.layout, value.layout.strides)
             for number, value in enumerate(line.results)
@@ -157,23 +194,6 @@ class Launcher:
         return action
 
 
-def _described(op: Operator, line: Line) -> list[View | Scalar | None]:
-    described: list[View | Scalar | None] = []
-    for position, argument in enumerate(line.arguments):
-        name = op.argument_name(position)
-        if argument is None:
-            described.append(None)
-        elif isinstance(argument[0], Number):
-            described.append(Scalar(name, argument[0].dtype))
-        else:
-            described.append(replace(argument[1], buffer=name, is_new=False))
-    return described
-
-
-def _kernel_action(run: Callable[[list[Any], int], None], slots: list[int]) -> Action:
-    return lambda tensors, addresses, stream: run([addresses[slot] for slot in slots], stream)
-
-
 def _geometry(layout: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return layout.shape, layout.strides
 
@@ -183,7 +203,7 @@ def laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
     strides = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
     if (
         all(size == 1 or wanted == own for size, wanted, own in strides)
-        and (address := tensor.data_ptr())
+        and not has_no_memory(tensor, address := tensor.data_ptr())
         and address % layout.buffer_alignment == 0
         and not tensor.is_neg()
     ):
@@ -196,7 +216,6 @@ def laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
 
 
 def require_memory(tensor: torch.Tensor) -> None:
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise RuntimeError(
-            f"polykern: a tensor of shape {tuple(tensor.shape)} has no memory; its storage was freed"
-        )
+    if has_no_memory(tensor, tensor.data_ptr()) and not private.is_zero_tensor(tensor):
+        shape = tuple(tensor.shape)
+        raise RuntimeError(f"polykern: a tensor of shape {shape} has had its storage freed")

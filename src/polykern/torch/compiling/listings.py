@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from polykern.core.views import View
+from polykern.core.views import Scalar, View
 from polykern.ops.stages.op import apply
 from polykern.runtime.operators import Operator
 from polykern.torch.compiling.fusion import Group, Schedule
@@ -20,6 +20,7 @@ from polykern.torch.compiling.values import (
     Value,
     Write,
     base_of,
+    seen_by,
 )
 
 
@@ -34,6 +35,12 @@ class Line(NamedTuple):
     @property
     def reads(self) -> list[Value]:
         return [argument[0] for argument in self.arguments if argument is not None]
+
+
+def described(op: Operator, line: Line) -> list[View | Scalar | None]:
+    """A line's arguments as its operator's declaration sees them."""
+    arguments = enumerate(line.arguments)
+    return [each and seen_by(op, position, *each) for position, each in arguments]
 
 
 def listing(schedule: Schedule, kept: Collection[Value]) -> list[Line]:

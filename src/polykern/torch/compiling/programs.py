@@ -11,7 +11,8 @@ import torch
 
 from polykern.core.dtypes import as_dtype
 from polykern.core.views import ALIGNMENT, View
-from polykern.torch.compiling import values, variables
+from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS
+from polykern.torch.compiling import pools, values, variables
 from polykern.torch.compiling.fusion import schedule
 from polykern.torch.compiling.launching import Launcher, laid_out
 from polykern.torch.compiling.listings import Line, listing
@@ -48,13 +49,15 @@ class Program:
         forward = schedule([*self._outputs, *effects], set(inputs), saves=any(self.differentiable))
         self._known = forward.stored
         self._passes: dict[tuple[bool, ...], _BackwardPass] = {}
-        self.saved: list[Value] = []
-        if any(self.differentiable):
-            read = (each for line in self._pass(self.differentiable).lines for each in line.reads)
-            is_saved = lambda each: each in self._known and not isinstance(each, Number)  # noqa: E731
-            self.saved = list(dict.fromkeys(filter(is_saved, read)))
-        self.lines = listing(forward, [*map(base_of, self._outputs), *self.saved])
-        self.forward = launcher(self.lines, inputs, self._outputs, self.saved, self._device)
+        differentiated = self._pass(self.differentiable).lines if any(self.differentiable) else []
+        read = (each for line in differentiated for each in line.reads if each in self._known)
+        saved = dict.fromkeys(each for each in read if not isinstance(each, Number))
+        leaving = set(map(base_of, self._outputs))
+        self.lines = listing(forward, {*leaving, *saved})
+        small = pools.small_results(self.lines, pools.MOST_SAVED_BYTES, leaving)
+        self._homes = homes = pools.housed(each for each in small if each in saved)
+        self.saved = list(dict.fromkeys(homes[it].pool if it in homes else it for it in saved))
+        self.forward = launcher(self.lines, inputs, self._outputs, self.saved, self._device, homes)
         self._saved_strides = [layout.strides for layout in self.forward.kept_layouts]
 
     def backward(self, tensors: list[Any]) -> list[torch.Tensor | None]:
@@ -65,7 +68,7 @@ class Program:
         for at, strides in enumerate(self._saved_strides):
             address = addresses[at] = tensors[at].data_ptr()
             # Hooks on saved tensors may give them back in another layout.
-            if not address or address % ALIGNMENT or tensors[at].stride() != strides:
+            if address < LOW_ADDRESS or address % ALIGNMENT or tensors[at].stride() != strides:
                 tensors[at] = laid_out(tensors[at], self.forward.kept_layouts[at])
                 addresses[at] = tensors[at].data_ptr()
         for at, seed in enumerate(backward.seeds, count):
@@ -83,7 +86,7 @@ class Program:
 
 
 class _BackwardPass:
-    """Its kernels are prepared at its first use. With fewer seeds it reads no more than with all."""
+    """Its kernels are prepared at its first use. Fewer seeds never make it read more."""
 
     def __init__(self, program: Program, present: Sequence[bool]) -> None:
         self._program = program
@@ -106,8 +109,9 @@ class _BackwardPass:
 
     @functools.cached_property
     def launcher(self) -> Launcher:
-        inputs = [*self._program.saved, *self.seeds]
-        return Launcher(self.lines, inputs, self._gradients, [], self._program._device)
+        program = self._program
+        inputs = [*program.saved, *self.seeds]
+        return Launcher(self.lines, inputs, self._gradients, [], program._device, program._homes)
 
 
 class _Owner:

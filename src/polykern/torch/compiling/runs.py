@@ -13,6 +13,7 @@ import torch
 
 from polykern.core.views import ALIGNMENT
 from polykern.frontends.torch import private
+from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS
 from polykern.runtime import hooks
 from polykern.torch.compiling import reports
 from polykern.torch.compiling.examples import example_of
@@ -45,18 +46,23 @@ class Run:
             )
         tensors = [arguments[at] for at in self._tensors] if self._numbers else list(arguments)
         addresses = list(map(_address_of, tensors))
-        is_aligned = all(addresses) and not functools.reduce(operator.or_, addresses, 0) % ALIGNMENT
+        if min(addresses, default=LOW_ADDRESS) < LOW_ADDRESS:
+            for tensor in tensors:
+                require_memory(tensor)
+        is_aligned = not functools.reduce(operator.or_, addresses, 0) % ALIGNMENT
         context = (
             torch.is_grad_enabled(),
             hooks.host_backend(),
-            is_aligned or [address % ALIGNMENT if address else None for address in addresses],
+            is_aligned or [address % ALIGNMENT for address in addresses],
             [repr(arguments[at]) for at in self._numbers],  # tells 1 from 1.0, and 0.0 from -0.0
         )
         latest = self._latest
         if latest and latest[1] == context and latest[0](*tensors):
             program = latest[2]
-        elif any(tensor.is_neg() for tensor in tensors):
-            return self(*[a.resolve_neg() if torch.is_tensor(a) else a for a in arguments])
+        elif any(map(_is_lazy, tensors)):
+            return self(
+                *[a.clone() if torch.is_tensor(a) and _is_lazy(a) else a for a in arguments]
+            )
         else:
             program = self._find(arguments, tensors, context)
 
@@ -75,8 +81,6 @@ class Run:
         return [next(given) if each is None else each for each in program.constants]
 
     def _find(self, arguments: Sequence[Any], tensors: list[Any], context: Any) -> Program:
-        for tensor in tensors:
-            require_memory(tensor)
         layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
         key = *context[:2], repr(context[2:]), *layouts
         program = self._programs.pop(key, None) or copy_context().run(
@@ -88,6 +92,11 @@ class Run:
         guard = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._latest = guard.check, context, program
         return program
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values."""
+    return bool(tensor.is_neg() or private.is_zero_tensor(tensor))
 
 
 class _Node(torch.autograd.Function):

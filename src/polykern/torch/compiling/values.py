@@ -85,6 +85,8 @@ class Map(Value):
     """A formula of its operands, which are numbers or have its rank and broadcast to its shape."""
 
     formula: Formula
+    linear: int = 0
+    """If it is a gradient: in how many of its last operands it is linear, taken together."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -319,14 +321,12 @@ def reduced(kind: str, value: Value, axes: Iterable[int], dtype: DType | None = 
     return filled(layout, 0.0) if kind == "variance" else copied(value, layout)
 
 
-def described(op: Operator, arguments: Sequence[Value | None]) -> list[View | Scalar | None]:
-    """Values as an operator's declaration sees them."""
-    return [
-        Scalar(op.argument_name(at), each.dtype)
-        if isinstance(each, Number)
-        else each and replace(each.layout, buffer=op.argument_name(at), is_new=False)
-        for at, each in enumerate(arguments)
-    ]
+def seen_by(op: Operator, position: int, value: Value, layout: View) -> View | Scalar:
+    """An argument as an operator's declaration sees it."""
+    name = op.argument_name(position)
+    if isinstance(value, Number):
+        return Scalar(name, value.dtype)
+    return replace(layout, buffer=name, is_new=False)
 
 
 def call_kernel(
@@ -336,7 +336,8 @@ def call_kernel(
     **options: Any,
 ) -> list[Any]:
     """A value or None for each of the operator's outputs, which must all be new arrays."""
-    outputs = op.declare(*described(op, arguments), **options).outputs
+    described = [each and seen_by(op, at, each, each.layout) for at, each in enumerate(arguments)]
+    outputs = op.declare(*described, **options).outputs
     operands = tuple(each for each in arguments if each is not None)
     make: Any = KernelCall
     if sockets is not None:

@@ -107,7 +107,13 @@ def _total(like: View, terms: Sequence[Value | Part]) -> Value:
         else:
             rows.append([part])
     whole += [_padded(like, row) for row in rows]
-    return functools.reduce(lambda a, b: values.compute(operator.add, a, b, like=like), whole)
+    return functools.reduce(lambda a, b: _linear(2, operator.add, a, b, like=like), whole)
+
+
+def _linear(count: int, function: Callable[..., Any], *operands: Any, like: View) -> Value:
+    made = values.compute(function, *operands, like=like)
+    made.linear = count
+    return made
 
 
 def _padded(like: View, parts: Sequence[Part]) -> Value:
@@ -147,6 +153,7 @@ def compute(function: Callable[..., Any], *operands: Variable | float, dtype: DT
                 like = replace(layout, dtype=compute_dtype(dtype, parent.dtype))
             stored = values.dense(like.dtype, like.shape, like.order)
             gradient = values.mapped(slope, [*given, gradient], stored)
+            gradient.linear = int(len(given) in slope.inputs)
         return summed_to(gradient, parent.shape)
 
     result = values.mapped(formula, given, layout)
@@ -164,7 +171,7 @@ def total(x: Variable, axes: Sequence[int], dtype: DType, *, mean: bool) -> Vari
     return Variable(
         values.reduced("mean" if mean else "sum", x.value, axes, dtype),
         [x],
-        lambda g: [values.compute(operator.mul, g, share, like=x.value.layout)],
+        lambda g: [_linear(1, operator.mul, share, g, like=x.value.layout)],
     )
 
 

@@ -10,7 +10,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ import torch
 
 from polykern.backends.cpu import CpuBackend
 from polykern.backends.cpu.sequences import LaunchSequence, Relative
-from polykern.core.views import Scalar, View
+from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
 from polykern.runtime import backend, hooks
@@ -27,6 +27,7 @@ from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Choice
 from polykern.runtime.preparing import Planned, plan_call
+from polykern.torch.compiling import listings
 from polykern.torch.compiling.launching import laid_out
 from polykern.torch.compiling.listings import Line
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
@@ -85,6 +86,7 @@ class FrozenLauncher:
         outputs: Sequence[Value],
         kept: Sequence[Value],
         device: torch.device,
+        homes: object,
         *,
         places: Sequence[int],
         constants: Sequence[torch.Tensor | None],
@@ -167,13 +169,7 @@ class FrozenLauncher:
         return [_Launch(step, own, memory) for step in steps]
 
     def _plan(self, op: Operator, line: Line) -> tuple[Planned, backend.Memory]:
-        described: list[View | Scalar | None] = []
-        for position, argument in enumerate(line.arguments):
-            name = op.argument_name(position)
-            if argument is not None and isinstance(argument[0], Number):
-                described.append(Scalar(name, argument[0].dtype))
-            else:
-                described.append(argument and replace(argument[1], buffer=name, is_new=False))
+        described = listings.described(op, line)
         key = op, *described, *line.options.items()
         if key not in self._plans:
 

@@ -15,6 +15,7 @@ from polykern.core.dtypes import DType, as_dtype, compute_dtype
 from polykern.ops.normalization import op as norms
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of
+from polykern.torch.compiling.gates import channel_sums
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.values import Value
 from polykern.torch.compiling.variables import Variable
@@ -98,8 +99,8 @@ def _batch_norm(
     y = values.compute(_normalised, x, mean, factor, bias.value if bias else 0.0, dtype=site.dtype)
 
     def pullback(g: Value) -> list[Value]:
-        total = values.reduced("sum", g, axes)
-        moment = values.reduced("sum", values.compute(_times_deviation, g, x, mean), axes)
+        terms = (lambda g: g), (lambda g: values.compute(_times_deviation, g, x, mean))
+        total, moment = channel_sums(g, terms)
         slope = values.compute(_slope, moment, factor, inverse, -1 / count)
         offset = values.compute(_offset, total, factor, -1 / count)
         dweight = values.compute(operator.mul, moment, inverse)

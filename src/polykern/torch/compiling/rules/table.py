@@ -11,6 +11,8 @@ import torch
 from torch.fx import Node
 
 from polykern.core.dtypes import DType, as_dtype
+from polykern.core.targets import Target
+from polykern.runtime import backend, hooks
 from polykern.torch.compiling.examples import example_of
 from polykern.torch.compiling.values import Value
 
@@ -76,6 +78,11 @@ class Site:
     def dtype(self) -> DType:
         """Of the node's result in eager PyTorch, autocast included."""
         return as_dtype(example_of(self.node).dtype)
+
+    @property
+    def target(self) -> Target:
+        stand_in = hooks.host_backend() if self.device.type == "cpu" else None
+        return (stand_in or backend.get(self.device.type, self.device.index or 0)).target
 
     def readers(self) -> Iterator[tuple[Node, Role | None]]:
         """The nodes that read the result's elements, through any views."""

@@ -1,0 +1,119 @@
+"""Layers on our own kernels, which round parameters as they load them and can run stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from polykern.ops.dense import api as dense_family
+from polykern.ops.dense.op import is_pointwise
+from polykern.ops.depthwise import fused as depthwise_family
+from polykern.ops.depthwise import transposed
+from polykern.torch.compiling import values
+from polykern.torch.compiling.rules.table import Site
+from polykern.torch.compiling.values import Socket, Value, channels_last
+from polykern.torch.compiling.variables import Variable, needs_gradient
+
+_MOST_TAPS_WITH_A_STAGE = 5
+_MOST_STEM_CHANNELS = 4
+
+
+class Sockets(NamedTuple):
+    """Where it pays for a layer's kernels to run stages."""
+
+    x: Socket | None = None
+    y: Socket | None = None
+    dy: Socket | None = None
+    dx: Socket | None = None
+
+
+_DENSE_SOCKETS = {
+    "simd": Sockets(y=Socket("after", 1), dx=Socket("after", 1)),
+    "simt": Sockets(
+        Socket("before", 0, per_image=True),
+        Socket("after", 1, per_image=True),
+        Socket("before_dy", 1, per_image=True),
+        Socket("after", 2, per_image=True),
+    ),
+}
+
+
+def depthwise(
+    site: Site, x: Variable, weight: Variable, bias: Variable | None, geometry: Any
+) -> Variable:
+    # Other layers' kernels would run a stage on x as a pass of its own, and again for dw.
+    is_common = (
+        x.ndim == 4
+        and max(weight.shape[2:]) <= _MOST_TAPS_WITH_A_STAGE
+        and weight.shape[0] == x.shape[1]
+        and set(geometry[2]) == {1}
+    )
+    on = Sockets(Socket("before") if is_common else None, Socket("after"), None, Socket("after"))
+    image = values.restrided(x.value, channels_last(x.ndim), site.dtype)
+    form = *geometry, "channels_first"
+    return _layer(site, depthwise_family, image, (x, weight, bias), form, on)
+
+
+def suits_dense(site: Site, x: Variable, weight: Variable, geometry: Any) -> bool:
+    if x.requires_grad and not is_pointwise(weight.value.layout, geometry):
+        return False  # only pointwise layers have tuned kernels for dx
+    image, trains = (
+        replace(x.value.layout, dtype=site.dtype),
+        x.requires_grad or weight.requires_grad,
+    )
+    return dense_family.is_faster(image, weight.value.layout, geometry, site.target, trains)
+
+
+def dense(
+    site: Site, x: Variable, weight: Variable, bias: Variable | None, geometry: Any
+) -> Variable:
+    on, image = _DENSE_SOCKETS[site.target.model], x.value
+    if x.shape[1] <= _MOST_STEM_CHANNELS and not is_pointwise(weight.value.layout, geometry):
+        on = on._replace(x=None)  # a stem gathers its few channels from any order and dtype
+    else:
+        image = values.arranged(image, channels_last(x.ndim), site.dtype)
+    return _layer(site, dense_family, image, (x, weight, bias), geometry, on)
+
+
+def _layer(
+    site: Site, family: Any, image: Value, parents: tuple[Any, ...], geometry: Any, on: Sockets
+) -> Variable:
+    x, weight, bias = parents
+    arguments, dtype = (image, weight.value, bias and bias.value), site.dtype
+    sockets = {0: on.x} if on.x else {}, on.y
+    (y,) = values.call_kernel(
+        family.forward, *arguments, sockets=sockets, geometry=geometry, dtype=dtype
+    )
+
+    def pullback(g: Value) -> list[Any]:
+        before = {0: on.dy, 1: on.x and on.x._replace(option="before_x")}
+        dw, db, dx = values.call_kernel(
+            family.backward,
+            values.arranged(g, channels_last(x.ndim), dtype),
+            image,
+            weight.value,
+            sockets=({at: socket for at, socket in before.items() if socket}, on.dx),
+            geometry=geometry,
+            needed=(x.requires_grad, weight.requires_grad or needs_gradient(bias)),
+            bias_dtype=bias.dtype if needs_gradient(bias) else None,
+        )
+        return [dx, dw, db]
+
+    return Variable(y, parents, pullback)
+
+
+def transposed_depthwise(
+    site: Site, x: Variable, weight: Variable, bias: Variable | None, geometry: Any
+) -> Variable:
+    order, dtype = channels_last(x.ndim), site.dtype
+    arrays = values.restrided(x.value, order, dtype), weight.value
+    options = {"geometry": geometry, "autocast": dtype}
+    (y,) = values.call_kernel(transposed.forward, *arrays, bias and bias.value, **options)
+
+    def pullback(g: Value) -> list[Any]:
+        needed = x.requires_grad, weight.requires_grad or needs_gradient(bias)
+        options = {"geometry": geometry, "needed": needed, "bias_dtype": bias and bias.dtype}
+        dy = values.arranged(g, order, dtype)
+        return values.call_kernel(transposed.backward, dy, *arrays, **options)
+
+    return Variable(y, [x, weight, bias], pullback)
