@@ -77,7 +77,7 @@ def schedule(targets: Sequence[Value], given: set[Value], *, saves: bool = False
     With `saves`, a backward pass may yet read any value that is stored.
     """
     needed = reachable(targets, given)
-    lazy = lazy_maps(needed, targets, given)
+    lazy = lazy_maps(needed, targets, given, saves=saves)
     computed = [each for each in needed if each not in lazy and not isinstance(each, Axes)]
     readers = Counter(map(through_axes, targets))
     for value in computed:

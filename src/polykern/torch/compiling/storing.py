@@ -28,7 +28,7 @@ _MOST_RECOMPUTED_INSTRUCTIONS = 200
 
 
 def lazy_maps(
-    needed: Sequence[Value], targets: Sequence[Value], given: set[Value]
+    needed: Sequence[Value], targets: Sequence[Value], given: set[Value], *, saves: bool
 ) -> dict[Value, set[Value]]:
     """The maps that are not worth storing, each with the stored values that it reads."""
     in_memory = {through_axes(target) for target in targets}
@@ -52,6 +52,12 @@ def lazy_maps(
 
     maps: dict[Value, set[Map]] = {}
     leaves: dict[Value, set[Value]] = {}
+    # In inference, these are what a layer could store in place of its result, for nothing.
+    heirs: dict[Value | None, Socket] = {
+        call.results[0]: call.after
+        for call in needed
+        if isinstance(call, StagedCall) and call.after and len(call.results) == 1 and not saves
+    }
     for value in needed:
         if not isinstance(value, Map) or value in in_memory:
             continue
@@ -64,9 +70,14 @@ def lazy_maps(
         new = [each for each in large if base_of(each) not in given]
         cost = sum(each.formula.cost for each in inside if each.size == value.size)
         finishes = any(isinstance(each, Reduction) and each not in given for each in large)
-        placed = (
-            list(placed_leaves(value, own_placement(value.shape), maps)) if sockets[value] else []
-        )
+        sole = (it for it in map(through_axes, value.operands) if readers[it] == 1)
+        after = next((heirs[it] for it in sole if it in heirs and it not in in_memory), None)
+        frame = own_placement(value.shape)
+        placed = list(placed_leaves(value, frame, maps)) if sockets[value] or after else []
+        if after and plugged(after, value.layout, placed):
+            heirs[value] = after
+            if readers[value] > 1 or sockets[value]:
+                continue
         if not (
             (finishes and value in broadcast)
             or (readers[value] > 1 and (len(new) > 1 or cost > _MOST_RECOMPUTED_INSTRUCTIONS))

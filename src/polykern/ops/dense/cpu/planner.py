@@ -24,7 +24,7 @@ _LEAST_BLOCK_ROWS = 56
 """Where the weights are too many for that cache, and each block reads them again."""
 _COPIED_IN_A_TASK = 1 << 14
 _FEW_ROWS = 3
-_LEAST_TASKS = 8
+_LEAST_TASKS = 4
 _LEAST_ROWS_WORTH = 8
 """Reading the weights takes as long as the products of so many rows."""
 _STEM_CHANNELS = 4
@@ -232,7 +232,10 @@ def _work(tile: Tile, rows: int, vectors: int, depth: int, itemsize: int) -> Wor
     least = _LEAST_BLOCK_ROWS if depth * width * itemsize > _BLOCK_BYTES else 2 * tile.rows
     wanted = clamp(max(fitting, _TASK_PRODUCTS // (2 * depth * width)), least, MOST_BLOCK_ROWS - 8)
     tasks = max(1, max(rows, _LEAST_ROWS_WORTH) * depth * width // _TASK_PRODUCTS)
-    # Threads that share one small image need more tasks than it has blocks.
-    blocks = max(ceil_div(rows, wanted), ceil_div(min(tasks, _LEAST_TASKS), sum(counts)))
+    # Threads that share one small image get narrower panels, and failing that, shorter blocks.
+    blocks = ceil_div(rows, wanted)
+    if tile.panels == (3, 2) and blocks * sum(counts) < min(tasks, 2 * _LEAST_TASKS):
+        counts = _panel_counts(vectors, (2, 3))[::-1]
+    blocks = max(blocks, ceil_div(min(tasks, _LEAST_TASKS), sum(counts)))
     block = round_up(ceil_div(rows, blocks), tile.rows)
     return Work(block, clamp(tasks // ceil_div(rows, block), 1, sum(counts)), counts)
