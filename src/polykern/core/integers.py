@@ -42,9 +42,9 @@ def size_class(size: int, bits: int = 2) -> int:
     return int(ceil_div(size, step)) * step
 
 
-def is_round(size: int) -> bool:
-    """Whether it is at most 7 times a power of two, as the sizes that models are built for are."""
-    return size % (1 << max(int(size.bit_length()) - 3, 0)) == 0
+def are_round(*sizes: int) -> bool:
+    """Whether each is at most 7 times a power of two, as models' usual sizes are."""
+    return not sum(size % (1 << greater(size.bit_length() - 3, 0)) for size in sizes)
 
 
 def common_factor(unit: int, *values: int) -> int:

@@ -57,9 +57,9 @@ class Tape:
 
     def compute(self, value: Any, sign: str, *operands: Any) -> Taped:
         key = sign, *map(_name, operands)
-        if key not in self._values:
-            self._values[key] = Taped(self, len(self._values), value, sign, operands)
-        return self._values[key]
+        if (taped := self._values.get(key)) is None:
+            taped = self._values[key] = Taped(self, len(self._values), value, sign, operands)
+        return taped
 
     def close(self, result: Any) -> Replay:
         """`result` holds taped numbers in lists and plain tuples, beside whatever is fixed."""
@@ -110,7 +110,7 @@ class Taped(Symbol):
 
     def __init__(self, tape: Tape, number: int, value: Any, sign: str, operands: Any) -> None:
         self.tape, self.number, self.value = tape, number, value
-        self.sign, self.operands = sign, operands
+        self.sign, self.operands, self.name = sign, operands, f"v{number}"
         self.bounds = _ANY
         self.is_fixed = False
         self.same_as: Taped | None = None
@@ -143,6 +143,8 @@ class Taped(Symbol):
 
     def limit(self, low: Any, high: Any) -> None:
         """Require an integer to lie within bounds. They pass to its operand where that is exact."""
+        if low <= self.bounds[0] and high >= self.bounds[1]:
+            return
         self.bounds = low, high = max(self.bounds[0], low), min(self.bounds[1], high)
         self.is_fixed = low == high
         if self.sign == "bit_length":
@@ -239,7 +241,7 @@ class Taped(Symbol):
 
 
 def _name(operand: Any) -> str:
-    return f"v{operand.number}" if type(operand) is Taped else f"({operand!r})"
+    return operand.name if type(operand) is Taped else f"({operand!r})"
 
 
 def _value(number: Any) -> Any:

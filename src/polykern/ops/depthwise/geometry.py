@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,15 +10,16 @@ from typing import Literal, NamedTuple
 
 from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
-from polykern.core.integers import ceil_div, is_round, size_class
+from polykern.core.integers import are_round, ceil_div, greater, lesser, size_class
 from polykern.core.views import View
 from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage
 from polykern.ops.stages.finishing import Finish
 from polykern.ops.stages.passes import Application
 
 PADDINGS = ("valid", "same", "causal")
-_ELEMENTS_WORTH_NARROW_CLASSES = 1 << 23
-"""With fewer, a GPU takes less time than the host, however the work is cut."""
+_MOST_CLASS_BITS = 4
+_CLASS_BITS = (1 << 23, _MOST_CLASS_BITS), (1 << 21, 3), (0, 1)
+"""By the elements of x. With few, a GPU takes less time than the host, however the work is cut."""
 
 Role = Literal["forward", "grad_input", "grad_weight"]
 
@@ -216,10 +218,17 @@ class Convolution:
         A search for the best cut is made on this, so that the whole class shares its outcome. The
         views have the right shapes, but not strides that go with them.
         """
-        bits = 4 if self.image.size >= _ELEMENTS_WORTH_NARROW_CLASSES else 2
-        batch = size_class(self.batch, 4)
-        sizes = [axis.size for axis in self.axes]
-        sizes = [size_class(size, 4 if all(map(is_round, sizes)) else bits) for size in sizes]
+        given = [axis.size for axis in self.axes]
+        bits = next(bits for least, bits in _CLASS_BITS if self.image.size >= least)
+        longest = functools.reduce(greater, given)
+        if bits < _MOST_CLASS_BITS and are_round(*given):
+            bits = _MOST_CLASS_BITS
+        elif bits == 1 and longest <= 4 * functools.reduce(lesser, given):
+            given = [longest] * len(given)
+        batch, sizes = (
+            size_class(self.batch, _MOST_CLASS_BITS),
+            [size_class(n, bits) for n in given],
+        )
         axes = tuple(
             Axis(size, *map(int, axis[1:])) for axis, size in zip(self.axes, sizes, strict=True)
         )

@@ -117,13 +117,15 @@ def _launch_rows(loops: Traversal, outputs: Sequence[View], target: Target) -> L
 def _launch_turned(loops: Traversal, target: Target) -> Launch | None:
     *outer, rows, columns = loops.shape
     turned = loops.transposed
+    if not turned:
+        return None
     operands: list[Any] = list(loops.operands)
     shared = sum(operands[at].dtype.itemsize for at in turned)
     lanes, down = common_factor(min(_lanes(loops, target), 4), columns), common_factor(4, rows)
     sides = [
         n for n in (_TURNED_SIDE, _TURNED_SIDE // 2) if shared * n * (n + 4) <= target.local_bytes
     ]
-    if not turned or not sides:
+    if not sides:
         return None
     # With narrow accesses or a long formula, a large tile would take too many registers.
     side = sides[0 if min(lanes, down) == 4 and _most_elements(loops) >= 16 else -1]
