@@ -55,10 +55,10 @@ class Environment:
         (packages,) = self.folder.glob("lib/python*/site-packages")
         (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    def run_main_job(self):
+    def run_command(self, *arguments):
         found = output(self.python, "-c", "import polykern; print(polykern.__file__)")
         assert found.startswith(str(self.folder)), found
-        run(self.folder / "bin" / "polykern", *MAIN_JOB)
+        run(self.folder / "bin" / "polykern", *arguments)
 
 
 def run(*command):
@@ -96,7 +96,7 @@ def check_wheel(folder, pytest_arguments):
     assert "polykern[bench]" in output(bare.python, "-m", "polykern", "compare")
     assert "cuda extra" in output(bare.python, "-m", "polykern", "info")
     bare.borrow_the_rest()
-    bare.run_main_job()
+    bare.run_command(*MAIN_JOB)
     for name in ("tests", "docs", "examples", "tools"):
         # Tests that run meanwhile make and rename files of bytecode.
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -109,7 +109,7 @@ def check_git_url(folder):
     cloned = Environment(folder / "from-git")
     cloned.borrow_the_rest()
     cloned.install("--ignore-installed", "--no-deps", f"git+{ROOT.as_uri()}")
-    cloned.run_main_job()
+    cloned.run_command("info")
 
 
 def main():

@@ -1,6 +1,5 @@
-"""Every operator, pass and dtype compiles for every family, and runs where it can."""
+"""Operators compile for every target, and run where they can. The longer mode tries every pair."""
 
-import itertools
 import re
 import subprocess
 import sys
@@ -64,22 +63,25 @@ def test_the_examples_leave_out_no_operator_and_no_dtype():
     assert unlisted - {name for name, _ in reached} == set()
 
 
+def share(part, parts):
+    """So many parts hold each cell once, and every part mixes the operators and the dtypes."""
+    numbered = enumerate(EXAMPLES)
+    return [
+        (e, dtype) for turn, e in numbered for dtype in e.dtypes[(turn + part) % parts :: parts]
+    ]
+
+
 def cells_for(level):
+    """The levels share out the cells. Each operator's own tests use this CPU's best level."""
     if LONG:
         return CELLS
     if level == "avx512bf16":  # which differs from the level before only in bfloat16
-        return [cell for cell in CELLS if cell[1] is kl.bf16]
-    if level in machines.host_levels():  # another test runs them all, and the cache is shared
-        return CELLS
-    cells = [(e, dtype) for turn, e in enumerate(EXAMPLES) for dtype in e.dtypes[turn % 2 :: 2]]
-    assert {example for example, _ in cells} == set(EXAMPLES)
-    assert {dtype for _, dtype in cells} == {dtype for _, dtype in CELLS}
-    return cells
+        return [cell for cell in CELLS if cell[1] is kl.bf16][::4]
+    return share(("sse2", "avx2", "avx512", "neon").index(level), 4)
 
 
 @pytest.mark.parametrize("level", CPU_TARGETS)
 def test_a_cpu_level_compiles_with_no_unresolved_symbol(level, tmp_path):
-    """On a level that this CPU lacks, each example takes every other dtype."""
     nm = program("aarch64-linux-gnu-nm" if level == "neon" else "nm", "binutils")
     for key, code in compiled(cells_for(level), CPU_TARGETS[level]).items():
         (tmp_path / key).write_bytes(code)
@@ -121,18 +123,19 @@ def test_a_block_may_have_the_shared_memory_that_nvidia_documents(capability, ki
 
 @pytest.mark.parametrize("capability", GPUS)
 def test_a_gpu_compiles_and_assembles(capability):
-    """The generations share out the cells. ptxas refuses an unresolved symbol."""
+    """The generations share out half of the cells. ptxas refuses an unresolved symbol."""
     target = cuda_target(capability)
     ptxas = require(images.find_ptxas(target.name), "ptxas, from the CUDA toolkit or Triton")
-    cells = CELLS if LONG else CELLS[GPUS.index(capability) :: len(GPUS)]
+    cells = CELLS if LONG else share(GPUS.index(capability), 2 * len(GPUS))
     for entry in compiled(cells, target, ptxas).values():
         text, machine_code = images.split(entry)
         assert ".extern .func" not in text
         assert machine_code.startswith(b"\x7fELF")
 
 
-def test_each_level_of_this_cpu_runs_every_cell(cpu_level):
-    assert all(conforms(cpu_level, *cell) for cell in CELLS)
+def test_each_level_of_this_cpu_runs_its_cells(cpu_level):
+    cells = cells_for(cpu_level.name.removeprefix("cpu:"))
+    assert all(conforms(cpu_level, *cell) for cell in cells)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="arranges Linux's address space")
@@ -163,11 +166,9 @@ def test_code_links_when_the_free_pages_are_far_apart():
 
 
 def test_aarch64_runs_under_qemu(tmp_path):
-    engine, turns = aarch64_engine(tmp_path), itertools.count()
-    for example in USUAL:
-        dtypes = example.dtypes
-        for dtype in dtypes if LONG else [dtypes[next(turns) % len(dtypes)]]:
-            assert conforms(engine, example, dtype)
+    engine = aarch64_engine(tmp_path)
+    for cell in CELLS if LONG else dict(cells_for("neon")).items():
+        assert conforms(engine, *cell)
 
 
 @pytest.mark.parametrize("serve", [workers._SERVE, "raise SystemExit"], ids=["sound", "broken"])

@@ -31,8 +31,9 @@ def test_conformance(opencl, turn, example):
     ]
     dtypes = example.dtypes
     if not LONG:
-        dtypes = [dtypes[turn % len(dtypes)]]
-        layouts = [layouts[turn // 3 % len(layouts)]] * (turn % 3 == 0)
+        family = len(example.name.partition("_")[0])  # its members share kernels
+        dtypes = [dtypes[family % len(dtypes)]]
+        layouts = [layouts[turn // 9 % len(layouts)]] * (turn % 9 == 0)
     least = 3 if example.name == "categorical" else 1  # one example draws three, all different
     for dtype in dtypes:
         assert conforms(

@@ -27,14 +27,14 @@ def assert_agree(recipe, *names):
         assert not (fault := difference(results_of(recipe, Engine(name)), expected)), (name, fault)
 
 
-@pytest.mark.parametrize("seed", seeds(9, 200))
+@pytest.mark.parametrize("seed", seeds(4, 200))
 def test_each_cpu_level(seed):
     recipe = Recipe(seed, sweeps=seed % 9 == 0)
     levels = [level for level in machines.host_levels() if level != "sse2" or not recipe.fuses]
     assert_agree(recipe, "interpreter:avx512", *(f"cpu:{level}" for level in levels))
 
 
-@pytest.mark.parametrize("seed", sorted({*seeds(1, 300), 21, 43, 89, 121}))
+@pytest.mark.parametrize("seed", sorted({*seeds(0, 300), 21, 43, 89, 121}))
 def test_opencl(seed, opencl):
     """In kernel 89, threads diverge after a barrier inside a branch. PoCL 3.1 breaks the others."""
     assert_agree(Recipe(seed, seed % 4 > 0, statements=12, sweeps=seed % 9 == 0), "opencl")

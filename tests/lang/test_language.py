@@ -128,9 +128,12 @@ def test_integer_operators_follow_numpy(anywhere, dtype):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_partial_vectors_touch_only_their_lanes(anywhere, dtype):
+    def unchanged(vector):
+        return vector
+
     for size in range(1, 2 * LANES):
         data = (np.arange(size + 1) % 3).astype(dtype.numpy)[1:]
-        assert_same(mapped(anywhere, lambda v: v, dtype, data), data)
+        assert_same(mapped(anywhere, unchanged, dtype, data), data)
 
 
 def test_minimum_and_maximum_keep_nan(anywhere):
