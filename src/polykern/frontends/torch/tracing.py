@@ -26,6 +26,7 @@ _AUTOGRAD = private.DispatchKey.AutogradFunctionality
 _PRE_DISPATCH = private.DispatchKey.PreDispatch
 _TRACING_MODES = [getattr(private.DispatchModeKey, key) for key in ("FAKE", "PROXY", "FUNCTIONAL")]
 _Tensor = torch.Tensor
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 tries_gradient_rules = ContextVar("tries_gradient_rules", default=False)
 
@@ -77,12 +78,13 @@ def is_traced(*arguments: Any) -> bool:
         return True
     if (dispatch_modes() or any_function_mode()) and is_recording():
         return True
+    is_dual = dual_level() >= 0
     for tensor in arguments:
         if isinstance(tensor, _Tensor) and (
-            (tensor.is_meta if type(tensor) is _Tensor else has_no_data(tensor))
+            (tensor.is_meta if type(tensor) in _PLAIN else has_no_data(tensor))
             or is_old_batched(tensor)
             or is_wrapped(tensor)
-            or (dual_level() >= 0 and has_tangent(tensor))
+            or (is_dual and has_tangent(tensor))
         ):
             return True
     return False
