@@ -26,6 +26,11 @@ from tests.support.processes import LONG, in_new_process
 from tests.support.system import program
 
 CELLS = [(example, dtype) for example in EXAMPLES for dtype in example.dtypes]
+BEYOND_EXAMPLES = (
+    *("stage", "depthwise_conv_fused", "dense_conv"),  # only compiled models call these
+    "depthwise_conv_last_inputs",  # only polykern.causal_conv1d does
+    "place_on_device",  # only boxes that are already on a device do
+)
 GPUS = (75, 80, 86, 89, 90, 100, 120)
 
 
@@ -60,7 +65,8 @@ def test_the_examples_leave_out_no_operator_and_no_dtype():
     listed = [op for op in REGISTRY.values() if op.__module__.startswith("polykern")]
     assert {(op.name, dtype) for op in listed for dtype in op.dtypes} - reached == set()
     unlisted = {name for name, op in BUILT_IN.items() if not isinstance(op, Procedure)}
-    assert unlisted - {name for name, _ in reached} == set()
+    left_out = unlisted - {name for name, _ in reached}
+    assert [name for name in left_out if not name.startswith(BEYOND_EXAMPLES)] == []
 
 
 def share(part, parts):
