@@ -56,6 +56,7 @@ nav:
   - Benchmarks: benchmarks.md
   - For contributors:
       - Internals: internals.md
+      - Depthwise schedules: schedules.md
       - Contributing: contributing.md
       - Testing: testing.md
       - Stored formats: formats.md

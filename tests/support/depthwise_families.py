@@ -18,10 +18,14 @@ class Layer(NamedTuple):
     layout: str
     options: dict
 
-    def arrays(self, **changes):
+    def arrays(self):
         """dy, x, weight and bias."""
         layouts = (self.layout,) * 2
-        return make_layer(self.shape, self.kernel, self.dtype, layouts, **self.options | changes)
+        return make_layer(self.shape, self.kernel, self.dtype, layouts, **self.options)
+
+    @property
+    def family(self):
+        return self.kernels.removesuffix("_staged")
 
     @property
     def geometry(self):
@@ -76,3 +80,15 @@ def every_schedule(names=LAYERS):
                 pytest.param(get_engine(engine), LAYERS[name], id=f"{name}-{engine}", marks=marks)
             ]
     return pytest.mark.parametrize(("engine", "layer"), cases)
+
+
+def sharing(cases, step, label):
+    """Pairs of an engine's name and a case. The CPU compiles slowly, so gets one in `step`."""
+    pairs = [("cpu", case) for case in cases[::step]]
+    pairs += [(name, case) for name in ("interpreter:sm_90", "gpu") for case in cases]
+    return [
+        pytest.param(
+            name, case, id=f"{name}-{label(case)}", marks=[pytest.mark.gpu] * (name == "gpu")
+        )
+        for name, case in pairs
+    ]

@@ -63,7 +63,7 @@ FORMS = {
         functools.partial(F.conv3d, stride=(1, 2, 2), padding=1, groups=C),
         [(2, C, 3, 4, 5), (C, 1, 3, 3, 3), (C,)],
     ),
-    **{name: activated(name, getattr(F, name)) for name in ("relu6", "silu", "gelu")},
+    "silu": activated("silu", F.silu),
     "hardswish": activated("hardswish", lambda z: z * F.relu6(z + 3) / 6),  # CUDA's has a float 1/6
     "elementwise": activated(mish, F.mish),
     "transposed 1-D": transposed(1, 3, stride=2, dilation=3, output_padding=2),

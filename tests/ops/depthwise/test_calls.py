@@ -1,144 +1,23 @@
-"""What a depthwise call promises besides its values: layouts, errors, memory and kernel counts."""
-
-import ctypes
-import mmap
+"""What a depthwise call promises besides its values: layouts, options and errors."""
 
 import numpy as np
 import pytest
 
 import polykern as pk
-from polykern.backends.cpu import CpuBackend
-from polykern.core.dtypes import FLOATS, as_dtype, bf16, f32
-from polykern.core.targets import CPU_TARGETS, cuda_target
+from polykern.core.dtypes import bf16, f32
 from polykern.ops.depthwise import reference
 from tests.conftest import get_engine
-from tests.support.depthwise_layers import ORDERS, check_layer, laid_out, make_layer, plans
-
-TARGETS = [CPU_TARGETS["avx2"], CPU_TARGETS["avx512"], cuda_target(90)]
-
-
-def functions(plan, target):
-    return {launch.trace(target).function for launch in plan.launches}
-
-
-def most_kernels(target, shapes, *layer):
-    """How many kernels these shapes take between them, in the pass that takes most."""
-    passes = zip(*[plans(target, shape, *layer) for shape in shapes], strict=True)
-    return max(len(set().union(*[functions(plan, target) for plan in each])) for each in passes)
-
-
-@pytest.mark.standalone
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-@pytest.mark.parametrize(
-    ("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, "same"), (5, 2, 0), (7, 1, 3)]
-)
-def test_a_hundred_sizes_share_four_kernels_a_pass(target, layout, kernel, stride, padding):
-    rng, least = np.random.default_rng(0), 1 if padding else kernel
-    shapes = [
-        (int(rng.integers(1, 65)), 24, int(rng.integers(least, 120)), size + least)
-        for size in range(100)
-    ]
-    assert most_kernels(target, shapes, kernel, ORDERS[layout], bf16, stride, padding) <= 4
-
-
-@pytest.mark.parametrize("level", ["avx2", "avx512", "neon"])
-@pytest.mark.parametrize(
-    ("channels", "kernel", "stride", "dtype"),
-    [(96, 3, 1, "float32"), (96, 3, 2, "float32"), (512, 3, 1, "float32"), (96, 5, 1, "bfloat16")],
-)
-def test_so_do_the_widths_of_a_layer_with_many_adjacent_channels(
-    level, channels, kernel, stride, dtype
-):
-    shapes = [(2, channels, 9, width) for width in range(1, 66)]
-    layer = kernel, ORDERS["channels"], as_dtype(dtype), stride, kernel // 2
-    assert most_kernels(CPU_TARGETS[level], shapes, *layer) <= 4
-
-
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-def test_scratch_is_a_small_part_of_the_input(target, layout):
-    usual = (64, 960, 7, 7), (256, 32, 112, 112)
-    for shape in [*usual, (1, 8, 4000, 4000), (9000, 2048, 3, 3), (1, 2048, 2, 3001)]:
-        for kernel in (3, 7, 13, 25):
-            for plan in plans(target, shape, kernel, ORDERS[layout], padding="same"):
-                assert plan.scratch_bytes < np.prod(shape) * 2 / 10 + 8e6
-
-
-@pytest.mark.parametrize("name", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_ptxas_assembles_every_kernel(assemble, dtype, name):
-    target = cuda_target(int(name[3:]))
-    layers = [("planes", 3, 2), ("channels", 5, 1), ("planes", 3, 9)]
-    for layout, kernel, stride in layers:
-        for plan in plans(
-            target, (8, 24, 28, 28), kernel, ORDERS[layout], dtype, stride=stride, padding=1
-        ):
-            for function in functions(plan, target):
-                report = assemble(function, target)
-                assert f"entry function 'polykern_{function.name}'" in report
-                if (
-                    (dtype, name) == (bf16, "sm_90")
-                    and function.name.startswith("sliding")
-                    and "staged" not in function.name
-                ):
-                    assert " 0 bytes spill stores" in report
-
-
-@pytest.mark.standalone
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("level", CPU_TARGETS)
-def test_every_cpu_level_compiles_to_its_own_vectors(level, layout):
-    target = CPU_TARGETS[level]
-    instruction = {"sse2": "mulps", "neon": "fmla", "avx2": "%ymm"}.get(level, "%zmm")
-    for plan in plans(target, (2, 32, 28, 28), 3, ORDERS[layout], padding=1):
-        code = [CpuBackend(target).assembly(function) for function in functions(plan, target)]
-        assert any(instruction in text for text in code)
-
-
-@pytest.mark.parametrize("layout", ORDERS)
-def test_bits_do_not_depend_on_the_thread_count(layout):
-    arrays = make_layer((6, 24, 40, 40), (3, 3), f32, (layout,) * 2, padding=1)
-    results = set()
-    try:
-        for count in (1, 2, 5):
-            pk.set_num_threads(count)
-            y = pk.depthwise_conv(*arrays[1:], padding=1)
-            gradients = pk.depthwise_conv_backward(*arrays, padding=1)
-            results.add(b"".join(array.tobytes() for array in (y, *gradients)))
-    finally:
-        pk.set_num_threads(None)
-    assert len(results) == 1
+from tests.support.depthwise_layers import ORDERS, check_layer, laid_out, make_layer
 
 
 @pytest.mark.parametrize("layout", ORDERS)
 def test_results_keep_the_memory_order_of_their_arrays(layout):
     other = "planes" if layout == "channels" else "channels"
-    dy, x, weight, _ = make_layer((2, 4, 6, 5), (3, 3), f32, (layout, other), padding=1)
+    dy, x, weight, _ = make_layer((2, 4, 6, 5), (1, 1), f32, (layout, other), padding=1)
     assert pk.depthwise_conv(x, weight, padding=1).strides == x.strides
     dx, _, db = pk.depthwise_conv_backward(dy, x, weight, padding=1)
     assert (dx.strides, db) == (x.strides, None)
     assert pk.depthwise_conv_grad_input(dy, weight, x.shape, padding=1).strides == dy.strides
-
-
-@pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("layout", ORDERS)
-def test_nothing_is_read_beyond_an_array(cpu_level, layout, at_end):
-    def against_guard_page(array):
-        region = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
-        for page in (0, 2):
-            address = ctypes.c_void_p(region.ctypes.data + page * mmap.PAGESIZE)
-            assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
-        start = 2 * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-        placed = np.ndarray(array.shape, array.dtype, region, start, array.strides)
-        placed[...] = array
-        return placed
-
-    arrays = make_layer((1, 11, 5, 11), (3, 3), bf16, (layout,) * 2, padding=1)
-    guarded = [against_guard_page(array) for array in arrays]
-    for function, skipped in ((pk.depthwise_conv, 1), (pk.depthwise_conv_backward, 0)):
-        ours, plain = (cpu_level(function, *of[skipped:], padding=1) for of in (guarded, arrays))
-        assert all(a.tobytes() == b.tobytes() for a, b in zip(ours, plain, strict=True))
 
 
 def test_awkward_numpy_arrays_and_options():

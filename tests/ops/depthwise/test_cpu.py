@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import polykern as pk
-from polykern.core.dtypes import bf16, f32, f64
+from polykern.backends.cpu import machines
+from polykern.core.dtypes import bf16, f16, f32, f64
 from polykern.core.targets import CPU_TARGETS
 from polykern.ops.depthwise import op, reference
 from tests.conftest import get_engine
 from tests.support.depthwise_layers import check_layer, laid_out, make_layer
+from tests.support.guard_pages import SIDES, GuardedEngine
 
 pytestmark = pytest.mark.standalone
 
@@ -117,11 +119,11 @@ EDGES = {
         {"padding": ((1, 7), (9, 0))},
         [(1, 35, 120, 150), (3, 35, 2, 4)],
     ),
-    "staged, strided and activated": (
+    "staged volume": (
         "staged",
         "planes",
-        (3, 4, 5),
-        {"padding": "same", "stride": 2, "multiplier": 2, "activation": "silu"},
+        (2, 2, 3),
+        {"padding": "same", "stride": 2, "multiplier": 2},
         [(2, 9, 5, 21, 19), (1, 9, 2, 3, 8)],
     ),
     "in place, short rows": ("in_place", "channels", (3, 3), {"padding": 1}, WIDTHS[:9]),
@@ -136,7 +138,7 @@ EDGES = {
         "planes",
         "planes",
         (3, 3),
-        {"padding": "same", "stride": 2, "activation": "relu6"},
+        {"padding": "same", "stride": 2},
         [(2, 3, 1, 5), (2, 3, 19, 33), (1, 2, 131, 1100), (1, 3, 900, 40)],
     ),
     "folded line": (
@@ -155,32 +157,6 @@ def test_every_remainder_of_a_tile_or_task(name):
     for shape in shapes:
         choices = check_layer(CPU, shape, kernel, f32, (layout,) * 2, **options)
         assert schedules(choices) == {schedule}
-
-
-SMALL = {
-    "transposing": ((1, 17, 3, 16), (2, 5), bf16, "planes", {"padding": (1, 2)}),
-    "staged": ((1, 32, 2, 15), (4, 5), f32, "channels", {"padding": 2}),
-    "staged in sevens": ((1, 16, 1, 28), (4, 5), f32, "channels", {"padding": 2}),
-    "even and odd channels": ((1, 63, 2, 10), (2, 3), bf16, "channels", {"padding": 1}),
-    "volume": ((1, 2, 3, 3, 17), (2, 2, 3), f32, "planes", {"padding": 1, "stride": (2, 1, 1)}),
-    "line": ((1, 1, 290), (19,), f64, "planes", {"padding": 9, "stride": 2}),
-}
-
-
-def check_small(engine, name):
-    shape, kernel, dtype, layout, options = SMALL[name]
-    check_layer(engine, shape, kernel, dtype, (layout,) * 2, **options)
-
-
-@pytest.mark.parametrize("name", ["transposing", "even and odd channels", "line"])
-def test_every_cpu_level_runs_the_shuffles(cpu_level, name):
-    check_small(cpu_level, name)
-
-
-@pytest.mark.parametrize("level", ["avx512bf16", "neon"])
-@pytest.mark.parametrize("name", SMALL)
-def test_wide_and_narrow_vectors_stay_in_bounds(name, level):
-    check_small(get_engine(f"interpreter:{level}"), name)
 
 
 def layer_of(name, shape):
@@ -244,7 +220,7 @@ def test_even_and_odd_channels_keep_their_own_special_values():
 
 # The shape of x, the filter and other options. Both cross the blocks of taps or of pixels.
 RUNS = {
-    "long filter": ((1, 2, 1500), (1100,), {"padding": ((1200, 3),), "activation": "silu"}),
+    "long filter": ((1, 2, 1500), (1100,), {"padding": ((1200, 3),)}),
     "large stride": ((2, 2, 7, 1100), (3, 13), {"stride": (2, 10), "padding": 5, "multiplier": 2}),
 }
 
@@ -253,18 +229,6 @@ RUNS = {
 def test_long_filters_and_large_strides_run_along_the_taps(name):
     shape, kernel, options = RUNS[name]
     assert schedules(check_layer(CPU, shape, kernel, **options)) == {"runs"}
-
-
-@pytest.mark.filterwarnings("ignore:invalid value")
-def test_runs_of_taps_stay_in_bounds_and_keep_an_infinity_in_its_window():
-    options = {"stride": 10, "padding": 4}
-    dy, x, weight, bias = make_layer((1, 2, 45), (19,), **options)
-    x[0, 0, 15] = dy[0, 1, 2] = np.inf
-    actual = get_engine("interpreter:avx512")(all_passes, dy, x, weight, bias, **options)
-    y = reference.convolve(x, weight, bias, **options)
-    expected = y, *reference.gradients(dy, x, weight, bias, **options)
-    for pair in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(*pair, 1e-4, 1e-4)
 
 
 def test_a_multiplier_may_fill_several_registers():
@@ -284,3 +248,36 @@ def test_the_sum_under_a_very_long_filter_does_not_drift():
     np.testing.assert_allclose(pk.depthwise_conv(x, weight), taps * 1.1, rtol=1e-6)
     dx = pk.depthwise_conv_grad_input(x, weight, (1, 1, 1), padding=taps - 1)
     np.testing.assert_allclose(dx, taps * 1.1, rtol=1e-6)
+
+
+# Between them, every shuffle and conversion that depends on the instruction set.
+SMALL = {
+    "transposing": ((1, 17, 3, 16), (2, 2), bf16, "planes", {"padding": (1, 2)}),
+    "even and odd channels": ((1, 63, 2, 10), (2, 3), bf16, "channels", {"padding": 1}),
+    "line": ((1, 1, 290), (19,), f64, "planes", {"padding": 9, "stride": 2}),
+    "planes": ((1, 2, 15, 17), (3, 3), f16, "planes", {"padding": 1, "stride": (1, 2)}),
+    "strided channels": ((1, 17, 3, 17), (3, 3), f32, "channels", {"padding": 1, "stride": 2}),
+    "staged": ((1, 32, 2, 15), (4, 5), f32, "channels", {"padding": 2}),
+    "staged in sevens": ((1, 16, 1, 28), (4, 5), f32, "channels", {"padding": 2}),
+    "volume": ((1, 2, 3, 3, 17), (2, 2, 3), f32, "planes", {"padding": 1, "stride": (2, 1, 1)}),
+    "runs": ((1, 2, 45), (19,), f32, "planes", {"padding": 4, "stride": 10}),
+}
+
+
+def check_small(engine, name):
+    shape, kernel, dtype, layout, options = SMALL[name]
+    check_layer(engine, shape, kernel, dtype, (layout,) * 2, **options)
+
+
+@pytest.mark.parametrize("name", list(SMALL)[:4])
+@pytest.mark.parametrize("level", machines.host_levels())
+def test_every_cpu_level_runs_between_guard_pages(level, name):
+    engine = GuardedEngine(level)
+    for engine.stand_in.side in SIDES:
+        check_small(engine, name)
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("level", ["avx512bf16", "neon"])
+def test_wide_and_narrow_vectors_stay_in_bounds(name, level):
+    check_small(get_engine(f"interpreter:{level}"), name)

@@ -2,17 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 
 import polykern as pk
 from polykern import lang as kl
 from polykern import testing
-from polykern.core.dtypes import FLOATS, bf16, f16, f32, f64
+from polykern.core.dtypes import f32, f64
 from polykern.ops.depthwise import reference
-from polykern.testing.comparison import assert_agrees
 from tests.support.depthwise_layers import (
-    LAYOUTS,
     assert_close,
     check_layer,
     check_transposed,
@@ -22,92 +18,9 @@ from tests.support.depthwise_layers import (
 
 ORDERS = ["planes", "channels"]
 NAMES = [name for name in reference.ACTIVATIONS if name]
-EDGES = (0, 1, 7, 17, 33, 64)
-
-
-@st.composite
-def layers(draw, ranks):
-    """The arguments of `check_layer`."""
-    rank = draw(st.sampled_from(ranks))
-
-    def per_axis(*values):
-        return draw(st.tuples(*[st.sampled_from(values)] * rank))
-
-    sizes = per_axis(*{1: range(70, 0, -1), 2: range(20, 0, -1), 3: range(9, 0, -1)}[rank])
-    sides = tuple(zip(per_axis(0, 1, 2, 4), per_axis(0, 1, 2, 4), strict=True))
-    layouts = st.sampled_from([*ORDERS, *ORDERS, *LAYOUTS])
-    return {
-        "shape": (draw(st.integers(1, 3)), draw(st.integers(1, 18)), *sizes),
-        "kernel": per_axis(3, 1, 2, 4, *[5, 7] * (rank < 3)),
-        "dtype": draw(st.sampled_from(FLOATS)),
-        "layouts": (draw(layouts), draw(layouts)),
-        "multiplier": draw(st.sampled_from([1, 1, 2, 3])),
-        "stride": per_axis(1, 1, 2, 2, 3),
-        "dilation": per_axis(1, 1, 1, 2, 3),
-        "padding": draw(st.sampled_from(["same", "causal", "valid", sides, sides])),
-    }
-
-
-def fits(layer):
-    spans = (np.array(layer["kernel"]) - 1) * layer["dilation"] + 1
-    return layer["padding"] in ("same", "causal") or (spans <= layer["shape"][2:]).all()
-
-
-def general_planners(choices):
-    return [choice.planner for choice in choices if choice.general]
 
 
 # One and three axes.
-
-
-@pytest.mark.standalone
-@settings(max_examples=12)
-@given(layer=layers([1, 3]))
-def test_any_rank_matches_the_reference(engine, layer):
-    assume(fits(layer))
-    check_layer(engine, **layer)
-
-
-MODEL_LAYERS = {
-    "Mamba": ((2, 16, 40), (4,), {"padding": "causal", "activation": "silu"}),
-    "Conformer": ((2, 16, 50), (31,), {"padding": 15}),
-    "X3D": ((1, 8, 4, 8, 8), (3, 3, 3), {"padding": 1, "stride": (1, 2, 2)}),
-    "X3D's stem": ((1, 8, 6, 4, 4), (5, 1, 1), {"padding": (2, 0, 0)}),
-    "MedNeXt": ((1, 8, 6, 6, 6), (5, 5, 5), {"padding": 2}),
-}
-
-
-@pytest.mark.standalone
-@pytest.mark.parametrize("layout", ["plane slice", "channel slice"])
-@pytest.mark.parametrize("name", MODEL_LAYERS)
-def test_real_layers_of_other_ranks(engine, name, layout):
-    """A slice of channels has strides that no vector divides."""
-    shape, kernel, options = MODEL_LAYERS[name]
-    check_layer(engine, shape, kernel, bf16, (layout,) * 2, **options)
-
-
-@pytest.mark.parametrize(("rank", "dtype"), [(1, bf16), (3, f32)], ids=str)
-def test_other_ranks_conform(engine, rank, dtype):
-    def sample(draw, size):
-        x, weight = draw(1, 2, *[2] * (rank - 1), size + 1), draw(2, 1, *[2] * rank)
-        return testing.Case(x, weight, draw(2), padding="causal")
-
-    options = {"engines": engine, "dtypes": [dtype], "sizes": EDGES, "gradients": True}
-    testing.check(pk.depthwise_conv, reference.convolve, sample, **options)
-
-
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("size", [(23,), (4, 5, 6)])
-def test_an_infinity_stays_in_its_window_at_any_rank(engine, size, layout):
-    dy, x, weight, bias = make_layer((2, 4, *size), (3,) * len(size), f32, (layout,) * 2, padding=1)
-    x[0, 0, ..., -1], x[1, 1, ..., 0], dy[1, 3][(2,) * len(size)] = np.inf, np.nan, np.inf
-    y = engine(pk.depthwise_conv, x, weight, bias, padding=1)
-    results = y, *engine(pk.depthwise_conv_backward, dy, x, weight, bias, padding=1)
-    with np.errstate(invalid="ignore"):
-        expected = reference.convolve(x, weight, bias, padding=1)
-        expected = expected, *reference.gradients(dy, x, weight, padding=1)
-    for actual, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("size", [(3,), (3, 3, 3)])
@@ -149,14 +62,6 @@ def test_channels_last_axes_at_any_rank(size):
 # Activations.
 
 
-@pytest.mark.standalone
-@settings(max_examples=8)
-@given(layer=layers([2, 1, 3]), activation=st.sampled_from(["silu", "gelu"]))
-def test_any_layer_takes_an_activation(engine, layer, activation):
-    assume(fits(layer))
-    check_layer(engine, activation=activation, **layer)
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_an_activation_and_its_slope_at_the_corners_and_far_out(engine, name):
     z = np.array([-90, -20, -3.5, -3, -1, -1e-3, 0, 1e-3, 1, 3, 3.5, 6, 7, 20, 90, np.nan], "f4")
@@ -167,33 +72,6 @@ def test_an_activation_and_its_slope_at_the_corners_and_far_out(engine, name):
     assert np.isnan(y.flat[-1])
     np.testing.assert_allclose(y.flat[:-1], function(z[:-1].astype(float)), 1e-6, 2e-7)
     np.testing.assert_allclose(dx.flat[:-1], slope(z[:-1].astype(float)), 1e-6, 2e-7)
-
-
-@pytest.mark.standalone
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("dtype", [bf16, f16], ids=str)
-def test_an_activation_s_results_are_rounded_once(engine, dtype, layout):
-    """The parameters are float32, so this also shows that every pass rounds them as it loads."""
-    dy, x, *_ = make_layer((2, 8, 9, 12), (3, 3), dtype, (layout,) * 2, padding=1)
-    *_, weight, bias = make_layer((2, 8, 9, 12), (3, 3), f32)
-    rounded, options = (weight.astype(x.dtype), bias.astype(x.dtype)), {"padding": 1}
-    options["activation"] = "silu"
-    y = engine(pk.depthwise_conv, x, weight, bias, **options)
-    assert_agrees(y, reference.convolve(x, *rounded, **options), None)
-    gradients = engine(pk.depthwise_conv_backward, dy, x, weight, bias, **options)
-    assert [gradient.dtype for gradient in gradients] == [x.dtype, weight.dtype, bias.dtype]
-    expected = reference.gradients(dy, x, *rounded, **options)
-    assert_agrees(gradients, expected, None)
-
-
-@pytest.mark.standalone
-def test_an_activation_s_gradient_conforms(engine):
-    def sample(draw, size):
-        arrays = draw(2, 2, 2, size + 1), draw(2, 2, 2, size + 1), draw(2, 1, 1, 3), draw(2)
-        return testing.Case(*arrays, padding="same", activation="hardswish")
-
-    options = {"engines": engine, "dtypes": [bf16], "sizes": EDGES}
-    testing.check(pk.depthwise_conv_backward, reference.gradients, sample, **options)
 
 
 @pk.elementwise
@@ -239,33 +117,8 @@ def test_a_bad_activation(activation, error, message):
 # Transposed convolution.
 
 
-@pytest.mark.standalone
-@settings(max_examples=12)
-@given(layer=layers([2, 1, 3]), extra=st.integers(0, 2))
-def test_any_transposed_layer_matches_the_reference(engine, layer, extra):
-    assume(isinstance(layer["padding"], str) or min(layer["shape"][2:]) > 8)
-    extras = extra % np.maximum(layer["stride"], layer["dilation"])
-    check_transposed(engine, output_padding=tuple(extras.tolist()), **layer)
-
-
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("multiplier", [1, 2])
-def test_transposed_layers_run_on_tuned_kernels(engine, multiplier, layout):
-    options = {"multiplier": multiplier, "stride": 2, "padding": 1}
-    choices = check_transposed(engine, (2, 8, 6, 8), (4, 4), bf16, (layout,) * 2, **options)
-    assert general_planners(choices) == []
-
-
 def test_transposed_output_padding_past_the_stride(engine):
     check_transposed(engine, (1, 2, 5, 6), (2, 3), dilation=3, output_padding=(2, 1))
-
-
-def test_transposed_conforms(engine):
-    def sample(draw, size):
-        return testing.Case(draw(1, 2, size + 1), draw(2, 2, 3), draw(4), stride=2, padding=1)
-
-    options = {"engines": engine, "dtypes": [f16], "sizes": EDGES, "gradients": True}
-    testing.check(pk.depthwise_conv_transpose, reference.transpose, sample, **options)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])

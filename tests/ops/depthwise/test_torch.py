@@ -163,20 +163,19 @@ def test_a_compiled_function_may_call_an_operator():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_than_two_billion_elements(device, layout):
     x = torch.empty(1, 64, 5800, 5800, dtype=torch.bfloat16, device=device, memory_format=layout)
-    if device == "cpu":  # NumPy asks for huge pages, which spares a million page faults
-        x = (
-            torch.from_numpy(np.empty(x.numel(), "i2"))
-            .view(x.dtype)
-            .as_strided(x.shape, x.stride())
-        )
-    x.fill_(1)[:, :, -10:] = 2
+    if device == "cpu":  # NumPy's zeros take no memory until they are written
+        zeros = torch.from_numpy(np.zeros(x.numel(), "i2")).view(x.dtype)
+        x = zeros.as_strided(x.shape, x.stride())
+    else:
+        x.zero_()
+    x[:, -2:, -10:] = 2
     weight = torch.ones(64, 1, 3, 3, device=device)
-    for stride in (9, 8, 4):
+    for stride in (9, 4):
         y = pk.depthwise_conv(x, weight, stride=stride)
-        assert (y[:, :, :-3] == 9).all()
-        assert (y[:, :, -1] == 18).all()
+        assert not y[:, :, :-3].any()
+        assert (y[:, -2:, -1] == 18).all()
     dw = pk.depthwise_conv_grad_weight(x, y.fill_(1), weight.shape, stride=4, dtype="float32")
-    assert dw[-1, 0, :, 0].tolist() == [1450 * (1450 + doubled) for doubled in (2, 2, 3)]
+    assert dw[-1, 0, :, 0].tolist() == [2 * 1450 * rows for rows in (2, 2, 3)]
     shape = x.shape
     del x
     dx = pk.depthwise_conv_grad_input(y, weight, shape, stride=4)

@@ -7,11 +7,14 @@ the reductions are known, from those and from operands that do not move along th
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import DType
 from polykern.lang.formulas.graph import REDUCTIONS, Formula
+from polykern.lang.formulas.promotion import Kind
+from polykern.lang.formulas.recording import record_function
 
 
 class Result(NamedTuple):
@@ -57,6 +60,14 @@ class Stage:
             raise ValueError("all the reductions of a stage must have the same axes")
         if any(steps[place].operands[0] in self._finishing for place in reducing):
             raise ValueError("a reduction of a stage cannot depend on another")
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], dtypes: Sequence[DType], results: Sequence[Result]
+    ) -> Stage:
+        """From an elementwise Python function, whose arguments arrive in these dtypes."""
+        kinds = [Kind(dtype) for dtype in dtypes]
+        return cls(record_function(lambda x: function(*x), kinds, function).formula, tuple(results))
 
     def __hash__(self) -> int:
         return self._hash

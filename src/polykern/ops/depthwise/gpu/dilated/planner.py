@@ -31,6 +31,8 @@ _GRIDS_TO_TIME = 4
 _WAVES_OF_SUMS = 3
 # A float32 sum of more would drift.
 _MOST_TERMS = 4096
+# Of starting each, in steps down a comb. tools/fit_depthwise_costs.py fits them.
+COSTS = {"comb": 1.0, "block": 8.0}
 
 
 def _refusal(conv: Convolution, target: Target) -> Decline | None:
@@ -70,8 +72,7 @@ def _grids(conv: Convolution, transposed: bool, target: Target) -> list[CombGrid
         return fits and is_busy and grid.chunks * grid.channel_blocks <= MAX_BLOCKS
 
     def cost(grid: CombGrid) -> Any:
-        """In steps down a comb. Starting a comb costs about one, and a block eight."""
-        steps = ceil_div(combs, grid.members) * (length + 1) + 8
+        steps = ceil_div(combs, grid.members) * (length + COSTS["comb"]) + COSTS["block"]
         return steps * max(grid.chunks * grid.channel_blocks, 2 * target.processors)
 
     grids = map(grid_of, range(1, min(conv.channels, _MOST_CHANNELS) + 1))

@@ -24,7 +24,8 @@ from polykern.runtime.plans import Decline, Launch, Plan
 _FEWEST_TAPS = 65
 # Odd multiples of four, so that the threads' loads of 16 bytes fall in different banks.
 _STRIPS = 4, 12
-_INSTRUCTIONS_TO_STAGE = 300
+# The instructions to copy a piece, and to load a factor. tools/fit_depthwise_costs.py fits them.
+COSTS = {"piece": 300.0, "factor": 1.0}
 # Where other kernels draw level on an H200: in instructions for a product, in bytes of a filter in
 # registers, and in results.
 _SLIDING_COST, _GENERAL_COST = 7, 60
@@ -51,7 +52,7 @@ class _Line(NamedTuple):
     def cost(self, strip: int) -> float:
         """The instructions for each product, those of idle threads included."""
         grid = self.grid(strip)
-        each = grid.pieces * _INSTRUCTIONS_TO_STAGE + self.factors * (strip + 1)
+        each = grid.pieces * COSTS["piece"] + self.factors * (strip + COSTS["factor"])
         return float(grid.segments * self.factor_step * WARP * each / self.results / self.factors)
 
 

@@ -1,7 +1,4 @@
-"""Where the tensor-core kernels work in patches, and the mosaic that they work on.
-
-The rules are fitted to a sweep of random layers on an H100.
-"""
+"""Where the tensor-core kernels work in patches, and the mosaic that they work on."""
 
 from __future__ import annotations
 
@@ -30,9 +27,10 @@ _SIDES = range(2, 8)
 _SMALL_FILTER = 25
 _SECTOR = 16
 """In channels."""
-_FEWEST_WARPS_PAID = 6
 _MOST_IMAGES_DOWN, _MOST_COLUMNS = 64, 1 << 28
 _CUTS_WORTH_TIMING = 6
+# In steps, and in warps, on an H100. tools/fit_depthwise_costs.py fits them to another GPU.
+COSTS = {"start": 5.0, "start of sums": 8.0, "fewest warps": 6.0}
 
 
 class Rules(NamedTuple):
@@ -43,15 +41,14 @@ class Rules(NamedTuple):
     fewest_taps_if_split: int
     """Blocks that split a sector each move all of it, which the sliding kernels avoid."""
     ahead: int
-    steps_to_start: int
     longest_band: int
     """Tensor cores truncate, and a band's weight gradient is one chain of products."""
 
 
-_FILTERING = Rules(False, 25, 26, ahead=4, steps_to_start=5, longest_band=128)
+_FILTERING = Rules(False, 25, 26, ahead=4, longest_band=128)
 # A stage on the loads runs once for each pixel here, and nearly twice in sliding strips.
 _STAGED = _FILTERING._replace(fewest_taps=9, fewest_taps_if_split=25)
-_SUMMING = Rules(True, 9, 25, ahead=3, steps_to_start=8, longest_band=96)
+_SUMMING = Rules(True, 9, 25, ahead=3, longest_band=96)
 
 
 class Cut(NamedTuple):
@@ -123,12 +120,13 @@ def _ranked_cuts(work: Pass, tile: PatchTile, target: Target, rules: Rules) -> I
             yield cut
 
 
-def _cost(cut: Cut, work: Pass, tile: PatchTile, target: Target, rules: Rules) -> int:
+def _cost(cut: Cut, work: Pass, tile: PatchTile, target: Target, rules: Rules) -> float:
     """In steps of one warp. Blocks run in waves, and only a lone one is quicker for being small."""
     blocks = ceil_div(work.conv.channels, tile.channels) * cut.strips * cut.bands
     warps = ceil_div(blocks, target.processors) * tile.warps
-    paid = round_up(warps, RESIDENT_WARPS) if warps > _FEWEST_WARPS_PAID else _FEWEST_WARPS_PAID
-    return paid * (ceil_div(cut.steps, cut.bands) + tile.lag) + warps * rules.steps_to_start
+    fewest, start = COSTS["fewest warps"], COSTS["start of sums" if rules.for_weights else "start"]
+    paid = round_up(warps, RESIDENT_WARPS) if warps > fewest else fewest
+    return paid * (ceil_div(cut.steps, cut.bands) + tile.lag) + warps * start
 
 
 def _plan_of(work: Pass, tile: PatchTile, cut: Cut, target: Target, rules: Rules) -> Plan:

@@ -1,8 +1,4 @@
-"""What a GPU schedule takes: registers, shared memory and time.
-
-The constants are fitted to sweeps of tiles, bands and blocks on Hopper GPUs, where the schedule
-with the least `cycles` is on average within 2% of the fastest with the same tile.
-"""
+"""What a GPU schedule takes: registers, shared memory and time."""
 
 from __future__ import annotations
 
@@ -19,9 +15,19 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
 )
 from polykern.ops.depthwise.gpu.sliding.strips import Layout, StripTile
 
-# In cycles.
-_BLOCK_LATENCY, _TURN_LATENCY, _LAUNCH_LATENCY = 4000, 2500, 4500
-_PER_PRODUCT, _PER_ELEMENT, _PER_SUM = 1.5, 8, 20
+# For Hopper GPUs. tools/fit_depthwise_costs.py fits them to another.
+COSTS = {
+    "block": 4000,  # these are in cycles
+    "turn": 2500,
+    "launch": 4500,
+    "product": 1.5,
+    "element": 8,
+    "sum": 20,
+    "run": 16,  # bytes that a run of memory costs beyond its own
+    "tap of a group": 1 / 9000,  # these are shares of a block's time
+    "thread": 1 / 3000,
+    "thread that sums": -1 / 9000,
+}
 
 
 def registers(job: Job, tile: StripTile) -> int:
@@ -37,13 +43,8 @@ def registers(job: Job, tile: StripTile) -> int:
     in_flight = while_loading(pixels, tile.source, arrays.source)
     in_flight += sum(while_loading(dests, tile.dest, a) for a in (arrays.other, arrays.operand))
     taps = 2 * min(tile.columns.taps, 8) if tile.shared_taps else conv.taps
-    held = (
-        (taps + 1) * job.passes
-        + dests * bool(job.after)
-        + conv.before.registers
-        + job.after.registers
-    )
-    held += dests * (tile.depth * job.passes - bool(job.filtering))
+    held = (taps + 1) * job.passes + conv.before.registers + job.after.registers
+    held += dests * (tile.depth * job.passes - bool(job.filtering) + bool(job.after))
     computing = (held * tile.lanes + pixels * tile.source.lanes) * conv.real.itemsize // 4
     overhead = (24 + 3 * min(dests, 7) if job.correlation else 26) + 4 * (tile.taps[0] - 1)
     if not tile.unrolled:
@@ -72,18 +73,20 @@ def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target:
     _, _, _, turns, chunks, channel_blocks = division_of(job, schedule, tile)
     elements = tile.taps[0] * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     elements += tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes * job.passes
-    step = _PER_PRODUCT * tile.products * job.passes + _PER_ELEMENT * elements
+    step = COSTS["product"] * tile.products * job.passes + COSTS["element"] * elements
     step += stage_instructions(job, tile)
     step *= job.conv.real.itemsize // 4
     steps = schedule.band + (tile.depth - 1) / 2
     if not tile.unrolled and not tile.branches:
         steps = round_up(schedule.band + tile.depth - 1, max(tile.ahead, 1))
-    thread = turns * steps * step + _PER_SUM * job.conv.taps * tile.lanes * bool(job.correlation)
+    thread = turns * steps * step + COSTS["sum"] * job.conv.taps * tile.lanes * bool(
+        job.correlation
+    )
 
     blocks = ceil_div(chunks * channel_blocks, target.processors)
     warps = ceil_div(schedule.threads, WARP) / SCHEDULERS
     # With too few warps to hide its waits, a scheduler takes as long as with more.
     sharers = max(min(blocks, resident) * warps, 0.8 * resident * warps, 2)
-    wave = _BLOCK_LATENCY + turns * _TURN_LATENCY + thread * sharers
+    wave = COSTS["block"] + turns * COSTS["turn"] + thread * sharers
     adds_partials = job.correlation is not None and chunks > 1
-    return ceil_div(blocks, resident) * wave + _LAUNCH_LATENCY * adds_partials
+    return ceil_div(blocks, resident) * wave + COSTS["launch"] * adds_partials

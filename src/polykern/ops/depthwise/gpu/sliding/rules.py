@@ -16,7 +16,7 @@ from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater,
 from polykern.core.targets import SCHEDULERS, WARP, Target
 from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.gpu.planes import is_dense
-from polykern.ops.depthwise.gpu.sliding.costs import cycles, registers, resident_blocks
+from polykern.ops.depthwise.gpu.sliding.costs import COSTS, cycles, registers, resident_blocks
 from polykern.ops.depthwise.gpu.sliding.schedules import (
     Fit,
     Job,
@@ -235,13 +235,12 @@ def _block(job: Job, shape: Schedule, tile: StripTile, target: Target) -> Schedu
 
     def efficiency(block: Schedule) -> float:
         groups, threads, run = block.groups, block.threads, block.groups * lane_bytes
-        contiguous = run / (run + 16 + 32 * bool(run % _SECTOR_BYTES))
+        contiguous = run / (run + COSTS["run"] + _SECTOR_BYTES * bool(run % _SECTOR_BYTES))
         busy = count / round_up(count, groups) * threads / round_up(threads, WARP * SCHEDULERS)
         # More groups load or add up more filters. Larger blocks share the work out less evenly,
         # but leave fewer partial sums.
-        overhead = groups * min(max(conv.taps, 12), 25) / 9000 + threads / (
-            -9000 if job.correlation else 3000
-        )
+        overhead = groups * min(max(conv.taps, 12), 25) * COSTS["tap of a group"]
+        overhead += threads * COSTS["thread that sums" if job.correlation else "thread"]
         return (1 if groups == count else contiguous) * busy * (1 - overhead)
 
     filter_bytes = (conv.taps + 1) * tile.lanes * conv.real.itemsize

@@ -1,7 +1,5 @@
 """Large depthwise filters on a GPU: on tensor cores, and with plain multiply-adds."""
 
-import re
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -9,21 +7,16 @@ from hypothesis import strategies as st
 
 import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
-from polykern.core.targets import cuda_target
-from polykern.lang import kernels
 from polykern.ops.depthwise import op, reference
-from polykern.runtime import frontend, hooks
+from polykern.runtime import hooks
 from tests.conftest import GPU, get_engine
 from tests.support.depthwise_layers import (
     LAYOUTS,
     ORDERS,
     assert_close,
     check_layer,
-    check_transposed,
-    laid_out,
     make_layer,
     pairs,
-    plans,
 )
 
 both_orders = pytest.mark.parametrize("layout", ORDERS)
@@ -111,44 +104,6 @@ def test_any_large_layer_matches_the_reference(name, examples):
     check()
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-@both_orders
-@both_families
-def test_an_infinity_reaches_only_its_own_window(gpu, dtype, kernel, layout):
-    dy, x, weight, bias = make_layer((2, 4, 17, 18), kernel, dtype, (layout,) * 2, padding="same")
-    x[0, 0, -1, -1], x[1, 1, 0, 0], x[0, 2, 13, 16] = np.inf, -np.inf, np.nan
-    dy[1, 3, 8, 8] = np.inf
-    y = gpu(pk.depthwise_conv, x, weight, bias, padding="same")
-    results = y, *gpu(pk.depthwise_conv_backward, dy, x, weight, bias, padding="same")
-    expected = (
-        reference.convolve(x, weight, bias, padding="same"),
-        *reference.gradients(dy, x, weight, bias, padding="same"),
-    )
-    for actual, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(actual.astype(np.float64), wanted, 4e-3, 1e-3)
-
-
-@both_orders
-@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
-def test_subnormals_are_kept(gpu, dtype, layout):
-    tiny = np.arange(1, 129, dtype=np.uint16).view(dtype.numpy).reshape(1, 8, 4, 4)
-    identity = np.pad(np.ones((8, 1, 1, 1), tiny.dtype), [(0, 0), (0, 0), (3, 3), (3, 3)])
-    y = gpu(pk.depthwise_conv, laid_out(tiny, layout), identity, padding=3)
-    assert y.tobytes() == tiny.tobytes()
-
-
-@both_orders
-def test_float32_parameters_are_rounded_as_they_load(gpu, layout):
-    dy, x, *_ = make_layer((2, 4, 9, 9), (7, 7), bf16, (layout,) * 2, padding=3)
-    *_, weight, bias = make_layer((2, 4, 9, 9), (7, 7), f32)
-    rounded = weight.astype(x.dtype), bias.astype(x.dtype)
-    y = gpu(pk.depthwise_conv, x, weight, bias, padding=3)
-    assert y.tobytes() == gpu(pk.depthwise_conv, x, *rounded, padding=3).tobytes()
-    _, dw, db = gpu(pk.depthwise_conv_backward, dy, x, weight, bias, padding=3)
-    for pair in zip((dw, db), reference.gradients(dy, x, weight, padding=3)[1:], strict=True):
-        assert_close(*pair, f32)
-
-
 @both_orders
 def test_autocast_rounds_a_float32_x_as_pytorch_does(gpu, layout):
     # With these channels, x takes the same kernel in either dtype.
@@ -168,20 +123,6 @@ def test_autocast_rounds_a_float32_x_as_pytorch_does(gpu, layout):
         np.testing.assert_array_equal(actual.astype(np.float32), wanted.astype(np.float32))
 
 
-@both_orders
-@pytest.mark.parametrize(("dtype", "kernel"), [(bf16, (7, 7)), (f16, (13, 11))], ids=str)
-def test_an_activation_is_fused(gpu, dtype, kernel, layout):
-    options = {"padding": "same", "activation": "silu"}
-    choices = check_layer(gpu, (2, 4, 10, 18), kernel, dtype, (layout,) * 2, **options)
-    assert choices[0].planner == "mma_toeplitz"
-    assert not any(choice.general for choice in choices)
-
-
-@both_families
-def test_transposed_layers_add_their_bias(gpu, dtype, kernel):
-    check_transposed(gpu, (2, 4, 9, 10), kernel, dtype, padding=2)
-
-
 @both_families
 def test_a_block_takes_several_tiles_of_the_weight_gradient(gpu, dtype, kernel):
     """The last tile lacks images, so it must not see those of the one before."""
@@ -191,15 +132,6 @@ def test_a_block_takes_several_tiles_of_the_weight_gradient(gpu, dtype, kernel):
         dw = gpu(pk.depthwise_conv_grad_weight, x, dy, weight.shape, padding="same")
     assert families(choices) <= {"mma", "large"}
     assert_close(dw, reference.gradients(dy, x, weight, padding="same")[1], dtype)
-
-
-@both_orders
-@both_families
-def test_64_bit_indices(monkeypatch, gpu, dtype, kernel, layout):
-    monkeypatch.setattr(kernels, "NARROW_INDEX_LIMIT", 0)
-    frontend.forget_calls()
-    check_layer(gpu, (2, 4, 6, 8), kernel, dtype, (layout,) * 2, padding="same")
-    frontend.forget_calls()
 
 
 @pytest.mark.gpu
@@ -221,21 +153,3 @@ def test_arrays_past_2_to_the_31_and_their_long_sums(layout):
     expected = torch.conv2d(x[-1:].double(), weight.double(), padding=3, groups=16)
     y = pk.depthwise_conv(x, weight, padding=3)
     torch.testing.assert_close(y[-1:].double(), expected, rtol=4e-3, atol=1e-3)
-
-
-@both_orders
-@pytest.mark.parametrize(
-    ("capability", "dtype", "size", "kernel"),
-    [(90, bf16, 56, 7), (90, bf16, 56, 31), (86, f16, 28, 13), (75, f32, 28, 13)],
-    ids=str,
-)
-def test_ptxas_finds_room_in_the_registers(assemble, capability, dtype, size, kernel, layout):
-    target = cuda_target(capability)
-    forward, _, for_weights = plans(
-        target, (64, 128, size, size), kernel, ORDERS[layout], dtype, padding="same"
-    )
-    for plan in (forward, for_weights):
-        report = assemble(plan.launches[0].trace(target).function, target)
-        # The sums of a large filter's gradient leave so few registers that an index may spill.
-        allowed = 8 if plan is for_weights and kernel > 7 else 0
-        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= allowed

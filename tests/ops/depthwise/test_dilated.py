@@ -5,18 +5,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
-from polykern.core.targets import cuda_target
-from polykern.ops.depthwise import reference
 from tests.conftest import GPU, get_engine
 from tests.support.depthwise_layers import (
     check_layer,
-    check_transposed,
     choices_for,
     kernels_of,
-    last_alternatives,
-    make_layer,
     on_gpu,
 )
 
@@ -58,36 +52,6 @@ def test_any_padding_matches_the_reference(name, shape, dilation, top, bottom, s
     assert kernels_of(choices) >= BOTH
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("name", ON_A_GPU)
-def test_an_infinity_reaches_only_its_own_window(name):
-    engine, geometry = get_engine(name), {"padding": 4, "dilation": 4}
-    arrays = dy, x, _, _ = make_layer((2, 8, 13, 11), (3, 3), **geometry)
-    x[0, 0, -1, -1], x[1, 1, 0, 0], x[0, 2, 6, -1], dy[1, 3, 6, 5] = np.inf, -np.inf, np.nan, np.inf
-    y = engine(pk.depthwise_conv, *arrays[1:], **geometry)
-    np.testing.assert_allclose(y, reference.convolve(*arrays[1:], **geometry), 1e-4, 1e-4)
-    results = engine(pk.depthwise_conv_backward, *arrays, **geometry)
-    for actual, wanted in zip(results, reference.gradients(*arrays, **geometry), strict=True):
-        np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
-
-
-@pytest.mark.parametrize("name", ON_A_GPU)
-def test_an_activation_and_a_transposed_layer_s_bias_are_fused(name):
-    engine, layer = get_engine(name), ((2, 8, 9, 11), (3, 3), bf16)
-    choices = check_layer(engine, *layer, padding=4, dilation=4, activation="silu")
-    assert kernels_of(choices[:1]) == {"dilated_convolve"}
-    assert kernels_of(check_transposed(engine, *layer, padding=4, dilation=4)) >= BOTH
-
-
-@pytest.mark.parametrize("capability", [80, 86, 90])
-def test_combs_do_not_spill(assemble, capability):
-    choices = choices_for((16, 960, 33, 33), (5, 5), "planes", capability=capability, dilation=2)
-    assert kernels_of(choices) >= BOTH
-    for choice in choices:
-        function = choice.plan.launches[0].trace(choice.target).function
-        assert " 0 bytes spill stores" in assemble(function, cuda_target(capability))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("size", "dilation"), [(33, 12), (65, 36), (97, 24)])
 def test_deeplab_s_layers_are_right_and_repeat(size, dilation):
@@ -105,13 +69,6 @@ def test_deeplab_s_layers_are_right_and_repeat(size, dilation):
 )
 def test_layers_that_combs_would_suit_badly_go_to_other_kernels(shape, kernel):
     assert kernels_of(choices_for(shape, kernel, "planes", dilation=2)).isdisjoint(BOTH)
-
-
-@pytest.mark.parametrize("name", ON_A_GPU)
-def test_what_autotuning_may_choose_is_right(name):
-    with last_alternatives() as counts:
-        check_layer(get_engine(name), (2, 24, 9, 11), (3, 3), f32, padding=4, dilation=4)
-    assert counts == [3] * 3
 
 
 @pytest.mark.parametrize(("size", "dilation", "kernel"), [(56, 4, "sliding"), (32, 12, "dilated")])

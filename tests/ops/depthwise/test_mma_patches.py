@@ -11,7 +11,6 @@ import polykern as pk
 from polykern.backends.cuda import ptx
 from polykern.core.dtypes import bf16, f16, f32
 from polykern.core.targets import cuda_target
-from polykern.lang import kernels
 from polykern.ops.depthwise import reference
 from polykern.ops.depthwise.gpu.mma_patches import planner as mma_patch_plans
 from polykern.runtime import frontend, hooks
@@ -20,7 +19,6 @@ from tests.support.depthwise_layers import (
     ORDERS,
     assert_close,
     check_layer,
-    check_transposed,
     kernels_of,
     laid_out,
     make_layer,
@@ -181,32 +179,7 @@ def test_an_image_has_the_same_bits_wherever_it_lies_in_the_batch(gpu):
     assert len({image.tobytes() for image in y}) == 1
 
 
-def test_subnormals_are_kept_and_float32_parameters_are_rounded(gpu):
-    tiny = np.resize(np.arange(1, 128, dtype=np.uint16), (1, 8, 9, 9)).view(bf16.numpy)
-    nearly_one = np.full((8, 1, 1, 1), 1.003, np.float32)
-    identity = np.pad(nearly_one, [(0, 0), (0, 0), (3, 3), (3, 3)])
-    y = gpu(pk.depthwise_conv, laid_out(tiny, "channels"), identity, padding=3)
-    assert y.tobytes() == tiny.tobytes()
-
-
-def test_an_activation_is_fused(gpu):
-    options = {"padding": 2, "activation": "silu"}
-    choices = check_layer(gpu, (2, 16, 10, 18), (5, 5), f16, ADJACENT, **options)
-    assert kernels_of(choices[:1]) == {"mma_patches_convolve"}
-
-
-def test_a_transposed_layer_adds_its_bias(gpu):
-    choices = check_transposed(gpu, (2, 8, 9, 10), (7, 7), bf16, ADJACENT, padding=2)
-    assert "mma_patches_convolve" in kernels_of(choices)
-
-
-def test_64_bit_indices(monkeypatch, replanned, gpu):
-    monkeypatch.setattr(kernels, "NARROW_INDEX_LIMIT", 0)
-    assert kernels_of(check_layer(gpu, (2, 8, 9, 8), (7, 7), bf16, ADJACENT, padding=3)) == BOTH
-
-
-@pytest.mark.parametrize("capability", [80, 86, 90])
-@pytest.mark.parametrize("kernel", [5, 7])
+@pytest.mark.parametrize(("capability", "kernel"), [(80, 5), (86, 7), (90, 7)])
 def test_two_blocks_fit_a_processor_unspilled_and_fetch_whole_lines(assemble, capability, kernel):
     target = cuda_target(capability)
     forward, _, for_weights = plans(

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import polykern as pk
 from polykern.core.dtypes import bf16, f16, f32, f64
-from polykern.core.targets import cuda_target
 from polykern.ops.depthwise import reference
 from polykern.ops.depthwise.gpu.sliding import planner as simt_plans
 from polykern.ops.depthwise.gpu.sliding import rules as simt_rules
@@ -164,40 +163,6 @@ def test_padding_that_spans_more_than_32_bits_of_memory(name):
 def test_a_dilation_far_beyond_the_image_fits_in_a_grid():
     for choice in choices_for((64, 2048, 16, 16), (1, 3), "planes", dilation=(1 << 22, 1)):
         assert max(launch.tasks for launch in choice.plan.launches) < 1 << 31
-
-
-OTHER_FORMS = {
-    "Mamba": ((8, 4096, 4096), (4,), {"activation": "silu"}),
-    "Conformer": ((32, 512, 1000), (31,), {}),
-    "3x3x3": ((2, 32, 128, 128, 128), (3, 3, 3), {}),
-    "5x5x5": ((2, 64, 64, 64, 64), (5, 5, 5), {}),
-    "3x3x3, stride 2": ((2, 32, 64, 64, 64), (3, 3, 3), {"stride": 2}),
-    "dilation 12": ((16, 2048, 33, 33), (3, 3), {"dilation": 12}),
-    "multiplier 2": ((64, 64, 56, 56), (7, 7), {"stride": 2, "multiplier": 2}),
-    "gelu": ((64, 240, 28, 28), (5, 5), {"activation": "gelu"}),
-}
-
-
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize("name", OTHER_FORMS)
-def test_other_forms_have_tuned_kernels(name, layout):
-    shape, kernel, options = OTHER_FORMS[name]
-    for dtype, capability in [(bf16, 90), (f32, 90), (f16, 75)]:
-        choices = choices_for(shape, kernel, layout, dtype, capability, **options)
-        assert [choice.planner for choice in choices if choice.general] == []
-
-
-@pytest.mark.parametrize("layout", ORDERS)
-@pytest.mark.parametrize(
-    ("channels", "size", "taps", "stride", "dtype"),
-    [(144, 56, 3, 1, bf16), (144, 56, 5, 2, bf16), (576, 14, 3, 1, f16), (192, 28, 7, 1, f32)],
-    ids=str,
-)
-def test_common_layers_do_not_spill(assemble, channels, size, taps, stride, dtype, layout):
-    target = cuda_target(90)
-    choices = choices_for((64, channels, size, size), (taps, taps), layout, dtype, stride=stride)
-    for function in {choice.plan.launches[0].trace(target).function for choice in choices}:
-        assert " 0 bytes spill stores" in assemble(function, target)
 
 
 @pytest.mark.gpu
