@@ -127,7 +127,7 @@ class Split:
             arrays = work.operands, work.finished, kept, range(len(kept)), count
             self.conv = replace(self.conv, finish=Finish.of(work.reduction, *arrays))
 
-    def _for_kernel(self, name: str, work: Pass) -> KernelStage:
+    def _for_kernel(self, name: str, work: Pass) -> KernelStage[View]:
         setup, body = work.body.hoisted([0, *_varying(work)])
         operands, channels = work.operands, work.shape[1]
         # A CPU kernel changes channels every few pixels, and another launch costs it little.

@@ -70,8 +70,8 @@ def _declare_forward(
     _require_channels_first(forward.name, geometry)
     first, seen = loaded(before, x, operands)
     conv: Convolution = op.forward.declare(seen, weight, bias, autocast=dtype, geometry=geometry)
-    last = after and attached(after, conv.merged_features, operands)
-    outputs = last.outputs if last else (conv.outputs,)
+    last = attached(after, conv.merged_features, operands) if after else None
+    outputs: Any = last.outputs if last else (conv.outputs,)
     return replace(conv, outputs=outputs, image=x, stages=(first, last))
 
 
@@ -103,7 +103,7 @@ def _declare_backward(
     chosen: dict[str, Any] = {"geometry": geometry, "needed": needed, "bias_dtype": bias_dtype}
     call: op.Gradients = op.backward.declare(dy, seen, weight, **chosen)
     (dx, dw, db), for_input, for_weight = call.outputs, call.for_input, call.for_weight
-    last = after and dx and attached(after, dx, operands)
+    last = attached(after, dx, operands) if after and dx else None
     if for_input and last:
         for_input = replace(for_input, outputs=last.outputs, stages=(None, last))
     for_weight = for_weight and replace(for_weight, image=x, stages=(for_x, None))

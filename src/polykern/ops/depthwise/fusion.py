@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.kernels import CompileTime
+from polykern.lang.records import ArrayT
 from polykern.ops.stages.stage import Reduction
 from polykern.ops.stages.totals import Accumulator
 
@@ -32,13 +33,13 @@ class Program(CompileTime):
     """Whether each image has its own totals."""
 
 
-class KernelStage(NamedTuple):
+class KernelStage(NamedTuple, Generic[ArrayT]):
     """A stage as a kernel's argument."""
 
     program: Program | None = None
-    constants: tuple[Any, ...] = ()
+    constants: tuple[ArrayT | Any, ...] = ()
     """The inputs of `setup`: numbers, and arrays of (channels,)."""
-    partials: tuple[Any, ...] = ()
+    partials: tuple[ArrayT, ...] = ()
     """For each slot of the totals, an array of (chunks, channels), or of all images' channels."""
 
     def __bool__(self) -> bool:
@@ -46,7 +47,7 @@ class KernelStage(NamedTuple):
 
     @property
     def reduction(self) -> Reduction | None:
-        return self.program and self.program.reduction
+        return self.program.reduction if self.program else None
 
     @property
     def per_image(self) -> bool:
@@ -68,7 +69,7 @@ class KernelStage(NamedTuple):
         return held + sum(3 if total.moments else 1 for total in totals)
 
 
-NO_STAGE = KernelStage()
+NO_STAGE: KernelStage[Any] = KernelStage()
 
 
 class _Lanes:
@@ -93,7 +94,7 @@ class _Lanes:
             given = [load(x) if isinstance(x, kl.Array) else x for x in stage.constants]
             found = stage.program.setup.evaluate(dict(enumerate(given)))
             self._known = {-1 - at: value for at, value in enumerate(found)}
-        self.sums = stage.reduction and Accumulator(stage.reduction.totals, lanes)
+        self.sums = Accumulator(stage.reduction.totals, lanes) if stage.reduction else None
 
     def _evaluate(self, pixel: kl.Value, operand: kl.Value | None = None) -> list[kl.Value]:
         if self._program is None:

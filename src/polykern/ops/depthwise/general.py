@@ -77,7 +77,9 @@ def general_forward(
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
         z = total.get().to(kl.compute_dtype(rounding))
         feature = channel * y.shape[2] + copy
-        result = Writer(after, feature)(z, operand and operand.load(image, feature, *pixel))
+        result = Writer(after, feature)(
+            z, operand.load(image, feature, *pixel) if operand else None
+        )
         y.store(image, channel, copy, *pixel, result.to(y.dtype))
 
 
@@ -105,7 +107,9 @@ def general_grad_input(
                     kl.fma(dy.load(image, channel, copy, *source).to(real), factor, total.get())
                 )
         z = total.get().to(kl.compute_dtype(rounding))
-        result = Writer(after, channel)(z, operand and operand.load(image, channel, *pixel))
+        result = Writer(after, channel)(
+            z, operand.load(image, channel, *pixel) if operand else None
+        )
         dx.store(image, channel, *pixel, result.to(dx.dtype))
 
 

@@ -166,8 +166,8 @@ class Convolution:
     stages: tuple[Application | None, Application | None] = None, None
     """As called: on what is loaded (dy for the input gradient, or else x), and on the totals.
     A family never sees these. `chaining` hands it the parts that it takes, as the next fields."""
-    before: KernelStage = NO_STAGE
-    after: KernelStage = NO_STAGE
+    before: KernelStage[View] = NO_STAGE
+    after: KernelStage[View] = NO_STAGE
     operand: View | None = None
     """What `after` reads for each element, with the destination's shape and any strides."""
     finish: Finish | None = None

@@ -58,7 +58,7 @@ def activated(
     """`forward` with an activation. It stands apart because only its gradient needs the bias."""
     conv: Convolution = forward.declare(x, weight, bias, autocast=autocast, geometry=geometry)
     function = read_activation(forward.name, activation, conv.real)
-    return replace(conv, stages=(None, function and function.on(conv.merged_features)))
+    return replace(conv, stages=(None, function.on(conv.merged_features) if function else None))
 
 
 @activated.planner()
@@ -159,8 +159,10 @@ def backward(
     layer, (dx, dw, db) = new_gradients(caller, arrays, geometry, needed, bias_dtype)
     function = read_activation(caller, activation, compute_dtype(dy.dtype))
 
-    def a_pass(role: Role, *arrays: Any) -> Convolution:
-        conv = arrange(role, *arrays, layer.axes, layer.channels_last)
+    def a_pass(
+        role: Role, outputs: Any, image: View, features: View, w: View, b: Any
+    ) -> Convolution:
+        conv = arrange(role, outputs, image, features, w, b, layer.axes, layer.channels_last)
         return replace(conv, rounding=dy.dtype)
 
     dz, recomputation = dy, None

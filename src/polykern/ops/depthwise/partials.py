@@ -3,17 +3,20 @@
 Partial sums are an array of (chunks, taps + 1, channels * multiplier). The extra tap is the bias's.
 """
 
+# mypy refuses a generic NamedTuple's `self` when it is narrowed to the kernel's side.
+# mypy: disable-error-code="misc"
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import greater
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
+from polykern.lang.records import ArrayT, IntT
 from polykern.ops.depthwise.fusion import KernelStage
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.scratch import Scratch
@@ -34,18 +37,22 @@ def partial_sums(conv: Convolution, chunks: int) -> View:
     return View.dense("partial_sums", conv.real, shape)
 
 
-class _Gradients(NamedTuple):
-    dw: Any
-    db: Any
-    shape: tuple[Any, ...]
+class _Gradients(NamedTuple, Generic[ArrayT, IntT]):
+    dw: ArrayT
+    db: ArrayT | None
+    shape: tuple[IntT, ...]
     """(taps + 1, features)"""
 
     def store(
-        self, reduction: Reduction, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
+        self: _Gradients,
+        reduction: Reduction,
+        outer: Sequence[Any],
+        span: kl.Span,
+        partial: Partial,
     ) -> None:
         self.store_totals(outer[0], span, partial[0])
 
-    def store_totals(self, tap: kl.Index, features: kl.Span, totals: kl.Value) -> None:
+    def store_totals(self: _Gradients, tap: kl.Value, features: kl.Span, totals: kl.Value) -> None:
         lanes, is_bias = range(features.lanes), tap == self.shape[0] - 1
         places = [kl.divmod(features.start + lane, self.dw.shape[1]) for lane in lanes]
 
@@ -60,21 +67,23 @@ class _Gradients(NamedTuple):
             scatter(self.db, (), is_bias)
 
 
-class Sums(NamedTuple):
+class Sums(NamedTuple, Generic[ArrayT]):
     """Where a GPU block's sums go: to its chunk of `partials`, or if there is only one, to dw."""
 
-    partials: Any
-    dw: Any
-    db: Any
+    partials: ArrayT
+    dw: ArrayT
+    db: ArrayT | None
 
-    @classmethod
-    def of(cls, conv: Convolution, chunks: int) -> Sums:
+    @staticmethod
+    def of(conv: Convolution, chunks: int) -> Sums[View]:
         fixed = range(1, conv.weight.ndim)
-        return cls(
+        return Sums(
             partial_sums(conv, chunks), conv.weight.pin(sizes=fixed, strides=fixed), conv.bias
         )
 
-    def store(self, chunk: kl.Value, tap: kl.Value, feature: kl.Value, total: kl.Value) -> None:
+    def store(
+        self: Sums, chunk: kl.Value, tap: kl.Value, feature: kl.Value, total: kl.Value
+    ) -> None:
         chunks, rows, features = self.partials.shape
         self.partials.store(chunk, tap, feature, total, mask=(feature < features) & (chunks > 1))
         with kl.when((feature < features) & (chunks == 1)):
@@ -82,13 +91,13 @@ class Sums(NamedTuple):
                 tap, kl.Span(feature, 1), total
             )
 
-    def plan(self, conv: Convolution, target: Target, first: Launch) -> Plan:
+    def plan(self: Sums[View], conv: Convolution, target: Target, first: Launch) -> Plan:
         if self.partials.shape[0] == 1:
             return Plan([first], [self.partials])
         return plan_with_total(conv, target, self.partials, first)
 
 
-def stage_sums(conv: Convolution, target: Target, chunks: int) -> tuple[KernelStage, Plan]:
+def stage_sums(conv: Convolution, target: Target, chunks: int) -> tuple[KernelStage[View], Plan]:
     """`conv.after` with room for its partial totals, if it has any, and what then finishes them."""
     reduction, scratch = conv.after.reduction, Scratch()
     if not (reduction and conv.finish):
@@ -107,5 +116,5 @@ def plan_with_total(conv: Convolution, target: Target, partials: View, first: La
 
 def total_launch(dw: View, db: View | None, partials: View, target: Target) -> Launch:
     adding = Reduction((Total(partials.dtype, moments=False),), (), Formula((), ()))
-    dest = _Gradients(dw.pin(sizes=range(1, dw.ndim)), db, partials.shape[1:])
+    dest: Any = _Gradients(dw.pin(sizes=range(1, dw.ndim)), db, partials.shape[1:])
     return finishing_launch(adding, [partials.permute(1, 0, 2)], dest, target)

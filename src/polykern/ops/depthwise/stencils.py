@@ -8,11 +8,12 @@ reads one further pixel and writes s, each from its own subset of the taps, so n
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.views import View
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.geometry import Axis
 
 
@@ -24,12 +25,12 @@ class Link(NamedTuple):
     tap: int
 
 
-class Placement(NamedTuple):
+class Placement(NamedTuple, Generic[IntT]):
     """The run-time half of a stencil: where step 0 starts on each side, and how many steps."""
 
-    source_start: Any
-    dest_start: Any
-    steps: Any
+    source_start: IntT
+    dest_start: IntT
+    steps: IntT
 
 
 class Stencil(NamedTuple):
@@ -73,7 +74,7 @@ class Stencil(NamedTuple):
         """How many source pixels the tile spans."""
         return max((link.source for link in self.links), default=0) + 1
 
-    def place(self, axis: Axis) -> Placement:
+    def place(self, axis: Axis) -> Placement[int]:
         if not self.transposed:
             return Placement(-axis.before, 0, axis.out)
         lead, shift = divmod(axis.before - self.phase, self.stride)

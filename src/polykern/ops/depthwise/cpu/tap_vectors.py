@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.cpu.loops import TapsInside, has_uneven_taps, simplified, task_count
 from polykern.ops.depthwise.cpu.packing import pack
 from polykern.ops.depthwise.fusion import KernelStage, Writer
@@ -27,14 +28,14 @@ _BLOCK = 1024
 _FEWEST_TAPS = 4
 
 
-class Layer(NamedTuple):
+class Layer(NamedTuple, Generic[IntT]):
     """What is left to run time."""
 
-    paddings: tuple[Any, ...]
+    paddings: tuple[IntT, ...]
     """Before each outer axis."""
-    taps: Any
-    stride: Any
-    before: Any
+    taps: IntT
+    stride: IntT
+    before: IntT
 
 
 def _filter_rows(
@@ -101,7 +102,11 @@ def tap_vectors_forward(
                 for taps, pixels in _overlap(left, layer.taps, x.shape[-1], lanes):
                     total.set(kl.fma(line.load(pixels).to(real), own.load(taps), total.get()))
             z = kl.sum(total.get()) + weights.load(packed.shape[2] - 1)
-            y.store(*index, column, writer(z, operand and operand.load(*index, column)).to(y.dtype))
+            y.store(
+                *index,
+                column,
+                writer(z, operand.load(*index, column) if operand else None).to(y.dtype),
+            )
 
 
 @kl.kernel
@@ -134,7 +139,9 @@ def tap_vectors_grad_input(
         writer = Writer(after, channel)
         for span in kl.spans(count, lanes):
             out = dx[index].at(start)
-            result = writer(sums.load(span), operand and operand[index].at(start).load(span))
+            result = writer(
+                sums.load(span), operand[index].at(start).load(span) if operand else None
+            )
             out.store(span, result.to(dx.dtype))
 
 
@@ -152,7 +159,7 @@ def tap_vectors_grad_weight(
     real, lanes = partials.dtype, kl.target().lanes(partials.dtype)
     (batch, features, *heights, width), sizes = dy.shape, [axis.taps for axis in outer]
     chunk, feature, number, block = kl.unravel(
-        kl.task_id(), None, features, math.prod(sizes), ceil_div(layer.taps, _BLOCK)
+        kl.task_id(), None, features, math.prod(sizes), -(-layer.taps // _BLOCK)
     )
     channel = kl.divmod(feature, kl.divmod(features, x.shape[1])[0])[0]
     start, first = block * _BLOCK, chunk * per_task
@@ -185,7 +192,7 @@ def tap_vectors_grad_weight(
 
 def _layout(
     conv: Convolution, transposed: bool
-) -> tuple[Convolution, Layer, tuple[Stencil, ...]] | Decline:
+) -> tuple[Convolution, Layer[int], tuple[Stencil, ...]] | Decline:
     if (declined := beyond_tuning(conv, unrolled=False)) is not None:
         return declined
     conv = simplified(conv)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, common_factor
 from polykern.core.views import ALIGNMENT, View
 from polykern.lang.copies import copies_in_background
+from polykern.lang.records import ArrayT, IntT
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 
 _IMAGE, _CHANNEL, _ROW, _COLUMN = range(4)
@@ -31,11 +32,11 @@ _Spread = dict[int, tuple[kl.Value, int]]
 class Window(NamedTuple):
     """Where a box begins in its array. The row and the column may be negative."""
 
-    image: Any
-    channel: Any
-    row: Any
-    column: Any
-    columns: Any
+    image: kl.Value
+    channel: kl.Value
+    row: kl.Value
+    column: kl.Value
+    columns: kl.Value
     """How many of the box's columns are in use."""
 
 
@@ -71,21 +72,21 @@ class Walk(NamedTuple):
     """Where there are several, the kernel holds code for each, and serves any image size."""
 
 
-class Walked(NamedTuple):
+class Walked(NamedTuple, Generic[ArrayT, IntT]):
     """An array as kernels take it, with the widest piece that its sizes and alignment allow."""
 
-    array: Any
-    piece: Any
+    array: ArrayT
+    piece: IntT
 
-    @classmethod
-    def of(cls, array: View, most_columns: int, most_channels: int) -> tuple[Walked, Walk]:
+    @staticmethod
+    def of(array: View, most_columns: int, most_channels: int) -> tuple[Walked[View, int], Walk]:
         """`array` is (images, channels, rows, columns)."""
         planar = not has_adjacent_channels(array)
         array = array if planar else array.permute(0, 2, 3, 1)
         widest = min(most_columns if planar else most_channels, ALIGNMENT // array.dtype.itemsize)
         piece = common_factor(widest, array.alignment(), array.shape[-1])
         every = tuple(1 << n for n in range(widest.bit_length() if array.is_dense(-1) else 1))
-        return cls(array, piece), Walk(planar, every if planar else (piece,))
+        return Walked(array, piece), Walk(planar, every if planar else (piece,))
 
 
 class _Run(NamedTuple):
@@ -150,7 +151,7 @@ class SharedBox:
 
     def _runs(self, window: Window) -> Iterator[_Run]:
         firsts: list[kl.Index] = [0, 0, kl.maximum(-window.row, 0), kl.maximum(-window.column, 0)]
-        extents = *self.box[:3], window.columns
+        extents: list[kl.Index] = [*self.box[:3], window.columns]
         stops = [
             kl.minimum(n, size - at)
             for n, size, at in zip(extents, self.array.shape, window, strict=False)

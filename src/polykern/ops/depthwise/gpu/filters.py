@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
+from polykern.core.views import View
+from polykern.lang.records import ArrayT
 from polykern.ops.depthwise.fusion import load_parameter, rounded
 from polykern.ops.depthwise.geometry import Convolution
 
@@ -15,16 +17,16 @@ Filter = tuple[Callable[[int], kl.Value], kl.Value]
 """A thread's taps, by number, and its bias, each a vector across its features."""
 
 
-class Parameters(NamedTuple):
+class Parameters(NamedTuple, Generic[ArrayT]):
     """(channels, multiplier, *taps) and (channels, multiplier) or None, or their gradients."""
 
-    weight: Any
-    bias: Any
+    weight: ArrayT
+    bias: ArrayT | None
 
-    @classmethod
-    def of(cls, conv: Convolution) -> Parameters:
+    @staticmethod
+    def of(conv: Convolution) -> Parameters[View]:
         fixed = range(1, conv.weight.ndim)
-        return cls(conv.weight.pin(sizes=fixed, strides=fixed), conv.bias)
+        return Parameters(conv.weight.pin(sizes=fixed, strides=fixed), conv.bias)
 
 
 def load_own_filter(
@@ -77,6 +79,7 @@ def load_block_filter(
         )
     for top in range(0, features, kl.thread_count()) if bias else ():
         feature = kl.thread_id() + top
+        assert bias is not None
         loaded.append((taps, feature, feature < features, load(bias, feature, feature < features)))
     for place, feature, wanted, value in loaded:
         staged.store(place, feature, rounded(value, rounding), mask=wanted)

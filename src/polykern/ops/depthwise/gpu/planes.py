@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import common_factor, round_up
 from polykern.core.views import ALIGNMENT, View
+from polykern.lang.records import ArrayT, IntT
 
 
-class Planes(NamedTuple):
-    array: Any
+class Planes(NamedTuple, Generic[ArrayT, IntT]):
+    array: ArrayT
     """(batch, all the rest), in whole vectors."""
-    height: Any
-    width: Any
-    slot: Any
+    height: IntT
+    width: IntT
+    slot: IntT
     """The elements of shared memory for one image's run."""
 
-    @classmethod
-    def of(cls, array: View, channels: int) -> Planes:
+    @staticmethod
+    def of(array: View, channels: int) -> Planes[View, int]:
         """For blocks that take this many channels of a dense array."""
         runs, (height, width) = _flat(array), array.shape[2:]
         length = channels * height * width
         most_skew = runs.vector - common_factor(runs.vector, length)
-        return cls(runs, height, width, round_up(most_skew + length, runs.vector))
+        return Planes(runs, height, width, round_up(most_skew + length, runs.vector))
 
 
 def _flat(array: View) -> View:

@@ -1,12 +1,15 @@
 """What the kernels for large filters share. A block stages a tile of the call in shared memory."""
 
+# mypy refuses a generic NamedTuple's `self` when it is narrowed to the kernel's side.
+# mypy: disable-error-code="misc"
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
+from polykern.lang.records import ArrayT, IntT
 from polykern.ops.depthwise.fusion import Reader, load_parameter, rounded
 from polykern.ops.depthwise.gpu.boxes import Box, SharedBox, Window, await_fetches, clear
 from polykern.ops.depthwise.partials import Sums
@@ -16,19 +19,19 @@ _LOADS_IN_FLIGHT = 8
 _DIVIDEND_BITS = 29
 
 
-class Count(NamedTuple):
+class Count(NamedTuple, Generic[IntT]):
     """A run-time count, with what turns a division by it into a product and a shift."""
 
-    value: Any
-    factor: Any
-    shift: Any
+    value: IntT
+    factor: IntT
+    shift: IntT
 
-    @classmethod
-    def of(cls, count: int) -> Count:
+    @staticmethod
+    def of(count: int) -> Count[int]:
         shift = _DIVIDEND_BITS + (count - 1).bit_length()
-        return cls(count, ceil_div(1 << shift, count), shift)
+        return Count(count, ceil_div(1 << shift, count), shift)
 
-    def divide(self, index: kl.Value) -> tuple[kl.Value, kl.Value]:
+    def divide(self: Count, index: kl.Value) -> tuple[kl.Value, kl.Value]:
         if index.dtype is kl.i64:
             return kl.divmod(index, self.value)
         product = index.bitcast(kl.u32).to(kl.u64) * self.factor.bitcast(kl.u32).to(kl.u64)
@@ -36,26 +39,26 @@ class Count(NamedTuple):
         return quotient, index - quotient * self.value
 
 
-class TileGrid(NamedTuple):
+class TileGrid(NamedTuple, Generic[IntT]):
     """The run-time half of a tiling. Tiles are numbered by image, row and then column."""
 
-    channel_blocks: Count
-    down: Count
-    across: Count
-    tiles: Any
-    columns: Any
+    channel_blocks: Count[IntT]
+    down: Count[IntT]
+    across: Count[IntT]
+    tiles: IntT
+    columns: IntT
     """Those of the destination that a tile covers, which may be fewer than its box has."""
-    top: Any
+    top: IntT
     """The padding above the source."""
-    left: Any
+    left: IntT
     """The padding to its left."""
-    skew: Any
+    skew: IntT
     """The further columns that a source's box holds on its left, so as to begin aligned."""
-    wanders: Any = None
+    wanders: IntT | bool = False
     """Whether a block of the weight gradient has tiles at several places in their images."""
 
     def windows(
-        self, source: Box, dest: Box, channel: kl.Value, tile: kl.Value
+        self: TileGrid, source: Box, dest: Box, channel: kl.Value, tile: kl.Value
     ) -> tuple[Window, Window]:
         """Those of a tile's source and of its destination."""
         rest, across = self.across.divide(tile)
@@ -67,19 +70,19 @@ class TileGrid(NamedTuple):
             Window(image, channel, row, column, self.columns),
         )
 
-    def own_windows(self, source: Box, dest: Box) -> tuple[Window, Window]:
+    def own_windows(self: TileGrid, source: Box, dest: Box) -> tuple[Window, Window]:
         """Where each block has one tile."""
         tile, channel_block = self.channel_blocks.divide(kl.task_id())
         return self.windows(source, dest, channel_block * dest.channels, tile)
 
 
-class Filters(NamedTuple):
+class Filters(NamedTuple, Generic[ArrayT]):
     """A weight of (channels, rows, columns) whose filters' layout is pinned, and perhaps a bias."""
 
-    weight: Any
-    bias: Any
+    weight: ArrayT
+    bias: ArrayT | None
 
-    def stage(self, table: kl.Array, first: kl.Value, rounding: kl.DType) -> None:
+    def stage(self: Filters, table: kl.Array, first: kl.Value, rounding: kl.DType) -> None:
         """Round the filters from channel `first` on into (channels, rows, columns, copies).
 
         A thread keeps to one place in the filter for several channels, which saves on indexing.
@@ -97,7 +100,7 @@ class Filters(NamedTuple):
                     entry = kl.splat(tap.to(rounding).to(table.dtype), copies)
                     entries.store(channel, 0, 0, 0, entry, mask=left > channel)
 
-    def start(self, channel: kl.Value, rounding: kl.DType) -> kl.Value:
+    def start(self: Filters, channel: kl.Value, rounding: kl.DType) -> kl.Value:
         """What a channel's sums start from."""
         return load_parameter(
             self.bias, rounding, channel, mask=self.bias is None or channel < self.bias.shape[0]

@@ -53,7 +53,7 @@ class Pass(NamedTuple):
         return self.conv.axes[0].taps, self.conv.axes[1].taps
 
     @property
-    def filters(self) -> Filters:
+    def filters(self) -> Filters[View]:
         weight, bias, (height, width) = self.conv.weight, self.conv.bias, self.taps
         step, _, down, across = weight.strides
         offset = 0
@@ -63,7 +63,7 @@ class Pass(NamedTuple):
         weight = weight.pin(sizes=(1, 2), strides=(0, 1, 2))
         return Filters(weight, bias and bias.restride(bias.shape[:1], bias.strides[:1]))
 
-    def grid(self, box: Box, skew: int, unit: int) -> TileGrid:
+    def grid(self, box: Box, skew: int, unit: int) -> TileGrid[int]:
         """Tiles of equal width, a multiple of `unit`, so that fewer of their margins are read."""
         images, channel_blocks, down, across = map(ceil_div, self.dest.shape, box[:4])
         columns = round_up(ceil_div(self.dest.shape[3], across), unit)
@@ -72,8 +72,8 @@ class Pass(NamedTuple):
 
     def plan_sums(
         self,
-        grid: TileGrid,
-        kernel: Callable[[Sums, TileGrid], BoundKernel],
+        grid: TileGrid[int],
+        kernel: Callable[[Sums[View], TileGrid[int]], BoundKernel],
         threads: int,
         resident: int,
         target: Target,

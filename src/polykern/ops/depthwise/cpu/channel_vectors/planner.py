@@ -55,7 +55,7 @@ class _Schedule(NamedTuple):
     """With two or three spatial axes."""
     tile: ChannelTile
     is_staged: bool
-    work: Work
+    work: Work[int]
     chunks: int
 
     def arrange(self, array: View) -> View:

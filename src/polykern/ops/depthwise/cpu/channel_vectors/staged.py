@@ -225,8 +225,12 @@ def _store_row(
     lanes, real = held.shape[1], held.dtype
     for column, run in _runs(kl.maximum(left, 0), kl.minimum(left + count, out.dest.shape[0])):
         totals = _load_run(held.at(column - left), run, lanes, real)
-        others = out.operand and _load_run(out.operand.at(column), run, lanes // fan_in, real)
-        results = [writer(collapse(t, fan_in), others and others[i]) for i, t in enumerate(totals)]
+        others = (
+            _load_run(out.operand.at(column), run, lanes // fan_in, real) if out.operand else []
+        )
+        results = [
+            writer(collapse(t, fan_in), others[i] if others else None) for i, t in enumerate(totals)
+        ]
         _store_run(out.dest.at(column), results)
 
 

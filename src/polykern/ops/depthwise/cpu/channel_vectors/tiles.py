@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.cpu.loops import TapsInside
 from polykern.ops.depthwise.cpu.packing import first_channel, narrow_dealt, undeal, widen_dealt
 from polykern.ops.depthwise.fusion import Writer
@@ -67,17 +68,17 @@ class ChannelTile(NamedTuple):
         return self.multiplier // self.fan_in
 
 
-class Work(NamedTuple):
+class Work(NamedTuple, Generic[IntT]):
     """A task takes some rows, counted through the batch, a strip of columns and some vectors."""
 
-    rows_per_task: Any
-    steps_per_strip: Any
-    strips: Any
-    blocks: Any
-    vectors: Any
-    paddings: tuple[Any, ...]
+    rows_per_task: IntT
+    steps_per_strip: IntT
+    strips: IntT
+    blocks: IntT
+    vectors: IntT
+    paddings: tuple[IntT, ...]
     """Before each outer axis."""
-    columns: Placement
+    columns: Placement[IntT]
 
 
 class Row:
@@ -111,7 +112,7 @@ class Results:
     """Where the totals of one row and vector go. Its arrays are (columns, channels)."""
 
     def __init__(self, dest: kl.Out, operand: kl.In | None, row: Row, channel: kl.Value) -> None:
-        self.operand = operand and operand[row.index].at(0, channel)
+        self.operand = operand[row.index].at(0, channel) if operand else None
         self.dest, self._tile = dest[row.index].at(0, channel), row.tile
 
     def store(
@@ -123,13 +124,13 @@ class Results:
         doubtful: int,
     ) -> None:
         """Write a tile. So many columns at each of its ends may lie outside the row."""
-        dest, operand = (array and array.at(left, lane) for array in (self.dest, self.operand))
+        dest, operand = self.dest.at(left, lane), self.operand and self.operand.at(left, lane)
         for column, total in enumerate(totals):
             certain = doubtful <= column < len(totals) - doubtful
             inside = certain or kl.within(left + column, dest.shape[0])
             total = collapse(total, self._tile.fan_in)
             result = writer(
-                total, operand and operand.load(column, 0, lanes=total.lanes, mask=inside)
+                total, operand.load(column, 0, lanes=total.lanes, mask=inside) if operand else None
             )
             dest.store(column, 0, self._tile.narrow(result, dest.dtype), mask=inside)
 

@@ -120,7 +120,7 @@ def _finish(
     (top, left), (height, width), lanes = corner, plane.shape, totals[0].lanes
 
     def write(total: kl.Value, row: kl.Index, span: kl.Span) -> None:
-        result = writer(total, operand and operand.at(*corner).load(row, span))
+        result = writer(total, operand.at(*corner).load(row, span) if operand else None)
         plane.at(*corner).store(row, span, result.to(plane.dtype))
 
     down, across = tile.offset(len(totals) - 1)

@@ -54,7 +54,7 @@ def _most_band_steps(conv: Convolution, tile: RowTile) -> int:
 
 def _layout(
     conv: Convolution, target: Target, transposed: bool, summing: bool = False
-) -> tuple[Convolution, RowTile, Work] | Decline:
+) -> tuple[Convolution, RowTile, Work[int]] | Decline:
     """The call with two or three spatial axes, and its schedule."""
     if (declined := beyond_tuning(conv)) is not None:
         return declined

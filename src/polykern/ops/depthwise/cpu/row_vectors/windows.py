@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import CACHE_LINE
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.cpu.loops import Loader, prefetch_run, sweep
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 
@@ -114,19 +115,19 @@ def _walk(links: Sequence[Link]) -> Iterator[tuple[kl.Index, kl.Index]]:
         )
 
 
-class Work(NamedTuple):
+class Work(NamedTuple, Generic[IntT]):
     """A window is a band of row steps by a block of column steps.
 
     A task takes one block of some bands, counted through the planes.
     """
 
-    bands_per_task: Any
-    band_steps: Any
-    bands: Any
-    blocks: Any
-    depth_padding: Any
-    rows: Placement
-    columns: Placement
+    bands_per_task: IntT
+    band_steps: IntT
+    bands: IntT
+    blocks: IntT
+    depth_padding: IntT
+    rows: Placement[IntT]
+    columns: Placement[IntT]
 
 
 class Band(NamedTuple):

@@ -8,9 +8,10 @@ long, so unlike a strip they need next to no setting up.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.gpu.filters import Parameters, load_own_filter
 from polykern.ops.depthwise.gpu.planes import Planes, SharedPlanes
@@ -30,20 +31,20 @@ class Comb(NamedTuple):
     """The bytes of shared memory for each array."""
 
 
-class CombGrid(NamedTuple):
+class CombGrid(NamedTuple, Generic[IntT]):
     """A block has a few channels of one image at a time. Chunks take the images in turn."""
 
-    channels: Any
-    members: Any
+    channels: IntT
+    members: IntT
     """The threads of one channel."""
-    combs: Any
+    combs: IntT
     """Of one plane."""
-    top: Any
-    left: Any
+    top: IntT
+    left: IntT
     """The padding."""
-    chunks: Any
-    channel_blocks: Any
-    all_channels: Any
+    chunks: IntT
+    channel_blocks: IntT
+    all_channels: IntT
 
 
 class _Thread:

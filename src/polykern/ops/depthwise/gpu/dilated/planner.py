@@ -55,23 +55,23 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
     return None
 
 
-def _grids(conv: Convolution, transposed: bool, target: Target) -> list[CombGrid]:
+def _grids(conv: Convolution, transposed: bool, target: Target) -> list[CombGrid[int]]:
     """Those whose planes fit and keep a third of the threads busy, the most promising first."""
     arrays, down = conv.source_and_dest(transposed), conv.axes[0]
     rows = max(down.size, down.out)
     combs, length = min(down.dilation, rows) * arrays[1].shape[3], ceil_div(rows, down.dilation)
     top, left = (a.span - 1 - a.before if transposed else a.before for a in conv.axes)
 
-    def grid_of(channels: int) -> CombGrid:
+    def grid_of(channels: int) -> CombGrid[int]:
         members, blocks = _THREADS // channels, ceil_div(conv.channels, channels)
         return CombGrid(channels, members, combs, top, left, conv.batch, blocks, conv.channels)
 
-    def suits(grid: CombGrid) -> bool:
+    def suits(grid: CombGrid[int]) -> bool:
         fits = all(Planes.of(a, grid.channels).slot * a.dtype.itemsize <= _ROOM for a in arrays)
         is_busy = 3 * grid.channels * min(combs, grid.members) >= _THREADS
         return fits and is_busy and grid.chunks * grid.channel_blocks <= MAX_BLOCKS
 
-    def cost(grid: CombGrid) -> Any:
+    def cost(grid: CombGrid[int]) -> Any:
         steps = ceil_div(combs, grid.members) * (length + COSTS["comb"]) + COSTS["block"]
         return steps * max(grid.chunks * grid.channel_blocks, 2 * target.processors)
 
@@ -84,7 +84,7 @@ def _comb(conv: Convolution) -> Comb:
     return Comb(conv.rounding, down.taps, across.taps, down.dilation, across.dilation, _ROOM)
 
 
-def _plan_filter(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
+def _plan_filter(conv: Convolution, grid: CombGrid[int], target: Target) -> Plan:
     flipped = conv.transposed
     source, dest = (Planes.of(array, grid.channels) for array in conv.source_and_dest(flipped))
     kernel = dilated_convolve(
@@ -93,7 +93,7 @@ def _plan_filter(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
     return Plan([Launch(kernel, grid.chunks * grid.channel_blocks, _THREADS)])
 
 
-def _plan_sums(conv: Convolution, grid: CombGrid, target: Target) -> Plan:
+def _plan_sums(conv: Convolution, grid: CombGrid[int], target: Target) -> Plan:
     x, dy = (Planes.of(array, grid.channels) for array in conv.source_and_dest(False))
     most_turns = max(_MOST_TERMS * grid.members // (dy.height * dy.width), 1)
     at_once = (

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from polykern.core.targets import Target
-from polykern.core.views import ALIGNMENT
+from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.gpu.boxes import Walked
 from polykern.ops.depthwise.gpu.large_filters.kernels import (
@@ -28,7 +28,7 @@ _CHANNELS_AND_ROWS = (4, 16), (2, 32), (1, 32)
 _MOST_RESIDENT = 4
 
 
-def _tiles(work: Pass) -> Iterator[tuple[PlaneTile, Walked, Walked]]:
+def _tiles(work: Pass) -> Iterator[tuple[PlaneTile, Walked[View, int], Walked[View, int]]]:
     """Best first. Fewer channels to a tile take less shared memory, but read shorter pieces."""
     conv, (_, _, _, width) = work.conv, work.dest.shape
     strip, lanes = _STRIP_BYTES // conv.real.itemsize, ALIGNMENT // conv.real.itemsize

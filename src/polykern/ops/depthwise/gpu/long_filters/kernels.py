@@ -8,11 +8,12 @@ a-th factor leaves a plain sliding sum, which a warp computes for some results, 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.fusion import KernelStage, Writer, load_parameter, rounded
 
 PIECE = 128
@@ -20,16 +21,16 @@ PIECE = 128
 _UNROLLED = 16
 
 
-class LineGrid(NamedTuple):
+class LineGrid(NamedTuple, Generic[IntT]):
     """A task has one channel of one chunk of the batch, one of the b phases, and one segment."""
 
-    result_step: Any
+    result_step: IntT
     """a, the source's pixels from one result to the next."""
-    factor_step: Any
+    factor_step: IntT
     """b, the same for factors."""
-    before: Any
-    segments: Any
-    pieces: Any
+    before: IntT
+    segments: IntT
+    pieces: IntT
     """Of the factors of one sequence, in all their phases."""
 
 
@@ -124,7 +125,7 @@ def long_filters_convolve(
         warp.add_piece(source[sequence], weight[warp.channel], piece)
     start, writer = load_parameter(bias, rounding, warp.channel), Writer(after, warp.channel)
     for place, total in warp.results():
-        result = writer(total + start, operand and operand.load(*sequence, place))
+        result = writer(total + start, operand.load(*sequence, place) if operand else None)
         dest.store(*sequence, place, result.to(dest.dtype))
 
 

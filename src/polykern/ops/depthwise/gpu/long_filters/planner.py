@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import MAX_BLOCKS, WARP, Target
@@ -44,7 +44,7 @@ class _Line(NamedTuple):
     factor_step: int
     before: int
 
-    def grid(self, strip: int) -> LineGrid:
+    def grid(self, strip: int) -> LineGrid[int]:
         segments = ceil_div(self.results, self.factor_step * WARP * strip)
         pieces = self.result_step * ceil_div(self.factors, self.result_step * PIECE)
         return LineGrid(self.result_step, self.factor_step, self.before, segments, pieces)
@@ -86,7 +86,7 @@ def _choose(conv: Convolution, line: _Line, plan: Callable[[int], Plan]) -> Plan
     return replace(plan(strip), alternatives=lambda: [plan(other)])
 
 
-def _launch_filter(conv: Convolution, arrays: list[Any], line: _Line, strip: int) -> Launch:
+def _launch_filter(conv: Convolution, arrays: list[View | None], line: _Line, strip: int) -> Launch:
     (source, taps, operand, dest), grid = arrays, line.grid(strip)
     bias = conv.bias and conv.bias.restride(conv.bias.shape[:1], conv.bias.strides[:1])
     options = {"strip": strip, "rounding": conv.rounding}

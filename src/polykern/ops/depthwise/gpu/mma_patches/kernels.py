@@ -195,8 +195,8 @@ def mma_patches_convolve(
     # The sums stopped at the first spoilt step, so they need all the rest again.
     stop = band.steps if writer.sums else last_spoilt.get() - (lag - 1)
     for step in kl.loop(kl.maximum(first_spoilt.get() - lag, 0), stop):
-        for half in kl.loop(kl.where(channel < dest.shape[3], 2, 0)):
-            (image, top, left), exists = band.locate(dest, step, row, column + 2 * half)
+        for patch in kl.loop(kl.where(channel < dest.shape[3], 2, 0)):
+            (image, top, left), exists = band.locate(dest, step, row, column + 2 * patch)
             with kl.when(exists):
                 redone, corner = (
                     kl.var(kl.zeros(kl.f32, PIECE)),

@@ -8,10 +8,11 @@ step of two rows at a time.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import round_up
+from polykern.lang.records import IntT
 from polykern.ops.depthwise.fusion import KernelStage, Reader
 from polykern.ops.depthwise.gpu.tiling import Count
 
@@ -22,21 +23,21 @@ PIECE = 8
 _PIECES_IN_A_LINE = 8
 
 
-class Mosaic(NamedTuple):
+class Mosaic(NamedTuple, Generic[IntT]):
     """Blocks are numbered by band, strip and then channels."""
 
-    channel_blocks: Count
-    strips: Count
-    band_steps: Any
-    steps: Any
+    channel_blocks: Count[IntT]
+    strips: Count[IntT]
+    band_steps: IntT
+    steps: IntT
     """Of the whole destination."""
-    across: Any
+    across: IntT
     """Images side by side."""
-    cell_steps: Count
-    cell_columns: Count
+    cell_steps: Count[IntT]
+    cell_columns: Count[IntT]
     """An image and its gap."""
-    top: Any
-    left: Any
+    top: IntT
+    left: IntT
     """Where a source's image begins in its cell. A destination's begins in the corner."""
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from polykern.core.dtypes import f32
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import WARP, Target
+from polykern.core.views import View
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.gpu.boxes import Walked
 from polykern.ops.depthwise.gpu.mma_toeplitz.kernels import (
@@ -127,7 +128,7 @@ def _resident(elements: int, warps: int, registers: int, target: Target) -> int:
 
 def _tiling(
     work: Pass, shape: Shape, for_weights: bool
-) -> tuple[Walked, Walked, TileGrid, OctetTile]:
+) -> tuple[Walked[View, int], Walked[View, int], TileGrid[int], OctetTile]:
     (height, width), pixels = work.taps, OCTET // shape.group
 
     def reach(piece: int) -> int:

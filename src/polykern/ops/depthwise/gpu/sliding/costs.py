@@ -61,7 +61,7 @@ def resident_blocks(job: Job, schedule: Schedule, tile: StripTile, target: Targe
     staged = (registers(job, tile_of(job, shape)) + for_copies for shape in schedule.family)
     most = max(staged, default=registers(job, tile))
     pairs = zip(job.arrays, staging_room(job, schedule), strict=True) if schedule.family else ()
-    shared = sum(size * array.dtype.itemsize for array, size in pairs if array)
+    shared = sum(size * array.dtype.itemsize for array, size in pairs if array and size)
     if shared and job.correlation:
         sums = (job.conv.taps + 1) * schedule.threads * tile.lanes * job.conv.real.itemsize
         shared += min(sums, target.local_bytes // 2)

@@ -7,9 +7,10 @@ A block is `groups` threads across channels, by as many workers as fit across st
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
+from polykern.lang.records import IntT
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage, Reader, Writer
 from polykern.ops.depthwise.gpu.filters import (
@@ -25,13 +26,13 @@ from polykern.ops.depthwise.partials import Sums
 from polykern.ops.stages.finishing import store_partial
 
 
-class StripGrid(NamedTuple):
+class StripGrid(NamedTuple, Generic[IntT]):
     """Items are (image, layer, band, interleaved image, strip), and workers take them in turn."""
 
-    items: Any
-    workers: Any
-    layers: Any
-    channel_blocks: Any
+    items: IntT
+    workers: IntT
+    layers: IntT
+    channel_blocks: IntT
 
 
 class Block(NamedTuple):
@@ -110,7 +111,9 @@ def sliding_convolve(
     with kl.when(band.dest.live):
         for step, rows in fetcher.walk(kl.compute_dtype(rounding), read):
             filtering.advance(step, rows)
-        if writer.sums and after.per_image:  # a block spans images, so each thread is a chunk
+        if (
+            writer.sums and after.per_image and arrays.dest
+        ):  # a block spans images, so each thread is a chunk
             chunk = thread.worker - spot.image * after.partials[0].shape[0]
             channel = spot.image * arrays.dest.shape[-1] + spot.group * tile.dest.lanes
             store_partial(after.partials, chunk, channel, writer.sums.get())

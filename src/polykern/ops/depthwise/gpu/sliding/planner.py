@@ -43,8 +43,8 @@ _NO_STRIP = Decline("no strip both suits the rows and fits in a thread's registe
 
 
 def sliding(conv: Convolution, target: Target) -> Plan | Decline:
-    passes = (None, conv) if conv.for_weights else (conv, None)
-    return _choose(Job.of(*passes, conv.transposed), target)
+    filtering, correlation = (None, conv) if conv.for_weights else (conv, None)
+    return _choose(Job.of(filtering, correlation, conv.transposed), target)
 
 
 def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:

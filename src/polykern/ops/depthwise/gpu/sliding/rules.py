@@ -269,7 +269,7 @@ def _stagings(job: Job, shape: Schedule, tile: StripTile) -> list[Schedule]:
             images = clamp(planes // channels, 1, conv.batch)
             block = shape._replace(images=images, groups=min(planes // images, conv.channels))
             pairs = zip(staged_planes(job, block, tile), room, strict=True)
-            if all(array.slot * images <= size for array, size in pairs if array):
+            if all(array.slot * images <= size for array, size in pairs if array and size):
                 return block
         return None
 

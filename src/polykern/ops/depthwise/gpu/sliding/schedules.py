@@ -49,7 +49,7 @@ class Job(NamedTuple):
         return cast(Convolution, self.correlation or self.filtering)
 
     @property
-    def after(self) -> KernelStage:
+    def after(self) -> KernelStage[View]:
         return (self.filtering or self.conv).after
 
     @property
@@ -73,11 +73,12 @@ class Job(NamedTuple):
         return self.rank == 1 and self.planar and self.conv.axes[0].size == 1
 
     @property
-    def arrays(self) -> Arrays:
+    def arrays(self) -> Arrays[View]:
         source, other = self.conv.source_and_dest(self.transposed)
-        dest = self.filtering and self.filtering.source_and_dest(self.transposed)[1]
-        operand = self.filtering and self.filtering.operand
-        return Arrays(source, self.correlation and other, operand, dest)
+        if self.filtering is None:
+            return Arrays(source, other, None, None)
+        dest = self.filtering.source_and_dest(self.transposed)[1]
+        return Arrays(source, other if self.correlation else None, self.filtering.operand, dest)
 
 
 def sections(job: Job, most_taps: int) -> list[Job]:
@@ -229,7 +230,7 @@ def stage_instructions(job: Job, tile: StripTile) -> int:
     return job.conv.before.cost * (stored if job.transposed else loaded) + job.after.cost * stored
 
 
-def work_of(job: Job, schedule: Schedule, tile: StripTile) -> Work:
+def work_of(job: Job, schedule: Schedule, tile: StripTile) -> Work[int]:
     *deep, down, across = job.conv.axes
     rows, columns = Stencil.of(down, 1, job.transposed).place(down), tile.columns.place(across)
     strips = ceil_div(columns.steps, schedule.columns)
@@ -270,7 +271,7 @@ def division_of(job: Job, schedule: Schedule, tile: StripTile) -> Division:
     return Division(layers, items, blockfuls, ceil_div(blockfuls, chunks), chunks, channel_blocks)
 
 
-def staged_planes(job: Job, schedule: Schedule, tile: StripTile) -> Arrays:
+def staged_planes(job: Job, schedule: Schedule, tile: StripTile) -> Arrays[Planes[View, int]]:
     pairs = zip(job.arrays, tile.layouts, strict=True)
     return Arrays._make(a and Planes.of(a, schedule.groups * layout.lanes) for a, layout in pairs)
 
@@ -279,10 +280,10 @@ def longest_staged_band(job: Job) -> int:
     return ceil_div(7, job.conv.axes[0].stride)
 
 
-def staging_room(job: Job, schedule: Schedule) -> Arrays:
+def staging_room(job: Job, schedule: Schedule) -> Arrays[int]:
     """Elements of shared memory: the threads' bands and a little over, whatever the image size."""
     tile = tile_of(job, max(schedule.family, key=lambda shape: shape.columns))
     steps = (schedule.threads + schedule.threads // 16) * longest_staged_band(job)
     source = steps * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     dest = steps * tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes
-    return Arrays(source, *(array and dest for array in job.arrays[1:]))
+    return Arrays(source, *(dest if array else None for array in job.arrays[1:]))

@@ -7,43 +7,44 @@ and each access would touch sectors that it does not fill.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from polykern import lang as kl
+from polykern.lang.records import IntT
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
 from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer
 from polykern.ops.depthwise.gpu.filters import Parameters, load_own_filter
-from polykern.ops.depthwise.gpu.planes import SharedPlanes
+from polykern.ops.depthwise.gpu.planes import Planes, SharedPlanes
 from polykern.ops.depthwise.gpu.sliding.steps import Correlation, Filtering
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Band, Fetcher, Spot, StripTile, Work
 from polykern.ops.depthwise.gpu.sums import store_gradients
 from polykern.ops.depthwise.partials import Sums
 
 
-class PlaneGrid(NamedTuple):
+class PlaneGrid(NamedTuple, Generic[IntT]):
     """A block has a few channels, and takes a few images at a time. Chunks take those in turn."""
 
-    channels: Any
-    images: Any
-    chunks: Any
-    channel_blocks: Any
-    all_channels: Any
-    teams: Any
+    channels: IntT
+    images: IntT
+    chunks: IntT
+    channel_blocks: IntT
+    all_channels: IntT
+    teams: IntT
     """The block splits into this many to copy, and each image goes to one."""
-    tile: Any
+    tile: IntT
     """Which of the block's tiles suits the rows."""
 
 
 class Block(NamedTuple):
     tiles: tuple[StripTile, ...]
     """One kernel has a loop for each, so that a new size of plane compiles nothing."""
-    room: Arrays
+    room: Arrays[int]
     """The elements of shared memory for each array."""
     resident: int
 
 
 class _Thread:
-    def __init__(self, arrays: Arrays, grid: PlaneGrid, work: Work, block: Block) -> None:
+    def __init__(self, arrays: Arrays[Planes], grid: PlaneGrid, work: Work, block: Block) -> None:
         keep_resident(block.resident)
         self._grid, self._work, self._tiles = grid, work, block.tiles
         self._batch = arrays.source.array.shape[0]
@@ -52,8 +53,9 @@ class _Thread:
         count = kl.minimum(grid.channels, grid.all_channels - first)
         parts = zip(arrays, block.tiles[0].layouts, block.room, strict=True)
         sharing = grid.images, grid.teams
-        self._copies = Arrays._make(
-            planes and SharedPlanes(planes, (first * how.lanes, count * how.lanes), size, *sharing)
+        self._copies: Arrays[SharedPlanes] = Arrays._make(
+            planes
+            and SharedPlanes(planes, (first * how.lanes, count * how.lanes), size or 0, *sharing)
             for planes, how, size in parts
         )
         self._fetch(self.chunk * grid.images)  # in flight while the filter is loaded
@@ -93,7 +95,7 @@ class _Thread:
 
 @kl.kernel
 def sliding_staged_convolve(
-    arrays: Arrays,
+    arrays: Arrays[Planes],
     grid: PlaneGrid,
     work: Work,
     parameters: Parameters,
@@ -116,7 +118,7 @@ def sliding_staged_convolve(
 
 @kl.kernel
 def sliding_staged_grad_weight(
-    arrays: Arrays,
+    arrays: Arrays[Planes],
     grid: PlaneGrid,
     work: Work,
     sums: Sums,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
+from polykern.lang.records import ArrayT, IntT
 from polykern.ops.depthwise.fusion import Reader
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
 
@@ -99,26 +100,26 @@ class StripTile(NamedTuple):
         return sorted({link.source for link in self.column_links})
 
 
-class Work(NamedTuple):
+class Work(NamedTuple, Generic[IntT]):
     """The run-time half of a tile."""
 
-    band_steps: Any
-    bands: Any
-    strips: Any
-    padding_layers: Any
-    rows: Placement
-    columns: Placement
+    band_steps: IntT
+    bands: IntT
+    strips: IntT
+    padding_layers: IntT
+    rows: Placement[IntT]
+    columns: Placement[IntT]
 
 
-class Arrays(NamedTuple):
+class Arrays(NamedTuple, Generic[ArrayT]):
     """(batch, *layers, *image), where an image has the axes of its `Layout`."""
 
-    source: Any
-    other: Any
+    source: ArrayT
+    other: ArrayT | None
     """What the weight gradient multiplies the source by, or None. The rest have its shape."""
-    operand: Any
+    operand: ArrayT | None
     """That of the stage after the totals, or None."""
-    dest: Any
+    dest: ArrayT | None
     """None if only the weight gradient is wanted."""
 
 
@@ -176,7 +177,8 @@ class Strip:
         return kl.within(left + (lead + cell * size), self._width)
 
     def has_pixel(self, row: kl.Value, column: int) -> kl.Value:
-        return self.live & self.has_row(row) & self.has_column(row, column)
+        present: kl.Value = self.live & self.has_row(row)
+        return present & self.has_column(row, column)
 
     def _places(self, row: kl.Value, wanted: kl.Condition) -> Iterator[tuple[Any, int, kl.Value]]:
         """The indices, lanes and mask of each access to a row."""
@@ -274,11 +276,12 @@ class Band:
         ]
         corner = spot.group, step * columns.dest_step + work.columns.dest_start
         place = (spot.image, spot.layer) if tile.layers else spot.image
-        self.other, self.operand, self.dest = (
+        strips: list[Any] = [
             array
             and Strip(array[place], tile.dest, tile.exact, corner, range(columns.dests), spot.live)
             for array in arrays[1:]
-        )
+        ]
+        self.other, self.operand, self.dest = strips
 
     def has_step(self, step: kl.Index) -> kl.Condition:
         if self.tile.unrolled and not 0 <= step < self.tile.unrolled:
