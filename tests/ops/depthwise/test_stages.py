@@ -195,8 +195,8 @@ def test_a_common_layer_stores_no_normalised_activation(assemble, target, taps, 
     )
     plan = fused.forward.choose(call, target).plan
     assert plan.scratch_bytes < x.nbytes / 8
+    convolution, _ = plan.launches[target.model == "simd" :]  # a CPU packs the filters first
     if target.model == "simt":
-        convolution, _ = plan.launches
         assert " 0 bytes spill stores" in assemble(convolution.trace(target).function, target)
 
 

@@ -29,7 +29,7 @@ AFTER, ELEMENTWISE = Takes.AFTER, Takes.AFTER | Takes.OPERAND
 
 # The devices, the planner, and the stages that its kernels take. `chaining` runs the others.
 FAMILIES = (
-    (CPU, channel_vectors, ELEMENTWISE | Takes.BEFORE),
+    (CPU, channel_vectors, ELEMENTWISE | Takes.BEFORE | Takes.SUMS),
     (CPU, row_vectors, ELEMENTWISE),
     (CPU, tap_vectors, ELEMENTWISE),
     (GPU, long_filters, ELEMENTWISE),

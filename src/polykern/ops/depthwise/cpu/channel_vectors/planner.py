@@ -29,7 +29,7 @@ from polykern.ops.depthwise.cpu.packing import (
 )
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total, stage_sums
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
 
@@ -172,12 +172,14 @@ def _schedule(
         return Decline(f"a depth multiplier of {conv.multiplier} overflows a vector")
     if any(has_uneven_taps(axis, transposed) for axis in conv.axes[:-1]):
         return Decline("takes a vertical stride or dilation, but not both")
+    if conv.after.reduction and not has_adjacent_channels(conv.source_and_dest(transposed)[1]):
+        return Decline("takes a stage's sums only where channels are adjacent")
     if _gains_from_staging(conv, transposed):
         schedule = _schedule_staged(conv, target, transposed, summing)
         if schedule is not None:
             return schedule
-    if conv.before:
-        return Decline("takes a stage on its loads only where it copies them")
+    if conv.before or conv.after.reduction:
+        return Decline("takes a stage on its loads, or sums, only where it copies rows")
     source = conv.source_and_dest(transposed)[0]
     if not has_adjacent_channels(source):
         return Decline("needs adjacent channels")
@@ -249,14 +251,17 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     source, dest = map(schedule.arrange, conv.source_and_dest(transposed))
     operand = conv.operand and schedule.arrange(conv.operand)
     packed, packing = pack(conv, tile.width, tile.parts, tile.dealt)
-    arguments = source, packed, operand, dest, work
+    arguments, (after, last) = (
+        (source, packed, operand, dest, work),
+        stage_sums(conv, target, chunks),
+    )
     if is_staged:
-        kernel = staged.channel_vectors_staged_convolve(
-            *arguments, conv.before, conv.after, tile=tile
-        )
+        kernel = staged.channel_vectors_staged_convolve(*arguments, conv.before, after, tile=tile)
     else:
-        kernel = direct.channel_vectors_convolve(*arguments, conv.after, tile=tile)
-    return Plan([packing, Launch(kernel, chunks * work.blocks)], [packed])
+        kernel = direct.channel_vectors_convolve(*arguments, after, tile=tile)
+    return Plan(
+        [packing, Launch(kernel, chunks * work.blocks), *last.launches], [packed, *last.scratch]
+    )
 
 
 def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:

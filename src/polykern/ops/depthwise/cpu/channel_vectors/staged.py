@@ -30,6 +30,7 @@ from polykern.ops.depthwise.cpu.packing import first_channel
 from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.stencils import Link, Stencil, collapse, spread
+from polykern.ops.stages.finishing import store_partial
 
 _RUN = 4
 """Pixels that are copied together. Every vector unit shuffles cheaply within groups of four."""
@@ -190,11 +191,13 @@ def channel_vectors_staged_convolve(
     real, share = packed.dtype, Share(dest, work, tile)
     channels = (dest if tile.columns.transposed else source).shape[-1]
     ring, dest_step = _Ring(source, real, share, tile), tile.columns.dest_step
-    # A row of results for planes waits here, to be transposed.
-    held = has_adjacent_columns(dest) and kl.local(real, ring.most_steps * dest_step, tile.lanes)
+    # A row of results waits here to be transposed, or for a stage with sums to see each just once.
+    waits = has_adjacent_columns(dest) or after.reduction is not None
+    held = waits and kl.local(real, ring.most_steps * dest_step, tile.lanes)
     for vector in kl.loop(*share.vectors):
         channel = first_channel(vector, tile.width, channels)
         read = Reader(before, channel * tile.fan_in, tile.width * tile.fan_in)
+        whole = Writer(after, channel * tile.fan_out, tile.width * tile.fan_out)
         for flat_row in kl.loop(*share.rows):
             row = Row(flat_row, source, dest, work, tile)
             ring.advance(row, flat_row == share.rows[0], channel, read)
@@ -215,15 +218,17 @@ def channel_vectors_staged_convolve(
                     writer = Writer(after, channel * tile.fan_out + lane, bias.lanes // tile.fan_in)
                     out.store(totals, writer, left, lane, doubtful=len(totals))
             if held:
-                writer = Writer(after, channel * tile.fan_out, tile.width * tile.fan_out)
-                _store_row(held, out, writer, tile.fan_in, share.dest_left, share.steps * dest_step)
+                _store_row(held, out, whole, tile.fan_in, share.dest_left, share.steps * dest_step)
+        if whole.sums:
+            store_partial(after.partials, share.chunk, channel * tile.fan_out, whole.sums.get())
 
 
 def _store_row(
     held: kl.In, out: Results, writer: Writer, fan_in: int, left: kl.Value, count: kl.Value
 ) -> None:
     lanes, real = held.shape[1], held.dtype
-    for column, run in _runs(kl.maximum(left, 0), kl.minimum(left + count, out.dest.shape[0])):
+    inside = kl.maximum(left, 0), kl.minimum(left + count, out.dest.shape[0])
+    for column, run in ((at, 1) for at in kl.loop(*inside)) if writer.sums else _runs(*inside):
         totals = _load_run(held.at(column - left), run, lanes, real)
         others = (
             _load_run(out.operand.at(column), run, lanes // fan_in, real) if out.operand else []
@@ -232,6 +237,8 @@ def _store_row(
             writer(collapse(t, fan_in), others[i] if others else None) for i, t in enumerate(totals)
         ]
         _store_run(out.dest.at(column), results)
+    if writer.sums:
+        writer.sums.recentre()
 
 
 @kl.kernel

@@ -140,8 +140,8 @@ class Share:
 
     def __init__(self, dest: kl.In, work: Work, tile: ChannelTile) -> None:
         self._tile = tile
-        self._chunk, block = kl.divmod(kl.task_id(), work.blocks)
-        band, strip = kl.divmod(self._chunk, work.strips)
+        self.chunk, block = kl.divmod(kl.task_id(), work.blocks)
+        band, strip = kl.divmod(self.chunk, work.strips)
         self.rows = _part(band, work.rows_per_task, math.prod(dest.shape[:-2]))
         first, stop = _part(strip, work.steps_per_strip, work.columns.steps)
         self.steps = stop - first
@@ -157,7 +157,7 @@ class Share:
         feature = first_channel(vector, tile.lanes, partials.shape[2])
         for tap in kl.loop(tile.taps + 1):
             total = sums.load(tap, 0, lanes=tile.lanes)
-            partials.store(self._chunk, tap, feature, undeal(total) if tile.dealt else total)
+            partials.store(self.chunk, tap, feature, undeal(total) if tile.dealt else total)
 
 
 def _part(number: kl.Value, size: kl.Value, total: kl.Index) -> tuple[kl.Value, kl.Value]:

@@ -7,7 +7,7 @@ step of two rows at a time.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple
 
 from polykern import lang as kl
@@ -162,10 +162,16 @@ class Ring:
         warp = kl.divmod(kl.thread_id(), self._band.warps)[1]
         read = Reader(stage, self._band.channel + warp * PIECE, PIECE)
 
+        def rewrite(ends: Sequence[tuple[kl.Array, kl.Array, kl.Value]]) -> None:
+            pixels = [inside.load(0, lanes=PIECE) for inside, _, _ in ends]
+            for pixel, (inside, _, exists) in zip(pixels, ends, strict=True):
+                inside.store(0, read(pixel.to(kl.f32)).to(inside.dtype), mask=exists)
+
         def apply() -> None:
-            for inside, _, exists in arrived._ends(True):
-                pixel = read(inside.load(0, lanes=PIECE).to(kl.f32))
-                inside.store(0, pixel.to(inside.dtype), mask=exists)
+            ends = arrived._ends(True)
+            rewrite([next(ends) for _ in self._movers])  # together, to overlap their latencies
+            for in_margin in ends:
+                rewrite([in_margin])
 
         return apply
 

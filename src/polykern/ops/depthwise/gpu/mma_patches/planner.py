@@ -46,8 +46,6 @@ class Rules(NamedTuple):
 
 
 _FILTERING = Rules(False, 25, 26, ahead=4, longest_band=128)
-# A stage on the loads runs once for each pixel here, and nearly twice in sliding strips.
-_STAGED = _FILTERING._replace(fewest_taps=9, fewest_taps_if_split=25)
 _SUMMING = Rules(True, 9, 25, ahead=3, longest_band=96)
 
 
@@ -164,7 +162,7 @@ def _plan_of(work: Pass, tile: PatchTile, cut: Cut, target: Target, rules: Rules
 
 
 def mma_patches(conv: Convolution, target: Target) -> Plan | Decline:
-    rules = _SUMMING if conv.for_weights else _STAGED if conv.before else _FILTERING
+    rules = _SUMMING if conv.for_weights else _FILTERING
     work = tensor_core_refusal(conv, target) or Pass.of(conv, conv.transposed)
     if isinstance(work, Decline):
         return work

@@ -82,6 +82,7 @@ def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target:
     thread = turns * steps * step + COSTS["sum"] * job.conv.taps * tile.lanes * bool(
         job.correlation
     )
+    thread += COSTS["sum"] * 2 * job.after.registers * tile.lanes
 
     blocks = ceil_div(chunks * channel_blocks, target.processors)
     warps = ceil_div(schedule.threads, WARP) / SCHEDULERS

@@ -158,7 +158,7 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
     step += stage_instructions(job, tile)
     shape = shape._replace(band=shape.unrolled)
     budget = _MOST_UNROLLED_INSTRUCTIONS[job.correlation is not None]
-    if tile.pitch > 1 or step * shape.unrolled > budget:
+    if tile.pitch > 1 or job.is_heavy or step * shape.unrolled > budget:
         shape = shape._replace(unrolled=0)
     if shape.unrolled:
         aheads = [shape.ahead]
@@ -180,7 +180,7 @@ def ranked_cuts(job: Job, shape: Schedule, target: Target) -> Iterator[Schedule]
     if not resident:
         return
     # The assembler's own choice is best for the smallest kernels.
-    rationed = job.correlation or job.conv.taps > 9 or shape.family
+    rationed = job.correlation or job.conv.taps > 9 or shape.family or job.is_heavy
     model = job if shape.family else job.typical
     cuts = [
         cut._replace(turns=turns, resident=resident if rationed else 0)
@@ -215,6 +215,8 @@ def _scaled(cut: Schedule, model: Job, job: Job, tile: StripTile, keeps_band: bo
 def _streams(job: Job, cut: Schedule, tile: StripTile, resident: int, target: Target) -> bool:
     """Memory limits a small filter, and serves many waves of short bands faster than a few long."""
     if job.correlation or job.planar or job.rank != 2 or job.conv.taps > 9 or tile.pitch > 1:
+        return False
+    if job.is_heavy or job.after:
         return False
     division, bands = division_of(job, cut, tile), _SHORT_BANDS[job.conv.image.dtype.itemsize]
     waves = division.chunks * division.channel_blocks // (resident * target.processors)

@@ -60,6 +60,11 @@ class Job(NamedTuple):
         return self._replace(filtering=filtering, correlation=correlation)
 
     @property
+    def is_heavy(self) -> bool:
+        """Whether a stage adds work to a band's margins or its end, so that bands must be long."""
+        return bool(self.conv.before or self.after.reduction)
+
+    @property
     def passes(self) -> int:
         return bool(self.filtering) + bool(self.correlation)
 
