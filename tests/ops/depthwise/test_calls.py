@@ -13,7 +13,7 @@ from tests.support.depthwise_layers import ORDERS, check_layer, laid_out, make_l
 @pytest.mark.parametrize("layout", ORDERS)
 def test_results_keep_the_memory_order_of_their_arrays(layout):
     other = "planes" if layout == "channels" else "channels"
-    dy, x, weight, _ = make_layer((2, 4, 6, 5), (1, 1), f32, (layout, other), padding=1)
+    dy, x, weight, _ = make_layer((2, 4, 6, 5), (3, 3), f32, (layout, other), padding=1)
     assert pk.depthwise_conv(x, weight, padding=1).strides == x.strides
     dx, _, db = pk.depthwise_conv_backward(dy, x, weight, padding=1)
     assert (dx.strides, db) == (x.strides, None)

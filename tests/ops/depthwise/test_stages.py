@@ -211,3 +211,12 @@ def test_bad_stages():
         fused.forward(x, weight, None, dy[:, 1:], after=scaling, **options)
     with pytest.raises(ValueError, match="must be channels_first"):
         fused.forward(x, weight, None, geometry=(1, 0, 1, "channels_last"))
+
+
+def test_an_empty_batch_has_sums_of_zero(engine):
+    x, weight = np.ones((0, 8, 5, 5), "f4"), np.ones((8, 1, 3, 3), "f4")
+    after = stage_of(lambda z: (z, total(z, (0, 2, 3))), [x], [Result(f32)] * 2)
+    y, sums = engine(
+        fused.forward, x, weight, None, geometry=(1, 1, 1, "channels_first"), after=after
+    )
+    assert (y.shape, sums.ravel().tolist()) == (x.shape, [0] * 8)

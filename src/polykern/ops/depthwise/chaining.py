@@ -89,7 +89,8 @@ class Split:
 
     def _place_before(self, call: Application) -> None:
         (work,) = passes_of(call, Scratch())
-        if Takes.BEFORE in self._takes and not _varying(work):
+        widens = compute_dtype(self.conv.source_and_dest(self.conv.transposed)[0].dtype)
+        if Takes.BEFORE in self._takes and widens is self.conv.real and not _varying(work):
             self.conv = replace(self.conv, before=self._for_kernel("before", work))
         else:
             self.first.append(call)
@@ -145,12 +146,8 @@ class Split:
                 constants[at] = x.restride([channels], [x.strides[1] * (x.shape[1] > 1)]).aligned(8)
         setup = setup.reading({old: new for new, old in enumerate(setup.inputs)})
         body = body.reading(dict.fromkeys(_varying(work), 1))
-        program = Program(
-            setup,
-            body.approximated if work.approximate else body,
-            work.reduction,
-            work.axes[:1] == (2,),
-        )
+        body = body.approximated if work.approximate else body
+        program = Program(setup, body, work.reduction, per_image=work.axes[:1] == (2,))
         return KernelStage(program, tuple(constants))
 
 

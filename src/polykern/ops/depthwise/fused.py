@@ -5,7 +5,8 @@ In each stage's formula, input 0 is the value that the stage is attached to, and
 Axes are (batch, channels, *size), in any memory order.
 
 A stage before the loads has one result, of which the padding is zeros. A kernel need not round it.
-A stage after the totals sees them unrounded, with the bias. The operators have no gradient rule.
+A stage after the totals sees them unrounded, with the bias. What it computes from one of its own
+stored results may see that result rounded. The operators have no gradient rule.
 """
 
 from __future__ import annotations
@@ -39,9 +40,7 @@ def attached(stage: Stage, value: View, operands: Operands) -> Application:
     return call
 
 
-def loaded(
-    stage: Stage | None, array: View, operands: Operands
-) -> tuple[Application | None, View]:
+def loaded(stage: Stage | None, array: View, operands: Operands) -> tuple[Application | None, View]:
     """The stage on an input, and the array that the convolution is to see in the input's place."""
     if stage is None:
         return None, array

@@ -77,10 +77,8 @@ def general_forward(
             total.set(kl.fma(x.load(image, channel, *source).to(real), factor, total.get()))
         z = total.get().to(kl.compute_dtype(rounding))
         feature = channel * y.shape[2] + copy
-        result = Writer(after, feature)(
-            z, operand.load(image, feature, *pixel) if operand else None
-        )
-        y.store(image, channel, copy, *pixel, result.to(y.dtype))
+        other = operand.load(image, feature, *pixel) if operand else None
+        y.store(image, channel, copy, *pixel, Writer(after, feature)(z, other).to(y.dtype))
 
 
 @kl.kernel
@@ -107,10 +105,8 @@ def general_grad_input(
                     kl.fma(dy.load(image, channel, copy, *source).to(real), factor, total.get())
                 )
         z = total.get().to(kl.compute_dtype(rounding))
-        result = Writer(after, channel)(
-            z, operand.load(image, channel, *pixel) if operand else None
-        )
-        dx.store(image, channel, *pixel, result.to(dx.dtype))
+        other = operand.load(image, channel, *pixel) if operand else None
+        dx.store(image, channel, *pixel, Writer(after, channel)(z, other).to(dx.dtype))
 
 
 @kl.kernel
@@ -172,16 +168,11 @@ def _plan_grad_weight(conv: Convolution, target: Target) -> Plan:
 def general(conv: Convolution, target: Target) -> Plan:
     if conv.for_weights:
         return _plan_grad_weight(conv, target)
-    chosen, source, dest, axes, terms = (
-        general_forward,
-        conv.image,
-        conv.features,
-        conv.axes,
-        conv.taps,
-    )
+    chosen, source, dest, axes = general_forward, conv.image, conv.features, conv.axes
     if conv.transposed:
-        chosen, source, dest, terms = general_grad_input, dest, source, terms * conv.multiplier
+        chosen, source, dest = general_grad_input, dest, source
         axes = tuple(axis._replace(size=axis.out) for axis in axes)
+    terms = conv.taps * (conv.multiplier if conv.transposed else 1)
     real = kl.f64 if terms > _MOST_NARROW_TERMS else conv.real  # a long float32 sum would drift
     arguments = source, conv.weight, conv.bias, conv.operand, dest, axes, conv.after
     kernel = chosen(*arguments, order=dest.order, rounding=conv.rounding, real=real)
