@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import re
 import sys
 
 import torch
@@ -9,6 +10,7 @@ import torch
 import polykern as pk
 import polykern.causal_conv1d
 from polykern.bench.language_models import small_model
+from tests.support.paths import ROOT
 
 # The recurrent part of a model needs a package of its own to keep packed sequences apart.
 NEEDS = {"LFM2": "torch", "Mamba2": "mamba_ssm", "Qwen3-Next": "fla"}
@@ -52,6 +54,9 @@ def trains(model, tokens):
 
 
 def main(device, *names):
+    # The manual's snippet changes the process for good, so it is run here, and not with the others.
+    page = (ROOT / "docs" / "language-models.md").read_text()
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], {})
     assert polykern.causal_conv1d.install()
     from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
 

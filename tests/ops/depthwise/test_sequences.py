@@ -120,8 +120,9 @@ def test_any_call(engine, seed):
     assert_both_passes(engine, seeds, arguments, options | {"activation": pick([None, "silu"])})
 
 
-def test_chunks_give_the_bits_of_the_whole(engine):
-    _, (x, *parameters), _ = drawn_call(0, bf16, 4, 20, 40, None, False, True)
+@pytest.mark.parametrize("is_adjacent", [False, True])
+def test_chunks_give_the_bits_of_the_whole(engine, is_adjacent):
+    _, (x, *parameters), _ = drawn_call(0, bf16, 4, 20, 40, None, False, is_adjacent)
     whole, state = engine(pk.depthwise_conv_causal, x, *parameters, activation="silu"), None
     for chunk in (slice(0, 17), slice(17, 19), slice(19, 40)):
         options = {"initial_state": state, "return_final_state": True, "activation": "silu"}

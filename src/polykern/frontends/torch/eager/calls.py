@@ -109,6 +109,7 @@ class TorchFrontend(TensorFrontend):
                     break
         return options
 
+    recall = staticmethod(recall)
     is_abstract = staticmethod(tracing.is_traced)
 
     def has_tangent(self, array: Any) -> bool:

@@ -21,10 +21,12 @@ from polykern.ops.elementwise.overlap import Overlap, find_overlap
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.stage import Result, Stage
 from polykern.runtime import dynamo, frontend
+from polykern.runtime.calls import CallCache
 from polykern.runtime.chains import chain
 from polykern.runtime.operators import Backward, operator
 from polykern.runtime.plans import Decline, Plan
 
+_SHORTCUTS = CallCache()
 _READ = "x", "weight", "bias", "the state indices", "the positions"
 
 
@@ -83,7 +85,7 @@ def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         is_read = dynamo.is_reading()
         is_tracked = torch.is_grad_enabled() and any([_is_tracked(each) for each in arguments])
         if not (is_read or is_tracked) and type(state) is torch.Tensor and _lies_apart(arguments):
-            return frontend.dispatch(step, arguments, options)
+            return _on_plain_tensors(arguments, options)
         traced = is_read or frontend.find(step.name, [state]).is_abstract(*arguments)
         if traced or is_tracked:
             # The gradient reads the old state, so the step is given a copy of it.
@@ -96,6 +98,20 @@ def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         caller = _names(options.get("flat", False))[0]
         raise ValueError(f"{caller}: {name} must not share memory with a state that is written")
     return frontend.dispatch(step, arguments, options)
+
+
+def _on_plain_tensors(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The host bounds a step, so a repeated one is looked up under a key that is quick to make."""
+    front: Any = frontend.BY_TYPE.get(type(arguments[1]))
+    activation = options["activation"]
+    key = activation, "flat" in options, len(arguments), arguments[0].shape
+    if front is None or not (activation is None or type(activation) is str):
+        return frontend.dispatch(step, arguments, options)
+    if (results := front.recall(_SHORTCUTS, key, arguments)) is None:
+        results = frontend.dispatch(step, arguments, options)
+        if front.with_autocast(step, arguments, options) is options:
+            front.remember(_SHORTCUTS, key, step, arguments, options)
+    return results
 
 
 def _is_tracked(argument: Any) -> bool:

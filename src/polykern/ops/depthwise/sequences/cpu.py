@@ -105,7 +105,7 @@ def causal_token_vectors(
     A piece of one channel is widened onto the stack, between zeros, and its delayed forms are
     unaligned loads from there. Going backward dz is kept there too, and dx gathered from it.
     """
-    x, y, weight, _, dx, partials = arrays
+    x, y, weight, _, dx, partials, initial, final = arrays
     (_, channels, tokens), taps, real = x.shape, weight.shape[0], arithmetic.real
     group, slab = kl.divmod(kl.task_id(), ceil_div(channels, block))
     own_channels = slab * block, kl.minimum((slab + 1) * block, channels)
@@ -126,6 +126,15 @@ def causal_token_vectors(
             widened.store(at, line.load(start + at, mask=start + at >= 0).to(real))
         for span in kl.spans(length, lanes):
             widened.store(span.start, line.at(start).load(span).to(real))
+
+    def pass_states(row: kl.Value, channel: kl.Value, start: kl.Value, end: kl.Value) -> None:
+        with kl.when(start == 0):
+            for at in range(taps - 1 if initial else 0):
+                widened.store(at + 1 - taps, initial.load(row, channel, at).to(real))
+        with kl.when(end == tokens):
+            for at in range(taps - 1 if final else 0):
+                last = widened.load(end - start + at + 1 - taps)
+                final.store(row, channel, at, last.to(final.dtype))
 
     def vectors(start: kl.Index, stop: kl.Value) -> Iterator[tuple[kl.Span, Values]]:
         for span in kl.spans(stop, lanes, start):
@@ -175,6 +184,7 @@ def causal_token_vectors(
         for channel in kl.loop(*own_channels):
             filters = Filter.load(arrays, kl.Span(channel, 1), arithmetic)
             stage_inputs(x[row, channel], start, extended)
+            pass_states(row, channel, start, end)
             line, sums = y[row, channel].at(start), variables(taps + 1, arithmetic, lanes)
             if not dx:
                 for span, inputs in vectors(0, length):

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div
+from polykern.core.integers import common_factor
+from polykern.core.targets import Target
 from polykern.ops.depthwise.sequences.layer import Arithmetic, Arrays, Layer
 from polykern.ops.depthwise.sequences.packing import Pieces, Reach
 
@@ -24,14 +25,19 @@ def channels_last(layer: Layer) -> Arrays:
 
 def each_span(items: Any, channels: kl.Value, lanes: int) -> Iterator[tuple[kl.Value, kl.Span]]:
     """Each item with each vector of channels, across `Launch.over(span_count(...))`."""
-    per_item = ceil_div(channels, lanes)
+    per_item = channels // lanes
     for index in kl.each(items * per_item):
         item, place = kl.divmod(index, per_item)
-        yield item, kl.Span(place * lanes, lanes, channels - place * lanes if lanes > 1 else None)
+        yield item, kl.Span(place * lanes, lanes)
 
 
 def span_count(items: int, channels: int, lanes: int) -> int:
-    return items * ceil_div(channels, lanes)
+    return items * (channels // lanes)
+
+
+def span_lanes(channels: int, real: kl.DType, target: Target) -> int:
+    """They divide the channels, since a masked access to a strided array is slow."""
+    return common_factor(target.lanes(real), channels) if target.model == "simd" else 1
 
 
 class Filters(NamedTuple):

@@ -34,7 +34,7 @@ def causal_channel_threads(
 
     A warp's threads lie side by side, and the warps of a block take consecutive groups.
     """
-    x, y, weight, _, dx, partials = arrays
+    x, y, weight, _, dx, partials, *_ = arrays
     (_, tokens, channels), taps, warps = x.shape, weight.shape[0], kl.thread_count() // WARP
     band, slab = kl.divmod(kl.task_id(), ceil_div(channels, WARP * lanes))
     warp, lane = kl.divmod(kl.thread_id(), WARP)
@@ -103,7 +103,7 @@ def causal_token_threads(
     `runs` runs are in flight together. Going backward, what a thread owes to earlier tokens is
     passed to its neighbour, or from the first thread to the last one of the run before.
     """
-    x, y, weight, _, dx, partials = arrays
+    x, y, weight, _, dx, partials, *_ = arrays
     (_, channels, tokens), taps, own = x.shape, weight.shape[0], TOKENS_PER_THREAD
     warp, lane = kl.divmod(kl.task_id() * kl.thread_count() + kl.thread_id(), WARP)
     stride = WARP * own

@@ -105,3 +105,6 @@ class Arrays(NamedTuple):
     dx: Any = None
     partials: Any = None
     """(groups, taps + 1, channels * multiplier): sums for each tap, and then for the bias."""
+    initial: Any = None
+    final: Any = None
+    """States, for a kernel that serves them in place of `edges`."""

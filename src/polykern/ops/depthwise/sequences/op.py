@@ -240,6 +240,6 @@ def gathered(call: Any, target: Target) -> Plan:
     states = edges.States(
         None, call.outputs.permute(0, 2, 1), None, None, call.offsets, None, None, count
     )
-    lanes = target.lanes(compute_dtype(x.dtype)) if target.model == "simd" else 1
+    lanes = general.span_lanes(channels, compute_dtype(x.dtype), target)
     kernel = edges.last_inputs(x.split(0, 1, x.shape[0]), states, lanes=lanes)
     return Plan([Launch.over(general.span_count(count, channels, lanes), kernel, target)])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
+from polykern.core.dtypes import f64
 from polykern.core.integers import ceil_div, clamp, common_factor, lesser, size_class
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
@@ -54,6 +56,12 @@ def causal_tiles(layer: Layer, target: Target) -> Plan | Decline:
         return Decline(f"needs {_THREADS} threads")
     stored = layer.dx or layer.y
     along_tokens = stored.is_dense(2) and not stored.is_dense(1)
+    if target.model == "simd" and along_tokens and _has_plain_states(layer):
+        # `edges` would miss the cache for each channel, while this kernel has it at hand.
+        alone = replace(layer, state=None, final=None)
+        return _plan(
+            alone, target, _token_vectors(alone, target, layer.state, layer.final), Scratch()
+        )
     if target.model == "simd":
         main = _token_vectors if along_tokens else _channel_vectors
     else:
@@ -62,9 +70,17 @@ def causal_tiles(layer: Layer, target: Target) -> Plan | Decline:
     return _plan(layer, target, main(layer, target), Scratch())
 
 
+def _has_plain_states(layer: Layer) -> bool:
+    """Whether it is a forward call that passes on one short state for each row, not in place."""
+    states = [each for each in (layer.state, layer.final) if each]
+    is_plain = not (layer.dx or layer.is_packed or layer.slots or layer.positions)
+    fits = all(each.shape[2] == layer.taps - 1 and each.dtype is not f64 for each in states)
+    return is_plain and fits and layer.state is not layer.final and layer.x.size > 0
+
+
 def causal_general(layer: Layer, target: Target) -> Plan:
     (rows, channels, tokens), arrays = layer.x.shape, general.channels_last(layer)
-    scratch, lanes = Scratch(), _lanes_of_edges(layer, target)
+    scratch, lanes = Scratch(), general.span_lanes(layer.x.shape[1], layer.arithmetic.real, target)
     fixed: dict[str, Any] = {"arithmetic": layer.arithmetic, "lanes": lanes}
     length = max(_TOKENS_PER_SUM, 16 * layer.taps)
     pieces = Pieces.of(layer, length, max(length // size_class(tokens or 1), 1))
@@ -120,14 +136,13 @@ def _plan(layer: Layer, target: Target, main: Main, scratch: Scratch) -> Plan:
     )
 
 
-def _lanes_of_edges(layer: Layer, target: Target) -> int:
-    return target.lanes(layer.arithmetic.real) if target.model == "simd" else 1
-
-
 def _edge_launches(layer: Layer, target: Target, heads: int, partials: View | None) -> list[Launch]:
     if not (layer.state or layer.final):
         return []
-    lanes, channels = _lanes_of_edges(layer, target), layer.x.shape[1]
+    lanes, channels = (
+        general.span_lanes(layer.x.shape[1], layer.arithmetic.real, target),
+        layer.x.shape[1],
+    )
     arrays = general.channels_last(layer)
     arrays = arrays._replace(
         weight=arrays.weight.pin(sizes=[0, 1] if layer.taps <= SHORT_TAPS else [])
@@ -164,7 +179,9 @@ def _channel_vectors(layer: Layer, target: Target) -> Main:
     return _one_launch(cpu.causal_channel_vectors, _arrays(layer, (0, 2, 1)), pieces, fixed, tasks)
 
 
-def _token_vectors(layer: Layer, target: Target) -> Main:
+def _token_vectors(
+    layer: Layer, target: Target, initial: View | None = None, final: View | None = None
+) -> Main:
     pieces, block = _pieces(layer, cpu.LONGEST_PIECE), 64
     fixed = {
         "arithmetic": layer.arithmetic,
@@ -172,7 +189,8 @@ def _token_vectors(layer: Layer, target: Target) -> Main:
         "block": block,
     }
     tasks = pieces.groups * ceil_div(layer.x.shape[1], block)
-    return _one_launch(cpu.causal_token_vectors, _arrays(layer, (0, 1, 2)), pieces, fixed, tasks)
+    arrays = _arrays(layer, (0, 1, 2))._replace(initial=initial, final=final)
+    return _one_launch(cpu.causal_token_vectors, arrays, pieces, fixed, tasks)
 
 
 def _channel_threads(layer: Layer, target: Target) -> Main:
