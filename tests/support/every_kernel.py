@@ -31,7 +31,7 @@ _NEVER_ON_A_CPU = re.compile(
     r"simt|\.gpu\.|shortlist|cut_few|ordering|step_(staged|threads)|resample_pixels"
 )
 _NEVER_ON_A_GPU = re.compile(
-    r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows|lines)|\.bfloat16\."
+    r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows|lines)|\.(bfloat16|moving)\."
 )
 
 

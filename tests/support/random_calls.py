@@ -262,6 +262,11 @@ def _resampling(dice):
 
 
 def _resize(dice):
+    if dice.random() < 0.4:  # the same size, or half
+        images, step = _images(dice, np.uint8), dice.pick(1, 2)
+        size = [max(side // step, 1) for side in images.shape[-3:-1]]
+        even = images[..., : size[0] * step, : size[1] * step, :]
+        return Case(even, size, convention="opencv", **_LAST)
     return Case(_images(dice), dice.shape(200, 200, elements=4000), **_resampling(dice), **_LAST)
 
 

@@ -153,8 +153,6 @@ class Preprocess(Transform):
 
     def _of_images(self, images: Any) -> torch.Tensor:
         request, fill = self._request, self.fill
-        if fill is None and self.fit == "contain":
-            fill = tuple(min(max(round(255 * mean), 0), 255) for mean in self.mean)
         how = {name: getattr(request, name) for name in ("crop", *Request._fields[5:])}
         data_format, boxes = self._format_of(images), None
         first = images[0] if isinstance(images, list) and images else images
@@ -162,6 +160,8 @@ class Preprocess(Transform):
             images = self._gathered(
                 [*map(self._opaque, images)] if isinstance(images, list) else images
             )
+        if fill is None and self.fit == "contain":
+            fill = self._mean_colour(str(getattr(images, "dtype", None) or first.dtype))
         if self.border:
             boxes = np.hstack(
                 [np.full_like(images.sides, self.border), images.sides - 2 * self.border]
@@ -170,6 +170,13 @@ class Preprocess(Transform):
             images, self.size, boxes=boxes, fill=fill or 0, data_format=data_format, **how
         )
         return self._with_zero_padding(result, images.sides) if self.masked else result
+
+    def _mean_colour(self, dtype: str) -> tuple[float, ...]:
+        white = 65535 if dtype.endswith("uint16") else 255
+        levels = [
+            mean / self.pixel_scale if self.pixel_scale else mean * white for mean in self.mean
+        ]
+        return tuple(min(max(round(n), 0), white) if "int" in dtype else n for n in levels)
 
     def _opaque(self, image: Any) -> Any:
         if not pictures.is_pillow(image):

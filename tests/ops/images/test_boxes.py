@@ -207,8 +207,8 @@ def test_unantialiased_lines_take_any_strides_and_boxes(name):
     planes = np.moveaxis(np.moveaxis(image, 2, 0).copy(), 0, 2)
     images = [image[..., :3], image[..., 2::-1], planes[..., 1:], image[::-1, ::-2, :3], IMAGES[2]]
     options = {"convention": "opencv", "flip": [0, 1, 1, 0, 1], "fill": FILL, "scale": 1}
-    for box in (0, 0, 9, image.shape[1]), (-2, -3, 14, 17), (0, 9000, 5, 5):
-        size, last = (5, image.shape[1] // 4 + 14), box[0] < 0 and name == "cpu"
+    for box in (0, 0, 9, image.shape[1]), (-2, -3, 14, 17), (0, 9000, 20, 20):
+        size, last = (5, box[3] // 4 + 14), box[0] < 0 and name == "cpu"
         result = testing.Engine(name)(
             pk.preprocess, images, size, boxes=box, channels_last=last, **options
         )

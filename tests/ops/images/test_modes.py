@@ -90,6 +90,8 @@ def test_each_image_of_a_mixed_list_keeps_its_meaning():
     expected = np.stack([pk.preprocess(image, **options) for image in images])
     np.testing.assert_array_equal(pk.preprocess(images, (1, 4), method="nearest"), expected)
     np.testing.assert_array_equal(pk.preprocess(images, sources=[1, 0], **options), expected[1::-1])
+    greys = pk.letterbox(images[1:], 4, method="nearest")[0][:, :, 0]
+    np.testing.assert_allclose(greys, 114 / 255, rtol=1e-6)
     pixels = pk.preprocess(images, dtype="uint8", **options)
     assert pixels[1, 0].tolist() == [[0, 1, 117, 255]]
 

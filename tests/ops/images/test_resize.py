@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import polykern as pk
 from polykern import testing
@@ -126,6 +127,13 @@ def test_white_stays_white(method):
     white = np.full((1500, 1500, 3), 255, np.uint8)
     for side in 7, 11, 223, 1499:
         assert (pk.resize(white, side, method=method) == 255).all()
+
+
+def test_hamming_has_pillow_s_bits():
+    image = noise(60, 33, 3)
+    expected = Image.fromarray(image).resize((50, 21), Image.HAMMING)
+    options = {"method": Image.HAMMING, "convention": reference.INSTALLED}
+    np.testing.assert_array_equal(pk.resize(image, (21, 50), **options), expected)
 
 
 def test_the_order_of_the_passes_tells_the_releases_apart():
@@ -265,6 +273,18 @@ def test_nearest_moves_any_dtype(engine, dtype):
     np.testing.assert_array_equal(
         result, (expected * (1 + 1j) if "x" in dtype else expected).astype(dtype)
     )
+
+
+@pytest.mark.parametrize("channels", [1, 3, 40])
+def test_resizes_that_need_no_weights_stay_in_bounds(channels):
+    engine, image = testing.Engine("interpreter:avx2"), noise(6, 70, channels)
+    for x in image, np.moveaxis(np.moveaxis(image, 2, 0).copy(), 0, 2)[::-1, :, :2]:
+        cases = ((6, 70), "lanczos"), ((13, 91), "nearest"), ((2, 9), "nearest"), ((3, 35), "area")
+        for size, method in cases[: 3 if channels > 4 else 4]:
+            expected = cv2.resize(x, size[::-1], interpolation=OPENCV[method])
+            result = engine(pk.resize, x, size, method=method, convention="opencv")
+            difference = result - expected.reshape(result.shape).astype(int)
+            assert abs(difference).max() <= (method == "area" and x.shape[2] == 2)  # OpenCV's ties
 
 
 def test_the_result_keeps_the_memory_order():

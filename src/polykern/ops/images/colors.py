@@ -16,6 +16,7 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.images.op import planes, statistics_of
 from polykern.ops.images.parameters import BRIGHTNESS, CONTRAST, HUE, SATURATION
+from polykern.ops.images.runs import widened
 from polykern.ops.images.scaling import Normalizer
 from polykern.runtime.operators import Call, Operator
 from polykern.runtime.plans import Launch, Plan
@@ -230,8 +231,7 @@ def adjust_pixels(
             for finish, value in zip(finishers, pixel, strict=True)
         ]
         if layout.interleaved:
-            wide = [None if part is None else part * channels for part in span]
-            out.store(share.image, 0, kl.Span(*wide), kl.interleave(values))  # type: ignore[arg-type]
+            out.store(share.image, 0, widened(span, channels), kl.interleave(values))
         else:
             for c, value in enumerate(values):
                 out.store(share.image, c, span, value)

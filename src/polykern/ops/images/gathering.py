@@ -124,7 +124,13 @@ def _with_channels(image: Any, last: bool) -> Any:
 
 def _packed(images: Packed, caller: str) -> Gathered:
     front, shapes = frontend.find(caller, [images.data]), images.shapes
-    table, sizes = blank(len(shapes)), shapes.prod(axis=1)
+    table, sizes, data = blank(len(shapes)), shapes.prod(axis=1), front.view("", images.data)
+    if (data.dtype, data.shape, data.is_dense(-1)) != (
+        u8,
+        (sizes.sum(),),
+        True,
+    ) or shapes.min() < 0:
+        raise ValueError(f"{caller}: the packed bytes do not match their shapes; use collate")
     table[:, column.ADDRESS] = sizes.cumsum() - sizes + front.address(images.data)
     table[:, column.SHAPE : column.SHAPE + 3] = shapes
     table[:, column.STRIDES : column.STRIDES + 3] = 0, shapes[0, 2], 1
@@ -141,14 +147,16 @@ def _list(images: Sequence[Any], reading: Reading) -> Gathered:
     if not kinds <= frontend.BY_TYPE.keys() and any(map(pictures.is_pillow, images)):
         if all(map(pictures.is_pillow, images)):
             arrays, special = from_pillow(images, reading)
-            return located(arrays, caller, special=special)
+            found = located(arrays, caller, special=special)
+            found.dtype = u8 if u8 in dtypes_of(found) else found.dtype  # in which a fill is given
+            return found
         images = [_beside_arrays(image, reading) for image in images]
     front = frontend.find(caller, images[:1])
     if len(kinds) > 1 or not _are_alike(images):
         _check_alike(caller, front, images)
     last, frames = puts_channels_last(caller, reading.data_format, images[0].shape), ()
     if {*map(_NDIM, images)} != {3}:
-        images, frames = _frames_of([_with_channels(image, last) for image in images], caller)
+        images, frames = _frames_of(images, last, caller)
     return located(images, caller, last, frames)
 
 
@@ -178,15 +186,21 @@ def _beside_arrays(image: Any, reading: Reading) -> Any:
     )
 
 
-def _frames_of(clips: Sequence[Any], caller: str) -> tuple[list[Any], tuple[int, ...]]:
+def _frames_of(clips: Sequence[Any], last: bool, caller: str) -> tuple[list[Any], tuple[int, ...]]:
     frames = tuple(clips[0].shape[:-3])
     for number, clip in enumerate(clips):
-        if clip.ndim < 3 or tuple(clip.shape[:-3]) != frames or 0 in frames:
+        if clip.ndim < 2:
+            raise ValueError(f"{caller}: image {number} needs two axes, got {tuple(clip.shape)}")
+        if tuple(clip.shape[:-3]) != frames or 0 in frames:
             raise ValueError(
                 f"{caller}: the images must have one number of frames, if any, but image 0 has "
                 f"shape {tuple(clips[0].shape)} and image {number} {tuple(clip.shape)}"
             )
-    return [clip[at] if at else clip for clip in clips for at in np.ndindex(frames)], frames
+    return [
+        clip[at] if at else _with_channels(clip, last)
+        for clip in clips
+        for at in np.ndindex(frames)
+    ], frames
 
 
 def located(

@@ -62,14 +62,13 @@ def resample_rows(inputs: Inputs, out: kl.Out, band: kl.Value, *, recipe: Recipe
 
 
 @kl.kernel
-def resample_deep(inputs: Inputs, out: kl.Out, band: kl.Value, *, recipe: Recipe) -> None:
+def resample_deep(
+    inputs: Inputs, out: kl.Out, band: kl.Value, *, recipe: Recipe, lanes: int
+) -> None:
     """A task is a band of rows, with vectors along the channels."""
     _, height, width, channels = out.shape
     image, turn = kl.divmod(kl.task_id(), (height + band - 1) // band)
-    job, lanes = (
-        Job(inputs, image, kl.zeros(image.dtype), recipe),
-        2 * kl.target().lanes(recipe.sums),
-    )
+    job = Job(inputs, image, kl.zeros(image.dtype), recipe)
     source, finish = job.source, job.finisher([0], out.dtype)
     for y, x in rectangle(turn * band, kl.minimum(turn * band + band, height), 0, width):
         for span in kl.spans(channels, lanes):
@@ -116,10 +115,14 @@ def _plan(call: Resampling, target: Target) -> Plan:
             return Launch.over(out.size // recipe.group, kernel, target)
         groups = 1 if is_deep(call) else channels // recipe.group
         band = clamp(_OUTPUTS_PER_CPU_TASK * groups // (width * channels), 1, height)
-        body = resample_deep if is_deep(call) else resample_rows
-        return Launch(
-            body(inputs, out, band, recipe=recipe), count * groups * ceil_div(height, band)
-        )
+        if is_deep(call):
+            # Finding a window's pixels costs more than a few vectors of them do.
+            lanes = target.lanes(recipe.sums) * (target.registers // 4)
+            lanes = lanes if channels >= lanes else 2 * target.lanes(recipe.sums)
+            kernel = resample_deep(inputs, out, band, recipe=recipe, lanes=lanes)
+        else:
+            kernel = resample_rows(inputs, out, band, recipe=recipe)
+        return Launch(kernel, count * groups * ceil_div(height, band))
 
     return call.plan(
         target, 1 if is_deep(call) and target.model == "simd" else call.group(4), launch

@@ -171,6 +171,8 @@ def in_lines(call: Resampling, target: Target) -> Plan | Decline:
         return Decline("it is for 8-bit pixels that are weighed in floats")
     if kind.stretched_taps or kind.fixed_taps > 4 or channels > 4:
         return Decline("it is for up to four taps of up to four channels")
+    if 4 * call.survey.pixels < kind.fixed_taps**2 * height * width:
+        return Decline("each source row serves several rows, so the horizontal pass goes first")
     out, interleaved = call.rows_of_result(channels)
     band = clamp(_OUTPUTS_PER_TASK // width, 16, height)
 

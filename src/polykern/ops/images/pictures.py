@@ -93,9 +93,9 @@ def resized(image: Any, resize: Callable[..., NDArray], method: str, convention:
 
 
 def cut(image: Any, box: list[int], fill: NDArray) -> Any:
-    """A box (top, left, height, width) of an 8-bit image, with `fill` where it overhangs."""
+    """A box (top, left, height, width) of an image, with `fill` where it overhangs."""
     top, left, height, width = box
-    colour = bytes(fill.astype(np.uint8))
+    colour = fill.astype(np.asarray(image).dtype if is_deep(image) else np.uint8).tobytes()
     pillow = sys.modules["PIL.Image"]
     canvas = pillow.frombytes(image.mode, (1, 1), colour).resize((width, height), 0)
     canvas.paste(image, (-left, -top))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polykern.core.dtypes import u8
+from polykern.core.dtypes import u8, u16
 from polykern.ops.images import op, parameters, pictures
 from polykern.ops.images import placements as column
 from polykern.ops.images.colors import adjust_colors
@@ -256,6 +256,8 @@ def _depth_by_depth(images: Gathered, placed: Placed, dtypes: list[Any], options
     for dtype in dict.fromkeys(of_rows or dtypes):
         rows = np.flatnonzero([each is dtype for each in of_rows])
         listed = images.listed._replace(dtype=dtype)
+        if (images.dtype, dtype) == (u8, u16):
+            placed.table[:, column.FILL :].view(np.float64)[rows] *= 65535 / 255
         part = op.preprocess(None, placed.on_device(images, rows), listed=listed, **options)
         if result is None:
             result = np.empty_like(part, shape=(len(of_rows), *part.shape[1:]))
@@ -279,5 +281,5 @@ def _resized_as_pillow_does(images: Gathered, placed: Placed) -> Gathered:
     table[:, : column.FACTS] = resized.table[:, : column.FACTS]
     table[:, column.BOX_START : column.BOX_SIZE] = table[:, column.VERTICAL_FIRST, None] = 0
     table[:, column.BOX_SIZE : column.RESIZED] = table[:, column.RESIZED : column.CROP_START]
-    placed.sources, resized.single = None, images.single
+    placed.sources, resized.single, resized.dtype = None, images.single, images.dtype
     return resized

@@ -11,7 +11,14 @@ from polykern.core.integers import ceil_div, clamp, common_factor, round_up
 from polykern.core.targets import Target
 from polykern.ops.images.bfloat16 import in_bfloat16
 from polykern.ops.images.pointwise import RESCALERS, Rescaling
-from polykern.ops.images.runs import chunks_of_task, flattened, is_interleaved, joined, share_of
+from polykern.ops.images.runs import (
+    chunks_of_task,
+    flattened,
+    is_interleaved,
+    joined,
+    share_of,
+    widened,
+)
 from polykern.ops.images.scaling import Divisor, read_statistics
 from polykern.runtime.plans import Decline, Launch, Plan
 
@@ -86,11 +93,9 @@ def rescale_into_planes(
     """x is (N, rows, run * C), and y is (N, rows, C, run)."""
     images, rows, channels, length = y.shape
     for (image, row), pieces in _pieces((images, rows, length), chunk, share, schedule):
-        widened = [
-            (kl.Span(at * channels, lanes * channels, None if n is None else n * channels), exists)
-            for (at, lanes, n), exists, _ in pieces
+        pixels = [
+            x.load(image, row, widened(span, channels), mask=exists) for span, exists, _ in pieces
         ]
-        pixels = [x.load(image, row, span, mask=exists) for span, exists in widened]
         for channel in range(channels):
             mean, std = read_statistics(table, [channel])
             for (span, exists, _), values in zip(pieces, pixels, strict=True):

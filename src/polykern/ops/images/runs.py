@@ -35,6 +35,12 @@ def flattened(view: View) -> View:
     return view.restride((images, rows, run * channels), (*view.strides[:2], 1))
 
 
+def widened(span: kl.Span, times: int) -> kl.Span:
+    """The same pixels, where each has so many elements."""
+    start, lanes, length = span
+    return kl.Span(start * times, lanes * times, None if length is None else length * times)
+
+
 def share_of(runs: int, length: int, chunk: int, together: int = 1) -> tuple[int, int]:
     """The chunks that a CPU task takes, and the tasks. `together` runs go with each of `runs`."""
     share = ceil_div(_ELEMENTS_PER_TASK, min(chunk, length) * together)
