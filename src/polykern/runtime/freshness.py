@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from polykern.lang.watching import SIMPLE, Watch, is_constant, watch
@@ -91,7 +91,7 @@ class CodeWatcher(Watcher):
     def _has_option_changed(self, op: Operator, value: Any) -> bool:
         if isinstance(value, tuple | list):
             return any([self._has_option_changed(op, x) for x in value if type(x) not in SIMPLE])
-        if not (type(value).__weakrefoffset__ and type(value).__hash__) or is_constant(value):
+        if not (type(value).__weakrefoffset__ and isinstance(value, Hashable)) or is_constant(value):
             return False
         seen = self._of_options.get(value)
         if seen is not None and seen.holds(op, value):

@@ -198,6 +198,7 @@ def test_options_for_each_row(fast):
 
 
 CALLS = [
+    ((70, 9), 3, {"replacement": True}),
     ((70, 9), 3, {"logits": True, "top_k": 7, "top_p": 0.99}),
     ((2, 100), 50, {"replacement": True}),
     ((2, 1000), 200, {"replacement": True, "temperature": 0.7}),

@@ -82,7 +82,8 @@ def _calls(listing: Sequence[dis.Instruction]) -> list[int]:
 
     That is the last one before it which starts at the same place in the source, and ends sooner.
     """
-    callees, spans = [], collections.defaultdict(list)
+    callees: list[int] = []
+    spans: dict[Any, list[tuple[int, Any]]] = collections.defaultdict(list)
     for at, instruction in enumerate(listing):
         line, last_line, column, last_column = instruction.positions or dis.Positions()
         start, end = (line, column), (last_line, last_column)

@@ -19,7 +19,7 @@ from polykern.ops.elementwise.patterns import Pattern
 from polykern.runtime import freshness
 
 _MOST_KEPT = 64
-_UNWATCHED = ((lambda *roots: False, None, None),)
+_UNWATCHED: Any = ((lambda *roots: False, None, None),)
 
 
 class Versions:
@@ -28,7 +28,7 @@ class Versions:
     def __init__(self, name: str, pattern: Pattern, logical: bool) -> None:
         self.name, self.pattern, self.logical = name, pattern, logical
         self.declarations: tuple[Declaration, ...] = ()
-        self.watched: tuple[tuple[Callable[..., bool], Any, Any], ...] = _UNWATCHED
+        self.watched: tuple[tuple[Callable[..., bool], Declaration, Watch], ...] = _UNWATCHED
         """Each watch's test, the version, and the watch. There is always a first to try."""
         self.incomplete: Watch | None = None
         """While this holds, there is no use in making another."""
@@ -49,7 +49,6 @@ class Caller:
 
     def present(self) -> Declaration:
         """The version that Python would compute now."""
-        found: Declaration
         for holds, found, _ in self.versions.watched:  # noqa: B007
             if holds(*self._roots):
                 break

@@ -71,12 +71,16 @@ def _splits(
     """
     for number, start, middle, end in stage.each_node(half):
         row, place = tree.row(number), number * stage.length + middle
-        left = row.total(start, middle)
-        right = row.total(middle, end) + kl.where(end == stage.length, row.sums.load(0), 0.0)
-        trials, to_left = counts.load(place - half), left < right
-        counts.store(place - half, kl.where(to_left, 0, trials))
-        counts.store(place, kl.where(to_left, trials, 0))
-        yield place, to_left, trials.to(f64), kl.where(to_left, left, right) / (left + right)
+        trials = counts.load(place - half)
+        with kl.when(trials == 0):
+            counts.store(place, 0)
+        with kl.otherwise():
+            left, rest = row.total(start, middle), row.sums.load(0)
+            right = row.total(middle, end) + kl.where(end == stage.length, rest, 0.0)
+            to_left = left < right
+            counts.store(place - half, kl.where(to_left, 0, trials))
+            counts.store(place, kl.where(to_left, trials, 0))
+            yield place, to_left, trials.to(f64), kl.where(to_left, left, right) / (left + right)
 
 
 def _move(

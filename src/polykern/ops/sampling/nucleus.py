@@ -34,7 +34,7 @@ _DEEPEST = _BINS - 1
 """This bin has all the items that are too light for top_p to reach."""
 _MOST_IN_DOUBT = 1024
 _THREADS = 256
-_BLOCKS_PER_SM = 5
+_BLOCKS_PER_SM = 4
 _LOCAL_BYTES = 48 << 10
 _TILES_PER_CPU_TASK = 512
 _SHORTEST = 16_384

@@ -147,7 +147,8 @@ class Row:
 
     def __init__(self, rows: Rows, number: kl.Value, cuts: kl.In | None = None) -> None:
         self._place = place = tuple(kl.unravel(number, *rows.weights.shape[:-1]))
-        self.rows, self.number, self.weights = rows, number, rows.weights[place]
+        self.rows, self.number = rows, number
+        self.weights: kl.In = rows.weights[place]
         self.empty = -math.inf if rows.logits else 0.0
         self.temperature, self.top_k, self.top_p, self.min_p, self.offset = (
             option.load(*place) if isinstance(option, kl.Array) else option
@@ -175,7 +176,7 @@ class Row:
 
     def is_greedy(self) -> kl.Value:
         if isinstance(self.rows.temperature, kl.Array):
-            return self.temperature.to(f64) == 0  # type: ignore[no-any-return]
+            return self.temperature.to(f64) == 0
         return kl.constant(False, kl.boolean)
 
     def most_kept(self) -> kl.Value:

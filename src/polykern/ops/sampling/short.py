@@ -74,7 +74,11 @@ def _candidates(row: Row) -> kl.Value:
 
 
 def _choose(row: Row, items: kl.Value, peak: kl.Value, point: kl.Value) -> kl.Value:
-    chosen, passed = kl.var(NO_DRAW), kl.var(kl.zeros(f64))
+    """For each lane of `point`."""
+    chosen, passed = (
+        kl.var(kl.constant(NO_DRAW, row.number.dtype, point.lanes)),
+        kl.var(kl.zeros(f64)),
+    )
     for index, value in _values(row, items):
         mass = row.masses(value, peak).to(f64)
         chosen.set(kl.where((passed.get() <= point) & (mass > 0), index, chosen.get()))
@@ -92,7 +96,14 @@ def draw_short_with_replacement(rows: Rows, results: Results) -> None:
         items = _candidates(row)
         peak = _best(row, items)[1]
         total = _total(row, items, peak)
-        for sample in kl.loop(first, kl.minimum(first + DRAWS_PER_THREAD, samples)):
+        left = kl.var(kl.minimum(samples - first, DRAWS_PER_THREAD))
+        if kl.target().model != "simt":  # one pass serves a vector of draws
+            with kl.when(left.get() > 1):
+                uniforms = row.uniforms(first + kl.iota(i64, DRAWS_PER_THREAD))[0]
+                span = kl.Span(first, DRAWS_PER_THREAD, left.get())
+                results.indices.store(number, span, _choose(row, items, peak, uniforms * total))
+                left.set(0)
+        for sample in kl.loop(first, first + left.get()):
             chosen = _choose(row, items, peak, row.uniforms(sample)[0] * total)
             results.indices.store(number, sample, chosen.to(i64))
         results.report(number, items != 0, batch == 0)
