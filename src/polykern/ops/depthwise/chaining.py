@@ -10,6 +10,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import cast
 
 from polykern.core.dtypes import DType, compute_dtype
 from polykern.core.targets import Target
@@ -89,7 +90,7 @@ class Split:
 
     def _place_before(self, call: Application) -> None:
         (work,) = passes_of(call, Scratch())
-        widens = compute_dtype(self.conv.source_and_dest(self.conv.transposed)[0].dtype)
+        widens = compute_dtype(cast(View, call.operands[0]).dtype)
         if Takes.BEFORE in self._takes and widens is self.conv.real and not _varying(work):
             self.conv = replace(self.conv, before=self._for_kernel("before", work))
         else:
