@@ -34,7 +34,9 @@ _DEEPEST = _BINS - 1
 """This bin has all the items that are too light for top_p to reach."""
 _MOST_IN_DOUBT = 1024
 _THREADS = 256
-_BLOCKS_PER_SM = 4
+_SETTLED_LANES = 8
+_BLOCKS_PER_SM, _FEWEST_PARTS = 2, 3
+"""Each block has bins to clear and add up, but only some rows of a batch may have a top_p."""
 _LOCAL_BYTES = 48 << 10
 _TILES_PER_CPU_TASK = 512
 _SHORTEST = 16_384
@@ -257,7 +259,7 @@ def sift(nucleus: Nucleus, level: Level, cuts: kl.In) -> None:
 
 def _settle_listed(nucleus: Nucleus, number: kl.Value, listed: kl.Value, cuts: kl.Out) -> None:
     """Each item adds up the masses ahead of it, unless an earlier result has decided it."""
-    ranking, lanes = nucleus.ranking, 4 if kl.thread_count() > 1 else 8
+    ranking, lanes = nucleus.ranking, _SETTLED_LANES
     assert ranking.whole is not None
     row, peak = Row(ranking.rows, number), ranking.whole.peaks.load(number, 0)
     word, owed = exact.FORMATS[peak.dtype].word, nucleus.bands.load(number, _OWED)
@@ -319,7 +321,7 @@ def find_nucleus(
     parts, threads = ceil_div(per_row, _TILES_PER_CPU_TASK), _THREADS if on_gpu else 1
     if on_gpu:
         turns = ceil_div(per_row * SQUAD, _THREADS)
-        most = max(_BLOCKS_PER_SM * target.processors // count, 1)
+        most = max(_BLOCKS_PER_SM * target.processors // count, _FEWEST_PARTS)
         parts = ceil_div(turns, ceil_div(turns, most))
     nucleus = Nucleus(
         ByWeight(rows, level.peaks, whole, unit_of(rows)),
