@@ -57,6 +57,7 @@ nav:
   - For contributors:
       - Internals: internals.md
       - Depthwise schedules: schedules.md
+      - Stages: stages.md
       - Contributing: contributing.md
       - Testing: testing.md
       - Stored formats: formats.md

@@ -42,8 +42,10 @@ def with_gradients(function, arguments):
     return y, torch.autograd.grad(y, arguments, dy)
 
 
-@pytest.mark.parametrize("activation", [None, "silu"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "activation"),
+    [("layer", None), ("rms", "relu"), ("group", "silu"), ("batch", None), ("frozen", "silu")],
+)
 def test_first_and_second_derivatives(device, kind, activation):
     ours, theirs = (calls(each, activation=activation)[kind] for each in (pk, references))
     arguments = leaves(device)

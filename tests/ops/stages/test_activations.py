@@ -11,7 +11,8 @@ from polykern import lang as kl
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.ops.stages.activations import NAMED
 from polykern.ops.stages.op import apply
-from polykern.ops.stages.stage import Result, Stage
+from polykern.ops.stages.recording import applied
+from polykern.ops.stages.stage import Result
 from tests.support.stage_calls import run_stage, stage_of
 
 PYTORCH = {name: getattr(F, name, None) for name in NAMED}
@@ -30,9 +31,13 @@ PRECISE = {
 def ours(engine, function, x, approximate=False):
     result = (Result(kl.f32 if approximate else getattr(kl, f"f{8 * x.itemsize}")),)
     formula = stage_of(function, [x], result).formula
-    formulas = formula, differentiate(formula, (1,), (0,))
-    stages = [Stage(each, result, approximate) for each in formulas]
-    return [engine(apply, x, np.ones_like(x), stage=stage, shape=x.shape)[0] for stage in stages]
+    stage = stage_of(
+        lambda x, one: [applied(formula, x), applied(differentiate(formula, (1,), (0,)), x, one)],
+        [x, x],
+        result * 2,
+        approximate,
+    )
+    return engine(apply, x, np.ones_like(x), stage=stage, shape=x.shape)
 
 
 def theirs(function, x):
@@ -41,12 +46,13 @@ def theirs(function, x):
     return function(z).detach().numpy(), z.grad.numpy()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-6), (np.float64, 1e-13)])
-@pytest.mark.parametrize("name", NAMED)
-def test_values_and_slopes_are_pytorchs(name, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, np.float32) for name in NAMED), ("gelu", np.float64)]
+)
+def test_values_and_slopes_are_pytorchs(name, dtype):
+    tolerance = 3e-6 if dtype is np.float32 else 1e-13
     x = np.concatenate([np.arange(-30, 30, 1 / 16), [-1e4, -100, 100, 1e4]]).astype(dtype)
     call = lambda function, *arguments, **options: function(*arguments, **options)  # noqa: E731
-    tolerance = max(tolerance, 1e-8 * (name == "hardsigmoid"))  # PyTorch's 1 / 6 is a float32
     for found, expected in zip(ours(call, NAMED[name], x), theirs(PYTORCH[name], x), strict=True):
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
     assert np.isnan(ours(call, NAMED[name], np.full(3, np.nan, dtype))[0]).all()

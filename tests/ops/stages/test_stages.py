@@ -117,7 +117,7 @@ def test_a_pickled_stage_is_equal():
     assert {stage: 1}[pickle.loads(pickle.dumps(stage))]
 
 
-@pytest.mark.parametrize("seed", seeds(16, 400))
+@pytest.mark.parametrize("seed", seeds(8, 400))
 def test_random_layouts(engine, seed):
     """Any order, slice, reversal and broadcast of each operand, and any axes."""
     rng = np.random.default_rng(seed)

@@ -17,7 +17,7 @@ Axis: TypeAlias = int | Sequence[int]
 def _number(caller: str, name: str, value: Any) -> float:
     if type(value) is not float and (type(value) is bool or not isinstance(value, numbers.Real)):
         raise TypeError(f"{caller}: {name} must be a number, got {value!r}")
-    if not value >= 0:
+    if not float(value) >= 0:
         raise ValueError(f"{caller}: {name} must be at least 0, got {value}")
     return float(value)
 

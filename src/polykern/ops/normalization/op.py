@@ -137,8 +137,8 @@ def _with_running(
 
     running = spread(given)
     new = [x and View.dense(f"new {x.buffer}", x.dtype, x.shape) for x in given]
-    outputs, updated = (given, running) if inplace else (new, spread(new))
-    outputs = (*call.outputs, *outputs)
+    outputs = (*call.outputs, *(given if inplace else new))
+    updated = running if inplace else spread(new)
     return replace(call, outputs=outputs, momentum=momentum, running=running, updated=updated)
 
 

@@ -69,9 +69,11 @@ class Maths(NamedTuple):
     def read(self, array: Any, span: kl.Span, mask: kl.Condition = True) -> kl.Value:
         return kl.splat(read(array, 0, span, mask).to(self.real), span.lanes)
 
-    def statistics(self, sums: kl.Value, count: Count, eps: kl.Value) -> tuple[Any, kl.Value]:
+    def statistics(
+        self, sums: Sequence[kl.Value], count: Count, eps: kl.Value
+    ) -> tuple[Any, kl.Value]:
         """A correction to the mean, and 1 / deviation, from the sums of d * d and perhaps of d."""
-        means = count.mean(sums)
+        means = [count.mean(total) for total in sums]
         variance, correction = means[0], means[1] if self.corrected else None
         if correction is not None:
             variance = kl.maximum(kl.fma(-correction, correction, variance), 0)

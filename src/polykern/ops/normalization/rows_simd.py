@@ -6,6 +6,7 @@ sums of one row do not hold up the next.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -74,17 +75,32 @@ class _Band:
         return kl.vector([kl.sum(total.get()) for total in totals])
 
     def measure(self, eps: kl.Value) -> None:
-        maths = self.maths
+        """Each step also prefetches one array of the next band, which keeps memory busy."""
+        maths, band = self.maths, kl.Span(self.first, _MOST_BAND, self.end - self.first)
         for number, row in self.rows() if maths.centred else ():
-            total = self.sums(1, lambda span, row=row: [maths.read(row.x, span)])  # type: ignore[misc]
-            self.means.store(number, self.count.mean(total))
+            self.means.store(number, self.sums(1, functools.partial(self._elements, row)))
+        if maths.centred:
+            self.means.store(band, self.count.mean(self.means.load(band)))
+        tables = [self.inverses, self.corrections][: 1 + maths.corrected]
         for number, row in self.rows():
-            centred = self._centred(number, row)
-            sums = self.sums(1 + maths.corrected, lambda at, f=centred: [(d := f(at)) * d, d])  # type: ignore[misc]
-            correction, inverse = maths.statistics(sums, self.count, eps)
-            self.inverses.store(number, inverse)
-            if maths.corrected:
-                self.corrections.store(number, correction)
+            squares = functools.partial(self._squares, row, self._centred(number, row))
+            sums = self.sums(len(tables), squares)
+            for at, table in enumerate(tables):
+                table.store(number, sums[at])
+        found = maths.statistics([table.load(band) for table in tables], self.count, eps)
+        for table, value in zip(tables, found[::-1], strict=False):
+            table.store(band, value)
+
+    def _elements(self, row: Rows, span: kl.Span) -> list[kl.Value]:
+        self.prefetch([row.dy or row.result], span)
+        return [self.maths.read(row.x, span)]
+
+    def _squares(
+        self, row: Rows, centred: Callable[[kl.Span], kl.Value], span: kl.Span
+    ) -> list[kl.Value]:
+        self.prefetch([row.x] if self.maths.centred else [row.x, row.dy], span)
+        deviation = centred(span)
+        return [deviation * deviation, deviation]
 
     def _centred(self, number: kl.Value, row: Rows) -> Callable[[kl.Span], kl.Value]:
         if not self.maths.centred:
@@ -126,7 +142,7 @@ def norm_rows_simd(
         for number, row in band.rows():
             normal = band.normalised(number, row)
             for span in band.spans():
-                band.prefetch([row.x, row.residual, row.result], span)
+                band.prefetch([row.residual, None if maths.centred else row.result], span)
                 y = maths.activate(row, span, True, normal(span))
                 row.result.store(0, span, y.to(row.result.dtype))
 
@@ -153,7 +169,7 @@ def norm_rows_backward_simd(
         normal = band.normalised(number, row)
 
         def of(span: kl.Span) -> list[kl.Value]:
-            band.prefetch([row.x, row.dy, row.residual, row.dresidual], span)
+            band.prefetch([row.result, row.residual, row.dresidual], span)
             each = normal(span)
             g = maths.activate(row, span, True, each, maths.read(row.dy, span))
             for name, total in totals.items():
@@ -175,7 +191,6 @@ def norm_rows_backward_simd(
             normal, inverse = band.normalised(number, row), band.inverses.load(number)
             own = means.load(number, 0, lanes=many)
             for span in band.spans():
-                band.prefetch([row.result], span)
                 each = normal(span)
                 g = maths.activate(row, span, True, each, maths.read(row.dy, span))
                 dx = input_gradient(maths.weighted(row, span, True, g), each, own, inverse)

@@ -126,7 +126,7 @@ def _normalised(
         x = [each - mean for each in x]
         x[-1] = x[-1] if team.is_full else kl.where(last, x[-1], 0)
     sums = team.total([_dot(x, x)], *[x] * maths.corrected)
-    correction, inverse = maths.statistics(sums, count, eps)
+    correction, inverse = maths.statistics([sums[at] for at in range(sums.lanes)], count, eps)
     return [(each - correction if maths.corrected else each) * inverse for each in x], inverse
 
 

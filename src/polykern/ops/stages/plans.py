@@ -119,8 +119,8 @@ def _suits_elementwise(loops: Loops, turned: Sequence[int]) -> bool:
 def _elementwise(
     formula: Formula, inputs: Sequence[Any], outputs: Sequence[View], shape: Shape, target: Target
 ) -> Launch:
-    device = elementwise_simt if target.model == "simt" else elementwise_simd
-    return device.launch(Traversal.of(formula, inputs, outputs, shape), target)
+    launch = elementwise_simt.launch if target.model == "simt" else elementwise_simd.launch
+    return launch(Traversal.of(formula, inputs, outputs, shape), target)
 
 
 def _of_nothing(work: Pass, reduction: Reduction, target: Target, scratch: Scratch) -> Launch:

@@ -63,7 +63,7 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
     if loops.reduced[COLUMNS] or (not reduction and (loops.has_planes or len(loops.shape) == 1)):
         nearest = len(loops.shape) - 2 if len(loops.shape) > 1 else None
         loops = loops.with_rows(loops.best_rows(True) if is_reducing else nearest)
-        kernel, inner, extra = stage_along, COLUMNS, ()
+        kernel, inner, extra = stage_along, COLUMNS, []
         columns = _even(loops.shape[COLUMNS], elements, 64)
         rows = _even(loops.shape[ROWS], ceil_div(elements, columns), 1)
     else:
@@ -72,12 +72,12 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
             loops = loops.folded(lanes)
         rows, columns = _tile_down(loops, elements, target)
         band = clamp(_BAND_ELEMENTS // columns, _LEAST_BAND * (1 + is_reducing), _MOST_BAND)
-        kernel, inner, extra = stage_down, ROWS, (band,)
+        kernel, inner, extra = stage_down, ROWS, [band]
 
     counts = (*loops.outer, ceil_div(loops.shape[ROWS], rows), ceil_div(loops.shape[-1], columns))
     per_task = max(1, elements // (rows * min(columns, loops.shape[COLUMNS])))
     tiles = Tiles(rows, columns, counts, math.prod(counts), per_task)
-    sink, rest = sink_for(loops, *counts[ROWS:], target, scratch)
+    sink, rest = sink_for(loops, counts[ROWS], counts[COLUMNS], target, scratch)
     bound = kernel(
         pinned(loops.inputs),
         pinned(loops.stored),

@@ -161,7 +161,11 @@ def _width_down(loops: Loops, schedule: Schedule, threads: int, room: int) -> in
         turns = ceil_div(rows, threads // width * schedule.unroll)
         chunks = _chunks(turns, tiles, room)
         waves = ceil_div(tiles * chunks, room)
-        turn = (1 + tiles * chunks / (waves * room)) / 2 * (1.1 if width < min(8, vectors) else 1)
+        turn = (
+            (1 + tiles * chunks / (waves * room))
+            / 2
+            * (1 + (width < min(8, vectors)) / (2 * width))
+        )
         return waves * (ceil_div(turns, chunks) * turn + 1) + (chunks > 1) * (2 + width / 32)
 
     return min(

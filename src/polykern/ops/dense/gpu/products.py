@@ -170,16 +170,16 @@ def dense_product_simt(
                 total.merge(_over_rows(totals, fresh.get()))
 
         with kl.when(tile.sums_by_image and kl.divmod(count + 1, run)[1] == 0):
-            for strip, span in enumerate(spans if tile.sums_by_image else ()):
-                partial, chunk = take_totals(strip), kl.divmod(here.top, run * tile.rows)[0]
+            for number, span in enumerate(spans if tile.sums_by_image else ()):
+                partial, chunk = take_totals(number), kl.divmod(here.top, run * tile.rows)[0]
                 with kl.when(span.start < features):
                     store_partial(partials, chunk, image * features + span.start + g, partial)
 
-    for strip in range(tile.strips if totals and not tile.sums_by_image else 0):
-        partial = take_totals(strip)
+    for number in range(tile.strips if totals and not tile.sums_by_image else 0):
+        partial = take_totals(number)
         own, width = warp_column * STEP + t * LANES + g, tile.across * STEP
         for at, merged in channel_totals(totals, partial, warp_row, down, own, width):
-            column = left + strip * width + at
+            column = left + number * width + at
             with kl.when(column < features):
                 store_partial(partials, share, column, merged)
 
@@ -230,8 +230,8 @@ def _multiply(
         right = fragments.load(part, kl.thread_id() % WARP, 0, lanes=LANES).bitcast(kl.u32)
         for upper, lower, own in zip(words[::2], words[1::2], sums, strict=True):
             for half in (slice(0, 2), slice(2, 4)):
-                sides = kl.interleave([upper[half], lower[half]]), right[half]
-                own[part].set(kl.mma(*(s.bitcast(fragments.dtype) for s in sides), own[part].get()))
+                left = kl.interleave([upper[half], lower[half]]).bitcast(fragments.dtype)
+                own[part].set(kl.mma(left, right[half].bitcast(left.dtype), own[part].get()))
 
 
 def _over_rows(totals: Sequence[Total], partial: Partial) -> Partial:

@@ -144,8 +144,8 @@ def dense_weights_simt(
             thin.prefetch(later, row, kl.minimum(thin_first + warp_column * 32, thin_end - 1))
         for both, inside in zip(loaded, masks, strict=True):
             rows, columns = (
-                reader.pairs(*given, inside, tile.dtype)
-                for reader, *given in zip(readers, known, both, strict=True)
+                reader.pairs(own, raw, inside, tile.dtype)
+                for reader, own, raw in zip(readers, known, both, strict=True)
             )
             for column, of_column in zip(columns, sums, strict=True):
                 for upper, lower, total in zip(rows[::2], rows[1::2], of_column, strict=True):
@@ -170,5 +170,5 @@ def dense_weights_simt(
         for at, (number, e, value) in enumerate(found):
             vector, lane = divmod(number, tile.thin.lanes)
             row = thin_first + (8 * vector + 2 * t + e) * tile.thin.lanes + lane
-            total = value + shared.load(at, 4 * g + t, 0, lanes=lanes) if down > 1 else value
-            partials.store(chunk, row, column, total, mask=row < thin_end)
+            value += shared.load(at, 4 * g + t, 0, lanes=lanes) if down > 1 else 0
+            partials.store(chunk, row, column, value, mask=row < thin_end)
