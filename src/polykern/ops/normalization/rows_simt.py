@@ -28,11 +28,9 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 # Chosen with `polykern bench norms` on an H100.
 _THREADS = 256
-_ELEMENTS = 16  # for each thread, in float32
+_FORWARD_ELEMENTS, _BACKWARD_ELEMENTS = 32, 16  # for each thread, in float32
 _LARGEST_TEAM = 512
 _SPARE_REGISTERS = 28
-_PREFETCH = 2
-_FORWARD_ELEMENTS = 16
 
 
 class Team(NamedTuple):
@@ -43,7 +41,6 @@ class Team(NamedTuple):
     is_full: bool
     """Whether every thread's last vector lies inside the row."""
     resident: int = 1
-    prefetch: int = 0
 
     def spans(self, columns: kl.Value, inside: kl.Value) -> list[tuple[kl.Span, kl.Value]]:
         """The thread's vectors, each with its mask."""
@@ -71,7 +68,7 @@ class Team(NamedTuple):
 
 def rows_in_registers(call: Norm, target: Target) -> Plan | Decline:
     words = call.real.itemsize // 4
-    elements = (_ELEMENTS if call.gradients else _FORWARD_ELEMENTS) // words
+    elements = (_BACKWARD_ELEMENTS if call.gradients else _FORWARD_ELEMENTS) // words
     rows = as_rows(call, min(_LARGEST_TEAM, target.threads) * elements)
     if isinstance(rows, Decline):
         return rows
@@ -88,7 +85,7 @@ def rows_in_registers(call: Norm, target: Target) -> Plan | Decline:
     partials, rest, scratch = parameter_sums(call, maths, blocks, target)
     kernel = norm_rows_backward_simt if call.gradients else norm_rows_simt
     sums = [partials] if call.gradients else []
-    constants = {"maths": maths, "team": team._replace(resident=resident, prefetch=_PREFETCH)}
+    constants = {"maths": maths, "team": team._replace(resident=resident)}
     bound = kernel(arrays, count, blocks, call.terms.eps, *sums, **constants)
     return Plan([Launch(bound, blocks, threads), *rest], scratch)
 
@@ -153,11 +150,6 @@ def _turns(
     for first in kl.loop(kl.task_id() * teams, rows, step):
         number = first + own
         loaded = coming.swap(load(number + step))
-        if team.prefetch:
-            later = kl.minimum(number + team.prefetch * step, rows - 1)
-            place = kl.thread_id() % team.threads * (team.vectors * team.lanes)
-            for array in _streamed(arrays.at(later)):
-                array.prefetch(0, kl.minimum(place, columns - 1))
         wide = [[kl.splat(x.to(maths.real), team.lanes) for x in each] for each in loaded]
         yield arrays.at(number), team.spans(columns, number < rows), wide
 

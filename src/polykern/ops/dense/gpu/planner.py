@@ -16,7 +16,7 @@ from polykern.runtime.plans import Decline, Plan
 
 # Chosen with `polykern bench models` on an H100.
 _MOST_WEIGHTS = 80_000
-_PIXELS_FOR_A_WEIGHT = 0.25
+_PIXELS_FOR_A_WEIGHT = 16
 _MOST_STEM_DEPTH = 64
 
 
@@ -27,7 +27,7 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
         return False
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
-    most = min(_MOST_WEIGHTS, max(4096, x.size // depth / _PIXELS_FOR_A_WEIGHT))
+    most = min(_MOST_WEIGHTS, max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
     return x.ndim > 1 and depth % LANES == 0 and weight.size <= most
 
 

@@ -26,7 +26,7 @@ from polykern.runtime.plans import Decline, Launch, Plan
 _MOST_ACROSS = 8
 _MOST_STRIPS = 4
 _SPARE_REGISTERS = 48
-_PREFETCH = 1
+_PREFETCH = 2
 _WIDE_LANES = 4
 _WEIGHT_UNROLL = 2
 _ROWS = 0
