@@ -23,7 +23,7 @@ def run(request):
         choices = []
         with hooks.observe_calls(choices.append):
             results = Engine(request.param)(op, *arguments, **options)
-        assert choices[0].planner.startswith("thin")
+        assert choices[0].planner.startswith(("thin", "small"))
         return results
 
     return call

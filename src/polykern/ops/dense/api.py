@@ -10,6 +10,7 @@ from polykern.ops.dense import op
 from polykern.ops.dense.cpu import planner as cpu
 from polykern.ops.dense.general import general
 from polykern.ops.dense.gpu import planner as gpu
+from polykern.ops.dense.gpu import small
 from polykern.ops.dense.op import Geometry, backward, forward
 from polykern.ops.depthwise.chaining import Takes, with_stages
 
@@ -24,7 +25,9 @@ FAMILIES: tuple[tuple[Any, ...], ...] = (
     (_ALL[2:], CPU, cpu.weight_tiles, Takes.NOTHING),
     (_ALL, ANY, general, Takes.NOTHING),
 )
+forward.planner("simt")(small.small_forward)
 forward.planner("simt")(gpu.thin_forward)
+backward.planner("simt")(small.small_backward)
 backward.planner("simt")(gpu.thin_backward)
 for passes, models, family, takes in FAMILIES:
     for a_pass in passes:
@@ -34,4 +37,5 @@ for passes, models, family, takes in FAMILIES:
 def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
     """Whether these kernels beat PyTorch's on a layer. x has the dtype that the layer runs in."""
     device = cpu if target.model == "simd" else gpu
-    return device.is_faster(x, weight, geometry, target, training)
+    is_small = small.is_small(x, weight, geometry, target)
+    return is_small or device.is_faster(x, weight, geometry, target, training)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from polykern.core.dtypes import f32
+from polykern.ops.dense.gpu.small import is_small
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of, traced_value
 from polykern.torch.compiling.rules import libraries, own_layers
@@ -117,6 +118,8 @@ def _linear(site: Site, input: Variable, weight: Variable, bias: Any = None) -> 
 def _own_dense(
     site: Site, x: Variable, weight: Variable, bias: Variable | None, geometry: Any
 ) -> Variable:
+    if is_small(x.value.layout, weight.value.layout, geometry, site.target):
+        return own_layers.dense(site, x, weight, bias, geometry)  # whose one kernel sums dy too
     y = own_layers.dense(site, x, weight, bias and Variable(bias.value), geometry)
     return _holding_bias(y, bias, 1)
 
