@@ -35,9 +35,10 @@ nav:
       - Repeating: repeating.md
       - Sampling: sampling.md
   - In your stack:
-      - PyTorch models: models.md
+      - Compiling a model: compiling.md
       - Replay with CUDA graphs: replay.md
       - Serving: serving.md
+      - Accelerating without tracing: models.md
       - Language models: language-models.md
       - PyTorch tensors: pytorch.md
       - JAX and Flax: jax.md
@@ -56,6 +57,7 @@ nav:
   - Benchmarks: benchmarks.md
   - For contributors:
       - Internals: internals.md
+      - How models are fused: fusion.md
       - Depthwise schedules: schedules.md
       - Stages: stages.md
       - Contributing: contributing.md

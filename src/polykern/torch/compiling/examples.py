@@ -1,4 +1,4 @@
-"""What dynamo recorded of each node: a fake tensor with eager PyTorch's dtype, strides and aliases."""
+"""What dynamo recorded of a node: a fake tensor with the eager dtype, strides and aliases."""
 
 from __future__ import annotations
 

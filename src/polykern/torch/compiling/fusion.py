@@ -1,7 +1,7 @@
 """Deciding which stored values one kernel computes together.
 
-Each joins a recent stage that walks the same memory, or whose sums it finishes. A convolution counts
-as a stage that stores its result.
+Each joins a recent stage that walks the same memory, or whose sums it finishes. A convolution
+counts as a stage that stores its result.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Summing a gradient that has come back through a gate, with no pass of its own.
 
-Under squeeze-excite a norm's gradient is `rest + pooled * slope`, where `pooled` is known only after
-the gate's own sums, which take a pass. But it is the same for all pixels of an image, so that pass
-can also sum `rest` and `slope` for each image, and what is left is a sum over the batch.
+Under squeeze-excite a norm's gradient is `rest + pooled * slope`, where `pooled` is known only
+after the gate's own sums, which take a pass. But it is the same for all pixels of an image, so that
+pass can also sum `rest` and `slope` for each image, and what is left is a sum over the batch.
 """
 
 from __future__ import annotations

@@ -39,7 +39,8 @@ def compile_graph(module: GraphModule, runner: Callable[[Span], Any] = Run) -> G
                 made[exit.node] = graph.call_function(operator.getitem, (call, at))
             continue
         if piece.op == "output":
-            reported = [Left(operation_of(n), why) for n, why in left.items() if _is_work(n)]
+            worked = (node for node in source.nodes if node in left and _is_work(node))
+            reported = [Left(operation_of(node), left[node]) for node in worked]
             attributes["polykern_report"] = Report(reported)
             graph.call_module("polykern_report")
         elif piece.op in ("get_attr", "call_module"):

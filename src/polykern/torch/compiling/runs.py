@@ -125,4 +125,5 @@ class _Node(torch.autograd.Function):
         return None, *ctx.program.backward(tensors)
 
 
-_record: Any = _Node.apply
+# Function.apply would first look at each tensor for torch.func, which is refused in any case.
+_record: Any = super(torch.autograd.Function, _Node).apply

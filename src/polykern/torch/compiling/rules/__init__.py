@@ -1,4 +1,4 @@
-"""How each operation that the back end knows becomes lazy values. Importing a module adds its own."""
+"""How each known operation becomes lazy values. Importing a module adds its rules."""
 
 from polykern.torch.compiling.rules import elementwise, layers, norms, reductions, shapes
 from polykern.torch.compiling.rules.table import RULES

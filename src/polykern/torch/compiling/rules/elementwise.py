@@ -135,15 +135,27 @@ def _hardtanh(
     return apply(site, _limited, input, min_val, max_val)
 
 
+@torch.inference_mode(False)
+def _clamp_has_slope_at_bounds() -> bool:
+    """Releases of PyTorch differ in this."""
+    x = torch.zeros((), device="cpu", requires_grad=True)
+    return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
+_BELOW, _ABOVE = (
+    (operator.lt, operator.gt) if _clamp_has_slope_at_bounds() else (operator.le, operator.ge)
+)
+
+
 def _at_least(x: Any, low: Any) -> Any:
-    return kl.clamp(x, low, None)
+    return kl.where(_BELOW(x, low), low, x)
 
 
 def _at_most(x: Any, high: Any) -> Any:
-    return kl.clamp(x, None, high)
+    return kl.where(_ABOVE(x, high), high, x)
 
 
-@fusible("clamp", "clip")
+@fusible("clamp", "clip", "clamp_min")
 def _clamp(site: Site, input: Variable, min: Any = None, max: Any = None) -> Variable:
     require(not isinstance(min, Variable) and not isinstance(max, Variable), "a bound is a tensor")
     for limit, bound in ((_at_least, min), (_at_most, max)):
@@ -151,7 +163,6 @@ def _clamp(site: Site, input: Variable, min: Any = None, max: Any = None) -> Var
     return input
 
 
-fusible("clamp_min")(lambda site, input, min: _clamp(site, input, min))
 fusible("clamp_max")(lambda site, input, max: _clamp(site, input, max=max))
 fusible("maximum")(lambda site, input, other: apply(site, kl.maximum, input, other))
 fusible("minimum")(lambda site, input, other: apply(site, kl.minimum, input, other))
@@ -218,13 +229,13 @@ for _relation in (operator.lt, operator.le, operator.gt, operator.ge):
     fusible(_relation.__name__, _relation)(_comparison(_relation))
 
 
-def _choose(site: Site, condition: Variable, chosen: Operand, other: Operand) -> Variable:
+@fusible(torch.where)
+def _choose(site: Site, condition: Variable, input: Operand, other: Operand) -> Variable:
     require(site.dtype.is_float and condition.dtype is boolean, "it does not choose among floats")
-    operands = condition, _as_number(chosen), _as_number(other)
+    operands = condition, _as_number(input), _as_number(other)
     return variables.compute(kl.where, *operands, dtype=site.dtype)
 
 
-fusible(torch.where)(lambda site, condition, input, other: _choose(site, condition, input, other))
 fusible("masked_fill")(lambda site, input, mask, value: _choose(site, mask, value, input))
 
 

@@ -1,0 +1,149 @@
+"""Calling a compiled function: sizes, layouts, autograd's other ways, and what is refused."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad
+
+from tests.support.compiled_checks import assert_same_step, compiled, moving_strides
+
+
+def gated(x, scale):
+    y = F.silu(x * scale.view(-1, 1, 1))
+    return (y * y.mean((2, 3), keepdim=True)).flatten(2) / x.size(2)
+
+
+def arguments(*shape, device="cpu"):
+    made = (torch.randn(each, dtype=torch.float64, device=device) for each in (shape, shape[1]))
+    return [each.requires_grad_() for each in made]
+
+
+def assert_same_gradients(fast, function, *given):
+    ours, theirs = fast(*given), function(*given)
+    leaves = [each for each in given if getattr(each, "requires_grad", False)]
+    assert moving_strides(ours) == moving_strides(theirs)
+    both = [(y, torch.autograd.grad(y.square().sum(), leaves)) for y in (ours, theirs)]
+    torch.testing.assert_close(*both)
+
+
+def test_changing_sizes_and_numbers(device):
+    def function(x, scale, factor):
+        return gated(x, scale) * factor + x.shape[0]
+
+    fast = compiled(function)
+    for n, side, factor in [(2, 3, 1.5), (3, 5, 2.5), (4, 2, -0.5), (1, 1, 0.25), (3, 5, 3.5)]:
+        assert_same_gradients(fast, function, *arguments(n, 4, side, 7, device=device), factor)
+
+
+def test_inputs_that_are_unaligned_broadcast_or_negated(device):
+    fast, (x, scale) = compiled(gated), arguments(2, 4, 3, 3, device=device)
+    shifted = torch.cat([scale, scale])[1:5]
+    negated = torch.complex(x, x).conj().imag
+    for given in [(x, scale), (x, shifted), (x[:1].expand(2, -1, -1, -1), scale), (negated, scale)]:
+        assert_same_gradients(fast, gated, *given)
+
+
+def test_an_empty_batch():
+    assert compiled(gated)(*arguments(0, 4, 3, 3)).shape == (0, 4, 9)
+
+
+def test_results_alias_as_they_do_in_pytorch():
+    def function(x):
+        y = x.exp() + 1
+        return y, y[0].unsqueeze(0), y.clone(), x[1], y.contiguous()
+
+    x = torch.zeros(2, 3)
+    y, row, clone, own, same = compiled(function)(x)
+    row += 1
+    own += 5
+    assert (y[0, 0], y[1, 0], clone[0, 0], same[0, 0], x[1, 0]) == (3, 2, 2, 3, 5)
+
+
+def test_gradients_do_not_share_memory():
+    a, b = (torch.zeros(3, requires_grad=True) for _ in range(2))
+    fast = compiled(lambda a, b: (a + b.view(1, 3)).exp())
+    for _ in range(2):
+        fast(a, b).sum().backward()
+    assert a.grad.tolist() == b.grad.tolist() == [2, 2, 2]
+
+
+def test_an_unused_result_gives_no_gradient():
+    a, b = (torch.ones(3, requires_grad=True) for _ in range(2))
+    compiled(lambda a, b: (a * a + 1, a * b + 1))(a, b)[0].sum().backward()
+    assert a.grad.tolist() == [2, 2, 2] and b.grad is None
+
+
+def test_changing_what_was_saved_is_noticed():
+    def function(x):
+        y = F.layer_norm(x, [3]).transpose(0, 1).contiguous().transpose(0, 1).clone()
+        return y, F.layer_norm(y.t(), [2])
+
+    y, z = compiled(function)(torch.randn(2, 3, requires_grad=True))
+    y.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        z.sum().backward()
+
+
+def test_regions_without_gradients_or_autocast():
+    def function(x):
+        y = x * 2 + 1
+        with torch.no_grad():
+            y.clamp_(max=1)
+            limit = y.abs().mean() + 1
+        with torch.autocast("cpu", enabled=False):
+            return y * limit + x
+
+    assert_same_step(function, arguments(2, 3)[0])
+
+
+def test_saved_tensors_may_come_back_in_another_layout(device):
+    x, scale = arguments(2, 4, 3, 3, device=device)
+    x = x.contiguous(memory_format=torch.channels_last)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+        assert_same_gradients(compiled(gated), gated, x, scale)
+
+
+def test_a_retained_graph_runs_again_and_a_freed_one_does_not():
+    x, scale = arguments(2, 4, 3, 3)
+    loss = compiled(gated)(x, scale).sum()
+    first = torch.autograd.grad(loss, x, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), first, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_threads_share_a_function():
+    fast, cases = compiled(gated, dynamic=True), [arguments(n, 4, 3, 5) for n in range(6, 10)]
+    fast(*cases[0])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda case: assert_same_gradients(fast, gated, *case), cases * 5))
+
+
+def test_nothing_keeps_a_model_or_its_inputs_alive():
+    model, x = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()), torch.randn(4, 3)
+    compiled(model)(x).sum().backward()
+    references = weakref.ref(model[0].weight), weakref.ref(x)
+    del model, x
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_what_it_cannot_do_raises():
+    fast, (x, scale) = compiled(gated), arguments(2, 4, 3, 3)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        torch.autograd.grad(fast(x, scale).sum(), x, create_graph=True)
+    fast(x := x.detach(), scale := scale.detach())
+    with pytest.raises(NotImplementedError, match="no forward-mode"), forward_ad.dual_level():
+        fast(forward_ad.make_dual(x, x), scale)
+    flat = torch.randn(16, dtype=torch.float64)
+    fast(x, view := flat[4:8])
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage freed"):
+        fast(x, view)
+    with pytest.raises(Exception, match='has the modes "default" and "reduce-overhead"'):
+        compiled(gated, mode="max-autotune")(x, scale)

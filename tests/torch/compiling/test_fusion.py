@@ -1,0 +1,110 @@
+"""What the back end fuses, stores and saves, and what it says of that."""
+
+import copy
+
+import pytest
+import timm.models._efficientnet_blocks as blocks
+import torch
+import torch.nn.functional as F
+from timm.models.convnext import ConvNeXtBlock
+from torch import nn
+
+import polykern as pk
+from polykern.testing import Engine
+from tests.support.compiled_checks import assert_same_step, compiled, state_of, step
+
+
+def image(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype).to(memory_format=torch.channels_last).requires_grad_()
+
+
+def gated_block():
+    options = {"exp_ratio": 2, "act_layer": nn.SiLU, "se_layer": blocks.SqueezeExcite}
+    return blocks.InvertedResidual(16, 16, drop_path_rate=0.5, **options)
+
+
+def nodes_behind(tensor):
+    found, pending = set(), [tensor.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and not hasattr(node, "variable"):
+            found.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return found
+
+
+def test_a_block_is_one_autograd_node_and_nothing_is_left_but_its_mask():
+    block, x = gated_block().double(), image(4, 16, 5, 5)
+    assert [left.operation for left in assert_same_step(block, x).left] == ["bernoulli"]
+    assert len(nodes_behind(compiled(block)(x))) == 1
+
+
+def saved_bytes(function, x):
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(x)
+    return sum(storages.values())
+
+
+def test_what_a_depthwise_layer_reads_is_not_saved_again():
+    layers = nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 3, padding=1, groups=16)
+    model, x = nn.Sequential(*layers, nn.BatchNorm2d(16), nn.SiLU()).double(), image(4, 16, 16, 16)
+    assert saved_bytes(compiled(model), x) < 2.1 * x.nbytes < 4 * x.nbytes <= saved_bytes(model, x)
+
+
+def test_inference_takes_one_call_for_each_convolution():
+    block = blocks.InvertedResidual(16, 16, exp_ratio=2).eval()
+    with torch.no_grad():
+        report = pk.explain(compiled(block), image(2, 16, 5, 5, dtype=torch.float32))
+    assert [group.operations for group in report.fused] == [
+        ("conv2d", "batch_norm", "relu"),
+        ("conv2d", "batch_norm", "relu"),
+        ("conv2d", "batch_norm", "add"),
+    ]
+
+
+def test_explain_says_what_is_left_and_why():
+    def function(x):
+        return F.dropout(x.cumsum(0).tanh().sort().values.exp() * 2, 0.5), x.relu_()
+
+    assert repr(pk.explain(compiled(function), torch.ones(3))).splitlines() == [
+        "fused by polykern:",
+        "    1 x stage: exp, mul",
+        "left to PyTorch:",
+        "    1 x cumsum: no rule knows it",
+        "    1 x tanh: it has no neighbour to be fused with",
+        "    1 x sort: no rule knows it",
+        "    1 x dropout: its mask must be the one that PyTorch draws",
+        "    1 x relu: it overwrites an input of the graph",
+    ]
+
+
+def test_a_long_chain_is_cut_into_stages():
+    def function(x):
+        for _ in range(40):
+            x = torch.addcmul(x, x, x.mean(0), value=0.01)
+        return x
+
+    assert_same_step(function, torch.randn(2, 3, dtype=torch.float64, requires_grad=True))
+
+
+@pytest.mark.parametrize("make", [gated_block, lambda: ConvNeXtBlock(16, ls_init_value=0.5)])
+def test_the_gpu_kernels_under_autocast_are_as_exact_as_pytorch(make):
+    """On the interpreter, so that CI sees the stages that only a GPU's kernels take."""
+    block, x = make(), image(2, 16, 6, 6, dtype=torch.float32)
+    exact, stock = copy.deepcopy(block).double(), copy.deepcopy(block)
+
+    def run(function, module, x):
+        results, gradients, _ = step(function, [x], state_of(module))
+        return torch.cat([each.flatten().double() for each in (*results, *gradients)])
+
+    expected = run(exact, exact, x.double())
+    theirs = run(torch.autocast("cpu")(stock), stock, x)
+    with Engine("interpreter:sm_90").running():
+        ours = run(torch.autocast("cpu")(compiled(block)), block, x)
+    assert (ours - expected).norm() <= 1.25 * (theirs - expected).norm()

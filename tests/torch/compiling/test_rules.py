@@ -1,0 +1,107 @@
+"""Each operation that has a rule gives PyTorch's values and slopes, and is not left to PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.compiled_checks import assert_same_step, compiled
+
+CORNERS = [-6, -3, -1, -0.0, 0, 0.5, 1, 3, 6, 25]
+LIBRARY = "PyTorch's libraries suit this dense layer better"
+
+
+def leaf(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+
+
+def assert_all_taken(function, *arguments, **options):
+    report = assert_same_step(function, *arguments, **options)
+    assert report.fused and {left.reason for left in report.left} <= {LIBRARY}
+
+
+def activations(x):
+    named = F.relu, F.relu6, F.silu, F.gelu, F.mish, F.elu, F.softplus, F.hardswish, F.hardsigmoid
+    more = (
+        F.gelu(x, approximate="tanh"),
+        F.hardtanh(x),
+        F.hardtanh(x, 0.0, 6.0),
+        F.leaky_relu(x, 0.2),
+        x.clamp(-1, 3),
+        x.clamp_min(0),
+        x.clamp_max(1),
+        x.abs(),
+        torch.maximum(x, -x),
+        torch.minimum(x, x * x),
+    )
+    return [function(x) for function in named], more
+
+
+def test_activations_at_their_corners(device):
+    """PyTorch's hard functions have 1/6 in float32."""
+    x = torch.tensor(CORNERS, dtype=torch.float64, device=device).requires_grad_()
+    assert_all_taken(activations, x, tolerance=1e-6)
+
+
+def test_arithmetic(device):
+    def function(x, y, n):
+        p = x.square() + 1
+        return (
+            torch.add(x, y, alpha=2) + torch.sub(x, 3, alpha=2) + (1 - x) / p + 2 / p,
+            p.log() + p.log2() + p.log1p() + p.sqrt() + p.rsqrt() + p.reciprocal() + p**1.5,
+            x.exp() + x.exp2() + x.expm1() + x.erf() + x.sin() * y.cos() - x**3,
+            torch.addcmul(x, x, y, value=0.5) * (x <= y) + n * x,
+            x.masked_fill(y >= 0, -1.0) + F.prelu(x, y[0]),
+        )
+
+    whole = torch.arange(3, device=device)
+    assert_all_taken(function, leaf(2, 3, device=device), leaf(1, 3, device=device), whole)
+
+
+def test_views_and_reductions(device):
+    def function(x):
+        y = x.tanh()
+        first, second = y.split([1, 3], dim=1)
+        return (
+            y.unflatten(1, (2, -1)).flatten(2, 3).sum(-1) * 2,
+            first.squeeze(1).unsqueeze(-1).mean(dim=(0, 1), keepdim=True) * 2,
+            second.reshape(-1, x.size(-1))[1:, ..., None].view_as(second.flatten(0, 2)[1:]) * 2,
+            torch.var(y, (0, 2), correction=0) + torch.linalg.vector_norm(y, dim=(0, 2)),
+            F.adaptive_avg_pool1d(y[0], 1).expand(-1, -1, 3) * y.numel(),
+            (y * 0).norm(),
+        )
+
+    assert_all_taken(function, leaf(2, 4, 3, 5, device=device))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions_and_norms_of_each_rank(rank, device):
+    conv, spread = getattr(F, f"conv{rank}d"), getattr(F, f"conv_transpose{rank}d")
+
+    def function(x, stem, depthwise, grouped, scale, bias):
+        x = F.batch_norm(conv(x, stem, bias, 2, 1), None, None, scale, bias, True).relu()
+        x = F.group_norm(conv(x, depthwise, bias, padding="same", groups=4), 2, scale, bias)
+        x = conv(x, grouped, None, 1, 2, 2, 2) + conv(x, stem.new_ones(4, 4, *[1] * rank), bias)
+        return spread(x, depthwise, bias, 2, 1, 1, 4), spread(x, grouped, None, groups=2)
+
+    taps = [3] * rank
+    shapes = (2, 3, *[5] * rank), (4, 3, *taps), (4, 1, *[2] * rank), (4, 2, *taps), (4,), (4,)
+    report = assert_same_step(function, *(leaf(*shape, device=device) for shape in shapes))
+    assert {left.operation for left in report.left if left.reason != LIBRARY} == {"new_ones"}
+
+
+def test_row_norms_and_linear_layers(device):
+    def function(x, scale, matrix, bias):
+        y = F.layer_norm(x.transpose(1, 2), x.shape[1:], scale, scale) + F.rms_norm(x, [4])
+        return F.linear(F.gelu(F.linear(y, matrix, bias)), matrix), F.linear(y[0, 0], matrix, bias)
+
+    shapes = (2, 4, 4), (4, 4), (4, 4), (4,)
+    assert_all_taken(function, *(leaf(*shape, device=device) for shape in shapes))
+
+
+def test_a_cast_rounds_and_a_comparison_sees_rounded_values(device):
+    def function(x, half):
+        return x.half().float() - x, (half * 1.001 > 1) * half, F.rms_norm(half / 1024, [2])
+
+    x = torch.tensor([1.0001, 70000.0], device=device)
+    half = torch.ones(2, dtype=torch.bfloat16, device=device)
+    torch.testing.assert_close(compiled(function)(x, half), function(x, half))
