@@ -7,6 +7,7 @@ import pytest
 from polykern.core.dtypes import bf16, f16, f32
 from tests.conftest import get_engine
 from tests.support.depthwise_layers import make_layer
+from tests.support.processes import LONG
 
 
 class Layer(NamedTuple):
@@ -84,7 +85,7 @@ def every_schedule(names=LAYERS):
 
 def sharing(cases, step, label):
     """Pairs of an engine's name and a case. The CPU compiles slowly, so gets one in `step`."""
-    pairs = [("cpu", case) for case in cases[::step]]
+    pairs = [("cpu", case) for case in cases[:: 1 if LONG else step]]
     pairs += [(name, case) for name in ("interpreter:sm_90", "gpu") for case in cases]
     return [
         pytest.param(

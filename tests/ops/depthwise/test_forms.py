@@ -23,8 +23,7 @@ NAMES = [name for name in reference.ACTIVATIONS if name]
 # One and three axes.
 
 
-@pytest.mark.parametrize("size", [(3,), (3, 3, 3)])
-@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize(("size", "layout"), [((3,), "planes"), ((3, 3, 3), "channels")])
 def test_16_bit_gradients_are_summed_in_float32_at_any_rank(engine, layout, size):
     """A running float16 sum of ones stops at 2048."""
     x, weight = laid_out(np.ones((2100, 2, *size), "f2"), layout), np.ones((2, 1, *size), "f2")

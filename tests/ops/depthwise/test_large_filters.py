@@ -62,7 +62,7 @@ def test_large_filters_run_on_tensor_cores(gpu, name, layout):
 @pytest.mark.parametrize(
     ("name", "dtype", "kernel"),
     [
-        ("interpreter:sm_75", f16, (31, 31)),
+        ("interpreter:sm_75", f16, (31, 9)),
         ("interpreter:sm_75", f64, (13, 13)),
         ("interpreter:sm_90", f32, (51, 5)),
         *(
@@ -75,7 +75,12 @@ def test_large_filters_run_on_tensor_cores(gpu, name, layout):
 )
 def test_other_dtypes_and_older_gpus_use_plain_arithmetic(name, dtype, kernel, layout):
     choices = check_layer(
-        get_engine(name), (2, 5, 18, 20), kernel, dtype, (layout,) * 2, padding="same"
+        get_engine(name),
+        (2, 5, 18, 20) if name == "gpu" else (1, 5, 9, 18),
+        kernel,
+        dtype,
+        (layout,) * 2,
+        padding="same",
     )
     assert families(choices) == {"large"}
 

@@ -143,7 +143,7 @@ def test_an_infinity_reaches_neither_the_next_image_nor_the_next_channel(
 
 def test_the_longest_band_loses_little_to_truncation(force_mosaic, gpu):
     (plan,) = plans(cuda_target(90), (4096, 64, 56, 56), 3, ORDERS["channels"], padding=1)[2:]
-    force_mosaic(1, plan.launches[0].kernel.arguments[-1].band_steps)
+    force_mosaic(1, plan.launches[0].kernel.arguments[3].band_steps)
     dy, x, weight, _ = make_layer((1, 16, 192, 32), (3, 3), f16, ADJACENT, padding=1)
     dy, x = np.abs(dy) + 1, np.abs(x) + 1
     dw = gpu(pk.depthwise_conv_grad_weight, x, dy, weight.shape, padding=1, dtype=f32)
@@ -152,7 +152,7 @@ def test_the_longest_band_loses_little_to_truncation(force_mosaic, gpu):
 
 def test_every_plan_that_autotuning_may_choose_keeps_its_sums_short():
     plan = plans(cuda_target(90), (4096, 64, 56, 56), 7, ORDERS["channels"], padding=3)[2]
-    mosaics = [each.launches[0].kernel.arguments[-1] for each in (plan, *plan.alternatives())]
+    mosaics = [each.launches[0].kernel.arguments[3] for each in (plan, *plan.alternatives())]
     assert len(set(mosaics)) == len(mosaics) > 1
     assert max(mosaic.band_steps for mosaic in mosaics) <= 96
 

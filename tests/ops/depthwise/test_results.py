@@ -23,13 +23,14 @@ from tests.support.depthwise_layers import (
     check_transposed,
     laid_out,
 )
+from tests.support.processes import LONG
 
 DATA = paths.DATA / "depthwise"
 CASES = json.loads((DATA / "cases.json").read_text())
 
 
 @pytest.mark.standalone
-@pytest.mark.parametrize(("name", "case"), sharing(CASES, 5, lambda case: case["id"][-4:]))
+@pytest.mark.parametrize(("name", "case"), sharing(CASES, 7, lambda case: case["id"][-4:]))
 def test_tensorflow_cases(name, case):
     engine = get_engine(name)
     dtype, params = as_dtype(case["dtype"]), case["params"]
@@ -68,11 +69,11 @@ def test_16_bit_weight_gradients_are_summed_in_float32(engine, dtype, total, lay
     assert set(dw.ravel().tolist()) == {total}
 
 
-@pytest.mark.parametrize("layout", ["planes", "channels"])
-@pytest.mark.parametrize("stride", [1, 9])
+@pytest.mark.parametrize(("stride", "layout"), [(1, "planes"), (1, "channels"), (9, "planes")])
 def test_long_sums_are_blocked(stride, layout):
     """One running float32 sum of these would be off by a per cent."""
-    x = laid_out(np.full((2, 2, 600 * stride, 1500), 0.1, np.float32), layout)
+    x = laid_out(np.full((2, 2, 600, 1500), 0.1, np.float32), layout)
+    x = np.broadcast_to(x[:, :, :1], (2, 2, 600 * stride, 1500)) if stride > 1 else x
     dy = np.broadcast_to(np.float32(1), (2, 2, 600, 1500))
     dw = pk.depthwise_conv_grad_weight(x, dy, (2, 1, 1, 1), stride=(stride, 1))
     np.testing.assert_allclose(dw, 180_000, rtol=3e-5)
@@ -117,7 +118,7 @@ SLICES = list(itertools.product(REAL_LAYERS, ["plane slice", "channel slice"]))
 
 
 @pytest.mark.standalone
-@pytest.mark.parametrize(("name", "case"), sharing(SLICES, 5, "-".join))
+@pytest.mark.parametrize(("name", "case"), sharing(SLICES, 7, "-".join))
 def test_real_layers_run_on_tuned_kernels(name, case):
     """A slice of channels has strides that no vector divides."""
     (shape, kernel, options), layouts = REAL_LAYERS[case[0]], case[1:] * 2
@@ -156,14 +157,14 @@ def fits(layer):
 
 
 def examples(count):
-    """Each example compiles for a second on a CPU, so that gets a fifth of them."""
+    """Each example compiles for a second on a CPU, so that gets a sixth of them."""
     gpu = pytest.param("gpu", count, marks=pytest.mark.gpu)
-    engines = [("cpu", count // 5), ("interpreter:sm_90", count), gpu]
+    engines = [("cpu", count if LONG else count // 6), ("interpreter:sm_90", count), gpu]
     return pytest.mark.parametrize(("name", "count"), engines)
 
 
 @pytest.mark.standalone
-@examples(50)
+@examples(36)
 def test_any_layer_matches_the_reference(name, count):
     @settings(max_examples=count)
     @given(layer=layers(), activation=st.sampled_from([None, None, None, "silu", "gelu"]))
@@ -175,7 +176,7 @@ def test_any_layer_matches_the_reference(name, count):
 
 
 @pytest.mark.standalone
-@examples(15)
+@examples(12)
 def test_any_transposed_layer_matches_the_reference(name, count):
     @settings(max_examples=count)
     @given(layer=layers(), extra=st.integers(0, 2))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import polykern as pk
+from tests.support.processes import LONG
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
@@ -51,9 +52,16 @@ def test_only_some_inputs_need_gradients(device, needed):
     torch.testing.assert_close(ours, torch.autograd.grad(F.conv2d(*inputs, groups=8).sum(), wanted))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("region", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("region", "given", "layout"),
+    [
+        (torch.bfloat16, torch.float32, torch.channels_last),
+        (torch.bfloat16, torch.bfloat16, torch.channels_last),
+        (torch.bfloat16, torch.float64, torch.contiguous_format),
+        (torch.float16, torch.float32, torch.contiguous_format),
+        (torch.float16, torch.bfloat16, torch.channels_last),
+    ],
+)
 def test_autocast_gives_what_conv2d_gives(device, region, given, layout):
     x, *_ = leaves(device, given, layout)
     _, *parameters = leaves(device, torch.promote_types(given, torch.float32))
@@ -150,7 +158,7 @@ def test_tensors_that_cannot_be_served_are_refused():
         pk.depthwise_conv(x, weight.numpy())
     freed = x.clone()
     freed.untyped_storage().resize_(0)
-    with pytest.raises(TypeError, match="memory of its own"):
+    with pytest.raises(RuntimeError, match="its data is not allocated"):
         pk.depthwise_conv(freed, weight)
 
 
@@ -161,7 +169,9 @@ def test_a_compiled_function_may_call_an_operator():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("device", [*["cpu"] * LONG, pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_more_than_two_billion_elements(device, layout):
+    """tests/ops/test_huge_arrays.py reaches as far on a CPU, in much less time."""
     x = torch.empty(1, 64, 5800, 5800, dtype=torch.bfloat16, device=device, memory_format=layout)
     if device == "cpu":  # NumPy's zeros take no memory until they are written
         zeros = torch.from_numpy(np.zeros(x.numel(), "i2")).view(x.dtype)

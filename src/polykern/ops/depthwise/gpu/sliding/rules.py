@@ -34,6 +34,7 @@ from polykern.ops.depthwise.gpu.sliding.strips import StripTile
 
 _SECTOR_BYTES = 32
 _MOST_REGISTERS, _MOST_STAGED_REGISTERS = 250, 220
+_REGISTERS_WORTH_SPILLING = 5  # for a strip that repeats less of a stage
 # More takes over half a second to compile, and sums, which are masked, take longest.
 _MOST_UNROLLED_INSTRUCTIONS = {False: 1600, True: 900}
 # Of one float32 sum.
@@ -59,6 +60,8 @@ def _channel_shapes(job: Job) -> list[Schedule]:
     # A weight gradient has one shape fewer: the adding of partial sums is a kernel too.
     if job.rank == 1:
         shapes = [whole(8, 1, ahead=4, far=4), whole(4, 1, ahead=4, far=4), whole(2, 1, ahead=2)]
+    elif is_strided and conv.before:  # wide strips repeat less of the stage on their margins
+        shapes = [divided(2, 7), Schedule(2, 4, ahead=2), Schedule(2, 2)]
     elif is_strided and conv.taps <= 16:
         columns = 4 if job.correlation else 2
         shapes = [divided(4, columns, ahead=3, far=0, unrolled=2)]
@@ -165,8 +168,9 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
     else:
         most = min(shape.ahead, clamp(budget // step, 1, 4))
         aheads = [*range(most, 0, -1)] or [0]
+    room = _MOST_REGISTERS + _REGISTERS_WORTH_SPILLING * bool(job.conv.before)
     for ahead in aheads:
-        if registers(job, tile._replace(ahead=ahead, unrolled=shape.unrolled)) <= _MOST_REGISTERS:
+        if registers(job, tile._replace(ahead=ahead, unrolled=shape.unrolled)) <= room:
             # The cache takes the loads that the registers cannot.
             return shape._replace(ahead=ahead, far=max(shape.far, shape.ahead - ahead))
     return None
