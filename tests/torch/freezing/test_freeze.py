@@ -17,7 +17,7 @@ import polykern as pk
 from polykern.bench.models import weights
 from polykern.bench.models.networks import float_tensors
 from polykern.torch import accelerate, freeze
-from polykern.torch.freezing import arenas, frozen, tracing
+from polykern.torch.freezing import arenas, chunks, frozen, launching, tracing
 from tests.support import architectures, small_models
 
 
@@ -199,6 +199,31 @@ def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
     assert len(launcher._actions) == 1
     assert launcher.arena_bytes <= 2.2 * x.nbytes
     assert device == "cpu" or served._replayed.replays == 5
+
+
+@pytest.mark.parametrize("batch", [4, 3])
+def test_large_layers_take_the_batch_in_chunks(batch, monkeypatch):
+    """With a gate, a residual, an early output, and a mean over the batch that ends the chunks."""
+
+    def block(self, x):
+        early = self.stem(x).relu()
+        y = F.silu(self.depthwise(early))
+        y = self.project(y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()) + early
+        return early, self.project(y - y.mean(0)).sum((2, 3))
+
+    layers = {name: nn.Conv2d(8, 8, 1) for name in ("gate", "project")}
+    layers |= {"stem": nn.Conv2d(3, 8, 3), "depthwise": nn.Conv2d(8, 8, 3, padding=1, groups=8)}
+    model, x = Function(block, **layers).double(), images(count=batch)
+    counts, in_loops = [], chunks.in_loops
+
+    def watched(*given):
+        counts.extend(loop.count for loop in in_loops(*given) if len(loop.lines) >= 4)
+        return in_loops(*given)
+
+    monkeypatch.setattr(launching, "in_loops", watched)
+    monkeypatch.setattr(chunks, "_CACHED_BYTES", 2 * 8 * 14 * 14 * 8)
+    assert_as_stock(freeze(model, x), model, torch.randn_like(x))
+    assert counts == [2 if batch == 4 else 3]
 
 
 def test_deleting_it_frees_its_weights(mobile, device):

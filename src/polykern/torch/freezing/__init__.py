@@ -4,6 +4,7 @@ frozen     checks a call, and finds or makes the plan for its sizes
 tracing    dynamo's graph for some sizes, from a private copy of the model
 folding    what depends only on the weights is computed once, and norms join their layers
 launching  a span's launches, on constants and one arena
+chunks     on a CPU, the large layers take a batch a few images at a time
 arenas     where each intermediate lies, and who has which arena
 """
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from polykern.backends.cpu.sequences import LaunchSequence, Relative
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
+from polykern.ir.nodes import Function
 from polykern.runtime import backend, hooks
 from polykern.runtime.backend import Step
 from polykern.runtime.keys import frozen_options
@@ -33,6 +34,7 @@ from polykern.torch.compiling.listings import Line
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
 from polykern.torch.freezing import arenas
 from polykern.torch.freezing.arenas import Arena, Tenant
+from polykern.torch.freezing.chunks import Loop, in_loops
 
 _ARENA = 0
 """The slot that holds the arena, among those of a call's tensors."""
@@ -60,10 +62,19 @@ class Folded:
 FoldedCache = weakref.WeakValueDictionary[Hashable, Folded]
 
 
+@dataclass(eq=False)
+class _Turns:
+    """How often some launches run, and the bytes by which each turn moves on in some buffers."""
+
+    count: int
+    steps: dict[Buffer, int] = field(default_factory=dict)
+
+
 class _Launch(NamedTuple):
     step: Step
     buffers: list[Buffer]
     memory: backend.Memory
+    turns: _Turns
 
 
 class _TorchCall(NamedTuple):
@@ -107,7 +118,16 @@ class FrozenLauncher:
                 self._inputs.append((at, value.layout))
         self._leaving = {base_of(value) for value in outputs}
         self._fresh: list[tuple[int, Any]] = []
-        work = [action for line in lines for action in self._read(line, buffers)]
+        loops = [Loop(list(lines))]
+        if device.type == "cpu":
+            fixed = {value for value, buffer in buffers.items() if isinstance(buffer, torch.Tensor)}
+            loops = list(in_loops(lines, fixed, self._leaving))
+        self._engine.load_all(self._functions(loops))
+        work = []
+        for loop in loops:
+            turns = _Turns(loop.count)
+            work += [it for line in loop.lines for it in self._read(line, buffers, loop, turns)]
+            turns.steps = {buffers[it]: it.layout.nbytes // loop.count for it in loop.whole}
         self._count = next(self._slots)
         self._settle(work, [buffers[base_of(value)] for value in outputs])
         self._outputs = [_window(buffers[base_of(value)], value.layout) for value in outputs]
@@ -133,19 +153,26 @@ class FrozenLauncher:
     def _stream(self) -> int:
         return private.current_stream(self._device.index) if self._device.type == "cuda" else 0
 
-    def _new(self, view: View, is_leaving: bool = False) -> Buffer:
-        if not is_leaving:
-            return Tenant(view.nbytes)
+    def _functions(self, loops: list[Loop]) -> Iterator[Function]:
+        for line in (line for loop in loops for line in loop.lines):
+            if isinstance(line.callee, Operator):
+                yield from (step.function for step in self._plan(line.callee, line)[0].steps)
+
+    def _new(self, value: Value, loop: Loop) -> Buffer:
+        if value not in self._leaving:
+            return Tenant(value.layout.nbytes // (1 if value in loop.whole else loop.count))
         own = _Own(next(self._slots))
-        self._fresh.append((own.slot, FRONTEND.recipe(view)))
+        self._fresh.append((own.slot, FRONTEND.recipe(value.layout)))
         return own
 
-    def _read(self, line: Line, buffers: dict[Value, Buffer]) -> list[_Launch | _TorchCall]:
+    def _read(
+        self, line: Line, buffers: dict[Value, Buffer], loop: Loop, turns: _Turns
+    ) -> list[_Launch | _TorchCall]:
         for value in line.reads:
             if isinstance(value, Number):
                 buffers[value] = value.number
             elif isinstance(value, Blank) and value not in buffers:
-                buffers[value] = self._new(value.layout, value in self._leaving)
+                buffers[value] = self._new(value, loop)
         if isinstance(line.callee, TorchCall):
             results = [each and (_Own(next(self._slots)), each.layout) for each in line.results]
             for value, result in zip(line.results, results, strict=True):
@@ -158,7 +185,7 @@ class FrozenLauncher:
         self.choices.append(planned.choice)
         made = [value for value in line.results if value is not None]
         own: list[Buffer] = [buffers[each[0]] if each else 0 for each in line.arguments]
-        own += [self._new(value.layout, value in self._leaving) for value in made]
+        own += [self._new(value, loop) for value in made]
         own += [Tenant(view.nbytes) for view in planned.choice.plan.scratch]
         own += [
             torch.from_numpy(it.ravel().view(np.uint8)).to(self._device) for it in planned.tables
@@ -166,7 +193,7 @@ class FrozenLauncher:
         steps = self._fold(planned.steps, own, memory)
         buffers.update(zip(made, own[len(line.arguments) :], strict=False))
         self._held += [each for each in own if isinstance(each, torch.Tensor)]
-        return [_Launch(step, own, memory) for step in steps]
+        return [_Launch(step, own, memory, turns) for step in steps]
 
     def _plan(self, op: Operator, line: Line) -> tuple[Planned, backend.Memory]:
         described = listings.described(op, line)
@@ -243,7 +270,11 @@ class FrozenLauncher:
             last_uses[buffer].append(buffer.slot)
 
     def _launches(self, launches: list[_Launch]) -> Any:
-        placed = [(it.step, [_relative(buffer) for buffer in it.buffers]) for it in launches]
+        placed = []
+        for turns, group in itertools.groupby(launches, lambda it: it.turns):
+            for turn, it in itertools.product(range(turns.count), list(group)):
+                moved = [_relative(each, turn * turns.steps.get(each, 0)) for each in it.buffers]
+                placed.append((it.step, moved))
         if isinstance(self._engine, CpuBackend):
             sequence = LaunchSequence(self._engine, placed)
             return lambda tensors, addresses, stream: sequence(addresses, stream)
@@ -258,7 +289,7 @@ class FrozenLauncher:
 
 def _touched(action: _Launch | _TorchCall) -> list[Buffer]:
     if isinstance(action, _Launch):
-        return [action.buffers[place] for place in action.step.places]
+        return [*(action.buffers[place] for place in action.step.places), *action.turns.steps]
     return [buffer for buffer, _ in (*action.arguments, *filter(None, action.results))]
 
 
@@ -272,10 +303,10 @@ def _fixed(buffer: Buffer) -> int | float:
     return buffer if isinstance(buffer, int | float) else 0
 
 
-def _relative(buffer: Buffer) -> Relative | int | float:
+def _relative(buffer: Buffer, shift: int) -> Relative | int | float:
     if isinstance(buffer, Tenant):
-        return Relative(_ARENA, buffer.offset)
-    return Relative(buffer.slot, 0) if isinstance(buffer, _Own) else _fixed(buffer)
+        return Relative(_ARENA, buffer.offset + shift)
+    return Relative(buffer.slot, shift) if isinstance(buffer, _Own) else _fixed(buffer)
 
 
 def _window(buffer: Buffer, view: View) -> Callable[[list[Any]], torch.Tensor]:
