@@ -99,7 +99,10 @@ def _measure(
     ids = (torch.rand(shape.rows, shape.tokens, device=device) * _MEAN_LENGTH < 1).cumsum(1).int()
     whole: Convolve = functools.partial(causal_conv1d_fn, activation="silu")
     peers = _peers(device)
-    contenders = peers | {"polykern": whole, "packed": functools.partial(whole, seq_idx=ids)}  # type: ignore[call-arg]
+    contenders: dict[str, Any] = peers | {
+        "polykern": whole,
+        "packed": functools.partial(whole, seq_idx=ids),
+    }  # type: ignore[call-arg]
 
     def both_passes(convolve: Convolve, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = [array.detach().requires_grad_() for array in arrays[1:]]
@@ -154,7 +157,7 @@ def _steps(dtype: torch.dtype, device: str) -> Table:
         for _ in range(_STEPS):
             step()
 
-    steps = {
+    steps: dict[str, timing.Job] = {
         "PyTorch": stock,
         "polykern": update,
         "from a pool": functools.partial(update, None, indices),

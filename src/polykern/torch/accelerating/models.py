@@ -69,7 +69,7 @@ def modules_of(caller: str, model: nn.Module) -> dict[str, nn.Module]:
 
 def convolving_methods(module: nn.Module) -> dict[str, str | None]:
     """Each method that can convolve, with the reason for leaving it alone, if there is one."""
-    reasons = {}
+    reasons: dict[str, str | None] = {}
     for name, found in reach.methods_reaching(module, *_TARGETS).items():
         if name == "__call__":  # Python looks it up on the class alone
             reasons[name] = "it convolves in __call__, which cannot be taken over; use forward"

@@ -25,6 +25,7 @@ from torch.nn import functional
 
 from polykern.frontends.torch.private import any_function_mode
 from polykern.torch.accelerating import calls, watching
+from polykern.torch.accelerating.layouts import Settings
 
 PICKLE_FORMAT = 1
 
@@ -200,7 +201,7 @@ def _convolve(owner: Any, x: Any, weight: Any, bias: Any) -> Any:
 
             if graphs.is_for_polykern():
                 return method(layer, x, weight, bias)
-            return calls.convolve_in_graph(x, weight, bias, calls.Settings(*settings))
+            return calls.convolve_in_graph(x, weight, bias, Settings(*settings))
         elif not any_function_mode() and not watching.is_on():
             y = calls.convolve(takeover.outcomes, x, weight, bias, settings)
             return method(layer, x, weight, bias) if y is None else y
@@ -212,7 +213,8 @@ def _convolve(owner: Any, x: Any, weight: Any, bias: Any) -> Any:
 
 def _reduce(takeover: Takeover, protocol: SupportsIndex) -> Any:
     module = takeover.module()
-    recipe = type(module).__reduce_ex__(module, protocol)
+    kind: Any = type(module)
+    recipe = kind.__reduce_ex__(module, protocol)
     if isinstance(recipe, str):
         return recipe
     return unpickle_module, (PICKLE_FORMAT, takeover.methods, *recipe[:2]), *recipe[2:]

@@ -84,8 +84,9 @@ def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if torch is not None and isinstance(state, torch.Tensor):
         is_read = dynamo.is_reading()
         is_tracked = torch.is_grad_enabled() and any([_is_tracked(each) for each in arguments])
-        if not (is_read or is_tracked) and type(state) is torch.Tensor and _lies_apart(arguments):
-            return _on_plain_tensors(arguments, options)
+        is_plain = not (is_read or is_tracked) and type(state) is torch.Tensor
+        if is_plain and (results := _quickly(arguments, options)) is not None:
+            return results
         traced = is_read or frontend.find(step.name, [state]).is_abstract(*arguments)
         if traced or is_tracked:
             # The gradient reads the old state, so the step is given a copy of it.
@@ -94,23 +95,25 @@ def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
             return y, state.copy_(new_state) if traced else overwrite(state, new_state)[0]
     others = arguments[0], *arguments[2:]
     if shares_memory(state, *others):
-        name = next(name for name, o in zip(_READ, others, strict=False) if shares_memory(state, o))
+        pairs = zip(_READ, others, strict=False)
+        name = next(name for name, other in pairs if shares_memory(state, other))
         caller = _names(options.get("flat", False))[0]
         raise ValueError(f"{caller}: {name} must not share memory with a state that is written")
     return frontend.dispatch(step, arguments, options)
 
 
-def _on_plain_tensors(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The host bounds a step, so a repeated one is looked up under a key that is quick to make."""
-    front: Any = frontend.BY_TYPE.get(type(arguments[1]))
+def _quickly(tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The usual step on tensors, or else None. The host bounds it, so its key is quick to make."""
+    front: Any = frontend.BY_TYPE.get(type(tensors[1]))
     activation = options["activation"]
-    key = activation, "flat" in options, len(arguments), arguments[0].shape
-    if front is None or not (activation is None or type(activation) is str):
-        return frontend.dispatch(step, arguments, options)
-    if (results := front.recall(_SHORTCUTS, key, arguments)) is None:
-        results = frontend.dispatch(step, arguments, options)
-        if front.with_autocast(step, arguments, options) is options:
-            front.remember(_SHORTCUTS, key, step, arguments, options)
+    if not (front and (activation is None or type(activation) is str) and _lies_apart(tensors)):
+        return None
+    key = activation, "flat" in options, len(tensors), tensors[0].shape
+    results = front.recall(_SHORTCUTS, key, tensors)
+    if results is None and not front.is_abstract(*tensors):
+        results = frontend.dispatch(step, tensors, options)
+        if front.with_autocast(step, tensors, options) is options:
+            front.remember(_SHORTCUTS, key, step, tensors, options)
     return results
 
 
@@ -129,7 +132,7 @@ def _lies_apart(tensors: tuple[Any, ...]) -> bool:
                 inside += 1
     except (AttributeError, RuntimeError):  # not a tensor, or one with no memory
         return False
-    return inside == 1
+    return inside == 1 and tensors[0] is not None
 
 
 def shares_memory(state: Any, *others: Any) -> bool:

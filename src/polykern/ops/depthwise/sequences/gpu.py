@@ -88,9 +88,9 @@ def causal_channel_threads(
         for tap, total in enumerate(sums):
             shares.store(warp, tap, lane * lanes, total.get())
         kl.barrier()
-        for tap in kl.loop(warp, taps + 1, warps):
-            parts = [shares.load(other, tap, lane * lanes, lanes=lanes) for other in range(warps)]
-            partials.store(band, tap, span, sum(parts[1:], parts[0]), mask=span.start < channels)
+        for own in kl.loop(warp, taps + 1, warps):
+            parts = [shares.load(other, own, lane * lanes, lanes=lanes) for other in range(warps)]
+            partials.store(band, own, span, sum(parts[1:], parts[0]), mask=span.start < channels)
 
 
 @kl.kernel

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from polykern.core.errors import TracedError
 from polykern.runtime import dynamo, frontend
 
 Values = np.ndarray[Any, Any]
@@ -39,7 +40,10 @@ def require(
     on_gpu = front.has_addresses and front.device(array)[0] == "cuda"
     if on_gpu and front.trial_stream(array) is None:  # a CUDA graph is being captured
         return
-    values = front.to_host(array)
+    try:
+        values = front.to_host(array)
+    except TracedError:  # under jax.jit
+        return
     if values.dtype.kind == "i" and values.size and (fault := rule(values, limit)):
         raise ValueError(f"{caller}: {name} {fault}")
     if on_gpu and hasattr(array, "is_inference"):

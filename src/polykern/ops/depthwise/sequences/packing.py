@@ -36,7 +36,8 @@ class Reach(NamedTuple):
     def at(self, row: kl.Index, token: kl.Value, taps: Any) -> kl.Value:
         """Of any token from 0 on. Before a row's start the inputs read as zeros."""
         if self.table is not None:
-            return self.table.load(row, token, mask=token < self.tokens, fill=-1).to(kl.i32)
+            found: kl.Value = self.table.load(row, token, mask=token < self.tokens, fill=-1)
+            return found.to(kl.i32)
         inside = (token >= self.heads) & (token < self.tokens)
         return kl.where(inside, taps - 1 + kl.zeros(token.dtype), -1).to(kl.i32)
 
