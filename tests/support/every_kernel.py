@@ -28,7 +28,7 @@ _NOT_BY_ONE_CALL = {
     "images.tables.write_placement",
 }
 _NEVER_ON_A_CPU = re.compile(
-    r"simt|\.gpu\.|shortlist|cut_few|ordering|step_(staged|threads)|resample_pixels"
+    r"simt|\.gpu\.|shortlist|cut_few|ordering|step_(staged|threads)|resample_(pixels|columns)"
 )
 _NEVER_ON_A_GPU = re.compile(
     r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows|lines)|\.(bfloat16|moving)\."

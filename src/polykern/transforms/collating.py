@@ -93,7 +93,7 @@ def _pixels(number: int, image: Any, mode: str) -> np.ndarray[Any, Any]:
         raise TypeError(f"collate: image {number} must be uint8 with two or three axes, got {kind}")
     is_tensor = isinstance(image, torch.Tensor)
     puts_channels_last(f"collate: image {number}", None, image.shape, not is_tensor)
-    pixels = image.numpy() if is_tensor else image
+    pixels = np.asarray(image)
     return pixels[..., None] if image.ndim == 2 else np.moveaxis(pixels, 0, 2 * is_tensor)
 
 

@@ -193,10 +193,10 @@ def _draw_jitter(words: _TorchWords, ranges: kl.In, steps: kl.Out) -> None:
         factors.store(step, low)
         with kl.when(~kl.isnan(low)):
             factors.store(step, words.uniform(low, high))
-    for place in kl.loop(4):
-        step = order.load(place)
+    for turn in kl.loop(4):
+        step = order.load(turn)
         with kl.when(~kl.isnan(factors.load(step))):
-            steps.store(2 * place, kl.vector([step.to(kl.f64), factors.load(step)]))
+            steps.store(2 * turn, kl.vector([step.to(kl.f64), factors.load(step)]))
 
 
 @kl.kernel
@@ -209,7 +209,8 @@ def draw_in_turn(
     for_boxes = words if python_words is None else _PythonWords(python_words)
     for image in kl.loop(sides.shape[0]):
         row = table[image]
-        _draw_box(for_boxes, given, *(sides.load(image, a).to(kl.f64) for a in (0, 1)), row)  # type: ignore[call-arg]
+        height, width = (sides.load(image, axis).to(kl.f64) for axis in (0, 1))
+        _draw_box(for_boxes, given, height, width, row)
         for at, value in enumerate([0, *[NO_STEP, 0] * 5], _FLIP):
             row.store(at, value)
         with kl.when(given.flip > 0):

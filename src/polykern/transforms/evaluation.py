@@ -103,7 +103,8 @@ class Preprocess(Transform):
         fit, pad = _TIMM_FITS[mode], size[0] < crop[0] or size[1] < crop[1]
         if fit == "cover" and size[0] == size[1]:
             size, fit = size[0], "stretch"  # timm then uses Resize, which rounds the long side down
-        found = {name: given[name] for name in ("mean", "std", "mode")} | {
+        found: dict[str, Any] = {
+            **{name: given[name] for name in ("mean", "std", "mode")},
             "size": size,
             "crop": crop,
             "fit": fit,

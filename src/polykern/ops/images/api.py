@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
-
-import numpy as np
 
 from polykern.core.options import is_last
 from polykern.ops.images import letterboxes, op, pictures, pipeline, pointwise, traced
@@ -276,8 +275,9 @@ def letterbox(
             each[0].copy() if found.single else each.repeat(found.count, 0) for each in mapping
         ]
     else:
-        placed = letterboxes.place(found, request, stride, boxes, flip, sources, fill)
-        mappings = letterboxes.mapping(placed.table[:: int(np.prod(found.frames))])
+        own = {"boxes": boxes, "flip": flip, "sources": sources, "fill": fill}
+        placed = letterboxes.place(found, request, stride, **own)
+        mappings = letterboxes.mapping(placed.table[:: math.prod(found.frames)])
         batch = pipeline.run(found, placed, color, finish)
         mappings = [each[0] if batch.ndim == 3 else each for each in mappings]
     scales, offsets = (found.front.from_host(each, batch, wait=False) for each in mappings)

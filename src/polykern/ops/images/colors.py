@@ -25,13 +25,17 @@ Pixel = list[kl.Value]
 """float32 vectors of whole levels: red, green and blue, or grey."""
 
 _THREADS = 256
-_PIXELS_PER_TASK = {"simd": 1 << 16, "simt": 1 << 12}
+_PIXELS_PER_TASK = {"simd": 1 << 16, "simt": 1 << 13}
 _MOST_TASKS_AN_IMAGE = 256
 _MOST_PIXELS_A_TASK = 1 << 22
 """So that their greys add up in 32 bits."""
 
 
 def _whole(value: kl.Value) -> kl.Value:
+    """The whole part of a level that is not negative, in float32."""
+    if kl.target().model == "simt" and value.dtype is kl.f32:  # where conversions are slow
+        nearest = value + 2.0**23 - 2.0**23
+        return kl.where(nearest > value, nearest - 1, nearest)
     return value.to(kl.i32, saturate=False).to(kl.f32)
 
 
@@ -120,13 +124,14 @@ class _Share:
     def find_means(self, contrasts: kl.Index) -> None:
         """Of the first so many contrasts, from the sums that earlier launches left."""
         first = kl.thread_id() if kl.target().model == "simt" else 0
-        size = self._pixels.shape[1].to(kl.i64)
+        size = self._pixels.shape[1].to(kl.f64)
         for contrast in kl.loop(contrasts):
             part = kl.var(kl.zeros(kl.i64))
             for at in kl.loop(first, self._sums.shape[1], kl.thread_count()):
                 part.add(self._sums.load(contrast, at))
-            mean = (2 * kl.block_reduce(part.get()) + size) // (2 * size)
-            self._means.store(contrast, mean.to(kl.f32), mask=first == 0)
+            total = kl.block_reduce(part.get())
+            with kl.when(first == 0):
+                self._means.store(contrast, _whole(total.to(kl.f64) / size + 0.5))
         if kl.target().model == "simt":
             kl.barrier()
 
@@ -198,7 +203,9 @@ def sum_greys(
         for span, pixel in share.adjusted(before):
             greys = grey(pixel).to(kl.i32, saturate=False)
             if span.length is not None:
-                greys = kl.where(kl.iota(kl.i32, lanes) < span.length.to(kl.i32), greys, 0)
+                greys = kl.where(
+                    kl.iota(kl.i32, lanes) < kl.minimum(span.length, lanes).to(kl.i32), greys, 0
+                )
             total.add(greys)
     whole = kl.block_reduce(kl.sum(total.get())).to(kl.i64)
     first = kl.target().model == "simd" or kl.thread_id() == 0
@@ -222,7 +229,7 @@ def adjust_pixels(
     share, channels = _Share(pixels, steps, sums, frames, chunk, layout.lanes), pixels.shape[1]
     share.find_means(contrasts)
     finishers = [
-        statistics and Normalizer.read(statistics, [c], layout.multiplies, layout.bounded)
+        None if statistics is None else Normalizer.read(statistics, [c], *layout[2:])
         for c in range(channels)
     ]
     for span, pixel in share.adjusted(steps.shape[1]):

@@ -154,9 +154,10 @@ def _list(images: Sequence[Any], reading: Reading) -> Gathered:
     front = frontend.find(caller, images[:1])
     if len(kinds) > 1 or not _are_alike(images):
         _check_alike(caller, front, images)
-    last, frames = puts_channels_last(caller, reading.data_format, images[0].shape), ()
-    if {*map(_NDIM, images)} != {3}:
-        images, frames = _frames_of(images, last, caller)
+    last = puts_channels_last(caller, reading.data_format, images[0].shape)
+    if {*map(_NDIM, images)} == {3}:
+        return located(images, caller, last)
+    images, frames = _frames_of(images, last, caller)
     return located(images, caller, last, frames)
 
 
@@ -223,7 +224,7 @@ def located(
             f"{caller}: the images must have one number of channels, but image 0 has "
             f"{channels[0]} and image {odd // math.prod(frames)} has {channels[odd]}"
         )
-    most = found if len(arrays) == 1 else abs(facts).max(axis=0).tolist()
+    most = found if len(arrays) == 1 else abs(facts.T.copy()).max(axis=1).tolist()
     reach = sum(most[column.SHAPE + a] * abs(most[column.STRIDES + a]) for a in range(3))
     dtype = front.view("images", arrays[0]).dtype
     listed = Listed(dtype, channels[0], reach >= NARROW_INDEX_LIMIT)

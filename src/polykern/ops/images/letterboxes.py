@@ -55,12 +55,12 @@ def of_batch(whole: Request, height: int, width: int, stride: Any) -> tuple[Requ
     return whole, mapping(np.array([row]))
 
 
-def place(images: Gathered, whole: Request, stride: Any, *parameters: Any) -> Placed:
-    placed = place_all(images, whole, *parameters, on_host=True)
+def place(images: Gathered, whole: Request, stride: Any, **parameters: Any) -> Placed:
+    placed = place_all(images, whole, on_host=True, **parameters)
     if stride is None:
         return placed
     boxes = placed.table[:, column.BOX_SIZE : column.BOX_SIZE + 2]
-    return place_all(images, trimmed(whole, boxes, stride), *parameters, on_host=True)
+    return place_all(images, trimmed(whole, boxes, stride), on_host=True, **parameters)
 
 
 def mapping(table: NDArray) -> list[NDArray]:

@@ -153,7 +153,8 @@ class Job:
         dtype = recipe.pixels if recipe.copies else recipe.sums
         if not recipe.filled:
             return kl.zeros(dtype)
-        return self._placement.load(column.FILL + channel).bitcast(kl.f64).to(dtype)
+        bits: kl.Value = self._placement.load(column.FILL + channel)
+        return bits.bitcast(kl.f64).to(dtype)
 
     def _listed_source(self) -> Source:
         shape, strides = (

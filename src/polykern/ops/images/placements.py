@@ -131,19 +131,21 @@ def place(
     name: Callable[[int], str] = "image {}".format,
 ) -> Survey:
     """Check and complete a table that has SHAPE. `name(row)` says which image an error is about."""
-    shapes, sizes = table[:, SHAPE : SHAPE + 2], table[:, BOX_SIZE : BOX_SIZE + 2]
-    resized, pads = table[:, RESIZED : RESIZED + 2], request.pad
+    # Each pair is (2, rows) here, on which NumPy is much quicker than on the table's columns.
+    shapes, pads = table[:, SHAPE : SHAPE + 2].T.copy(), request.pad
+    found = np.zeros((FLIP - BOX_START, len(table)), np.int64)
+    starts, sizes, resized, crop_starts, pitches, firsts = found.reshape(-1, 2, len(table))
 
     def require(holds: NDArray, rule: str) -> None:
         if np.count_nonzero(holds) < holds.size:
-            row = int(np.argmin(holds.reshape(len(table), -1).all(axis=1)))
+            row = int(np.argmin(holds.all(axis=0)))
             message = rule.format(
                 image=name(row),
                 first_image=name(0),
-                shape=tuple(shapes[row].tolist()),
+                shape=tuple(shapes[:, row].tolist()),
                 box=None if boxes is None else tuple(boxes[row].tolist()),
-                resized=tuple(resized[row].tolist()),
-                first=tuple(resized[0].tolist()),
+                resized=tuple(resized[:, row].tolist()),
+                first=tuple(resized[:, 0].tolist()),
             )
             raise ValueError(f"{request.caller}: {message}")
 
@@ -154,55 +156,53 @@ def place(
     if boxes is None:
         sizes[:] = shapes
     else:
-        starts, extents = boxes[:, :2], boxes[:, 2:]
+        corners, extents = boxes.T.copy().reshape(2, 2, -1)
         if boxes.dtype.kind == "f":
-            starts, extents = whole_box(np, starts, extents)
-        inside = (starts >= 0) & (extents > 0) & (extents <= shapes - starts)
+            corners, extents = whole_box(np, corners, extents)
+        inside = (corners >= 0) & (extents > 0) & (extents <= shapes - corners)
         if np.count_nonzero(inside) < inside.size:
             pads = True
             require(
-                inside | (extents > 0) & is_within_reach(np, starts, extents, shapes),
+                inside | (extents > 0) & is_within_reach(np, corners, extents, shapes),
                 "a box (top, left, height, width) must be finite, not be empty, and not overhang "
                 "by more than 2^20, but {image} has size {shape} and box {box}",
             )
-        table[:, BOX_START : BOX_START + 2], sizes[:] = starts, extents
+        starts[:], sizes[:] = corners, extents
 
     if request.stretches:
-        resized[:] = request.size
+        resized.T[:] = request.size
     else:
-        found = np.array(request.resized(np, *sizes.T.astype(np.float64))).T
-        resized[:] = np.minimum(found, 2.0**62)
+        resized[:] = np.minimum(request.resized(np, *sizes.astype(np.float64)), 2.0**62)
         require(
             resized <= LONGEST_SIDE, "a side must be at most 2^30, but {image} becomes {resized}"
         )
         if not (request.crop or request.pad):
             require(
-                resized == resized[0],
+                resized == resized[:, :1],
                 "the results must have one size, but {first_image} becomes {first} and {image} "
                 "{resized}; give a crop, pad=True, or size as (height, width)",
             )
-    height, width = request.result or resized.max(axis=0).tolist()
-    outputs: Any = np.array((height, width))
+    height, width = request.result or resized.max(axis=1).tolist()
+    outputs = resized
     if request.crop or request.pad:
-        margins = resized - outputs
-        if request.pad:
-            outputs = np.minimum(outputs, resized)
-        else:
+        wanted = np.array([[height], [width]])
+        outputs, margins = np.minimum(resized, wanted), resized - wanted
+        if not request.pad:
             require(
                 margins >= 0,
                 f"crop {request.crop} is larger than {{image}}, which is resized to {{resized}}; "
                 "pad=True fills it out",
             )
-        table[:, CROP_START : CROP_START + 2] = request.crop_start(np, margins)
+        crop_starts[:] = request.crop_start(np, margins)
 
-    if request.convention == "pillow":
-        table[:, VERTICAL_FIRST] = goes_vertically_first(np, *(sizes - resized).T)
-    pitches = (most_taps(request.filter, sizes, resized) + (TAP_GROUP - 1)) & -TAP_GROUP
+    pitches[:] = (most_taps(request.filter, sizes, resized) + (TAP_GROUP - 1)) & -TAP_GROUP
     lengths = pitches * outputs
     ends = lengths.cumsum()
-    table[:, PITCH : PITCH + 2] = pitches
-    table[:, TABLE : TABLE + 2] = ends.reshape(-1, 2) - lengths
-    pixels = int(sizes[:, 0] @ sizes[:, 1].astype(np.float64)) // len(table)
+    firsts[:] = ends.reshape(2, -1) - lengths
+    table[:, BOX_START:FLIP] = found.T
+    if request.convention == "pillow":
+        table[:, VERTICAL_FIRST] = goes_vertically_first(np, *(sizes - resized))
+    pixels = int(sizes[0] @ sizes[1].astype(np.float64)) // len(table)
     return Survey((height, width), power_of_two(int(ends[-1])), power_of_two(pixels), pads)
 
 

@@ -67,7 +67,8 @@ place_on_device = Operator(_place_on_device, name="place_on_device", listed=Fals
 
 @place_on_device.planner()
 def row_by_row(call: Any, target: Target) -> Plan:
-    request, rooms = call.request, (0, 0)
+    request = call.request
+    rooms: tuple[int, ...] = (0, 0)
     if call.arrays[2] is not None:
         rooms = tuple(_room(request, side, call.longest) for side in request.result)
     kernel = place_rows(
@@ -90,7 +91,7 @@ def place_rows(
     flip: kl.In | None,
     out: kl.Out,
     frames: kl.Value,
-    longest: kl.f64,
+    longest: kl.Value,
     rooms: tuple[kl.Value, kl.Value],
     *,
     request: Request,
@@ -105,14 +106,14 @@ def place_rows(
             source = sources.load(number).to(kl.i64)
             exists = (source >= 0) & (source < (images.shape[0] // frames).to(kl.i64))
             image = kl.where(exists, source, 0).to(row.dtype) * frames + frame
-            for at in range(column.SOURCE):
-                placement.store(at, images.load(image, at))
+            for fact in range(column.SOURCE):
+                placement.store(fact, images.load(image, fact))
             placement.store(column.SOURCE, (image - row).to(kl.i64))
         if flip is not None:
             placement.store(column.FLIP, flip.load(number).to(kl.boolean).to(kl.i64))
         if boxes is not None:
             box = [boxes.load(number, part).to(kl.f64) for part in range(4)]
-            _place_box(request, placement, box, exists, longest)
+            _place_box(request, placement, box, exists, longest.to(kl.f64))
             first = row.to(kl.i64) * (rooms[0] + rooms[1]).to(kl.i64)
             placement.store(column.TABLE, first)
             placement.store(column.TABLE + 1, first + rooms[0].to(kl.i64))
@@ -121,7 +122,8 @@ def place_rows(
 def _place_box(
     request: Request, placement: kl.Out, box: list[kl.Value], good: Any, longest: kl.Value
 ) -> None:
-    starts, sizes = zip(*(column.whole_box(kl, *box[axis::2]) for axis in (0, 1)), strict=True)
+    edges = [column.whole_box(kl, *box[axis::2]) for axis in (0, 1)]
+    starts, sizes = [start for start, _ in edges], [size for _, size in edges]
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         side = placement.load(column.SHAPE + axis).to(kl.f64)
         good = (size > 0) & (size <= longest) & column.is_within_reach(kl, start, size, side) & good

@@ -13,7 +13,6 @@ import numpy as np
 
 from polykern import lang as kl
 from polykern.core.dtypes import DType, f32, f64, u8, u16
-from polykern.core.integers import Symbol
 from polykern.core.views import View
 from polykern.runtime.frontend import BY_TYPE
 from polykern.runtime.plans import Launch, Plan
@@ -139,7 +138,7 @@ def per_channel(
 def _as_float(value: Any) -> float:
     if not abs(value) <= sys.float_info.max:
         return math.inf
-    return value * 1.0 if isinstance(value, Symbol) else float(value)
+    return value * 1.0 if isinstance(value, int | float) else float(value)  # which would pin a tape
 
 
 def _unwrapped(value: Any) -> Any:

@@ -8,7 +8,7 @@ is fetched, and each line is already a row of the result.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser, round_up
@@ -81,8 +81,9 @@ class _Tile:
         in_strips = width > 0
         if job.pads and job.recipe.either_order:
             # As a strip is fetched its lanes have no fixed channels, so cannot take the fill.
-            overhang = _most(lambda y: (job.row_taps(y).outside != 0).to(kl.i64), self._rows)
-            in_strips &= (overhang == 0) | ~job.vertical_first  # type: ignore[operator]
+            row_taps: Any = job.row_taps
+            overhang = _most(lambda y: (row_taps(y).outside != 0).to(kl.i64), self._rows)
+            in_strips &= (overhang == 0) | (job.vertical_first ^ True)
         with kl.when(in_strips):
             for start in kl.loop(left, right, width):
                 self._fill_panel(out, (start, kl.minimum(start + width, right)), widest)

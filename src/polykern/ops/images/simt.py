@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP, Target
 from polykern.lang.scheduling import keep_resident
+from polykern.ops.images.columns import in_columns
 from polykern.ops.images.general import DEEP
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
@@ -191,7 +193,7 @@ class _Tile:
         for y, totals in zip(self._rows, self._totals, strict=True):
             with kl.when((y < self._bottom) & (x <= self._last)):
                 if job.pads:
-                    ends = self._column.outside, job.row_taps(y).outside
+                    ends: Any = self._column.outside, job.row_taps(y).outside
                     for total, fill in zip(totals, job.fill, strict=True):
                         total.add(fill * kl.where(job.vertical_first, *ends))
                 for c, total in enumerate(totals):
@@ -244,3 +246,4 @@ def _plan_tiles(call: Resampling, target: Target) -> Plan:
 
 for _operator in RESAMPLERS:
     _operator.planner("simt")(in_tiles)
+    _operator.planner("simt")(in_columns)

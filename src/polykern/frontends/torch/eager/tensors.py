@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,6 +38,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 _stepping = threading.Lock()
 _Tensor = torch.Tensor
+_SHAPE = operator.attrgetter("shape")
 
 
 class TensorFrontend(Frontend):
@@ -167,14 +169,24 @@ class TensorFrontend(Frontend):
         return array.data_ptr()
 
     def locate(self, op: Operator, arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
-        plain, facts = list(arrays), list[int]()
-        for position, tensor in enumerate(arrays):
-            if not (address := _address(tensor)) or tensor.is_neg():
-                tensor = plain[position] = self._materialised(op, 0, tensor)
-                address = _address(tensor)
-            facts.append(address)
-            facts += tensor.shape
-            facts += tensor.stride()
+        """A list may be long, so each fact is read from all its tensors in one pass."""
+        plain = list(arrays)
+        try:
+            addresses = [*map(_Tensor.data_ptr, plain)]
+            is_usual = min(addresses) >= LOW_ADDRESS and not any(map(_Tensor.is_neg, plain))
+            shapes = [*map(_SHAPE, plain)]
+        except RuntimeError:
+            is_usual = False
+        if not is_usual:
+            for position, tensor in enumerate(arrays):
+                if not _address(tensor) or tensor.is_neg():
+                    plain[position] = self._materialised(op, 0, tensor)
+            addresses, shapes = [*map(_address, plain)], [*map(_SHAPE, plain)]
+        strides = map(_Tensor.stride, plain)
+        columns = addresses, *zip(*shapes, strict=True), *zip(*strides, strict=True)
+        facts = [0] * (len(columns) * len(plain))
+        for at, column in enumerate(columns):
+            facts[at :: len(columns)] = column
         return plain, facts
 
     def recipe(self, view: View) -> tuple[Any, ...]:
