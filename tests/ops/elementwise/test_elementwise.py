@@ -27,7 +27,7 @@ BF16 = ml_dtypes.bfloat16
 
 @pk.elementwise
 def gate(mask, x, y):
-    return kl.where(mask, kl.tanh(x) * y, 0)
+    return kl.where(mask, kl.tanh(x) * y, 0.25)
 
 
 @pk.elementwise
@@ -52,7 +52,7 @@ def test_conforms(engine, dtype):
         return draw(17, size, dtype=bool), draw(17, size), draw(size, dtype="uint8")
 
     def reference(mask, x, y):
-        return np.where(mask, np.tanh(x) * y, 0)
+        return np.where(mask, np.tanh(x) * y, 0.25)
 
     layouts = testing.LAYOUTS if dtype is kl.bf16 else ()
     testing.check(
@@ -273,7 +273,7 @@ def test_arguments_may_be_named_left_out_or_settings():
 def test_a_function_may_be_called_by_another_and_by_a_kernel(engine):
     x = np.linspace(-1, 1, 9, dtype=np.float32)
     nested = pk.elementwise(lambda x: axpy(2, x, gate(x > 0, x, 3)))
-    wanted = 2 * x + np.where(x > 0, np.tanh(x) * 3, 0)
+    wanted = 2 * x + np.where(x > 0, np.tanh(x) * 3, 0.25)
     np.testing.assert_allclose(engine(nested, x), wanted, rtol=1e-6)
 
     @kl.kernel

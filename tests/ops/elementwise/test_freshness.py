@@ -173,11 +173,11 @@ WATCHED = {
     "handed on": lambda: of_holder(lambda h: lambda x: x * (lambda given: given.k)(h)),
     "either": lambda: of_holder(lambda h: lambda x: x * (h if K else SETTINGS).k),
     "in a list": lambda: of_holder(lambda h: lambda x, all=[h]: sum(x * a.k for a in all)),
-    "callable handed on": lambda: of_holder(lambda h: lambda x: apply_to(h, x)),
+    "callable handed on": lambda: of_holder(lambda h: lambda x: +apply_to(h, x)),
     "callable in a list": lambda: of_holder(lambda h: lambda x, at=0, all=[h]: all[at](x)),
-    "callable mapped": lambda: of_holder(lambda h: lambda x: sum(map(h, [x]))),
-    "callable returned": lambda: of_holder(lambda h: lambda x: itself(h)(x)),
-    "callable chosen": lambda: of_holder(lambda h: lambda x: (h if K else abs)(x)),
+    "callable mapped": lambda: of_holder(lambda h: lambda x: +sum(map(h, [x]))),
+    "callable returned": lambda: of_holder(lambda h: lambda x: +itself(h)(x)),
+    "callable chosen": lambda: of_holder(lambda h: lambda x: +(h if K else abs)(x)),
     "module handed on": of_module,
     "default object": lambda: of_holder(lambda h: lambda x, h=h: x * h.k),
     "class": lambda: of_attribute(Holder, "shared", lambda x: x * Holder().shared),
@@ -249,6 +249,17 @@ def test_a_function_is_traced_once_though_it_counts_and_an_old_value_plans_nothi
     with hooks.observe_compiles(compiled.append):
         globals().update(K=2.0)
         assert function(X)[0] == 2
+    assert not compiled
+
+
+def test_a_float_that_keeps_changing_compiles_nothing():
+    function, compiled = pk.elementwise(lambda x: x * K), []
+    globals().update(K=0.1)
+    function(X), function.backward(X, X)
+    with hooks.observe_compiles(compiled.append):
+        for k in (0.25, -7.0, 1024.0):
+            globals().update(K=k)
+            assert function(X)[0] == function.backward(X, X)[0][0] == k
     assert not compiled
 
 

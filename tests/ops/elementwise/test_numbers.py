@@ -92,3 +92,9 @@ def test_a_run_time_exponent_has_pows_special_cases(engine):
         found = engine(power, x, float(n))
         np.testing.assert_allclose(found, wanted, rtol=5e-7)
         assert (np.signbit(found) == np.signbit(wanted))[wanted == wanted].all()
+
+
+def test_constants_and_outs_that_are_inputs_keep_their_places(engine):
+    mixed = pk.elementwise(lambda a, b: (b * 0.25, a + 7.5))
+    found = engine(lambda a, b: mixed(a, b, out=(a, b)), np.full(70, 1.0), np.full(70, 8.0))
+    assert [set(each) for each in found] == [{2}, {8.5}]

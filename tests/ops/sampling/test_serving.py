@@ -104,6 +104,13 @@ def test_min_p_keeps_what_is_exactly_that_likely(padding):
     assert (pk.filtered_probabilities(tiny, min_p=0.3)[:3] > 0).tolist() == [True, True, False]
 
 
+@pytest.mark.parametrize("temperature", [3e38, 1e300])
+def test_a_huge_temperature_spans_the_whole_range_of_logits(temperature):
+    logits, options = np.float32([3e38, 0, -3e38]), {"temperature": temperature, "logits": True}
+    found = Engine("interpreter:avx2")(pk.filtered_probabilities, logits, **options)
+    assert_same_tokens(found, probabilities(logits, **options))
+
+
 @pytest.mark.parametrize("length", [6, 300])
 def test_rows_seeds_and_offsets_give_independent_draws(length):
     weights = np.random.default_rng(0).random(length, np.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "normal_pdf": exponentials.normal_pdf,
     **{f"approximate {name}": function for name, function in _APPROXIMATIONS.items()},
 }
+_MOST_LIFTED = 16
 _COSTS = {
     "constant": 0,
     **dict.fromkeys(("truediv", "sqrt", "rsqrt", "floor", "ceil", "round", "trunc"), 8),
@@ -44,6 +46,11 @@ _COSTS = {
 }
 REDUCTIONS = frozenset({"sum", "mean", "variance"})
 """Steps that only a stage can run. They keep their axes as size 1. The variance is biased."""
+
+
+def _is_usual(number: float) -> bool:
+    """Whether a compiler may have a short cut for it."""
+    return number in SHORT_POWERS or not math.isfinite(number)
 
 
 def computed_as(dtype: DType) -> DType:
@@ -138,6 +145,24 @@ class Formula:
         read = {*self.results, *(each for place in inner for each in self.steps[place].operands)}
         kept = sorted(place for place in read - inner if self.steps[place].op != "constant")
         return self.giving(kept), self.giving(self.results, kept)
+
+    def without_constants(self, first: int) -> tuple[Formula, list[float]]:
+        """The formula with inputs inserted at position `first` for its unusual floats; and those.
+
+        One kernel then serves a function whatever scale or threshold it finds in a variable.
+        """
+        places = [
+            place
+            for place, step in enumerate(self.steps)
+            if step.op == "constant" and step.dtype.is_float and not _is_usual(step.number)
+        ]
+        if not 0 < len(places) <= _MOST_LIFTED:
+            return self, []
+        later = {at: at + len(places) for at in self.inputs if at >= first}
+        steps = list(self.reading(later).steps)
+        for position, place in enumerate(places, first):
+            steps[place] = Step("input", steps[place].dtype, (), position)
+        return replace(self, steps=tuple(steps)), [self.steps[place].number for place in places]
 
     def with_numbers(self, numbers: Collection[int]) -> Formula:
         """The same formula, for a kernel in which these inputs are the same for every element."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from polykern.core.targets import Target
 from polykern.core.views import View
@@ -18,10 +19,12 @@ def fused(call: Application, target: Target) -> Plan:
     outputs = call.destinations
     if math.prod(call.shape) == 0:  # sums of nothing
         return _plan([_zeros(output) for output in outputs if output.size], target)
+    formula, constants = call.formula.without_constants(len(call.inputs))
+    inputs: list[Any] = [*call.inputs, *constants]
     if not call.buffered:
-        return _plan([Traversal.of(call.formula, call.inputs, outputs, call.shape)], target)
+        return _plan([Traversal.of(formula, inputs, outputs, call.shape)], target)
     buffers = new_outputs([(output.dtype, call.shape) for output in outputs], outputs[0].order)
-    first = Traversal.of(call.formula, call.inputs, buffers, call.shape)
+    first = Traversal.of(formula, inputs, buffers, call.shape)
     plan = _plan([first, *map(_gathered, buffers, outputs)], target)
     return Plan(plan.launches, buffers)
 

@@ -53,7 +53,7 @@ class Traversal:
         )
         for (at, view), own in zip(views.items(), strides, strict=True):
             operands[at] = view.restride(sizes, own)
-        numbers = [at for at, x in enumerate(inputs) if isinstance(x, Scalar)]
+        numbers = [at for at, x in enumerate(inputs) if isinstance(x, Scalar | float)]
         return cls(formula.with_numbers(numbers), tuple(operands), sizes)._with_best_rows()
 
     @property

@@ -231,11 +231,18 @@ class Row:
         """log2 of `masses`, in the values' own type."""
         real, base = values.dtype, 1 / exact.LN2 if self.rows.logits else 1.0
         rate: kl.Value | float = base
+        shrink: kl.Value | None = None
         if self.temperature is not None:
+            temperature = self.temperature.to(f64)
+            if self.rows.logits:  # a huge temperature brings back differences that would overflow
+                shrink = kl.where(temperature > 2.0**64, kl.constant(2.0**-64, real), 1.0)
+                temperature *= shrink.to(f64)
             # A finite, normal rate never meets a zero or an infinity to make NaN.
             most = 2.0 ** (exact.FORMATS[real].bias - 1)
-            rate = kl.minimum(kl.maximum(base / self.temperature.to(f64), 1 / most), most).to(real)
+            rate = kl.minimum(kl.maximum(base / temperature, 1 / most), most).to(real)
         peak = kl.where(peak > self.empty, peak, 1.0)
+        if shrink is not None:
+            return (values * shrink - peak * shrink) * rate
         if self.rows.logits:
             return (values - peak) * rate
         (whole, rest), (peak_whole, peak_rest) = exact.log2_parts(values), exact.log2_parts(peak)
