@@ -44,7 +44,7 @@ def compile_graph(module: GraphModule, runner: Callable[[Span], Any] = Run) -> G
             attributes["polykern_report"] = Report(reported)
             graph.call_module("polykern_report")
         elif piece.op in ("get_attr", "call_module"):
-            attributes[piece.target] = _attribute(module, piece, runner)
+            attributes[str(piece.target)] = _attribute(module, piece, runner)
         made[piece] = copy = graph.node_copy(piece, made.__getitem__)
         if _is_checkpoint(piece):
             copy.target, copy.kwargs = _checkpointed, {}

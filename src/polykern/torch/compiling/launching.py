@@ -75,10 +75,10 @@ class Launcher:
         self._steps = [self._step(line) for line in lines]
         self._pools.append(self._maker(self._scratch, ((self._scratch_bytes,), (1,), torch.uint8)))
 
-        self._outputs = [each and self._slots[base_of(each)] for each in outputs]
+        self._outputs = [self._slots[base_of(each)] if each else None for each in outputs]
         self._reshapes = [
-            (slot, (value.shape, value.layout.strides, 0))
-            for value, slot in zip(outputs, self._outputs, strict=True)
+            (self._slots[base_of(value)], (value.shape, value.layout.strides, 0))
+            for value in outputs
             if value is not None and _geometry(value.layout) != _geometry(base_of(value).layout)
         ]
         # What is saved must be the very tensor that is returned, for autograd to see it change.
@@ -117,7 +117,7 @@ class Launcher:
                     tensors[slot] = None
         for slot, geometry in self._reshapes:
             tensors[slot] = private.reinterpret(tensors[slot], *geometry)
-        return [None if slot is None else tensors[slot] for slot in self._outputs]
+        return [None if at is None else tensors[at] for at in self._outputs]
 
     def _new_slot(self, value: Value | None = None, constant: Any = 0) -> int:
         self._constants.append(constant)

@@ -36,9 +36,9 @@ class Run:
         self._numbers = [at for at, found in enumerate(is_tensor) if not found]
         self._gives_only_tensors = all(exit.dtype for exit in span.exits)
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
-        self._latest: tuple[Callable[..., bool], Hashable, Program] | None = None
+        self._latest: tuple[Callable[..., bool], Any, Program] | None = None
 
-    def __call__(self, *arguments: Any) -> Sequence[Any]:
+    def __call__(self, *arguments: Any) -> Any:
         if private.dual_level() >= 0:
             raise NotImplementedError(
                 'torch.compile(backend="polykern") has no forward-mode derivatives; use the model '

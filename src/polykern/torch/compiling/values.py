@@ -336,7 +336,10 @@ def call_kernel(
     **options: Any,
 ) -> list[Any]:
     """A value or None for each of the operator's outputs, which must all be new arrays."""
-    described = [each and seen_by(op, at, each, each.layout) for at, each in enumerate(arguments)]
+    described = [
+        None if each is None else seen_by(op, at, each, each.layout)
+        for at, each in enumerate(arguments)
+    ]
     outputs = op.declare(*described, **options).outputs
     operands = tuple(each for each in arguments if each is not None)
     make: Any = KernelCall
@@ -361,7 +364,7 @@ def call_torch(
 
 
 def _results(call: Call, layouts: Sequence[View | None]) -> list[Value | None]:
-    call.results = [each and Result(replace(each, buffer=""), (call,)) for each in layouts]
+    call.results = [Result(replace(it, buffer=""), (call,)) if it else None for it in layouts]
     return call.results
 
 

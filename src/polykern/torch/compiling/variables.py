@@ -117,7 +117,7 @@ def _linear(count: int, function: Callable[..., Any], *operands: Any, like: View
 
 
 def _padded(like: View, parts: Sequence[Part]) -> Value:
-    axis, pieces, reached = parts[0].axis, [], 0
+    axis, pieces, reached = parts[0].axis, list[Value](), 0
     for start, part in [*((part.start, part) for part in parts), (like.shape[axis], None)]:
         if reached < start:
             pieces.append(values.filled(like.slice(axis, reached, start), 0.0))

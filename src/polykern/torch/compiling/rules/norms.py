@@ -115,7 +115,7 @@ def _normalise(
 ) -> Variable:
     require(x.dtype.is_float, "its input is not a float")
     parents = x, weight, bias
-    terms = *(each and each.value for each in parents), None, values.number(float(eps))
+    terms = *(each.value if each else None for each in parents), None, values.number(float(eps))
     y, *statistics = values.call_kernel(family.forward, *terms, form=form, dtype=_read_as(site))
 
     def pullback(g: Value) -> list[Any]:

@@ -107,8 +107,8 @@ def transposed_depthwise(
 ) -> Variable:
     order, dtype = channels_last(x.ndim), site.dtype
     arrays = values.restrided(x.value, order, dtype), weight.value
-    options = {"geometry": geometry, "autocast": dtype}
-    (y,) = values.call_kernel(transposed.forward, *arrays, bias and bias.value, **options)
+    offsets, options = bias.value if bias else None, {"geometry": geometry, "autocast": dtype}
+    (y,) = values.call_kernel(transposed.forward, *arrays, offsets, **options)
 
     def pullback(g: Value) -> list[Any]:
         needed = x.requires_grad, weight.requires_grad or needs_gradient(bias)
