@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polykern.core.dtypes import INTEGERS, KERNEL_DTYPES, DType, boolean, f32, f64, i32, i64
+from polykern.core.dtypes import INTEGERS, KERNEL_DTYPES, DType, boolean, f32, f64, i32, i64, u32
 from polykern.core.errors import KernelError
 from polykern.ir.nodes import Access, Type
 
@@ -194,6 +194,11 @@ def _load_matrices(types: Types, attr: tuple[int, bool]) -> Type:
     return Type(dtype, 2 * attr[0])
 
 
+def _transpose(types: Types, attr: None) -> Type:
+    _require(list(types) == [Type(u32)], "takes one word of two 16-bit elements")
+    return types[0]
+
+
 def _mma(types: Types, attr: None) -> Type:
     left = _values(types)
     _require(left.dtype.is_half and left.lanes in (4, 8), "needs 4 or 8 16-bit floats on the left")
@@ -271,9 +276,12 @@ OPERATIONS: dict[str, Operation] = {
     "exchange": Operation(_exchange, pure=False, model="simt"),
     # attr (8x8 blocks, whether each is transposed)
     "load_matrices": Operation(_load_matrices, pure=False, model="simt", feature="matrices"),
+    "transpose": Operation(_transpose, pure=False, model="simt", feature="matrices"),
     "mma": Operation(_mma, pure=False, model="simt", feature="matrices"),
     # operands: where to, where from, and perhaps a mask that writes zeros if false; attr: lanes
     "copy": Operation(_copy, pure=False, model="simt", feature="copies"),
+    # the same, through the first-level cache at any size
+    "cached_copy": Operation(_copy, pure=False, model="simt", feature="copies"),
     "commit_copies": Operation(_statement, pure=False, model="simt", feature="copies"),
     # attr: how many of the latest groups may stay in flight
     "wait_for_copies": Operation(_wait, pure=False, model="simt", feature="copies"),

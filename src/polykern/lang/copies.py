@@ -22,11 +22,13 @@ def copies_in_background(nbytes: int) -> bool:
     return _has_copies() and nbytes >= _FEWEST_BYTES
 
 
-def copy_async(dest: Array, source: Array, lanes: int, mask: Condition = True) -> None:
+def copy_async(
+    dest: Array, source: Array, lanes: int, mask: Condition = True, cached: bool = False
+) -> None:
     """Start to copy `lanes` elements from an argument's origin to a local array's.
 
     Zeros are written where `mask` is false. Without the instruction, or for pieces of under four
-    aligned bytes, this is a load and a store.
+    aligned bytes, this is a load and a store. `cached` is for what other warps will copy too.
     """
     width = min(dest.access_lanes(lanes), source.access_lanes(lanes))
     if not copies_in_background(width * dest.dtype.itemsize):
@@ -35,7 +37,7 @@ def copy_async(dest: Array, source: Array, lanes: int, mask: Condition = True) -
     guard = [] if mask is True else [as_value(mask).node]
     for lane in range(0, lanes, width):
         ends = [array.pointer(*[0] * (array.ndim - 1), lane) for array in (dest, source)]
-        current().emit("copy", *ends, *guard, attr=width)
+        current().emit("cached_copy" if cached else "copy", *ends, *guard, attr=width)
 
 
 def commit_copies() -> None:

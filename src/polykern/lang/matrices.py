@@ -35,6 +35,11 @@ def mma(left: Value, right: Value, addend: Value) -> Value:
     return apply("mma", left, right, addend)
 
 
+def transposed(word: Value) -> Value:
+    """An 8x8 block of 16-bit elements, two to a uint32, turned. The whole warp must take part."""
+    return apply("transpose", word)
+
+
 @dataclass(frozen=True)
 class Fragment:
     """The layout of an operand or result of `mma`: which of its elements each thread has.

@@ -18,9 +18,12 @@ class Lookahead:
     def __init__(self, first: Any) -> None:
         self._held = _mapped(var, first)
 
+    def get(self) -> Any:
+        return _mapped(Variable.get, self._held)
+
     def swap(self, following: Any) -> Any:
         """Give this turn's values, and keep the next turn's."""
-        present = _mapped(Variable.get, self._held)
+        present = self.get()
         _mapped(Variable.set, self._held, following)
         return present
 

@@ -54,7 +54,17 @@ def assert_all_close(found, expected):
         np.testing.assert_allclose(result.astype(np.float64), rounded, rtol=0, atol=slack)
 
 
-SHAPES = [(16, 96, 7), (144, 24, 5), (40, 296, 3), (200, 112, 4), (24, 24, 1), (328, 136, 2)]
+SHAPES = [
+    (16, 96, 7),
+    (144, 24, 5),
+    (40, 296, 3),
+    (200, 112, 4),
+    (24, 24, 1),
+    (328, 136, 2),
+    (96, 40, 5),
+    (24, 136, 4),
+    (40, 48, 2),
+]
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -170,6 +170,10 @@ class CudaEmitter(Emitter):
         text = f"{name} {_list(0, count)}, [${count}+{offset}];"
         return self._joined(node, self.ptx(text, ["i32"] * count, [base], ordered=True, warp=True))
 
+    def emit_transpose(self, node: Node, word: Operand) -> Operand:
+        text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+        return self.ptx(text, ["i32"], [word], warp=True)[0]
+
     def emit_mma(self, node: Node, *operands: Operand) -> Operand:
         left, right, addend = map(self._split, node.args, ("i32", "i32", "float"))
         half = "bf16" if node.args[0].type.dtype is bf16 else "f16"
@@ -186,13 +190,16 @@ class CudaEmitter(Emitter):
             self._address(node.args[0]),
         )
         # Only whole 16 bytes may go round the first-level cache.
-        name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{self._fetch}"
+        cache = "cg" if size == 16 and node.op == "copy" else "ca"
+        name = f"cp.async.{cache}.shared.global{self._fetch}"
         text = f"{name} [$0+{offset}], [$1], {size}"
         if guard is None:
             self.ptx(f"{text};", [], [base, source], ordered=True)
         else:
             read = self.assign("i32", f"select {guard}, i32 {size}, i32 0")
             self.ptx(f"{text}, $2;", [], [base, source, read], ordered=True)
+
+    emit_cached_copy = emit_copy
 
     def emit_commit_copies(self, node: Node) -> None:
         self.ptx("cp.async.commit_group;", [], [], ordered=True)

@@ -15,7 +15,7 @@ from polykern.ir.nodes import Function
 OLDEST_CAPABILITY = 75
 
 # PTX runs on every later GPU, so each device takes the newest of these that it can run.
-_PTX_VERSIONS = {75: 74, 80: 74, 90: 78}
+_PTX_VERSIONS = {75: 74, 80: 78, 90: 78}
 _MOST_PARAMETERS = 4352 // 8  # in those versions
 
 _STORE = re.compile(r"((?:@!?%\w+\s+)?\bst\.[\w.]+\.[bus](8|16|32)\s+\[[^]]*\],)([^;]*);")

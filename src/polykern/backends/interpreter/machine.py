@@ -134,6 +134,10 @@ class Machine:
             raise KernelError(f"this {node.op} needs whole warps, not {self._threads} threads")
         self._require_together(WARP, f"only some of a warp's threads reach this {node.op}")
 
+    def run_transpose(self, node: Node, words: Rows) -> Rows:
+        self._require_warps(node)
+        return matrices.transpose(self._for_every_thread(words))
+
     def run_mma(self, node: Node, *operands: Rows) -> Rows:
         self._require_warps(node)
         return matrices.multiply(*map(self._for_every_thread, operands))
@@ -225,6 +229,8 @@ class Machine:
         values = self._load(access, dtype, source, guard)[touch.rows, lanes]
         dest.space.reserve(touch)
         self._copies.append(_Copy(dest.space, touch, values, self._committed[touch.rows]))
+
+    run_cached_copy = run_copy
 
     def run_commit_copies(self, node: Node) -> None:
         self._committed += self._active

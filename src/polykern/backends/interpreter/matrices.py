@@ -33,3 +33,8 @@ def multiply(left: Rows, right: Rows, addend: Rows) -> Rows:
     too_far = np.isfinite(nearest) & (np.abs(nearest) > np.abs(exact))
     truncated: Rows = (nearest.view(np.uint32) - too_far).view(np.float32)
     return truncated.reshape(-1, 2, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(-1, 4)
+
+
+def transpose(words: Rows) -> Rows:
+    blocks = np.ascontiguousarray(words).view(np.uint16).reshape(-1, 8, 8)
+    return blocks.transpose(0, 2, 1).reshape(-1, 2).copy().view(np.uint32)

@@ -38,9 +38,15 @@ class Line(NamedTuple):
 
 
 def described(op: Operator, line: Line) -> list[View | Scalar | None]:
-    """A line's arguments as its operator's declaration sees them."""
-    arguments = enumerate(line.arguments)
-    return [each and seen_by(op, position, *each) for position, each in arguments]
+    """A line's arguments as its operator's declaration sees them.
+
+    An operand that is also a backward pass's x goes by that name, so that a kernel reads it once.
+    """
+    x = line.arguments[1] if "needed" in line.options and "after" in line.options else None
+    return [
+        each and seen_by(op, 1 if x and each[0] is x[0] and each[1] == x[1] else position, *each)
+        for position, each in enumerate(line.arguments)
+    ]
 
 
 def listing(schedule: Schedule, kept: Collection[Value]) -> list[Line]:

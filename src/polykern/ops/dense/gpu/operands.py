@@ -90,16 +90,11 @@ class Staged(NamedTuple):
         loaded = {at: self._read(at, image, 0, span, mask) for at in prepare.inputs if at >= 0}
         return _numbered(prepare.evaluate(_numbered(constants) | loaded))
 
-    def load(self, image: kl.Index, pixel: kl.Index, span: kl.Span, mask: kl.Condition) -> Known:
-        if self.program.window:
-            return {0: self._gather(self.program.window, image, pixel, span, mask)}
-        streamed = [at for at in self.program.streamed if self.operands[at] is not None]
-        return {at: self._read(at, image, pixel, span, mask) for at in streamed}
-
-    def prefetch(self, image: kl.Index, pixel: kl.Index, channel: kl.Index) -> None:
-        for at in self.program.streamed if not self.program.window else ():
-            if self.operands[at] is not None:
-                self.operands[at].prefetch(image, pixel, channel)
+    @property
+    def streams(self) -> dict[int, Any]:
+        """The arrays that are read for each pixel."""
+        found = ((at, self.operands[at]) for at in self.program.streamed)
+        return {at: array for at, array in found if array is not None}
 
     def words(
         self, known: Known, loaded: Known, dtype: kl.DType, lanes: int, mask: Any
@@ -116,7 +111,7 @@ class Staged(NamedTuple):
         operand = self.operands[at]
         return read(operand[image] if isinstance(operand, kl.Array) else operand, pixel, span, mask)
 
-    def _gather(
+    def gather(
         self, window: Window, image: kl.Index, pixel: kl.Index, span: kl.Span, mask: kl.Condition
     ) -> kl.Value:
         x = self.operands[0]
@@ -177,7 +172,8 @@ def as_rows(view: View, shape: Shape, apart: bool) -> View:
         rows = rows.restride(
             (1, images * pixels, channels), (0, step if pixels > 1 else outer, along)
         )
-    return rows.aligned(LANES) if along else rows.pin(strides=[-1])
+    # With a known step, a tile's rows are constant offsets from its first.
+    return rows.aligned(LANES).pin(strides=[1]) if along else rows.pin(strides=[-1])
 
 
 def staged(work: Pass, apart: bool, computed: bool = False) -> Staged:

@@ -9,7 +9,7 @@ from polykern.core.dtypes import DType
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.dense.gpu.operands import LANES, Window
-from polykern.ops.dense.gpu.tiling import Passes, Source
+from polykern.ops.dense.gpu.passes import Passes, Source
 from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
 from polykern.ops.stages.plans import stage_launches
 from polykern.runtime.plans import Decline, Plan
@@ -17,6 +17,7 @@ from polykern.runtime.plans import Decline, Plan
 # Chosen with `polykern bench models` on an H100.
 _MOST_WEIGHTS = 80_000
 _PIXELS_FOR_A_WEIGHT = 16
+_MOST_CHANNELS = 1024
 _MOST_STEM_DEPTH = 64
 
 
@@ -28,7 +29,7 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
     most = min(_MOST_WEIGHTS, max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
-    return x.ndim > 1 and depth % LANES == 0 and weight.size <= most
+    return depth % LANES == 0 and weight.size <= most and max(depth, features) <= _MOST_CHANNELS
 
 
 def thin_forward(conv: Dense, target: Target) -> Plan | Decline:
@@ -52,15 +53,14 @@ def thin_backward(call: Gradients, target: Target) -> Plan | Decline:
     # Running the stage in both products pays only if dy is the larger array.
     if call.for_bias or (conv.is_pointwise and seen.shape[1] <= x.shape[1]):
         dy = passes.stored(dy)
-    if call.for_weight:
-        passes.weight_gradient(dy, _image(call.for_weight), call.for_weight.weight)
     if call.for_bias:
         sums = replace(call.for_bias, operands=(dy.array,))
         passes.launches += stage_launches(sums, target, passes.scratch)
-    if call.for_input:
-        turned = conv.weight.permute(1, 0, *range(2, x.ndim))
-        return passes.product(dy, turned, None, x, conv.stages[1]) or passes.plan()
-    return passes.plan()
+    gradient = call.for_weight and (_image(call.for_weight), call.for_weight.weight)
+    if gradient and not call.for_input:
+        return passes.weight_gradient(dy, *gradient) or passes.plan()
+    turned = conv.weight.permute(1, 0, *range(2, x.ndim))
+    return passes.product(dy, turned, None, x, conv.stages[1], gradient) or passes.plan()
 
 
 def _refusal(dtype: DType, features: int, size: int, target: Target) -> Decline | None:

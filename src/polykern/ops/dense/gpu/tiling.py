@@ -1,214 +1,159 @@
-"""Choosing tiles for the products, and which stages they take themselves."""
+"""Choosing the products' tiles. One block fills an SM, so it loads the weight only once."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from polykern.core.dtypes import DType, f32
+from polykern.core.dtypes import DType
 from polykern.core.integers import ceil_div, clamp, size_class
 from polykern.core.targets import WARP, Target
-from polykern.core.views import View
-from polykern.lang.formulas.graph import Formula
-from polykern.ops.dense.gpu import operands, products, weights
-from polykern.ops.dense.gpu.operands import LANES, Staged, Window
+from polykern.ops.dense.gpu import products, weights
+from polykern.ops.dense.gpu.feeds import bytes_per_turn
+from polykern.ops.dense.gpu.operands import LANES, Staged
 from polykern.ops.dense.gpu.products import STEP
-from polykern.ops.scratch import Scratch
-from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays, plain_sums
-from polykern.ops.stages.passes import Application, Pass, Shape, kept_shape
-from polykern.ops.stages.plans import pass_launches, passes_of
+from polykern.ops.stages.blocks import shared_bytes
 from polykern.ops.stages.stage import Total
 from polykern.ops.stages.totals import slot_dtypes
-from polykern.runtime.plans import Decline, Launch, Plan
+from polykern.runtime.plans import Decline
 
-# Chosen with `polykern bench models` on an H100.
+# Chosen with `polykern bench models` on an H200.
+WIDE = weights.Side(1, 4)
 _MOST_ACROSS = 8
 _MOST_STRIPS = 4
-_SPARE_REGISTERS = 48
-_PREFETCH = 2
-_WIDE_LANES = 4
+_MOST_WEIGHT_STEPS = 5
+_MOST_THIN_STEPS = 3
+_SPARE_REGISTERS = 44
+_BYTES_IN_FLIGHT = 96 << 10  # for each SM
+_MOST_AHEAD = 8
+_TALL_REGISTERS = 168
 _WEIGHT_UNROLL = 2
-_ROWS = 0
-_MOST_WEIGHT_BYTES = 192 << 10
+
+_NO_ROOM = Decline("the weight and the pixels on their way do not fit in shared memory")
 
 
-class Source(NamedTuple):
-    """An array of (batch, channels, *size) as a product reads it."""
+class Work(NamedTuple):
+    images: Any
+    """None if they are all one."""
+    pixels: int
+    """In all."""
+    depth: int
+    features: int
 
-    array: View
-    stage: Application | None = None
-    window: Window | None = None
-
-    @property
-    def channels(self) -> int:
-        return math.prod(self.window.shape) if self.window else self.array.shape[1]
-
-
-class Passes:
-    """Collects the launches of one call."""
-
-    def __init__(self, dtype: DType, target: Target) -> None:
-        self.dtype, self.target = dtype, target
-        self.launches: list[Launch] = []
-        self.scratch = Scratch()
-
-    def plan(self) -> Plan:
-        return Plan(self.launches, [whole] if (whole := self.scratch.whole()).size else [])
-
-    def _new(self, dtype: DType, shape: Shape) -> View:
-        dense = View.dense("", dtype, shape, (0, *range(2, len(shape)), 1))
-        return self.scratch.take(dtype, dense.size).restride(shape, dense.strides)
-
-    def _pass_of(self, source: Source) -> Pass:
-        array = source.array
-        if source.stage is None:
-            return Pass(Formula.identity(array.dtype), (array,), (), array.shape)
-        return replace(passes_of(source.stage, self.scratch)[0], stored=())
-
-    def stored(self, source: Source) -> Source:
-        """With its stage run beforehand, and its channels adjacent."""
-        if source.stage is None and (source.window or operands.suits(self._pass_of(source))):
-            return source
-        copy = self._new(self.dtype, source.array.shape)
-        work = replace(self._pass_of(source), stored=(copy,))
-        self.launches += pass_launches(work, self.target, self.scratch)
-        return Source(copy, None, source.window)
-
-    def _readable(self, source: Source) -> tuple[Source, Pass]:
-        if source.window or not operands.suits(self._pass_of(source)):
-            source = self.stored(source)
-        return source, self._pass_of(source)
-
-    def _staged(self, source: Source, work: Pass, apart: bool, size: Shape) -> Staged:
-        if source.window:
-            return operands.patches(source.array, source.window, size)
-        return operands.staged(work, apart)
-
-    def product(
-        self, x: Source, weight: View, bias: View | None, y: View, after: Application | None
-    ) -> Decline | None:
-        """Store y, or the results of `after`. The weight is (y's channels, x's channels, *taps)."""
-        target, (images, features, *size) = self.target, y.shape
-        plain = Pass(Formula.identity(f32), (y,), (y,), y.shape)
-        last, *rest = passes_of(after, self.scratch) if after else [plain]
-        pixel_axes = tuple(range(2, y.ndim))
-        sums_suit = not last.reduction or last.axes in (pixel_axes, (0, *pixel_axes))
-        if not (sums_suit and operands.suits(replace(last, operands=(None, *last.operands[1:])))):
-            unrounded = self._new(f32, y.shape)
-            declined = self.product(x, weight, bias, unrounded, None)
-            for work in (replace(last, operands=(unrounded, *last.operands[1:])), *rest):
-                self.launches += pass_launches(work, target, self.scratch)
-            return declined
-        last = replace(last, operands=(None, *last.operands[1:]))
-        totals = last.reduction.totals if last.reduction else ()
-        strips, most_across, steps = _columns(x, features, target)
-        if not strips:
-            return Decline("the weight's columns do not fit in shared memory")
-        if most_across > 1 or ceil_div(features, strips * STEP) > 2:  # many warps would run it
-            x = self.stored(x)
-        x, first = self._readable(x)
-        groups = images if last.reduction and 0 not in last.axes else 1
-        apart = groups > 1 or operands.needs_images(last)
-        apart = apart or (not x.window and operands.needs_images(first))
-        left, right = self._staged(x, first, apart, tuple(size)), operands.staged(last, apart, True)
-
-        pixels = math.prod(size) * (1 if apart else images)
-        tile = products.Tile(self.dtype, _ROWS or 32, strips, 1, steps, groups > 1, _PREFETCH)
-        is_small = size_class(y.size // features) * most_across < 32 * 16 * target.processors
-        if not _ROWS and (is_small or _product_registers(tile, left, right, totals) > 168):
-            tile = tile._replace(rows=16)
-        warps = _warps(_product_registers(tile, left, right, totals), target)
-        across, down = _arranged(ceil_div(features, strips * STEP), most_across, warps)
-        tile, rows, threads = tile._replace(across=across), tile.rows, WARP * across * down
-        tiles, column_blocks = ceil_div(pixels, rows), ceil_div(features, tile.columns)
-        room = max(target.processors // column_blocks, 1)
-        run = ceil_div(tiles, _runs(size_class(images), size_class(tiles), room * down))
-        run = run if groups > 1 else 1
-        per_image = ceil_div(tiles, run)
-        runs = per_image * (images if apart else 1)
-        blocks = min(room, runs)
-        chunks = per_image if groups > 1 else blocks
-        partials = partial_arrays(self.scratch, totals, chunks, groups * features)
-        matrix = weight if x.window else weight.restride(weight.shape[:2], weight.strides[:2])
-        kernel = products.dense_product_simt(
-            left,
-            matrix.aligned(LANES),
-            bias and bias.aligned(LANES),
-            right,
-            tuple(operands.as_rows(view, y.shape, apart) for view in last.stored),
-            partials,
-            x.channels,
-            products.Grid(pixels, run, per_image, runs, blocks, column_blocks),
-            tile=tile,
-            totals=totals,
-        )
-        self.launches.append(Launch(kernel, blocks * column_blocks, threads))
-        if last.reduction:
-            kept, count = kept_shape(y.shape, last.axes), y.size // (groups * features)
-            arrays = last.operands, last.finished, kept, range(y.ndim), count
-            finish = Finish.of(last.reduction, *arrays)
-            self.launches.append(finishing_launch(last.reduction, partials, finish, target))
-        for work in rest:
-            self.launches += pass_launches(work, target, self.scratch)
-        return None
-
-    def weight_gradient(self, dy: Source, x: Source, dw: View) -> None:
-        target, (images, _, *size) = self.target, dy.array.shape
-        x_is_wide = x.channels > dy.channels and not x.window
-        wide, thin = (x, dy) if x_is_wide else (dy, x)
-        wide_side, thin_side = weights.Side(1, _WIDE_LANES), _thin_side(thin.channels)
-        strips = ceil_div(wide.channels, wide_side.channels)
-        if strips > 1:  # each of them would run the stage
-            thin = self.stored(thin)
-        (wide, first), (thin, second) = self._readable(wide), self._readable(thin)
-        apart = operands.needs_images(first) or (not thin.window and operands.needs_images(second))
-        left = self._staged(wide, first, apart, tuple(size))
-        right = self._staged(thin, second, apart, tuple(size))
-
-        unroll = _WEIGHT_UNROLL if thin_side.channels <= 32 and not thin.window else 1
-        registers = _SPARE_REGISTERS + thin_side.channels * wide_side.lanes // 4
-        for staged, side in ((left, wide_side), (right, thin_side)):
-            registers += _held(staged, side.lanes, 2 * 4 * unroll) * side.vectors
-        most = target.local_bytes // (4 * wide_side.channels * thin_side.channels)
-        across, down = _arranged(strips, min(most, _MOST_ACROSS), _warps(registers, target))
-        tile = weights.Tile(self.dtype, wide_side, thin_side, across, unroll, _PREFETCH)
-        threads = WARP * across * down
-        pixels = math.prod(size) * (1 if apart else images)
-        per_image = ceil_div(pixels, weights.PIXELS * unroll)
-        turns = per_image * (images if apart else 1)
-        blocks = ceil_div(thin.channels, thin_side.channels), ceil_div(strips, across)
-        room = target.processors // math.prod(blocks)
-        chunks = clamp(room, 1, ceil_div(turns, 2 * down))
-        partials = self.scratch.take(f32, chunks, thin.channels, wide.channels)
-        grid = weights.Grid(pixels, per_image, turns, chunks, *blocks)
-        kernel = weights.dense_weights_simt(left, right, partials.aligned(LANES), grid, tile=tile)
-        self.launches.append(Launch(kernel, chunks * math.prod(blocks), threads))
-
-        inner = [axis + 1 for axis in x.window.order] if x.window else [*range(1, dw.ndim)]
-        reduction = plain_sums(f32, 1)
-        finish = Finish.of(
-            reduction, (), [dw], dw.shape, [0, *inner] if x_is_wide else [*inner, 0], 0
-        )
-        flat = partials.restride((chunks, dw.size), (dw.size, 1))
-        self.launches.append(finishing_launch(reduction, [flat], finish, target))
+    def split(self, rows: int) -> tuple[int, int]:
+        """The pixels of an image, and its tiles."""
+        pixels = self.pixels // (self.images or 1)
+        return pixels, ceil_div(pixels, rows)
 
 
-def _columns(x: Source, features: int, target: Target) -> tuple[int, int, int]:
-    """The strips of a warp, the warps side by side, and the steps that there is room for."""
-    steps, needed = ceil_div(x.channels, STEP), ceil_div(features, STEP)
-    steps = steps if steps > 16 else size_class(steps)
-    room = min(_MOST_WEIGHT_BYTES, max(target.local_bytes, target.most_local_bytes) * 7 // 8)
-    most = room // (2 * STEP * STEP * steps)
+def repeats_x(depth: int, features: int) -> bool:
+    """Whether several warps read each pixel of x, and would each run its stage."""
+    return features > (STEP if depth <= features else 2 * _MOST_STRIPS * STEP)
+
+
+def sums_weights(depth: int, features: int) -> bool:
+    """Whether a warp that makes dx has the registers for its share of dw."""
+    steps = ceil_div(depth, STEP)
+    if depth <= features:
+        return steps <= _MOST_THIN_STEPS
+    return steps * ceil_div(features, STEP) <= _MOST_WEIGHT_STEPS
+
+
+def for_product(
+    work: Work,
+    dtype: DType,
+    x: Staged,
+    after: Staged,
+    totals: tuple[Total, ...],
+    by_image: bool,
+    with_weights: bool,
+    target: Target,
+) -> tuple[products.Tile, products.Grid, int] | Decline:
+    """And the threads of a block."""
+    steps, needed = ceil_div(work.depth, STEP), ceil_div(work.features, STEP)
+    most = _room(target) * 5 // 8 // (2 * STEP * STEP * steps)
     if not most:
-        return 0, 0, 0
-    if x.channels > features or x.window:  # the larger array should be read once
-        return ceil_div(needed, ceil_div(needed, min(most, _MOST_STRIPS))), 1, steps
-    return 1, min(most, needed, _MOST_ACROSS), steps
+        return _NO_ROOM
+    strips, most_across = 1, min(most, needed, _MOST_ACROSS)
+    if work.depth > work.features or x.program.window:  # the larger array should be read once
+        strips, most_across = ceil_div(needed, ceil_div(needed, min(most, _MOST_STRIPS))), 1
+    tile = products.Tile(dtype, 32, steps, strips, by_image, with_weights)
+    is_small = size_class(work.pixels) * most_across < 32 * 16 * target.processors
+    if is_small or _product_registers(tile, x, after, totals) > _TALL_REGISTERS:
+        tile = tile._replace(rows=16)
+
+    for warps in range(_warps(_product_registers(tile, x, after, totals), target), 0, -4):
+        across, down = _arranged(ceil_div(needed, strips), min(most_across, warps), warps)
+        tile, threads = tile._replace(across=across), WARP * across * down
+        fixed = 2 * tile.columns * steps * STEP + shared_bytes(totals, threads, strips)
+        fixed += _table_bytes(x) * steps * STEP + _table_bytes(after) * tile.columns
+        fixed += 4 * tile.columns * steps * STEP * (with_weights and down > 1)
+        step_bytes = threads * bytes_per_turn(x, tile.rows // 8, LANES)
+        tile_bytes = threads * bytes_per_turn(after, strips * tile.rows // 8, LANES)
+        choices = [*range(1, min(steps, _MOST_AHEAD)), *range(steps, _MOST_AHEAD + 1, steps)]
+        rings = {n: n * step_bytes + max(1, n // steps) * tile_bytes for n in choices}
+        if ahead := _ahead({1: rings[1]} if x.program.window else rings, _room(target) - fixed):
+            break
+    else:
+        return _NO_ROOM
+
+    (pixels, tiles), column_blocks = work.split(tile.rows), ceil_div(work.features, tile.columns)
+    room, run = max(target.processors // column_blocks, 1), 1
+    if by_image:
+        run = ceil_div(tiles, _runs(size_class(work.images), size_class(tiles), room * down))
+    per_image = ceil_div(tiles, run)
+    runs = per_image * (work.images or 1)
+    grid = products.Grid(
+        pixels, run, work.images and per_image, runs, min(room, runs), column_blocks
+    )
+    return tile._replace(ahead=ahead), grid, threads
+
+
+def for_weights(
+    work: Work, dtype: DType, wide: Staged, thin: Staged, target: Target
+) -> tuple[weights.Tile, weights.Grid, int] | Decline:
+    """The work's depth is the wide channels. Also gives the threads of a block."""
+    side, strips = _thin_side(work.features), ceil_div(work.depth, WIDE.channels)
+    unroll = _WEIGHT_UNROLL if side.channels <= 32 and not thin.program.window else 1
+    sides = (wide, WIDE), (thin, side)
+    registers = _SPARE_REGISTERS + side.channels * WIDE.lanes // 4
+    registers += sum(_held(staged, own.lanes, 4 * unroll) * own.vectors for staged, own in sides)
+    turn = sum(bytes_per_turn(staged, 4 * unroll * own.vectors, own.lanes) for staged, own in sides)
+    sums = 4 * WIDE.channels * side.channels
+    for warps in range(_warps(registers, target), 0, -4):
+        across, down = _arranged(
+            strips, min(_room(target) // 4 // sums, warps, _MOST_ACROSS), warps
+        )
+        threads, most = WARP * across * down, 1 if thin.program.window else _MOST_AHEAD
+        rings = {n: n * threads * turn for n in range(1, most + 1)}
+        if ahead := _ahead(rings, _room(target) - across * sums):
+            break
+    else:
+        return _NO_ROOM
+
+    pixels, per_image = work.split(weights.PIXELS * unroll)
+    turns = per_image * (work.images or 1)
+    blocks = ceil_div(work.features, side.channels), ceil_div(strips, across)
+    chunks = clamp(target.processors // (blocks[0] * blocks[1]), 1, ceil_div(turns, 2 * down))
+    grid = weights.Grid(pixels, work.images and per_image, turns, chunks, *blocks)
+    return weights.Tile(dtype, WIDE, side, across, unroll, ahead), grid, threads
+
+
+def _room(target: Target) -> int:
+    return max(target.local_bytes, target.most_local_bytes) * 15 // 16
+
+
+def _table_bytes(staged: Staged) -> int:
+    setup = staged.program.setup
+    return sum(setup.steps[at].dtype.itemsize for at in setup.results)
+
+
+def _ahead(rings: dict[int, int], room: int) -> int:
+    """The first depth that keeps memory busy, or else the last that fits, or else 0."""
+    fitting = [depth for depth, size in rings.items() if size <= room]
+    return next((n for n in fitting if rings[n] >= _BYTES_IN_FLIGHT), fitting[-1] if fitting else 0)
 
 
 def _warps(registers: int, target: Target) -> int:
-    """One block fills an SM, so that it loads the weight, and merges its sums, only once."""
     return clamp(target.resident_blocks(WARP, min(registers, 255)), 8, 24)
 
 
@@ -233,10 +178,9 @@ def _arranged(strips: int, most_across: int, warps: int) -> tuple[int, int]:
 
 def _held(staged: Staged, lanes: int, rows: int) -> int:
     """The registers of a stage's constants, and of so many rows of its operands."""
-    program = staged.program
-    arrays = [staged.operands[at] for at in program.streamed if staged.operands[at] is not None]
-    loaded = sum(ceil_div(lanes * view.dtype.itemsize, 4) for view in arrays)
-    return len(program.prepare.results) * lanes + loaded * rows
+    loaded = sum(ceil_div(lanes * view.dtype.itemsize, 4) for view in staged.streams.values())
+    rows *= 2 if staged.program.window else 1
+    return len(staged.program.prepare.results) * lanes + loaded * rows
 
 
 def _product_registers(
@@ -244,8 +188,9 @@ def _product_registers(
 ) -> int:
     rows, slots = tile.rows // 8, len(slot_dtypes(totals))
     sums = tile.strips * tile.rows + slots * (LANES if tile.strips == 1 else tile.strips)
-    phases = _held(x, LANES, 2 * rows), slots * LANES * (tile.strips > 1)
-    return min(255, _SPARE_REGISTERS + sums + max(phases) + _held(after, LANES, 2 * rows))
+    sums += tile.sums_weights * (STEP * tile.steps * tile.strips + tile.rows)
+    phases = _held(x, LANES, rows), slots * LANES * (tile.strips > 1)
+    return _SPARE_REGISTERS + sums + max(phases) + _held(after, LANES, rows * tile.strips)
 
 
 def _thin_side(channels: int) -> weights.Side:

@@ -11,11 +11,13 @@ Of x and dy, the one with more channels is `wide`, and each of its vectors is re
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.targets import WARP
-from polykern.lang.scheduling import Lookahead, fetch_whole_lines, keep_resident
+from polykern.lang.scheduling import fetch_whole_lines, keep_resident
+from polykern.ops.dense.gpu.feeds import Feed, Pattern, Place, following
 from polykern.ops.dense.gpu.operands import Known, Staged
 
 PIXELS = 16
@@ -41,7 +43,8 @@ class Tile(NamedTuple):
     across: int
     """How many of a block's warps stand side by side, along the wide channels."""
     unroll: int
-    prefetch: int
+    ahead: int = 1
+    """The turns that are on their way."""
 
 
 class Grid(NamedTuple):
@@ -56,17 +59,17 @@ class Grid(NamedTuple):
 class _Reader:
     """One thread's vectors of one of the two arrays."""
 
-    def __init__(self, staged: Staged, side: Side, first: kl.Value, end: kl.Value) -> None:
-        self.staged, self.lanes, g = staged, side.lanes, kl.thread_id() % WARP // 4
-        starts = [first + (8 * vector + g) * side.lanes for vector in range(side.vectors)]
+    def __init__(
+        self, staged: Staged, side: Side, first: kl.Value, end: kl.Value, tile: Tile
+    ) -> None:
+        self.staged, self.lanes = staged, side.lanes
+        self.channel = first + kl.thread_id() % WARP // 4 * side.lanes
+        offsets = range(0, side.channels, 8 * side.lanes)
+        pattern = Pattern(offsets, range(0, PIXELS * tile.unroll, 4), side.lanes)
+        self.feed = Feed(staged, pattern, end, tile.ahead, shared=side is tile.thin)
+        starts = [self.channel + offset for offset in offsets]
         self.spans = [(kl.Span(start, side.lanes), start < end) for start in starts]
         self.constants = [staged.constants(*each) for each in self.spans]
-
-    def load(self, image: kl.Value, pixels: list[tuple[kl.Value, kl.Value]]) -> list[list[Known]]:
-        return [
-            [self.staged.load(image, pixel, span, exists & inside) for pixel, inside in pixels]
-            for span, exists in self.spans
-        ]
 
     def prepared(self, image: kl.Value) -> list[Known]:
         pairs = zip(self.constants, self.spans, strict=True)
@@ -102,16 +105,15 @@ def dense_weights_simt(
 ) -> None:
     """`partials` is (chunks, thin channels, wide channels)."""
     keep_resident(1)
-    if tile.prefetch & 2:
-        fetch_whole_lines()
+    fetch_whole_lines()
     down, (_, thin_end, wide_end) = kl.thread_count() // WARP // tile.across, partials.shape
     chunk, thin_block, wide_block = kl.unravel(kl.task_id(), *grid[3:])
     warp_row, warp_column, g, t = kl.unravel(kl.thread_id(), down, tile.across, 8, 4)
     wide_first = (wide_block * tile.across + warp_column) * tile.wide.channels
     thin_first = thin_block * tile.thin.channels
     readers = (
-        _Reader(wide, tile.wide, wide_first, wide_end),
-        _Reader(thin, tile.thin, thin_first, thin_end),
+        _Reader(wide, tile.wide, wide_first, wide_end, tile),
+        _Reader(thin, tile.thin, thin_first, thin_end, tile),
     )
     zeros, lanes = kl.zeros(kl.f32, 4), tile.wide.lanes
     sums = [[kl.var(zeros) for _ in range(lanes // 2)] for _ in range(tile.thin.channels // 8)]
@@ -119,56 +121,63 @@ def dense_weights_simt(
     stride, height = grid.chunks * down, PIXELS * tile.unroll
     start, end = chunk * down + warp_row, kl.where(wide_first < wide_end, grid.turns, 0)
 
-    def locate(turn: kl.Value) -> tuple[kl.Value, list[list[tuple[kl.Value, kl.Value]]]]:
-        """The image, and for each `mma` this thread's pixels with their masks."""
-        image, own = kl.divmod(turn, grid.turns_per_image)
-        limit = kl.where(turn < end, grid.pixels, 0)
-        tops = [own * height + t + top for top in range(0, height, PIXELS)]
-        return image, [[(top + row, top + row < limit) for row in (0, 4, 8, 12)] for top in tops]
+    def locate(turn: kl.Value) -> Place:
+        image, own = (0 * turn, turn)
+        if grid.turns_per_image is not None:
+            image, own = kl.divmod(turn, grid.turns_per_image)
+        return Place(image, own * height + t, kl.where(turn < end, grid.pixels, 0))
 
-    def load(turn: kl.Value) -> list[Any]:
-        image, steps = locate(turn)
-        return [[reader.load(image, pixels) for reader in readers] for pixels in steps]
+    def fetch(slot: kl.Index, turn: kl.Value) -> None:
+        for reader in readers:
+            reader.feed.fetch(slot, locate(turn), reader.channel)
+        kl.commit_copies()
 
-    coming = Lookahead(load(start))
+    for slot in kl.loop(tile.ahead):
+        fetch(slot, start + slot * stride)
+    cursor = kl.var(0)
     for turn in kl.loop(start, end, stride):
-        image, steps = locate(turn)
-        known = [reader.prepared(image) for reader in readers]
-        loaded, masks = coming.swap(load(turn + stride)), [[m for _, m in step] for step in steps]
-        if tile.prefetch & 1:
-            later, own = kl.divmod(
-                kl.minimum(turn + 3 * stride, grid.turns - 1), grid.turns_per_image
-            )
-            row = kl.minimum(own * height + (4 * g + t) % height, grid.pixels - 1)
-            wide.prefetch(later, row, wide_first)
-            thin.prefetch(later, row, kl.minimum(thin_first + warp_column * 32, thin_end - 1))
-        for both, inside in zip(loaded, masks, strict=True):
+        here, present = locate(turn), following(cursor, tile.ahead)
+        known = [reader.prepared(here.image) for reader in readers]
+        kl.wait_for_copies(tile.ahead - 1)
+        loaded = [reader.feed.take(present) for reader in readers]
+        fetch(present, turn + tile.ahead * stride)
+        for top in range(0, 4 * tile.unroll, 4):
+            inside = [4 * row < here.end - here.pixel for row in range(top, top + 4)]
             rows, columns = (
-                reader.pairs(own, raw, inside, tile.dtype)
-                for reader, own, raw in zip(readers, known, both, strict=True)
+                reader.pairs(own, [each[top : top + 4] for each in raw], inside, tile.dtype)
+                for reader, own, raw in zip(readers, known, loaded, strict=True)
             )
             for column, of_column in zip(columns, sums, strict=True):
                 for upper, lower, total in zip(rows[::2], rows[1::2], of_column, strict=True):
                     left = kl.interleave([upper, lower]).bitcast(tile.dtype)
                     total.set(kl.mma(left, column.bitcast(tile.dtype), total.get()))
 
+    kl.wait_for_copies()
+
     # A warp's sums for thin channel (vector, 2 t + e, lane), as vectors of adjacent wide channels.
-    found = [
-        (number, e, kl.concat([total.get().pick([e, e + 2]) for total in of_column]))
-        for number, of_column in enumerate(sums)
-        for e in (0, 1)
-    ]
-    shared = kl.local(kl.f32, tile.across, len(found), WARP, lanes, aligned=lanes)[warp_column]
+    found = [kl.concat([x.get().pick([e, e + 2]) for x in each]) for each in sums for e in (0, 1)]
+    for number, value in summed_down(found, warp_row, warp_column, tile.across):
+        vector, lane = divmod(number // 2, tile.thin.lanes)
+        row = thin_first + (8 * vector + 2 * t + number % 2) * tile.thin.lanes + lane
+        column = wide_first + g * lanes
+        partials.store(chunk, row, column, value, mask=(row < thin_end) & (column < wide_end))
+
+
+def summed_down(
+    values: Sequence[kl.Value], warp_row: kl.Value, warp_column: kl.Value, across: int
+) -> Iterator[tuple[int, kl.Value]]:
+    """Add up each thread's values over the warps above one another. The last of those gets them."""
+    down, lanes = kl.thread_count() // WARP // across, values[0].lanes
+    if down == 1:
+        yield from enumerate(values)
+        return
+    table = kl.local(kl.f32, across, len(values), WARP, lanes, aligned=lanes)
+    own = table.at(warp_column, 0, kl.thread_id() % WARP, 0)
     for turn in kl.loop(down - 1):  # each warp adds to what the one before it left
         with kl.when(warp_row == turn):
-            for at, (*_, value) in enumerate(found):
-                so_far = shared.load(at, 4 * g + t, 0, lanes=lanes, mask=turn > 0)
-                shared.store(at, 4 * g + t, 0, so_far + value)
+            for at, value in enumerate(values):
+                own.store(0, at, 0, 0, own.load(0, at, 0, 0, lanes=lanes, mask=turn > 0) + value)
         kl.barrier()
-    column = wide_first + g * lanes
-    with kl.when((warp_row == down - 1) & (column < wide_end)):
-        for at, (number, e, value) in enumerate(found):
-            vector, lane = divmod(number, tile.thin.lanes)
-            row = thin_first + (8 * vector + 2 * t + e) * tile.thin.lanes + lane
-            value += shared.load(at, 4 * g + t, 0, lanes=lanes) if down > 1 else 0
-            partials.store(chunk, row, column, value, mask=row < thin_end)
+    with kl.when(warp_row == down - 1):
+        for at, value in enumerate(values):
+            yield at, own.load(0, at, 0, 0, lanes=lanes) + value
