@@ -132,6 +132,22 @@ def test_pooling_and_an_operand_for_each_element(engine, layer):
 
 @every_schedule()
 def test_the_gradients_of_a_layer_between_two_norms(engine, layer):
+    check_backward(engine, layer)
+
+
+@every_schedule(["sliding"])
+@pytest.mark.parametrize(
+    ("size", "padding"), [((10, 12), 1), ((6, 14), "same"), ((2, 2), 1)], ids=str
+)
+def test_one_kernel_gives_a_strided_layer_s_gradients_and_sums(engine, layer, size, padding):
+    strided = layer._replace(shape=(3, 12, *size), options={"stride": 2, "padding": padding})
+    choices = []
+    with hooks.observe_calls(choices.append):
+        check_backward(engine, strided)
+    assert "sliding_convolve" not in kernels_of(choices)
+
+
+def check_backward(engine, layer):
     dy, x, weight, _ = arrays_of(layer)
     axes, operands = (0, *range(2, x.ndim)), [*per_channel(x, 2), *per_channel(dy, 1), x]
 

@@ -23,6 +23,9 @@ from polykern.ops.depthwise.sequences import op as causal
 from polykern.ops.depthwise.sequences import plans as sequences
 from polykern.ops.depthwise.sequences.plain import causal_activated, causal_gradients
 
+CPU: tuple[str, ...]
+GPU: tuple[str, ...]
+ANY: tuple[str, ...]
 CPU, GPU, ANY = ("simd",), ("simt",), ()
 
 AFTER, ELEMENTWISE = Takes.AFTER, Takes.AFTER | Takes.OPERAND

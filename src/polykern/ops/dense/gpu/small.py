@@ -224,8 +224,8 @@ class _Launch:
         results, _ = _factor(dest, after)
         outputs = tuple(_flat(each, dest, False) for each in (after.outputs if after else [dest]))
         results = Matrix(results.form, (None, *results.operands[1:]), outputs)
-        shape = left[1].shape[0], *right[1].shape
-        tile = self._tile(shape[0], shape[1], shape[2])
+        shape = left[1].shape[0], right[1].shape[0], right[1].shape[1]
+        tile = self._tile(*shape)
         product = Product(tile, left[0], right[0], results, bias, row_sums, shape, self._blocks)
         self._products.append(product)
         self._blocks += product.blocks[0] * product.blocks[1]

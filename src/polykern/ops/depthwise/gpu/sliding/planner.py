@@ -54,7 +54,14 @@ def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
         return Decline("takes dx and dw together, after any activation")
     if conv.taps > _MOST_FUSED_TAPS or conv.multiplier > 1 or len(conv.axes) > 2:
         return Decline(f"takes up to {_MOST_FUSED_TAPS} taps in two axes, and multiplier 1")
-    if any((axis.stride, axis.dilation, axis.out) != (1, 1, axis.size) for axis in conv.axes):
+    # At stride 2 one kernel pays only if both gradients would read x, as they do with stages.
+    stride = (
+        conv.axes[-1].stride
+        if call.for_input.stages[1] and has_adjacent_channels(conv.image) and len(conv.axes) == 2
+        else 1
+    )
+    wanted = [(min(stride, 2), 1, axis.size) for axis in conv.axes]
+    if [(a.stride, a.dilation, a.out * a.stride) for a in conv.axes] != wanted:
         return Decline("takes stride 1, dilation 1, and padding that keeps the size")
     # Memory order decides how sequences become images, and a broadcast x has another than dx.
     orders = {has_adjacent_channels(each.image) for each in (conv, call.for_input)}

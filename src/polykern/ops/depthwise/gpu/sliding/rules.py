@@ -60,6 +60,8 @@ def _channel_shapes(job: Job) -> list[Schedule]:
     # A weight gradient has one shape fewer: the adding of partial sums is a kernel too.
     if job.rank == 1:
         shapes = [whole(8, 1, ahead=4, far=4), whole(4, 1, ahead=4, far=4), whole(2, 1, ahead=2)]
+    elif is_strided and job.passes == 2:
+        shapes = [divided(2, 2, ahead=2), divided(2, 1, ahead=3)]
     elif is_strided and conv.before:  # wide strips repeat less of the stage on their margins
         shapes = [divided(2, 7), Schedule(2, 4, ahead=2), Schedule(2, 2)]
     elif is_strided and conv.taps <= 16:
