@@ -38,8 +38,8 @@ def test_version_and_help():
 
 
 def test_info_follows_the_registry(monkeypatch):
-    monkeypatch.setitem(REGISTRY, "half_on_cpu", None)
     op = Operator(lambda x: None, name="half_on_cpu", dtypes=[pk.lang.f16])
+    monkeypatch.setitem(REGISTRY, op.name, REGISTRY.pop(op.name))
     op.planner("cpu")(lambda call, target: None)
     rows = [line.split() for line in run("info").stdout.splitlines()]
     assert ["half_on_cpu", "float16", "-", "-"] in rows

@@ -68,7 +68,7 @@ class OpenCLBackend(CompilingBackend):
         self._device, self._limits = device, limits
         # Asking PoCL for a binary triples the time of a compile. It has a cache of its own.
         self._keeps_source = device.platform.name == pocl.PLATFORM
-        self._emitter = pocl.emitter_for(device) if self._keeps_source else LockstepEmitter
+        self._emitter = pocl.PoclEmitter if self._keeps_source else LockstepEmitter
         local_bytes = min(limits.local_bytes - working_bytes(_USUAL_THREADS), _MOST_LOCAL_BYTES)
         self.target = Target(
             device.name.strip(),
