@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from polykern.torch.compiling.graphs import compile_graph
 from polykern.torch.compiling.replay import replayed
+from polykern.torch.compiling.sizes import for_sizes_that_recur
 
 _MODES = (None, "default", "reduce-overhead")
 
@@ -30,4 +31,4 @@ def backend(
     if options:
         raise ValueError(f"polykern takes no options, got {', '.join(options)}")
     run = compile_graph(graph).forward
-    return replayed(run, graph) if mode == "reduce-overhead" else run
+    return for_sizes_that_recur(replayed(run, graph) if mode == "reduce-overhead" else run, graph)

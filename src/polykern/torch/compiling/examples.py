@@ -106,3 +106,11 @@ def is_number(example: Any) -> bool:
     if isinstance(example, tuple):
         return all(map(is_number, example))
     return isinstance(example, (int, float, *_SYMBOLS))
+
+
+def reads_a_number(node: Node) -> bool:
+    """Dynamo passes a float that may change as a tensor on the CPU, and reads it with `item`."""
+    if node.target != "item":
+        return False
+    (source,) = node.all_input_nodes
+    return source.op == "placeholder" and len(source.users) == 1 and example_of(source).is_cpu

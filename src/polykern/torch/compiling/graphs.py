@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,20 +16,41 @@ from polykern.runtime import hooks
 from polykern.runtime.explanation import Left
 from polykern.torch.compiling.examples import operation_of, tensors_of
 from polykern.torch.compiling.lowering import Span
-from polykern.torch.compiling.matching import is_view
+from polykern.torch.compiling.matching import is_call, is_view
 from polykern.torch.compiling.partition import partition
 from polykern.torch.compiling.runs import Run
 
 
 def compile_graph(module: GraphModule, runner: Callable[[Span], Any] = Run) -> GraphModule:
     """A new module. The original stays as it is, since DDP goes on to run it on fake tensors."""
-    source = Graph()
-    source.output(source.graph_copy(module.graph, {}))
-    for node in list(source.nodes):
-        if node.target is private.log_api_usage:
-            source.erase_node(node)
+    source = _copied(module)
     pieces, left = partition(source)
+    region = functools.partial(compile_graph, runner=runner)
+    return _assembled(module, pieces, left, runner, region)
 
+
+def uncompiled(module: GraphModule, reason: str) -> GraphModule:
+    """A new module in which PyTorch runs every node."""
+    nodes = list(_copied(module).nodes)
+    left = dict.fromkeys(filter(is_call, nodes), reason)
+    return _assembled(module, nodes, left, Run, lambda region: uncompiled(region, reason))
+
+
+def _copied(module: GraphModule) -> Graph:
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.find_nodes(op="call_function", target=private.log_api_usage):
+        graph.erase_node(node)
+    return graph
+
+
+def _assembled(
+    module: GraphModule,
+    pieces: Sequence[Span | Node],
+    left: dict[Node, str],
+    runner: Callable[[Span], Any],
+    compile_region: Callable[[GraphModule], GraphModule],
+) -> GraphModule:
     graph, made = Graph(), dict[Node, Node]()
     attributes: dict[str, Any] = {}
     for piece in pieces:
@@ -39,23 +61,19 @@ def compile_graph(module: GraphModule, runner: Callable[[Span], Any] = Run) -> G
                 made[exit.node] = graph.call_function(operator.getitem, (call, at))
             continue
         if piece.op == "output":
-            worked = (node for node in source.nodes if node in left and _is_work(node))
+            worked = (node for node in piece.graph.nodes if node in left and _is_work(node))
             reported = [Left(operation_of(node), left[node]) for node in worked]
             attributes["polykern_report"] = Report(reported)
             graph.call_module("polykern_report")
         elif piece.op in ("get_attr", "call_module"):
-            attributes[str(piece.target)] = _attribute(module, piece, runner)
+            found = operator.attrgetter(name := str(piece.target))(module)
+            is_region = piece.op == "get_attr" and isinstance(found, GraphModule)
+            is_region = is_region and all(map(_is_checkpoint, piece.users))
+            attributes[name] = compile_region(found) if is_region else found
         made[piece] = copy = graph.node_copy(piece, made.__getitem__)
         if _is_checkpoint(piece):
             copy.target, copy.kwargs = _checkpointed, {}
     return GraphModule(attributes, graph)
-
-
-def _attribute(module: GraphModule, node: Node, runner: Callable[[Span], Any]) -> Any:
-    """A checkpointed region is a graph of its own, which is compiled too."""
-    found = operator.attrgetter(str(node.target))(module)
-    is_region = isinstance(found, GraphModule) and all(map(_is_checkpoint, node.users))
-    return compile_graph(found, runner) if is_region and node.op == "get_attr" else found
 
 
 def _is_work(node: Node) -> bool:

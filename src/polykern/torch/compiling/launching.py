@@ -58,9 +58,6 @@ class Launcher:
         self._constants: list[Any] = [0] * len(inputs)
         self._prepared: dict[Hashable, Prepared] = {}
         self._choices: list[Choice] = []
-        ours = [(line.callee, line) for line in lines if isinstance(line.callee, Operator)]
-        calls = ((op, described(op, line), frozen_options(op, line.options)) for op, line in ours)
-        preload(calls, device.type, device.index or 0)
 
         lasting = {*(base_of(each) for each in outputs if each), *kept, *homes}
         temporary = pools.small_results(lines, pools.MOST_TEMPORARY_BYTES, lasting)
@@ -192,6 +189,16 @@ class Launcher:
                 tensors[slot], addresses[slot] = made, made.data_ptr()
 
         return action
+
+
+def preload_lines(lines: Sequence[Line], device: torch.device) -> None:
+    """Compile their kernels side by side."""
+    ours = [(line.callee, line) for line in lines if isinstance(line.callee, Operator)]
+    calls = [(op, described(op, line), frozen_options(op, line.options)) for op, line in ours]
+    distinct = {
+        (op, *given, *options.items()): (op, given, options) for op, given, options in calls
+    }
+    preload(distinct.values(), device.type, device.index or 0)
 
 
 def _geometry(layout: View) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -90,7 +90,7 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
     device = None
     touched, written = set[object](), set[object]()
     for node in graph.nodes:
-        if node.op in ("placeholder", "get_attr") or _reads_a_number(node):
+        if node.op in ("placeholder", "get_attr") or examples.reads_a_number(node):
             yield node  # needs nothing from the stretch, so need not end it
             continue
         reads = {storage for each in node.all_input_nodes for storage in memory_of(each)}
@@ -110,12 +110,6 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
             written |= writes
         else:
             yield node
-
-
-def _reads_a_number(node: Node) -> bool:
-    """Dynamo passes a float that may change as a tensor on the CPU."""
-    inputs = node.all_input_nodes
-    return node.target == "item" and inputs[0].op == "placeholder" and len(inputs[0].users) == 1
 
 
 def _settled(stretch: Sequence[Node], left: dict[Node, str]) -> Iterator[list[Node] | Node]:

@@ -14,7 +14,7 @@ from polykern.core.views import ALIGNMENT, View
 from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS
 from polykern.torch.compiling import pools, values, variables
 from polykern.torch.compiling.fusion import schedule
-from polykern.torch.compiling.launching import Launcher, laid_out
+from polykern.torch.compiling.launching import Launcher, laid_out, preload_lines
 from polykern.torch.compiling.listings import Line, listing
 from polykern.torch.compiling.lowering import Exit, Span, lower
 from polykern.torch.compiling.values import Input, Number, Value, Write, base_of
@@ -25,7 +25,12 @@ class Program:
     """`arguments` are tensors and numbers. The tensors are numbered among themselves."""
 
     def __init__(
-        self, span: Span, arguments: Sequence[Any], launcher: Callable[..., Launcher] = Launcher
+        self,
+        span: Span,
+        arguments: Sequence[Any],
+        launcher: Callable[..., Launcher] = Launcher,
+        *,
+        preloads: bool = False,
     ) -> None:
         self._device = span.device
         given = [_variable(each) if isinstance(each, torch.Tensor) else each for each in arguments]
@@ -57,6 +62,8 @@ class Program:
         small = pools.small_results(self.lines, pools.MOST_SAVED_BYTES, leaving)
         self._homes = homes = pools.housed(each for each in small if each in saved)
         self.saved = list(dict.fromkeys(homes[it].pool if it in homes else it for it in saved))
+        if preloads:
+            preload_lines([*self.lines, *differentiated], self._device)
         self.forward = launcher(self.lines, inputs, self._outputs, self.saved, self._device, homes)
         self._saved_strides = [layout.strides for layout in self.forward.kept_layouts]
 

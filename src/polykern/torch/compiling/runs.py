@@ -21,7 +21,7 @@ from polykern.torch.compiling.launching import require_memory
 from polykern.torch.compiling.lowering import Span
 from polykern.torch.compiling.programs import Program
 
-_MOST_PROGRAMS = 128
+MOST_PROGRAMS = 128
 _address_of = torch.Tensor.data_ptr
 
 
@@ -83,11 +83,12 @@ class Run:
     def _find(self, arguments: Sequence[Any], tensors: list[Any], context: Any) -> Program:
         layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
         key = *context[:2], repr(context[2:]), *layouts
-        program = self._programs.pop(key, None) or copy_context().run(
-            Program, self._span, arguments
-        )
+        program = self._programs.pop(key, None)
+        if program is None:  # later sizes find most of their kernels loaded
+            make = functools.partial(Program, preloads=not self._programs)
+            program = copy_context().run(make, self._span, arguments)
         self._programs[key] = program
-        if len(self._programs) > _MOST_PROGRAMS:
+        if len(self._programs) > MOST_PROGRAMS:
             self._programs.popitem(last=False)
         guard = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._latest = guard.check, context, program
