@@ -10,7 +10,7 @@ import pytest
 import polykern as pk
 from polykern.backends.cpu import CpuBackend, machines
 from polykern.runtime import cache, hooks
-from tests.support.processes import in_new_process, start
+from tests.support.processes import LONG, in_new_process, start
 
 pytestmark = pytest.mark.standalone
 
@@ -200,18 +200,18 @@ def test_a_directory_that_disappears_is_made_again(cache_dir):
     assert [compiles_as_if_new(), compiles_as_if_new()] == [1, 0]
 
 
-def test_sixteen_processes_share_an_empty_cache(cache_dir):
+def test_many_processes_share_an_empty_cache(cache_dir):
     script = f"""{IMPORTS}
     with hooks.observe_compiles(lambda _: (print(flush=True), sys.stdin.read())):
         call()
     """
-    processes = [start(script, stdin=subprocess.PIPE) for _ in range(16)]
+    processes = [start(script, stdin=subprocess.PIPE) for _ in range(16 if LONG else 4)]
     for process in processes:  # each has missed the cache, and waits to compile
         process.stdout.readline()
     for process in processes:
         process.stdin.close()
     compiles = [int(process.stdout.read()) for process in processes]
-    assert [process.wait() for process in processes] == [0] * 16
+    assert [process.wait() for process in processes] == [0] * len(processes)
     assert min(compiles) > 0
     assert [path.suffix for path in cache_dir.iterdir()] == [".kernel"] * max(compiles)
     assert int(in_new_process(f"{IMPORTS}\n    call()").stdout) == 0

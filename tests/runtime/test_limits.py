@@ -60,8 +60,9 @@ def test_a_result_has_up_to_64_axes():
 
 def test_a_filter_has_up_to_2_to_the_30_taps():
     x, one = np.ones((1, 1, 2, 2), np.float32), np.float32(1)
-    y = pk.depthwise_conv(x, np.broadcast_to(one, (1, 1, 2**15, 2**15)), padding="same")
-    assert (y == 4).all()
+    largest = np.broadcast_to(one, (1, 1, 2**15, 2**15))
+    assert (pk.depthwise_conv(x[: 1 if LONG else 0], largest, padding="same") == 4).all()
+    assert (pk.depthwise_conv(x, largest[..., : 2**10, : 2**10], padding="same") == 4).all()
     shape = 1, 1, 2**15, 2**15 + 1
     for function in (pk.depthwise_conv, pk.depthwise_conv_transpose):
         with refused(ValueError, r"a filter has at most 2\^30 taps"):

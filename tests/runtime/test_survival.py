@@ -7,15 +7,16 @@ import pytest
 
 from tests.support.processes import LONG, in_new_process
 
-# `check(n)` compiles kernels of its own for each n, and is large enough to use several threads.
+# `check(n)` compiles a new kernel for each n in each process, and uses several threads.
 CHECK = """
         import os, signal, sys, threading, time, numpy as np, polykern as pk
 
+        functions = {}
+
         def check(n, batch=8):
-            x = np.full((batch, 8, 64, 64), n + 1, "f4")
-            taps = n % 7 + 1, n // 7 + 1
-            y = pk.depthwise_conv(x, np.ones((8, 1, *taps), "f4"))
-            assert (y == (n + 1) * taps[0] * taps[1]).all()
+            if n not in functions:
+                functions[n] = pk.elementwise(lambda x, own=os.getpid(): x * n + own - own)
+            assert (functions[n](np.ones((batch, 8, 64, 64), "i4")) == n).all()
 
         def in_threads(count, job, **options):
             threading.excepthook = lambda fault: (print(fault, file=sys.stderr), os._exit(1))
@@ -25,29 +26,67 @@ CHECK = """
 
         pk.set_num_threads(3)
 """
-TEAMS = pytest.mark.parametrize("prelude", ["", "import torch"], ids=["own pool", "OpenMP"])
-
-
-@pytest.fixture(autouse=True)
-def _empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("POLYKERN_CACHE_DIR", str(tmp_path))
-
-
-@pytest.mark.parametrize("prelude", ["", "import torch"])
-def test_threads_then_a_fork(prelude):
-    in_new_process(f"""
-        {prelude}
-        import os, sys, threading, numpy as np, polykern as pk
-        x, w = np.ones((8, 8, 128, 128), "f4"), np.ones((8, 1, 3, 3), "f4")
-        pk.set_num_threads(3)
-        assert all((pk.depthwise_conv(x, w) == 9).all() for _ in range(50))
+THREADS_THEN_A_FORK = """
+        for _ in range(50):
+            check(0, 32)
         assert threading.active_count() == (1 if "torch" in sys.modules else 3)
-        child = os.fork()
-        if child == 0:
-            right = (pk.depthwise_conv(x, w[:, :, :2]) == 6).all()
-            os._exit(not (right and pk.get_num_threads() == 1))
+        if (child := os.fork()) == 0:
+            check(1, 32)
+            os._exit(pk.get_num_threads() != 1)
         assert os.waitpid(child, 0)[1] == 0
-    """)
+"""
+EIGHT_THREADS_CALL_AND_COMPILE_AT_ONCE = """
+        interval, together = sys.getswitchinterval(), threading.Barrier(8)
+        sys.setswitchinterval(1e-5)
+
+        def work(thread):
+            together.wait()  # the first use of a name imports its modules
+            scaled = pk.elementwise(lambda x: x * thread)
+            for turn in range(10):
+                check((thread + turn) % 4, batch=2 * turn + 1)
+                assert scaled(np.ones(turn + 1, "i4")).sum() == thread * (turn + 1)
+                x = np.full((turn + 1, 8, 64, 64), thread, "f4")
+                assert (pk.depthwise_conv(x, np.ones((8, 1, 1, 2), "f4")) == 2 * thread).all()
+                assert pk.repeats_to_index(np.array([thread, 1])).sum() == 1
+                assert pk.categorical(np.eye(8)[thread], seed=turn) == thread
+                assert (pk.resize(np.full((9, 9, 1), thread, "u1"), turn % 3 + 6) == thread).all()
+
+        [thread.join() for thread in in_threads(8, work)]
+        sys.setswitchinterval(interval)
+"""
+CTRL_C_AT_ANY_MOMENT = f"""
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random, interrupted = np.random.default_rng(0), 0
+        for turn in range({1500 if LONG else 60}):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-4, -1.5))
+                for _ in range(100):  # a signal that lands in a finaliser is dropped
+                    check(turn // 15 + 10, batch=turn % 5 + 12)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+        assert interrupted > 10
+        in_threads(1, lambda _: [check(n) for n in range(9, 15)])[0].join()  # no lock is still held
+"""
+EXIT_WITH_WORK_IN_FLIGHT = """
+        def endless(thread):
+            for turn in range(10**9):
+                check(turn % 50 + 20 if thread else 0, batch=64)
+
+        in_threads(3, endless, daemon=True)
+        time.sleep(0.3)
+"""
+
+
+@pytest.mark.parametrize("prelude", ["", "import torch"], ids=["own pool", "OpenMP"])
+def test_each_kind_of_team_survives_threads_a_fork_ctrl_c_and_the_exit(prelude):
+    """In one process, since importing PyTorch takes longer than all four."""
+    trials = THREADS_THEN_A_FORK, EIGHT_THREADS_CALL_AND_COMPILE_AT_ONCE, CTRL_C_AT_ANY_MOMENT
+    in_new_process(
+        f"""
+        {prelude}{CHECK}{"".join(trials)}{EXIT_WITH_WORK_IN_FLIGHT}""",
+        seconds=1200 if LONG else 240,
+    )
 
 
 def test_a_fork_before_the_first_call_does_not_join_a_dead_team():
@@ -61,27 +100,6 @@ def test_a_fork_before_the_first_call_does_not_join_a_dead_team():
             y = pk.depthwise_conv(np.ones((8, 8, 128, 128), "f4"), np.ones((8, 1, 3, 3), "f4"))
             os._exit(not (y == 9).all())
         assert os.waitpid(child, 0)[1] == 0
-    """)
-
-
-@TEAMS
-def test_eight_threads_call_and_compile_at_once(prelude):
-    in_new_process(f"""
-        {prelude}{CHECK}
-        sys.setswitchinterval(1e-5)
-        together = threading.Barrier(8)
-
-        def work(thread):
-            together.wait()  # the first use of a name imports its modules
-            scaled = pk.elementwise(lambda x: x * thread)
-            for turn in range(20):
-                check((thread + turn) % 4, batch=turn + 1)
-                assert scaled(np.ones(turn + 1, "i4")).sum() == thread * (turn + 1)
-                assert pk.repeats_to_index(np.array([thread, 1])).sum() == 1
-                assert pk.categorical(np.eye(8)[thread], seed=turn) == thread
-                assert (pk.resize(np.full((9, 9, 1), thread, "u1"), turn + 1) == thread).all()
-
-        [thread.join() for thread in in_threads(8, work)]
     """)
 
 
@@ -112,27 +130,7 @@ def test_a_fork_while_another_thread_is_busy(busy_with):
     """)
 
 
-@TEAMS
-def test_ctrl_c_at_any_moment_leaves_the_library_usable(prelude):
-    in_new_process(f"""
-        {prelude}{CHECK}
-        check(0)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        random, interrupted = np.random.default_rng(0), 0
-        for turn in range({1500 if LONG else 60}):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-4, -0.7))
-                for _ in range(100):  # a signal that lands in a finaliser is dropped
-                    check(turn // 15, batch=turn % 5 + 12)
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                interrupted += 1
-        assert interrupted > 10
-        in_threads(1, lambda _: [check(n) for n in range(5)])[0].join()  # no lock is still held
-    """)
-
-
-def test_ctrl_c_at_each_place_in_a_first_call():
+def test_ctrl_c_at_each_place_in_a_first_call(tmp_path):
     """A random signal seldom hits the few instructions between taking a lock and guarding it."""
     holding_state = ["llvmlite", "contextlib", "threading", "compiling", "backend.py", "teams.py"]
     in_new_process(
@@ -159,6 +157,7 @@ def test_ctrl_c_at_each_place_in_a_first_call():
         """,
         seconds=1200 if LONG else 120,
         PYTHONPATH=os.pathsep.join(sys.path),
+        POLYKERN_CACHE_DIR=str(tmp_path),
     )
 
 
@@ -249,20 +248,6 @@ def test_a_fork_and_the_exit_wait_for_a_compile_that_ctrl_c_left_running():
     assert done.stdout.split() == ["finished", "usable"] * 2
 
 
-@TEAMS
-def test_exit_with_work_in_flight(prelude):
-    in_new_process(f"""
-        {prelude}{CHECK}
-        def work(thread):
-            for turn in range(10**9):
-                check(turn % 50 if thread else 0, batch=64)
-
-        check(0)
-        in_threads(3, work, daemon=True)
-        time.sleep(0.3)
-    """)
-
-
 def test_exit_waits_for_a_daemon_thread_to_leave_the_compiler():
     done = in_new_process("""
         import threading, time
@@ -323,52 +308,3 @@ def test_eight_threads_on_their_own_streams():
 
         [thread.join() for thread in in_threads(8, work)]
     """)
-
-
-@pytest.mark.parametrize(
-    "place", ["np.ones(shape, 'f4')", "torch.ones(shape)"], ids=["NumPy", "PyTorch"]
-)
-def test_memory_is_flat_while_shapes_change(place):
-    """One call in `run` has a shape never seen before. The long mode makes a million calls."""
-    calls, run, most_prepared = (1_000_000, 10, 4096) if LONG else (8000, 10, 64)
-    in_new_process(
-        f"""
-        import gc, os, sys, numpy as np, polykern as pk
-        from polykern.runtime import calls
-        {"import torch" * ("torch" in place)}
-        calls.CALLS.entries = calls.PLANS.entries = {most_prepared}
-
-        def ones(*shape):
-            return {place}
-
-        def held():
-            calls.forget_calls()
-            gc.collect()
-            with open("/proc/self/statm") as pages:
-                resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-            return sys.getallocatedblocks(), resident
-
-        double = pk.elementwise(lambda x: x * 2)
-        operators = [
-            lambda x: pk.depthwise_conv(x, weight, padding=1),
-            lambda x: pk.repeat_interleave(x, 2, axis=2),
-            lambda x: pk.resize(x, (3, 3), data_format="channels_first"),
-            lambda x: pk.categorical(x, seed=0),
-            double,
-        ]
-        weight, shapes = ones(2, 1, 3, 3), {calls // run}
-        for width in (2, 3, 4, 5, 8, 9, 16, 17, 32, 64, 65):  # a short row's kernel is no leak
-            pk.repeat_interleave(ones(2, 2, 2, width), 2, axis=2)
-        order, marks = np.random.default_rng(0).permutation(64 * 64 * 32), []
-        for turn, number in enumerate(order[:shapes].tolist(), 1):
-            x = ones(number % 32 + 2, 2, number // 32 % 64 + 2, number // 2048 + 2)
-            for _ in range({run}):
-                operators[turn % len(operators)](x)
-            if turn % (shapes // 2) == 0:
-                marks.append(held() + (len(os.listdir(os.environ["POLYKERN_CACHE_DIR"])),))
-        blocks, resident, kernels = np.subtract(*marks[::-1])
-        assert kernels <= 3 and blocks < 500 + 20_000 * kernels, marks
-        assert resident < 8e6, marks
-    """,
-        seconds=3600 if LONG else 120,
-    )

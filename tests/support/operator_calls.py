@@ -109,6 +109,8 @@ def _calls():
             pk.depthwise_conv_step_backward,
             *(normal(2, 3), normal(2, 3, 2), normal(2, 3), normal(2, 3, 2), taps, bias),
         ),
+        "layer_norm": (pk.layer_norm, rows, bias),
+        "batch_norm": (partial(pk.batch_norm, training=True), line),
         "to_tensor": (partial(pk.to_tensor, dtype="float64"), x),
         "normalize": (partial(pk.normalize, mean=0.5, std=(1, 2, 3), **LAST), x),
         "normalize_grad": (partial(pk.normalize_grad, std=(1, 2, 3), **LAST), x),

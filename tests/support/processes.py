@@ -1,6 +1,8 @@
 """Running code in another process, and the longer mode of tests."""
 
+import contextlib
 import gc
+import io
 import multiprocessing
 import os
 import subprocess
@@ -33,6 +35,29 @@ def in_new_process(script, seconds=120, **environment):
             process.kill()
     assert process.returncode == 0, stderr
     return subprocess.CompletedProcess(process.args, 0, stdout, stderr)
+
+
+def beside_pytorch(function, *calls, seconds=600):
+    """What `function` gives for each tuple of arguments, at once and each in a process of its own.
+
+    They start with PyTorch's compiler imported and polykern not, which saves each some seconds.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._inductor.compile_fx", "torch.distributed.fsdp"])
+    with context.Pool(len(calls), _adopt, [dict(os.environ)]) as pool:
+        return pool.starmap_async(function, calls, chunksize=1).get(seconds)
+
+
+def _adopt(environment):
+    os.environ.update(environment)
+    gc.freeze()
+
+
+def printed_by(script, environment):
+    os.environ.update(environment)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(script, vars(sys.modules["__main__"]))
+    return printed.getvalue()
 
 
 def run_apart(function, *arguments, seconds=1200):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from polykern.frontends.torch.private import tree_flatten, tree_unflatten
 from polykern.ops.images.pictures import is_pillow
 
 _TENSORS = "torchvision.tv_tensors"

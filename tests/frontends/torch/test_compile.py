@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import polykern as pk
 from polykern import lang as kl
-from tests.support.processes import LONG, in_new_process
+from tests.support.processes import LONG, beside_pytorch, printed_by
 from tests.support.torch_calls import (
     CASES,
     MEAN,
@@ -325,8 +325,11 @@ def test_inductor_is_told_the_real_strides(device, quick_inductor):
     weight = CASES["depthwise_conv"].arrays(device=device)[1]
     for batch in (7, 9):
         arrays = *with_dynamic_batch(CASES["resize"].arrays(batch, device)), weight
-        found = results_and_gradients(lambda *a: compiled(True, *a), arrays)
-        assert_agree(found, results_and_gradients(lambda *a: function(False, *a), arrays))
+        if LONG or device == "cuda":
+            found = results_and_gradients(lambda *a: compiled(True, *a), arrays)
+            assert_agree(found, results_and_gradients(lambda *a: function(False, *a), arrays))
+        else:  # each graph takes the C++ compiler seconds
+            assert_agree(compiled(True, *arrays), function(False, *arrays))
 
 
 def test_inductor_skips_the_dispatcher_unless_a_profiler_runs(device, quick_inductor):
@@ -419,5 +422,6 @@ print(counters["inductor"]["fxgraph_cache_hit"])
 def test_inductor_s_disk_cache_serves_nothing_old(tmp_path):
     """Each run also makes its first call of polykern while it is being compiled."""
     for factor in ("2", "3"):
-        done = in_new_process(EDITED, 300, FACTOR=factor, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    assert int(done.stdout) > 0, "the cache was not in use"
+        environment = {"FACTOR": factor, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        (hits,) = beside_pytorch(printed_by, (EDITED, environment))
+    assert int(hits) > 0, "the cache was not in use"

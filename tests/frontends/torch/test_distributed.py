@@ -1,4 +1,4 @@
-"""The training example on two processes. torchrun runs this file as each of them."""
+"""The training example on two processes."""
 
 import os
 import runpy
@@ -13,6 +13,7 @@ import polykern as pk
 from polykern.torch import accelerate
 from tests.support import paths
 from tests.support.accelerated_models import taken
+from tests.support.processes import beside_pytorch
 
 EXAMPLE = paths.ROOT / "examples" / "train_distributed.py"
 
@@ -34,8 +35,10 @@ def torchrun(processes, *command):
     return done.stdout
 
 
-def test_two_processes_on_gloo_have_the_gradients_of_one():
-    assert torchrun(2, __file__).count("checked") == 2
+def test_two_processes_on_gloo_have_the_gradients_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    losses = beside_pytorch(as_one_of_two, *[(rank, tmp_path / "store") for rank in range(2)])
+    assert max(losses) < 0.2
 
 
 @pytest.mark.gpu
@@ -45,9 +48,11 @@ def test_the_example_trains_a_sharded_model_on_a_gpu():
     assert float(last.split()[-1]) < 0.2
 
 
-def as_one_of_two():
+def as_one_of_two(rank, store):
     from torch.distributed.tensor import DTensor
 
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=2)
     example, cpu = runpy.run_path(str(EXAMPLE)), torch.device("cpu")
     network, loss_on_share = example["network"], example["loss_on_share"]
     stock = network()
@@ -67,11 +72,4 @@ def as_one_of_two():
     sharded = next(model[1].parameters())
     with pytest.raises(TypeError, match="memory of its own, got a DTensor"):
         pk.logical_not(sharded)
-    assert example["train"]("fsdp2", 30, 8, cpu) < 0.2
-    print("checked")
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    as_one_of_two()
-    dist.destroy_process_group()
+    return example["train"]("fsdp2", 30, 8, cpu)

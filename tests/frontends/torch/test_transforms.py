@@ -140,7 +140,7 @@ def test_vmap_follows_the_rules_for_randomness():
 def test_vmap_checks_each_example_and_writes_in_place():
     weights = torch.ones(2, 3)
     weights[1, 2] = -1
-    with pytest.raises(ValueError, match=r"weights\[2\] = -1"):
+    with pytest.raises(ValueError, match=r"weights\[1, 2\] = -1"):
         func.vmap(lambda row: pk.categorical(row, seed=0))(weights)
     out = torch.empty(2, 3)
     func.vmap(lambda x, out: gate(x, x, out=out))(weights, out)
