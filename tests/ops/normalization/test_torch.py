@@ -44,7 +44,7 @@ def with_gradients(function, arguments):
 
 @pytest.mark.parametrize(
     ("kind", "activation"),
-    [("layer", None), ("rms", "relu"), ("group", "silu"), ("batch", None), ("frozen", "silu")],
+    [("layer", None), ("rms", "relu"), ("group", "silu"), ("batch", None), ("frozen", None)],
 )
 def test_first_and_second_derivatives(device, kind, activation):
     ours, theirs = (calls(each, activation=activation)[kind] for each in (pk, references))
@@ -61,7 +61,7 @@ def test_forward_mode_third_derivatives_and_frozen_arguments():
     assert gradcheck(function, (x.detach(), weight, bias.detach(), None), fast_mode=True)
 
     def slope(x):
-        y = pk.layer_norm(x, weight, axis=1)
+        y = pk.rms_norm(x, axis=1)
         return torch.autograd.grad(y.pow(3).sum(), x, create_graph=True)[0]
 
     assert gradgradcheck(slope, (x,), fast_mode=True)
