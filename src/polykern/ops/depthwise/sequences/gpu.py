@@ -6,7 +6,6 @@ The backward pass convolves again in registers, so it reads x and dy once and wr
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
@@ -25,14 +24,42 @@ from polykern.ops.depthwise.sequences.tiles import (
 TOKENS_PER_THREAD = 8
 """Of `causal_token_threads`."""
 
+_LINE_BYTES = 128
+
+
+class _Carried:
+    """Loaded vectors, kept from one turn of a loop to the next as the words that they came in."""
+
+    def __init__(self, values: Values) -> None:
+        self._dtypes = [value.dtype for value in values]
+        self._held = [kl.var(_as_words(value)) for value in values]
+
+    def get(self) -> list[kl.Value]:
+        return [each.get().bitcast(d) for each, d in zip(self._held, self._dtypes, strict=True)]
+
+    def set(self, values: Values) -> None:
+        assign(self._held, [*map(_as_words, values)])
+
+
+def _as_words(value: kl.Value) -> kl.Value:
+    return value.bitcast(kl.u32) if value.dtype.is_half and value.lanes > 1 else value
+
 
 @kl.kernel
 def causal_channel_threads(
-    arrays: Arrays, reach: Reach, pieces: Pieces, *, arithmetic: Arithmetic, lanes: int, tile: int
+    arrays: Arrays,
+    reach: Reach,
+    pieces: Pieces,
+    *,
+    arithmetic: Arithmetic,
+    lanes: int,
+    tile: int,
+    ahead: int,
 ) -> None:
     """A thread walks a vector of channels through a group of pieces. Arrays are (N, T, C).
 
-    A warp's threads lie side by side, and the warps of a block take consecutive groups.
+    A warp's threads lie side by side, and the warps of a block take consecutive groups. The next
+    tile is loaded before this one is computed, and the one `ahead` tiles on is prefetched.
     """
     x, y, weight, _, dx, partials, *_ = arrays
     (_, tokens, channels), taps, warps = x.shape, weight.shape[0], kl.thread_count() // WARP
@@ -41,48 +68,71 @@ def causal_channel_threads(
     span = kl.Span((slab * WARP + lane) * lanes, lanes)
     sums = variables(taps + 1 if dx else 0, arithmetic, lanes)
 
-    def load(array: kl.In, row: kl.Value, first: kl.Value, start: int, stop: int) -> Values:
-        places = [first + at for at in range(start, stop)]
-        return [array.load(row, at, span, mask=kl.within(at, tokens)) for at in places]
+    def load(
+        array: kl.In, row: kl.Value, first: kl.Value, low: int, high: int, end: kl.Value
+    ) -> Values:
+        here, places = array.at(row, first, span.start), range(low, high)
+        return [here.load(0, at, 0, lanes=lanes, mask=kl.within(first + at, end)) for at in places]
 
     def store(array: kl.Out, row: kl.Value, first: kl.Value, values: Values, all_: bool) -> None:
         for at, value in enumerate(values):
             exists = all_ or first + at < tokens
-            array.store(row, first + at, span, value.to(array.dtype), mask=exists)
+            array.at(row, first, span.start).store(0, at, 0, value.to(array.dtype), mask=exists)
 
-    def forward(row: kl.Value, first: kl.Value) -> None:
-        inputs = load(x, row, first, 1 - taps, tile)
+    def prefetch(row: kl.Value, first: kl.Value, start: kl.Value, end: kl.Value) -> None:
+        """Each thread asks for one cache line of the warp's part of a tile."""
+        lines = ceil_div(WARP * lanes * x.dtype.itemsize, _LINE_BYTES)
+        at, line = kl.divmod(lane % (tile * lines), lines)
+        channel = slab * WARP * lanes + line * (WARP * lanes // lines)
+        with kl.when((first >= start) & (first + at < end) & (channel < channels)):
+            for array in (x, y) if dx else (x,):
+                array.prefetch(row, first + at, channel)
 
+    def forward(row: kl.Value, start: kl.Value, end: kl.Value) -> None:
         def compute(reaches: Values | None) -> None:
             store(y, row, first, filters.outputs(inputs, reaches), reaches is None)
 
-        masked_if_needed(*reach.of_tile(row, first, tile, taps), compute)
+        carried = _Carried(load(x, row, start, 1 - taps, tile, end))
+        for first in kl.loop(start, end, tile):
+            inputs = carried.get()
+            masks = reach.of_tile(row, first, tile, taps)
+            following = load(x, row, first, tile, 2 * tile, end)
+            if ahead:
+                prefetch(row, first + ahead * tile, start, end)
+            masked_if_needed(*masks, compute)
+            carried.set([*inputs[tile:], *following])
 
-    def backward(row: kl.Value, first: kl.Value, owed: Sequence[kl.Variable]) -> None:
-        inputs, dys = load(x, row, first, 1 - taps, tile), load(y, row, first, 0, tile)
-
+    def backward(row: kl.Value, start: kl.Value, end: kl.Value) -> None:
         def compute(reaches: Values | None) -> None:
             earlier, own = filters.gradients(inputs, dys, reaches, read(owed), sums)
             assign(owed, earlier)
             store(dx, row, first, own, reaches is None)
 
-        masked_if_needed(*reach.of_tile(row, first, tile, taps), compute)
+        last = start + (end - start - 1) // tile * tile
+        carried = _Carried(load(x, row, last, 1 - taps, tile, end))
+        carried_dys = _Carried(load(y, row, last, 0, tile, end))
+        owed = variables(taps - 1, arithmetic, lanes)
+        if taps > 1:
+            inputs, dys = (
+                load(a, row, end, n, taps - 1, tokens) for a, n in ((x, 1 - taps), (y, 0))
+            )
+            reaches = [reach.at(row, end + at, taps) for at in range(taps - 1)]
+            assign(owed, filters.gradients(inputs, dys, reaches, [], [])[0])
+        for done in kl.loop(0, end - start, tile):
+            first, inputs, dys = last - done, carried.get(), carried_dys.get()
+            masks, stop = reach.of_tile(row, first, tile, taps), kl.where(first > start, end, 0)
+            earlier_inputs = load(x, row, first, 1 - taps - tile, 1 - taps, stop)
+            earlier_dys = load(y, row, first, -tile, 0, stop)
+            if ahead:
+                prefetch(row, first - ahead * tile, start, end)
+            masked_if_needed(*masks, compute)
+            carried.set([*earlier_inputs, *inputs[: taps - 1]])
+            carried_dys.set(earlier_dys)
 
     with kl.when(span.start < channels):
         filters = Filter.load(arrays, span, arithmetic)
-        for row, start, end in pieces.of_group(band * warps + warp, tokens):
-            if not dx:
-                for first in kl.loop(start, end, tile):
-                    forward(row, first)
-                continue
-            owed = variables(taps - 1, arithmetic, lanes)
-            if taps > 1:
-                inputs, dys = load(x, row, end, 1 - taps, taps - 1), load(y, row, end, 0, taps - 1)
-                reaches = [reach.at(row, end + at, taps) for at in range(taps - 1)]
-                assign(owed, filters.gradients(inputs, dys, reaches, [], [])[0])
-            last = start + (end - start - 1) // tile * tile
-            for done in kl.loop(0, end - start, tile):
-                backward(row, last - done, owed)
+        for piece in pieces.of_group(band * warps + warp, tokens):
+            (backward if dx else forward)(*piece)
     if dx:
         shares = kl.local(arithmetic.real, warps, taps + 1, WARP * lanes, aligned=lanes)
         for tap, total in enumerate(sums):
@@ -95,13 +145,21 @@ def causal_channel_threads(
 
 @kl.kernel
 def causal_token_threads(
-    arrays: Arrays, reach: Reach, pieces: Pieces, *, arithmetic: Arithmetic, width: int, runs: int
+    arrays: Arrays,
+    reach: Reach,
+    pieces: Pieces,
+    *,
+    arithmetic: Arithmetic,
+    width: int,
+    runs: int,
+    ahead: int,
 ) -> None:
     """A warp walks one channel through a group of pieces. Arrays are (N, C, T).
 
     Each thread takes eight consecutive tokens of a run, in accesses of `width`, and the loads of
-    `runs` runs are in flight together. Going backward, what a thread owes to earlier tokens is
-    passed to its neighbour, or from the first thread to the last one of the run before.
+    `runs` runs are in flight together, while those `ahead` turns on are prefetched. Going backward,
+    what a thread owes to earlier tokens is passed to its neighbour, or from the first thread to the
+    last one of the run before.
     """
     x, y, weight, _, dx, partials, *_ = arrays
     (_, channels, tokens), taps, own = x.shape, weight.shape[0], TOKENS_PER_THREAD
@@ -165,6 +223,10 @@ def causal_token_threads(
                 firsts = [base + run * stride for run in range(runs)][:: -1 if dx else 1]
                 loaded = [load(line, first, 1 - taps, own) for first in firsts]
                 upstream = [load(dy, first, 0, own) if dx else [] for first in firsts]
+                with kl.when(done + ahead * runs * stride < end - start if ahead else False):
+                    later = base - lane * own + (-ahead if dx else ahead) * runs * stride
+                    for array in (line, dy) if dx else (line,):
+                        array.prefetch(kl.minimum(later + lane * runs * own, tokens - 1))
                 masks = [masks_of(row, first) for first in firsts]
                 for first, inputs, dys, mask in zip(firsts, loaded, upstream, masks, strict=True):
                     if dx:

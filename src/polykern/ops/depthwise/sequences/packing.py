@@ -82,6 +82,7 @@ def measure_reach(
             else:
                 before = _place_in_sequence(offsets, token, tokens)
                 is_head = before < heads
+            before = kl.where(before == token, taps, before)  # a row has zeros before it
             reach.set(kl.where(is_head, -1, kl.minimum(before, taps - 1)))
         table.store(row, token, reach.get().to(table.dtype))
 

@@ -37,10 +37,12 @@ class GpuTuning(NamedTuple):
     piece: int
     runs: int
     line: int
+    tiles_ahead: int
+    runs_ahead: int
 
 
-_FORWARD = GpuTuning(vector_bytes=8, tile=8, piece=32, runs=4, line=2048)
-_BACKWARD = GpuTuning(vector_bytes=8, tile=4, piece=64, runs=2, line=4096)
+_FORWARD = GpuTuning(8, tile=8, piece=64, runs=4, line=4096, tiles_ahead=0, runs_ahead=1)
+_BACKWARD = GpuTuning(8, tile=4, piece=64, runs=2, line=4096, tiles_ahead=4, runs_ahead=1)
 
 
 class Main(NamedTuple):
@@ -204,8 +206,17 @@ def _channel_threads(layer: Layer, target: Target) -> Main:
     length = clamp(work, 2 * tuning.tile, tuning.piece) // tuning.tile * tuning.tile
     pieces = _pieces(layer, length, length)
     bands = ceil_div(pieces.groups, warps)
-    fixed = {"arithmetic": layer.arithmetic, "lanes": lanes, "tile": tuning.tile}
+    fixed = {
+        "arithmetic": layer.arithmetic,
+        "lanes": lanes,
+        "tile": tuning.tile,
+        "ahead": tuning.tiles_ahead,
+    }
     arrays = _arrays(layer, (0, 2, 1), lanes)
+    if all(view.is_dense(2) for view in (arrays.x, arrays.y, arrays.dx) if view):
+        # With a fixed step between tokens, one address serves a tile, which saves many registers.
+        x, y, dx = (view and view.pin(strides=[1]) for view in (arrays.x, arrays.y, arrays.dx))
+        arrays = arrays._replace(x=x, y=y, dx=dx)
     main = _one_launch(gpu.causal_channel_threads, arrays, pieces, fixed, bands * slabs, _THREADS)
     return main._replace(groups=bands)
 
@@ -215,7 +226,12 @@ def _token_threads(layer: Layer, target: Target) -> Main:
     width = gpu.TOKENS_PER_THREAD if tokens % gpu.TOKENS_PER_THREAD == 0 else 1
     runs = tuning.runs if size_class(tokens or 1) > 2 * WARP * gpu.TOKENS_PER_THREAD else 1
     pieces = _pieces(layer, tuning.line)
-    fixed = {"arithmetic": layer.arithmetic, "width": width, "runs": runs}
+    fixed = {
+        "arithmetic": layer.arithmetic,
+        "width": width,
+        "runs": runs,
+        "ahead": tuning.runs_ahead,
+    }
     tasks = ceil_div(pieces.groups * channels * WARP, _THREADS)
     arrays = _arrays(layer, (0, 1, 2), width)
     return _one_launch(gpu.causal_token_threads, arrays, pieces, fixed, tasks, _THREADS)
