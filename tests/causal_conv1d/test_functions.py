@@ -98,6 +98,16 @@ def test_updates_go_on_from_a_prompt(learns, device):
     assert torch.equal(state, x[..., 12:16])
 
 
+@torch.no_grad()
+def test_a_step_that_repeats_still_refuses_an_x_inside_the_state(device):
+    memory, weight = torch.ones(256, device=device), torch.ones(CHANNELS, WIDTH, device=device)
+    state = memory[:96].view(2, CHANNELS, 4)
+    for _ in range(4):
+        causal_conv1d_update(memory[96:120].view(2, CHANNELS), state, weight)
+    with pytest.raises(ValueError, match="causal_conv1d_update: x must not share memory"):
+        causal_conv1d_update(memory[80:104].view(2, CHANNELS), state, weight)
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_cuda_graph_reads_the_indices_at_each_replay():

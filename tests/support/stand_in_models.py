@@ -23,7 +23,8 @@ def operators_of(function):
 
 def assert_close(found, expected):
     for one, other in zip(found, expected, strict=True):
-        assert (one - other).abs().max() <= 5e-3 * other.abs().max() + 1e-6
+        error = (one - other).abs().max() / other.abs().max()
+        assert error <= 5e-3, (one.shape, error)
 
 
 def generates(model, tokens):

@@ -6,6 +6,7 @@ A call that PyTorch traces or transforms goes to `transforms.call`.
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from polykern.runtime import dynamo, hooks
 from polykern.runtime.calls import CallCache
 from polykern.runtime.keys import split_options
 from polykern.runtime.operators import OneCall, Operator
-from polykern.runtime.preparing import with_originals
+from polykern.runtime.preparing import overlap_test, with_originals
 
 _Tensor = torch.Tensor
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -87,12 +88,20 @@ class TorchFrontend(TensorFrontend):
         op: Operator,
         arguments: tuple[Any, ...],
         options: dict[str, Any],
+        *,
+        apart: bool = False,
     ) -> None:
-        """Let `recall` repeat a call that was just made. `key` must tell the autocast dtype."""
+        """Let `recall` repeat a call that was just made. `key` must tell the autocast dtype.
+
+        With `apart`, it does so only while nothing lies in the span of a written argument.
+        """
         if op.is_new_size or hooks.active or tracing.is_traced(*arguments):
             return
         options = self.with_autocast(op, arguments, options)
         prepared = self.look_up(op, arguments, options, *split_options(options))[0]
+        if apart:
+            clashes = overlap_test(prepared.declared.arguments, prepared.written)
+            prepared = replace(prepared, clashes=clashes)
         if prepared.launch is not None:
             shortcuts.add(cache, key, arguments, (op, options, prepared), record)
 

@@ -80,15 +80,24 @@ def _names(flat: bool) -> tuple[str, tuple[str, str]]:
 
 def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The step, for options in which `inplace` is True."""
-    state, torch = arguments[1], sys.modules.get("torch")
+    state, key = arguments[1], None
+    front: Any = None
+    if not (is_read := dynamo.is_reading()):
+        # The host bounds a step, so one that repeats on tensors has a key that is quick to make.
+        front, activation = frontend.BY_TYPE.get(type(state)), options["activation"]
+        if hasattr(front, "recall") and (activation is None or type(activation) is str):
+            key = (
+                activation,
+                "flat" in options,
+                len(arguments),
+                getattr(arguments[0], "shape", None),
+            )
+            if (results := front.recall(_SHORTCUTS, key, arguments)) is not None:
+                return results
+    torch = sys.modules.get("torch")
     if torch is not None and isinstance(state, torch.Tensor):
-        is_read = dynamo.is_reading()
-        is_tracked = torch.is_grad_enabled() and any([_is_tracked(each) for each in arguments])
-        is_plain = not (is_read or is_tracked) and type(state) is torch.Tensor
-        if is_plain and (results := _quickly(arguments, options)) is not None:
-            return results
         traced = is_read or frontend.find(step.name, [state]).is_abstract(*arguments)
-        if traced or is_tracked:
+        if traced or (torch.is_grad_enabled() and any([_is_tracked(each) for each in arguments])):
             # The gradient reads the old state, so the step is given a copy of it.
             copied = arguments[0], state.clone(), *arguments[2:]
             y, new_state = step(*copied, **{**options, "inplace": False})
@@ -99,40 +108,14 @@ def in_place(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         name = next(name for name, other in pairs if shares_memory(state, other))
         caller = _names(options.get("flat", False))[0]
         raise ValueError(f"{caller}: {name} must not share memory with a state that is written")
-    return frontend.dispatch(step, arguments, options)
-
-
-def _quickly(tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The usual step on tensors, or else None. The host bounds it, so its key is quick to make."""
-    front: Any = frontend.BY_TYPE.get(type(tensors[1]))
-    activation = options["activation"]
-    if not (front and (activation is None or type(activation) is str) and _lies_apart(tensors)):
-        return None
-    key = activation, "flat" in options, len(tensors), tensors[0].shape
-    results = front.recall(_SHORTCUTS, key, tensors)
-    if results is None and not front.is_abstract(*tensors):
-        results = frontend.dispatch(step, tensors, options)
-        if front.with_autocast(step, tensors, options) is options:
-            front.remember(_SHORTCUTS, key, step, tensors, options)
+    results = frontend.dispatch(step, arguments, options)
+    if key and front.with_autocast(step, arguments, options) is options:
+        front.remember(_SHORTCUTS, key, step, arguments, options, apart=True)
     return results
 
 
 def _is_tracked(argument: Any) -> bool:
     return getattr(argument, "requires_grad", False)
-
-
-def _lies_apart(tensors: tuple[Any, ...]) -> bool:
-    """Whether the state has a storage to itself. A step is too short for the exact test."""
-    try:
-        storage = tensors[1].untyped_storage()
-        low = storage.data_ptr()
-        high, inside = low + storage.nbytes(), 0
-        for tensor in tensors:
-            if tensor is not None and low <= tensor.data_ptr() < high:
-                inside += 1
-    except (AttributeError, RuntimeError):  # not a tensor, or one with no memory
-        return False
-    return inside == 1 and tensors[0] is not None
 
 
 def shares_memory(state: Any, *others: Any) -> bool:
