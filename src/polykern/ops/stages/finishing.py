@@ -49,7 +49,7 @@ class Destination(Protocol):
 
 
 class Finish(NamedTuple):
-    """What a `Finisher` needs at run time. The arrays have the axes of `shape`."""
+    """What `finish` needs at run time. The arrays have the axes of `shape`."""
 
     operands: tuple[Any, ...]
     outputs: tuple[Any, ...]
@@ -83,49 +83,32 @@ class Finish(NamedTuple):
         finish(reduction, self, outer, span, partial)
 
 
-class Finisher:
-    """Stores the results of some channels along the last axis, from all their elements' totals.
+def finish(
+    reduction: Reduction, arrays: Finish, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
+) -> None:
+    """Store the results of some channels along the last axis, from all their elements' totals."""
 
-    It reads its operands when it is made, where `mask` holds, so that they arrive meanwhile.
-    """
-
-    def __init__(
-        self,
-        reduction: Reduction,
-        arrays: Finish,
-        outer: Sequence[kl.Index],
-        span: kl.Span,
-        mask: kl.Condition = True,
+    def store(
+        formula: Formula, known: dict[int, kl.Value], outputs: Sequence[kl.Out], last: Any
     ) -> None:
-        self._reduction, self._arrays, self._outer, self._span = reduction, arrays, outer, span
-        self._is_first = sum(outer, span.start) == 0
-        self._known = self._read(reduction.finish, span, mask)
-        if reduction.once:
-            self._known_once = self._read(reduction.once, 0, self._is_first & mask)
-
-    def __call__(self, partial: Partial) -> None:
-        reduction, outputs = self._reduction, self._arrays.outputs
-        totals, many = by_total(reduction.totals, partial), len(reduction.finish.results)
-        reduced = {
-            -1 - at: _reduced(kind, totals[number], self._arrays.elements)
-            for at, (kind, number) in enumerate(reduction.steps)
-        }
-        self._store(outputs[:many], self._span, reduction.finish.evaluate(self._known | reduced))
-        if reduction.once:
-            with kl.when(self._is_first):
-                self._store(outputs[many:], 0, reduction.once.evaluate(self._known_once))
-
-    def _read(self, formula: Formula, last: Any, mask: kl.Condition) -> dict[int, kl.Value]:
-        known = {at: self._arrays.operands[at] for at in formula.inputs if at >= 0}
-        for at, operand in known.items():
+        for at in (at for at in formula.inputs if at >= 0):
+            known[at] = operand = arrays.operands[at]
             if isinstance(operand, kl.Array):
                 is_constant = isinstance(operand.strides[-1], int) and not operand.strides[-1]
-                known[at] = operand.load(*self._outer, 0 if is_constant else last, mask=mask)
-        return known
+                known[at] = operand.load(*outer, 0 if is_constant else last)
+        for output, result in zip(outputs, formula.evaluate(known), strict=True):
+            output.store(*outer, last, result.to(output.dtype))
 
-    def _store(self, outputs: Sequence[kl.Out], last: Any, results: Sequence[kl.Value]) -> None:
-        for output, result in zip(outputs, results, strict=True):
-            output.store(*self._outer, last, result.to(output.dtype))
+    totals = by_total(reduction.totals, partial)
+    known = {
+        -1 - at: _reduced(kind, totals[number], arrays.elements)
+        for at, (kind, number) in enumerate(reduction.steps)
+    }
+    many = len(reduction.finish.results)
+    store(reduction.finish, known, arrays.outputs[:many], span)
+    if reduction.once:
+        with kl.when(sum(outer, span.start) == 0):
+            store(reduction.once, {}, arrays.outputs[many:], 0)
 
 
 def _reduced(kind: str, slots: Partial, elements: kl.Value) -> kl.Value:
@@ -204,8 +187,7 @@ def stage_finish_simt(
     totals, channels = reduction.totals, kl.divmod(kl.thread_count(), sharers)[0]
     sharer, own = kl.divmod(kl.thread_id(), channels)
     line, column = kl.divmod(kl.task_id() * channels + own, width)
-    outer, running = kl.unravel(line, *arrays.shape[:-1]), Running(totals)
-    finish = Finisher(reduction, arrays, outer, kl.Span(column, 1), (line < lines) & (sharer == 0))
+    running = Running(totals)
     for first in kl.loop(sharer, kl.where(line < lines, chunks, 0), sharers * _LOADS_IN_FLIGHT):
         batch = [first + sharers * step for step in range(_LOADS_IN_FLIGHT)]
         loaded = [[x.load(line, at, column, mask=at < chunks) for x in partials] for at in batch]

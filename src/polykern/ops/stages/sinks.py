@@ -10,7 +10,7 @@ from polykern import lang as kl
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.scratch import Scratch
-from polykern.ops.stages.finishing import Finish, Finisher, finishing_launch
+from polykern.ops.stages.finishing import Finish, finish, finishing_launch
 from polykern.ops.stages.loops import COLUMNS, Loops, picked, pinned
 from polykern.ops.stages.stage import Reduction
 from polykern.ops.stages.totals import Partial, slot_dtypes
@@ -28,7 +28,7 @@ class Sink(NamedTuple):
         self, reduction: Reduction, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
     ) -> None:
         if self.results is not None:
-            Finisher(reduction, self.results, outer, span)(partial)
+            finish(reduction, self.results, outer, span, partial)
         for array, slot in zip(self.partials or (), partial, strict=False):
             array.store(*outer, span, slot.to(array.dtype))
 
