@@ -111,8 +111,15 @@ class Device:
                 checked("cuKernelSetAttribute", limit, size, handle, self._handle)
             in_primary = checked("cuKernelGetFunction", handle)
         captured = ctypes.c_int32()
-        handles = map(int, (self._handle, self._context, in_primary, handle))
-        fixed = launches.Fixed(_functions(), *handles, ctypes.addressof(captured), self._overlaps)
+        fixed = launches.Fixed(
+            _functions(),
+            device=int(self._handle),
+            context=int(self._context),
+            function=int(in_primary),
+            kernel=int(handle),
+            captured=ctypes.addressof(captured),
+            overlaps=self._overlaps,
+        )
         kernel = launches.Kernel(fixed)
         watcher = weakref.ref(kernel, self._unused.append)
         self._libraries[id(watcher)] = watcher, library, captured
