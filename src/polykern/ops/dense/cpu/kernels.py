@@ -36,6 +36,8 @@ class Work(NamedTuple):
     stretches: Any
     panel_counts: tuple[Any, ...]
     """For each width."""
+    sweeps: tuple[Any, ...]
+    """For each array of pixels, the elements by which its prefetch moves on at each inner step."""
 
 
 class Walk(NamedTuple):
@@ -190,11 +192,15 @@ def register_tiles(
             biases = [weights.load(depth, 0, lanes=lanes) for weights in panel]
             sums = [[kl.var(bias) for bias in biases] for _ in rows]
             ahead = packed[vector + width].at(kl.divmod(first, tile.rows)[0] * depth)
+            (sweep,) = work.sweeps
+            next_block = rows[0].at(kl.divmod(count, tile.rows)[0] * depth * sweep)
             for run in kl.loop(runs.count) if runs else [0]:
                 start = runs.offset(run) if runs else 0
                 for step in kl.loop(run_length):
                     k = run * run_length + step
                     ahead.prefetch(k, 0)
+                    if not runs:
+                        next_block.prefetch(k * sweep)
                     weights = [each.load(k, 0, lanes=lanes) for each in panel]
                     for pixel, own in zip(rows, sums, strict=True):
                         value = kl.splat(pixel.load(start + step), lanes)

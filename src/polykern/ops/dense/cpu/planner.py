@@ -23,6 +23,8 @@ _BLOCK_BYTES = 24 << 10
 _LEAST_BLOCK_ROWS = 56
 """Where the weights are too many for that cache, and each block reads them again."""
 _COPIED_IN_A_TASK = 1 << 14
+_CACHED_BYTES = 3 << 20
+"""Larger arrays are prefetched. Smaller ones are near, and another thread may get the block."""
 _FEW_ROWS = 3
 _LEAST_TASKS = 4
 _LEAST_ROWS_WORTH = 8
@@ -132,7 +134,10 @@ def weight_tiles(conv: Dense, target: Target) -> Plan | Decline:
     shape = groups, vectors, round_up(elements.count, tile.rows), lanes
     partials = View.dense("partials", conv.real, shape)
     sides = [weights.Side(it.array, it.pixels, it.depths) for it in sources]
-    pinned, work = partials.pin(strides=[2]), Work(per_group, stretches, counts)
+    passes = max(1, sum(counts) // stretches) * ceil_div(elements.count, tile.rows)
+    sweeps = [ceil_div(it.pixels.steps[-1], passes) for it in sources]
+    pinned = partials.pin(strides=[2])
+    work = Work(per_group, stretches, counts, (sweeps[along], sweeps[1 - along]))
     products = weights.weight_tiles(sides[along], sides[1 - along], pinned, work, tile=tile)
     per_task = ceil_div(_COPIED_IN_A_TASK, groups * dw.shape[along])
     line = dw.restride([dw.shape[along]], [dw.strides[along]])
@@ -238,4 +243,5 @@ def _work(tile: Tile, rows: int, vectors: int, depth: int, itemsize: int) -> Wor
         counts = _panel_counts(vectors, (2, 3))[::-1]
     blocks = max(blocks, ceil_div(min(tasks, _LEAST_TASKS), sum(counts)))
     block = round_up(ceil_div(rows, blocks), tile.rows)
-    return Work(block, clamp(tasks // ceil_div(rows, block), 1, sum(counts)), counts)
+    sweep = tile.rows if rows * depth * itemsize > _CACHED_BYTES else 0
+    return Work(block, clamp(tasks // ceil_div(rows, block), 1, sum(counts)), counts, (sweep,))

@@ -34,6 +34,9 @@ def weight_tiles(vectors: Side, scalars: Side, partials: kl.Out, work: Work, *, 
         for pixel in kl.loop(pixels):
             for at, side in enumerate((vectors, scalars)):
                 offsets.store(pixel, at, side.pixels.offset(start + pixel))
+        sides = vectors, scalars
+        next_blocks = [side.array.at(side.pixels.offset(start + pixels)) for side in sides]
+        steps = kl.var(0 * pixels)
         for vector, width in panels_of(work, stretch, tile):
             firsts = (
                 first_feature(vector + at, lanes, vectors.elements.count) for at in range(width)
@@ -44,6 +47,8 @@ def weight_tiles(vectors: Side, scalars: Side, partials: kl.Out, work: Work, *, 
                 rows = [scalars.array.at(scalars.elements.offset(place)) for place in places]
                 sums = [[kl.var(kl.zeros(partials.dtype, lanes)) for _ in columns] for _ in rows]
                 for pixel in kl.loop(pixels):
+                    for block, sweep in zip(next_blocks, work.sweeps, strict=True):
+                        block.prefetch((steps.get() + pixel) * sweep)
                     loaded = [
                         column.load(offsets.load(pixel, 0), lanes=lanes) for column in columns
                     ]
@@ -52,6 +57,7 @@ def weight_tiles(vectors: Side, scalars: Side, partials: kl.Out, work: Work, *, 
                         value = kl.splat(row.load(offset), lanes)
                         for other, total in zip(loaded, own, strict=True):
                             total.set(kl.fma(value, other, total.get()))
+                steps.add(pixels)
                 for at in range(width):
                     totals = partials[group, vector + at].at(first)
                     for number, own in enumerate(sums):
