@@ -34,8 +34,15 @@ for passes, models, family, takes in FAMILIES:
         a_pass.planner(*models)(with_stages(family, takes, a_pass.name, general=not models))
 
 
-def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
-    """Whether these kernels beat PyTorch's on a layer. x has the dtype that the layer runs in."""
+def is_faster(
+    x: View, weight: View, geometry: Geometry, target: Target, training: bool, frozen: bool = False
+) -> bool:
+    """Whether these kernels beat PyTorch's on a layer. x has the dtype that the layer runs in.
+
+    A `frozen` weight is packed once, and not at each call.
+    """
+    if target.model == "simd" and not frozen and cpu.is_mostly_packing(x, weight):
+        return False
     device = cpu if target.model == "simd" else gpu
     is_small = small.is_small(x, weight, geometry, target)
     return is_small or device.is_faster(x, weight, geometry, target, training)

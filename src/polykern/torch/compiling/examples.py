@@ -20,6 +20,11 @@ def example_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_frozen(node: Node) -> bool:
+    """Whether `freeze` has marked it as a constant."""
+    return bool(node.meta.get("is_frozen"))
+
+
 def tensors_of(node: Node) -> list[torch.Tensor]:
     return [each for each in tree_leaves(example_of(node)) if isinstance(each, torch.Tensor)]
 

@@ -149,6 +149,7 @@ class _Folder:
         for node in self._graph.find_nodes(op="placeholder"):
             if not node.users:
                 self._graph.erase_node(node)
+            node.meta["is_frozen"] = node in self._values
         inputs = (node for node in self._graph.nodes if node.op == "placeholder")
         return [
             self._values[node] if node in self._values else self._places[node] for node in inputs

@@ -25,6 +25,7 @@ _LEAST_BLOCK_ROWS = 56
 _COPIED_IN_A_TASK = 1 << 14
 _CACHED_BYTES = 3 << 20
 """Larger arrays are prefetched. Smaller ones are near, and another thread may get the block."""
+_ROWS_WORTH_PACKING, _QUICKLY_PACKED = 32, 1 << 16
 _FEW_ROWS = 3
 _LEAST_TASKS = 4
 _LEAST_ROWS_WORTH = 8
@@ -37,6 +38,11 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
     if x.dtype is bf16 and "bfloat16" in target.features:  # oneDNN multiplies those in pairs
         return False
     return not training or is_pointwise(weight, geometry) or x.shape[1] <= _STEM_CHANNELS
+
+
+def is_mostly_packing(x: View, weight: View) -> bool:
+    """Packing a weight takes as long as multiplying some tens of rows by it."""
+    return x.size // x.shape[1] < _ROWS_WORTH_PACKING and weight.size > _QUICKLY_PACKED
 
 
 class _Source(NamedTuple):

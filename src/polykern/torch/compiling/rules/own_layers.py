@@ -10,6 +10,7 @@ from polykern.ops.dense.op import is_pointwise
 from polykern.ops.depthwise import fused as depthwise_family
 from polykern.ops.depthwise import transposed
 from polykern.torch.compiling import values
+from polykern.torch.compiling.examples import is_frozen
 from polykern.torch.compiling.rules.table import Site
 from polykern.torch.compiling.values import Socket, Value, channels_last
 from polykern.torch.compiling.variables import Variable, needs_gradient
@@ -61,7 +62,8 @@ def suits_dense(site: Site, x: Variable, weight: Variable, geometry: Any) -> boo
         replace(x.value.layout, dtype=site.dtype),
         x.requires_grad or weight.requires_grad,
     )
-    return dense_family.is_faster(image, weight.value.layout, geometry, site.target, trains)
+    frozen = any(is_frozen(each) for each in site.node.all_input_nodes[1:2])
+    return dense_family.is_faster(image, weight.value.layout, geometry, site.target, trains, frozen)
 
 
 def dense(
