@@ -29,7 +29,7 @@ from tests.support.processes import LONG, run_apart, seeds
 from tests.support.random_calls import FUNCTIONS, Dice, least_times, random_call
 
 DOCUMENTED = ValueError, TypeError, MemoryError, pk.NoKernelError, pk.KernelError
-MODULES = "", ".lang", ".testing", ".devices", ".torch", ".transforms", ".flax"
+MODULES = "", ".lang", ".testing", ".devices", ".torch", ".transforms", ".flax", ".causal_conv1d"
 
 # Any other error of a reference means that the operator took a call that it should have refused.
 _BEYOND_A_REFERENCE = NotImplementedError, MemoryError
@@ -239,11 +239,16 @@ def valid_calls():
     import torch
 
     import polykern.torch
+    from polykern import causal_conv1d as stand_in
     from polykern.transforms import Augment, Preprocess, collate
 
     layer = torch.nn.Conv2d(2, 2, 3, groups=2)
     config = {"input_size": (3, 4, 4), "interpolation": "bilinear", "mean": 0.5, "std": 0.5}
+    x, taps, index = np.ones((1, 2, 5)), np.ones((2, 3)), np.zeros(1, np.int32)
     return {
+        stand_in.causal_conv1d_fn: Case(x, taps, None, np.zeros((1, 5), int), x[..., :2], True),
+        stand_in.causal_conv1d_update: Case(x, x.copy(), taps, None, "silu", index, index),
+        stand_in.causal_conv1d_varlen_states: Case(x[0], np.array([0, 2]), 3),
         pk.set_num_threads: Case(1),
         pk.set_autotune: Case(False),
         pk.get_num_threads: Case(),
@@ -287,7 +292,7 @@ def test_every_other_public_function():
     public = [function for suffix in modules for function in public_functions(suffix).values()]
     others = [function for function in public if function not in [*valid, *FUNCTIONS.values()]]
     functions = {function.__name__ for function in others if inspect.isfunction(function)}
-    assert functions == {"operator", "check", "example", "walk", "unpickle_module"}
+    assert functions == {"operator", "check", "example", "walk", "unpickle_module", "install"}
     assert run_apart(survive, other_calls, valid, others, seeds(12, 300)) == 0
 
 
