@@ -292,7 +292,15 @@ def test_every_other_public_function():
     public = [function for suffix in modules for function in public_functions(suffix).values()]
     others = [function for function in public if function not in [*valid, *FUNCTIONS.values()]]
     functions = {function.__name__ for function in others if inspect.isfunction(function)}
-    assert functions == {"operator", "check", "example", "walk", "unpickle_module", "install"}
+    assert functions == {
+        "operator",
+        "check",
+        "example",
+        "walk",
+        "unpickle_module",
+        "install",
+        "freeze",
+    }
     assert run_apart(survive, other_calls, valid, others, seeds(12, 300)) == 0
 
 
