@@ -77,7 +77,7 @@ with Picture("channel_vectors") as p:
     p.grid(400, 30, 5, 12, "y: 7 vectors in registers", (HELD, 2, 2, 1, 7), layers=6)
     p.text(320, 140, "Each cell is one vector of channels.")
 
-with Picture("channel_vectors_staged") as p:
+with Picture("channel_vectors_buffered") as p:
     p.grid(20, 25, 6, 8, "x: one new row", (READ, 4, 0, 1, 8), layers=6)
     p.arrow(156, 64, 62, "copy")
     p.grid(
@@ -129,7 +129,7 @@ with Picture("sliding", 170) as p:
     )
     p.arrow_down(605, 40, 70)
 
-with Picture("sliding_staged") as p:
+with Picture("sliding_buffered") as p:
     p.grid(
         20,
         50,

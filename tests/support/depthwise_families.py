@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 
     @property
     def family(self):
-        return self.kernels.removesuffix("_staged")
+        return self.kernels.removesuffix("_buffered")
 
     @property
     def geometry(self):
@@ -38,8 +38,8 @@ STRIDED = SAME | {"stride": 2}
 ON_A_CPU = {
     "channel_vectors": ((2, 19, 5, 11), (3, 3), f32, "channels", SAME),
     "channel_vectors, in pairs": ((2, 63, 3, 9), (3, 3), bf16, "channels", STRIDED),
-    "channel_vectors_staged": ((2, 19, 6, 9), (5, 5), f32, "channels", SAME),
-    "channel_vectors_staged, planes": (
+    "channel_vectors_buffered": ((2, 19, 6, 9), (5, 5), f32, "channels", SAME),
+    "channel_vectors_buffered, planes": (
         (2, 9, 5, 11),
         (3, 3),
         f32,
@@ -60,7 +60,7 @@ ON_A_GPU = {
     "sliding": ((3, 12, 9, 8), (3, 3), bf16, "channels", SAME),
     "sliding, strided": ((3, 6, 9, 11), (3, 3), f32, "channels", STRIDED | {"multiplier": 2}),
     "sliding, planes": ((2, 4, 9, 16), (3, 3), f32, "planes", SAME),
-    "sliding_staged": ((3, 8, 5, 9), (2, 3), f32, "planes", SAME),
+    "sliding_buffered": ((3, 8, 5, 9), (2, 3), f32, "planes", SAME),
     "dilated": ((2, 8, 9, 11), (3, 3), bf16, "planes", {"padding": 4, "dilation": 4}),
     "long_filters": ((2, 4, 300), (131,), f32, "planes", STRIDED),
     "large_filters": ((2, 5, 9, 10), (13, 11), f32, "channels", SAME),

@@ -41,7 +41,7 @@ class Target:
     """The most memory that one task may take with `kl.local`."""
     features: frozenset[str] = frozenset()
     """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses.
-    On a GPU, "matrices" marks `kl.mma`, and "copies" and "prefetch" transfers in the background.
+    On a GPU, "matrices" marks `kl.mma`, and "copies" cp.async, and "prefetch" prefetches to L2.
     "approximations" marks instructions for an approximate exp2 and reciprocal.
     With "overlap", a launch is under way before the kernel ahead of it has ended."""
     processors: int = 1
@@ -51,7 +51,7 @@ class Target:
     """A plug-in's reason why it cannot run a traced kernel. Plans with one count as declined."""
 
     most_local_bytes: int = 0
-    """A GPU's task may take this much instead of `local_bytes`. A processor has little more."""
+    """A GPU's task may take this much instead of `local_bytes`. An SM has little more."""
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register, or on a GPU the widest load."""

@@ -142,7 +142,7 @@ ON_A_GPU = {
     "sliding 3x3, planes": (90, bf16, (64, 144, 56, 56), 3, "planes", {}),
     "sliding 5x5, strided": (90, bf16, (64, 144, 56, 56), 5, "channels", {"stride": 2}),
     "sliding 7x7": (90, f32, (64, 192, 28, 28), 7, "channels", {}),
-    "sliding, staged": (90, f16, (64, 576, 14, 14), 3, "planes", {}),
+    "sliding, buffered": (90, f16, (64, 576, 14, 14), 3, "planes", {}),
     "sliding, float64": (75, f64, (8, 24, 28, 28), 3, "planes", {"stride": 2}),
     "dilated": (86, bf16, (16, 960, 33, 33), 5, "planes", {"dilation": 2}),
     "long_filters": (80, f64, (8, 64, 16000), 1025, "planes", {}),

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.standalone
 CPU = get_engine("cpu")
 SCHEDULES = {
     "channel_vectors": "in_place",
-    "channel_vectors_staged": "staged",
+    "channel_vectors_buffered": "buffered",
     "row_vectors": "planes",
     "tap_vectors": "runs",
 }
@@ -51,20 +51,26 @@ def choose(level, shape, kernel, layout, multiplier=1, stride=1, dilation=1):
 # The shape of x, the filter, other options, and the schedules for planes and for adjacent channels.
 CHOICES = {
     "3x3": ((8, 144, 56, 56), (3, 3), {}, "planes", "in_place"),
-    "7x7": ((8, 96, 56, 56), (7, 7), {}, "planes", "staged"),
-    "31x31": ((8, 32, 56, 56), (31, 31), {}, "planes", "staged"),
-    "small map": ((8, 960, 7, 7), (3, 3), {}, "staged", "in_place"),
+    "7x7": ((8, 96, 56, 56), (7, 7), {}, "planes", "buffered"),
+    "31x31": ((8, 32, 56, 56), (31, 31), {}, "planes", "buffered"),
+    "small map": ((8, 960, 7, 7), (3, 3), {}, "buffered", "in_place"),
     "small map, few channels": ((8, 3, 7, 7), (3, 3), {}, "planes", "in_place"),
     "5x5, stride 2": ((8, 144, 112, 112), (5, 5), {"stride": 2}, "planes", "in_place"),
     "dilation 12": ((2, 512, 33, 33), (3, 3), {"dilation": 12}, "planes", "in_place"),
-    "multiplier 2": ((8, 64, 56, 56), (7, 7), {"stride": 2, "multiplier": 2}, "staged", "staged"),
+    "multiplier 2": (
+        (8, 64, 56, 56),
+        (7, 7),
+        {"stride": 2, "multiplier": 2},
+        "buffered",
+        "buffered",
+    ),
     "short 1-D filter": ((1, 2048, 2048), (4,), {}, "planes", "in_place"),
-    "long 1-D filter": ((8, 512, 1000), (31,), {}, "planes", "staged"),
+    "long 1-D filter": ((8, 512, 1000), (31,), {}, "planes", "buffered"),
     "very long 1-D filter": ((8, 64, 1000), (127,), {}, "planes", "planes"),
-    "short line": ((8, 512, 50), (4,), {}, "staged", "in_place"),
+    "short line": ((8, 512, 50), (4,), {}, "buffered", "in_place"),
     "line as a column": ((8, 256, 900, 1), (5, 1), {}, "planes", "in_place"),
     "3x3x3": ((2, 32, 32, 32, 32), (3, 3, 3), {}, "planes", "in_place"),
-    "7x7x7": ((2, 64, 16, 16, 16), (7, 7, 7), {}, "staged", "staged"),
+    "7x7x7": ((2, 64, 16, 16, 16), (7, 7, 7), {}, "buffered", "buffered"),
     "5x1x1": ((2, 24, 16, 14, 14), (5, 1, 1), {}, "planes", "in_place"),
 }
 
@@ -111,16 +117,16 @@ def test_whole_cache_lines_are_read_where_pixels_crowd_one_set():
 # The schedule, the layout, the filter, other options, and shapes that share a few kernels.
 WIDTHS = [(2, 19, 11, width) for width in (1, 3, 4, 6, 7, 8, 9, 13, 14, 17, 20, 23, 28)]
 EDGES = {
-    "staged planes": ("staged", "planes", (5, 5), {"padding": 2}, WIDTHS),
-    "staged strips and bands": (
-        "staged",
+    "buffered planes": ("buffered", "planes", (5, 5), {"padding": 2}, WIDTHS),
+    "buffered strips and bands": (
+        "buffered",
         "channel slice",
         (5, 5),
         {"padding": ((1, 7), (9, 0))},
         [(1, 35, 120, 150), (3, 35, 2, 4)],
     ),
-    "staged volume": (
-        "staged",
+    "buffered volume": (
+        "buffered",
         "planes",
         (2, 2, 3),
         {"padding": "same", "stride": 2, "multiplier": 2},
@@ -171,7 +177,7 @@ def all_passes(dy, x, weight, bias, **options):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize(
-    ("name", "shape"), [("staged planes", (2, 19, 11, 17)), ("folded line", (2, 3, 100))]
+    ("name", "shape"), [("buffered planes", (2, 19, 11, 17)), ("folded line", (2, 3, 100))]
 )
 def test_an_infinity_stays_out_of_overhanging_tiles_and_later_planes(name, shape):
     (dy, x, weight, bias), options = layer_of(name, shape)
@@ -187,8 +193,8 @@ def test_an_infinity_stays_out_of_overhanging_tiles_and_later_planes(name, shape
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("staged planes", (20, 51, 14, 14)),
-        ("staged strips and bands", (2, 35, 70, 150)),
+        ("buffered planes", (20, 51, 14, 14)),
+        ("buffered strips and bands", (2, 35, 70, 150)),
         ("folded line", (9, 3, 5000)),
     ],
 )
@@ -257,8 +263,8 @@ SMALL = {
     "line": ((1, 1, 290), (19,), f64, "planes", {"padding": 9, "stride": 2}),
     "planes": ((1, 2, 15, 17), (3, 3), f16, "planes", {"padding": 1, "stride": (1, 2)}),
     "strided channels": ((1, 17, 3, 17), (3, 3), f32, "channels", {"padding": 1, "stride": 2}),
-    "staged": ((1, 32, 2, 15), (4, 5), f32, "channels", {"padding": 2}),
-    "staged in sevens": ((1, 16, 1, 28), (4, 5), f32, "channels", {"padding": 2}),
+    "buffered": ((1, 32, 2, 15), (4, 5), f32, "channels", {"padding": 2}),
+    "buffered in sevens": ((1, 16, 1, 28), (4, 5), f32, "channels", {"padding": 2}),
     "volume": ((1, 2, 3, 3, 17), (2, 2, 3), f32, "planes", {"padding": 1, "stride": (2, 1, 1)}),
     "runs": ((1, 2, 45), (19,), f32, "planes", {"padding": 4, "stride": 10}),
 }

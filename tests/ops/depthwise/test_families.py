@@ -92,7 +92,7 @@ def test_float32_parameters_are_rounded_as_they_load(engine, layer):
     assert_agrees(found[2:], expected_of(*rounded, **layer.geometry)[2:], None)
 
 
-@every_schedule(["row_vectors", "channel_vectors_staged, planes", *ON_A_GPU])
+@every_schedule(["row_vectors", "channel_vectors_buffered, planes", *ON_A_GPU])
 def test_an_activation_is_fused_and_its_results_are_rounded_once(engine, layer):
     arrays, options = layer.arrays(), layer.geometry | {"activation": "silu"}
     (choice,) = engine(pk.explain, pk.depthwise_conv, *arrays[1:], **options).choices

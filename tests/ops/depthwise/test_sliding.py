@@ -74,11 +74,11 @@ def test_every_schedule_on_offer_is_right(
     ],
     ids=["many channels", "whole rows", "stride 2", "many images", "multiplier", "no padding"],
 )
-def test_small_planes_are_staged(name, shape, options):
+def test_small_planes_are_buffered(name, shape, options):
     choices = check_layer(get_engine(name), shape, (3, 3), bf16, **{"padding": 1} | options)
     assert kernels_of(choices) - {"stage_finish_simt"} == {
-        "sliding_staged_convolve",
-        "sliding_staged_grad_weight",
+        "sliding_buffered_convolve",
+        "sliding_buffered_grad_weight",
     }
 
 

@@ -23,9 +23,6 @@ from polykern.ops.depthwise.sequences import op as causal
 from polykern.ops.depthwise.sequences import plans as sequences
 from polykern.ops.depthwise.sequences.plain import causal_activated, causal_gradients
 
-CPU: tuple[str, ...]
-GPU: tuple[str, ...]
-ANY: tuple[str, ...]
 CPU, GPU, ANY = ("simd",), ("simt",), ()
 
 AFTER, ELEMENTWISE = Takes.AFTER, Takes.AFTER | Takes.OPERAND
@@ -53,6 +50,7 @@ DECODING = (
     *SEQUENCES,
 )
 
+models: tuple[str, ...]
 for a_pass in op.PASSES.values():
     for models, family, takes in FAMILIES:
         a_pass.planner(*models)(with_stages(family, takes, a_pass.name, general=not models))

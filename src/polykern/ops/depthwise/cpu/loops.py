@@ -134,7 +134,7 @@ def _with_spares(sizes: Sequence[int], exact: bool) -> Iterator[tuple[int, int]]
 
 
 def has_adjacent_columns(array: kl.Array) -> bool:
-    """Of (..., columns, channels). A staged kernel's planner pins that step if it is 1."""
+    """Of (..., columns, channels). A buffered kernel's planner pins that step if it is 1."""
     return isinstance(array.strides[-2], int) and array.strides[-2] == 1
 
 

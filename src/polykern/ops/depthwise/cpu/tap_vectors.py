@@ -190,51 +190,38 @@ def tap_vectors_grad_weight(
         partials.store(chunk, partials.shape[1] - 1, feature, for_bias.get().to(real))
 
 
-def _layout(
-    conv: Convolution, transposed: bool
-) -> tuple[Convolution, Layer[int], tuple[Stencil, ...]] | Decline:
+def tap_vectors(conv: Convolution, target: Target) -> Plan | Decline:
     if (declined := beyond_tuning(conv, unrolled=False)) is not None:
         return declined
     conv = simplified(conv)
     *outer, across = conv.axes
     if across.taps < _FEWEST_TAPS or across.dilation > 1:
         return Decline(f"takes rows of {_FEWEST_TAPS} adjacent taps or more")
-    if any(has_uneven_taps(axis, transposed) for axis in outer):
+    if any(has_uneven_taps(axis, conv.transposed) for axis in outer):
         return Decline("takes a vertical stride or dilation, but not both")
     layer = Layer(tuple(axis.before for axis in outer), across.taps, across.stride, across.before)
-    return conv, layer, tuple(Stencil.of(axis, 1, transposed) for axis in outer)
-
-
-def _plan_filter(conv: Convolution, transposed: bool) -> Plan | Decline:
-    layout = _layout(conv, transposed)
-    if isinstance(layout, Decline):
-        return layout
-    conv, layer, outer = layout
-    source, dest = conv.source_and_dest(transposed)
+    stencils = tuple(Stencil.of(axis, 1, conv.transposed) for axis in outer)
+    if conv.for_weights:
+        return _plan_grad_weight(conv, layer, stencils, target)
+    source, dest = conv.source_and_dest(conv.transposed)
     blocks = math.prod(dest.shape[:-1]) * ceil_div(dest.shape[-1], _BLOCK)
     per_task = ceil_div(blocks, task_count(conv))
     packed, packing = pack(conv, 1)
     weights = packed.permute(0, 2, 1).pin(strides=[2])
-    chosen = tap_vectors_grad_input if transposed else tap_vectors_forward
-    kernel = chosen(source, weights, conv.operand, dest, layer, per_task, conv.after, outer=outer)
+    chosen = tap_vectors_grad_input if conv.transposed else tap_vectors_forward
+    kernel = chosen(
+        source, weights, conv.operand, dest, layer, per_task, conv.after, outer=stencils
+    )
     return Plan([packing, Launch(kernel, ceil_div(blocks, per_task))], [packed])
 
 
-def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
-    layout = _layout(conv, transposed=False)
-    if isinstance(layout, Decline):
-        return layout
-    conv, layer, outer = layout
-    x, dy = conv.source_and_dest(transposed=False)
+def _plan_grad_weight(
+    conv: Convolution, layer: Layer[int], outer: tuple[Stencil, ...], target: Target
+) -> Plan:
+    x, dy = conv.source_and_dest(False)
     rows = conv.batch * math.prod(dy.shape[2:-1])
     pieces = dy.shape[1] * conv.taps // layer.taps * ceil_div(layer.taps, _BLOCK)
     per_task = ceil_div(rows, clamp(task_count(conv) // pieces, 1, most_chunks(conv)))
     partials = partial_sums(conv, ceil_div(rows, per_task))
     kernel = tap_vectors_grad_weight(x, dy, partials, layer, per_task, outer=outer)
     return plan_with_total(conv, target, partials, Launch(kernel, partials.shape[0] * pieces))
-
-
-def tap_vectors(conv: Convolution, target: Target) -> Plan | Decline:
-    if conv.for_weights:
-        return _plan_grad_weight(conv, target)
-    return _plan_filter(conv, conv.transposed)

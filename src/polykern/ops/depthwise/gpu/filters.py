@@ -61,7 +61,7 @@ def load_block_filter(
     channels, multiplier, *sizes = weight.shape
     taps = math.prod(sizes)
     # The extra column spreads the transposing writes over the banks.
-    staged = kl.local(real, taps + 1, features + lanes, aligned=lanes)
+    buffered = kl.local(real, taps + 1, features + lanes, aligned=lanes)
 
     def load(array: kl.Array, feature: kl.Value, wanted: kl.Value, *tap: kl.Value) -> kl.Value:
         channel, copy = kl.divmod(first + feature, multiplier)
@@ -82,10 +82,10 @@ def load_block_filter(
         assert bias is not None
         loaded.append((taps, feature, feature < features, load(bias, feature, feature < features)))
     for place, feature, wanted, value in loaded:
-        staged.store(place, feature, rounded(value, rounding), mask=wanted)
+        buffered.store(place, feature, rounded(value, rounding), mask=wanted)
     kl.barrier()
 
     def own(tap: int) -> kl.Value:
-        return staged.load(tap, group * lanes, lanes=lanes)
+        return buffered.load(tap, group * lanes, lanes=lanes)
 
     return own, own(taps) if bias else kl.zeros(real, lanes)

@@ -1,4 +1,4 @@
-"""What the kernels for large filters share. A block stages a tile of the call in shared memory."""
+"""What the kernels for large filters share. A block buffers a tile of the call in shared memory."""
 
 # mypy refuses a generic NamedTuple's `self` when it is narrowed to the kernel's side.
 # mypy: disable-error-code="misc"
@@ -82,7 +82,7 @@ class Filters(NamedTuple, Generic[ArrayT]):
     weight: ArrayT
     bias: ArrayT | None
 
-    def stage(self: Filters, table: kl.Array, first: kl.Value, rounding: kl.DType) -> None:
+    def copy_to(self: Filters, table: kl.Array, first: kl.Value, rounding: kl.DType) -> None:
         """Round the filters from channel `first` on into (channels, rows, columns, copies).
 
         A thread keeps to one place in the filter for several channels, which saves on indexing.
@@ -165,7 +165,7 @@ class Correlation:
         self._shared_terms = x.shared.restride(shape, strides, lanes)
 
     def tiles(self) -> Iterator[tuple[Window, Window]]:
-        """Stage each tile in turn, and give the windows of x and dy."""
+        """Fetch each tile in turn, and give the windows of x and dy."""
         x, dy, grid = self._x, self._dy, self._grid
         for tile, source, dest in self._windows():
             # A tile at the same place in other images finds its padding already there.

@@ -10,7 +10,7 @@ from polykern.core.dtypes import bf16
 from polykern.core.integers import ceil_div, clamp, greater, lesser, round_up
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
-from polykern.ops.depthwise.cpu.channel_vectors import direct, staged
+from polykern.ops.depthwise.cpu.channel_vectors import buffered, direct
 from polykern.ops.depthwise.cpu.channel_vectors.tiles import ChannelTile, Work
 from polykern.ops.depthwise.cpu.loops import (
     MOST_TILES_IN_A_SUM,
@@ -35,26 +35,29 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 # The usual image sizes are multiples of seven or of eight, and there are tiles for both.
 _PIXELS = 7
-# Of the first cache, on the CPUs whose registers are narrower than its lines.
+# Of the L1 cache, on the CPUs whose registers are narrower than its lines.
 _WAYS, _BYTES_IN_A_WAY = 8, 4096
 # Clearing and adding up a chunk's sums costs as much as a few hundred pixels.
 _FEWEST_PIXELS_IN_A_CHUNK = 384
-# So that the second cache holds what one vector leaves of its cache lines for the next.
-_MOST_STAGED_PIXELS = 3200
-_STAGED_STRIP_STEPS = 64
-_FEWEST_STAGED_COLUMNS = 4
-# So that the second cache holds the rows under the filter.
+# So that the L2 cache holds what one vector leaves of its cache lines for the next.
+_MOST_BUFFERED_PIXELS = 3200
+_BUFFERED_STRIP_STEPS = 64
+_FEWEST_BUFFERED_COLUMNS = 4
+# So that the L2 cache holds the rows under the filter.
 _STRIP_BYTES = 48 << 10
 # Each end of a row is another copy of the unrolled tiles, which takes time to compile.
 _MOST_PRODUCTS_TO_CLIP = 200
 _MOST_REGISTERS_IN_A_VECTOR = 4
+
+_CONVOLVE = direct.channel_vectors_convolve, buffered.channel_vectors_buffered_convolve
+_GRAD_WEIGHT = direct.channel_vectors_grad_weight, buffered.channel_vectors_buffered_grad_weight
 
 
 class _Schedule(NamedTuple):
     conv: Convolution
     """With two or three spatial axes."""
     tile: ChannelTile
-    is_staged: bool
+    is_buffered: bool
     work: Work[int]
     chunks: int
 
@@ -62,23 +65,18 @@ class _Schedule(NamedTuple):
         """Channels last. In place, the step between columns is the layer's, and worth pinning."""
         moved = array.permute(0, *range(2, array.ndim), 1)
         dense = moved.is_dense(-1)
-        pinned = (not dense and moved.strides[-2] == 1) if self.is_staged else dense
+        pinned = (not dense and moved.strides[-2] == 1) if self.is_buffered else dense
         return moved.pin(strides=[-2]) if pinned else moved
 
 
 def _tile(
-    conv: Convolution,
-    target: Target,
-    transposed: bool,
-    choices: Sequence[Sequence[int]],
-    parts: int,
-    exact: bool,
+    conv: Convolution, target: Target, choices: Sequence[Sequence[int]], parts: int, exact: bool
 ) -> ChannelTile:
     """Tiles of about so many results, by the choice that needs fewest. Margins are left to fill in.
 
     A small tile takes nearly as long as a full one, since its sums wait for one another.
     """
-    *outer, columns = (Stencil.of(axis, 1, transposed) for axis in conv.axes)
+    *outer, columns = (Stencil.of(axis, 1, conv.transposed) for axis in conv.axes)
     spare, steps = columns.dest_step > 1, columns.place(conv.axes[-1]).steps
     each = (falling(*[(n + spare) // columns.dest_step for n in pixels]) for pixels in choices)
     sizes = min(each, key=lambda sizes: swept(steps, sizes, exact))
@@ -107,61 +105,59 @@ def _crowds_the_cache(conv: Convolution) -> bool:
 
 
 def _reads_pixels_often(conv: Convolution) -> bool:
-    """With fewer products for each pixel than this, staging costs more than it saves."""
+    """With fewer products for each pixel than this, buffering costs more than it saves."""
     down, across = conv.axes[-2:]
     return down.taps * across.taps * conv.multiplier // (down.stride * across.stride) >= 20
 
 
-def _direct_tile(conv: Convolution, target: Target, transposed: bool) -> ChannelTile:
-    """All the sizes of image share three tiles, staged ones included, to bound the compiling."""
+def _direct_tile(conv: Convolution, target: Target) -> ChannelTile:
+    """All the sizes of image share three tiles, buffered ones included, to bound the compiling."""
     across, may_pair = conv.axes[-1], _may_pair(conv, target)
-    is_leftover = _reads_pixels_often(conv) and across.out < _FEWEST_STAGED_COLUMNS
+    is_leftover = _reads_pixels_often(conv) and across.out < _FEWEST_BUFFERED_COLUMNS
     is_plain = conv.multiplier == 1 and conv.operand is None and not is_leftover
     is_bfloat16 = conv.image.dtype is conv.features.dtype is bf16
     dealt = is_plain and is_bfloat16 and _pairs_fit(conv, target)
     always_paired = dealt or (may_pair and _crowds_the_cache(conv))
-    is_long = (transposed or across.stride == 1) and across.out > 2 * _PIXELS
+    is_long = (conv.transposed or across.stride == 1) and across.out > 2 * _PIXELS
     paired = always_paired or (may_pair and is_long)
     is_tight = paired and target.registers < 32
     choices = [(4, 2, 1), (4, 3, 1)] if is_tight else [(7, 2, 1), (8, 4, 1)]
     if is_leftover or (paired and not always_paired):
         del choices[1:]
-    tile = _tile(conv, target, transposed, choices, 1 + paired, exact=True)
-    return tile._replace(margins=direct.margins(across, transposed), dealt=dealt)
+    tile = _tile(conv, target, choices, 1 + paired, exact=True)
+    return tile._replace(margins=direct.margins(across, conv.transposed), dealt=dealt)
 
 
-def _staged_tile(conv: Convolution, target: Target, transposed: bool, summing: bool) -> ChannelTile:
+def _buffered_tile(conv: Convolution, target: Target) -> ChannelTile:
     across = conv.axes[-1]
-    sevens, eights = ([7, 3, 1], [8, 4, 1]) if summing else ([7, 2], [8, 4])
+    sevens, eights = ([7, 3, 1], [8, 4, 1]) if conv.for_weights else ([7, 2], [8, 4])
     if target.registers >= 32:
         sevens, eights = [14, *sevens], [16, *eights]
     choices = [sevens, eights]
     if across.taps > _PIXELS:
         # Here seven sums would leave the multipliers waiting and sixteen would spill.
-        choices = [sevens if summing or target.registers >= 32 else [8, 2]]
+        choices = [sevens if conv.for_weights or target.registers >= 32 else [8, 2]]
     elif not shares_filters(conv):  # a pass has four kernels at most, and two would then pack
         choices = [sevens]
-    tile = _tile(conv, target, transposed, choices, 1 + _may_pair(conv, target), exact=summing)
+    tile = _tile(conv, target, choices, 1 + _may_pair(conv, target), exact=conv.for_weights)
     if sum(tile.sizes) * across.taps > _MOST_PRODUCTS_TO_CLIP:
         return tile
-    return tile._replace(margins=staged.margins(across, transposed))
+    return tile._replace(margins=buffered.margins(across, conv.transposed))
 
 
-def _gains_from_staging(conv: Convolution, transposed: bool) -> bool:
-    (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(transposed)
+def _gains_from_buffering(conv: Convolution) -> bool:
+    (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(conv.transposed)
     if has_adjacent_channels(source):
         is_worth_it = (
             _reads_pixels_often(conv) or bool(conv.before)
-        ) and across.out >= _FEWEST_STAGED_COLUMNS
+        ) and across.out >= _FEWEST_BUFFERED_COLUMNS
         return is_worth_it or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
     widest = 128 if down.size == 1 else 28 if across.taps >= 5 else 20
     return conv.channels >= FEWEST_TRANSPOSED_CHANNELS and across.out <= widest
 
 
-def _schedule(
-    conv: Convolution, target: Target, transposed: bool, summing: bool = False
-) -> _Schedule | Decline:
+def _schedule(conv: Convolution, target: Target) -> _Schedule | Decline:
     if (declined := beyond_tuning(conv)) is not None:
         return declined
     conv = simplified(conv)
@@ -170,59 +166,55 @@ def _schedule(
         return Decline(f"takes up to {MOST_UNROLLED_TAPS} taps in a row")
     if conv.multiplier > _MOST_REGISTERS_IN_A_VECTOR * target.lanes(conv.real):
         return Decline(f"a depth multiplier of {conv.multiplier} overflows a vector")
-    if any(has_uneven_taps(axis, transposed) for axis in conv.axes[:-1]):
+    if any(has_uneven_taps(axis, conv.transposed) for axis in conv.axes[:-1]):
         return Decline("takes a vertical stride or dilation, but not both")
-    if conv.after.reduction and not has_adjacent_channels(conv.source_and_dest(transposed)[1]):
+    if conv.after.reduction and not has_adjacent_channels(conv.source_and_dest(conv.transposed)[1]):
         return Decline("takes a stage's sums only where channels are adjacent")
-    if _gains_from_staging(conv, transposed):
-        schedule = _schedule_staged(conv, target, transposed, summing)
+    if _gains_from_buffering(conv):
+        schedule = _schedule_buffered(conv, target)
         if schedule is not None:
             return schedule
     if conv.before or conv.after.reduction:
         return Decline("takes a stage on its loads, or sums, only where it copies rows")
-    source = conv.source_and_dest(transposed)[0]
+    source = conv.source_and_dest(conv.transposed)[0]
     if not has_adjacent_channels(source):
         return Decline("needs adjacent channels")
-    tile = _direct_tile(conv, target, transposed)
+    tile = _direct_tile(conv, target)
     if 4 * (conv.taps + 1) * tile.lanes * conv.real.itemsize > target.local_bytes:
         return Decline("the filter's vectors overflow a task's local memory")
-    return _schedule_direct(conv, tile, summing)
+    return _schedule_direct(conv, tile)
 
 
-def _schedule_staged(
-    conv: Convolution, target: Target, transposed: bool, summing: bool
-) -> _Schedule | None:
-    tile = _staged_tile(conv, target, transposed, summing)
-    strip = staged.most_steps(tile, conv.real, target.local_bytes)
+def _schedule_buffered(conv: Convolution, target: Target) -> _Schedule | None:
+    tile = _buffered_tile(conv, target)
+    strip = buffered.most_steps(tile, conv.real, target.local_bytes)
     if conv.axes[-2].taps > 1:
-        strip = min(strip, round_up(_STAGED_STRIP_STEPS, tile.sizes[0]))
-    if not strip or (summing and ceil_div(conv.axes[-1].out, strip) > most_chunks(conv)):
+        strip = min(strip, round_up(_BUFFERED_STRIP_STEPS, tile.sizes[0]))
+    if not strip or (conv.for_weights and ceil_div(conv.axes[-1].out, strip) > most_chunks(conv)):
         return None
-    return _share_out(conv, tile, strip, task_count(conv), is_staged=True, summing=summing)
+    return _share_out(conv, tile, strip, task_count(conv), is_buffered=True)
 
 
-def _schedule_direct(conv: Convolution, tile: ChannelTile, summing: bool) -> _Schedule:
-    source, dest = conv.source_and_dest(tile.columns.transposed)
+def _schedule_direct(conv: Convolution, tile: ChannelTile) -> _Schedule:
+    source, dest = conv.source_and_dest(conv.transposed)
     steps, blocks = tile.columns.place(conv.axes[-1]).steps, 1
     if conv.axes[-2].taps > 1:
         strip = _STRIP_BYTES // (source.shape[1] * source.dtype.itemsize * tile.columns.source_step)
     else:  # no row is read twice, so strips serve only to make enough tasks
         strip = steps * math.prod(dest.shape[:-1]) // (dest.shape[1] * task_count(conv))
-    if summing:
+    if conv.for_weights:
         strip = clamp(strip, _FEWEST_PIXELS_IN_A_CHUNK, MOST_TILES_IN_A_SUM * _PIXELS)
         strip = greater(strip, ceil_div(steps, most_chunks(conv)))
         most_vectors = direct.most_summed_vectors(tile, conv.real)
         blocks = ceil_div(ceil_div(conv.channels, tile.width), most_vectors)
-    return _share_out(
-        conv, tile, greater(strip, 4 * _PIXELS), blocks, is_staged=False, summing=summing
-    )
+    return _share_out(conv, tile, greater(strip, 4 * _PIXELS), blocks, is_buffered=False)
 
 
 def _share_out(
-    conv: Convolution, tile: ChannelTile, strip: int, blocks: int, *, is_staged: bool, summing: bool
+    conv: Convolution, tile: ChannelTile, strip: int, blocks: int, *, is_buffered: bool
 ) -> _Schedule:
     """Tasks for strips of at most `strip` steps, and about that many blocks of vectors."""
-    dest = conv.source_and_dest(tile.columns.transposed)[1]
+    dest = conv.source_and_dest(conv.transposed)[1]
     columns = tile.columns.place(conv.axes[-1])
     height, rows = dest.shape[-2], conv.batch * math.prod(dest.shape[2:-1])
     strip = round_up(ceil_div(columns.steps, ceil_div(columns.steps, strip)), tile.sizes[0])
@@ -231,57 +223,35 @@ def _share_out(
     # Blocks have two vectors or more, so that an overlapping last one stays in its own task.
     blocks = clamp(blocks, 1, vectors // 2)
     per_task = ceil_div(rows, ceil_div(task_count(conv), blocks * strips))
-    if is_staged:  # each task stages its first rows afresh, so it takes whole planes or long bands
-        per_task = clamp(per_task, 4 * conv.axes[-2].span - 3, _MOST_STAGED_PIXELS // pixels)
+    if (
+        is_buffered
+    ):  # each task buffers its first rows afresh, so it takes whole planes or long bands
+        per_task = clamp(per_task, 4 * conv.axes[-2].span - 3, _MOST_BUFFERED_PIXELS // pixels)
         per_task = per_task // height * height or ceil_div(height, height // per_task)
-    if summing:
+    if conv.for_weights:
         most = ceil_div(MOST_TILES_IN_A_SUM, ceil_div(pixels, _PIXELS))
         per_task = clamp(per_task, ceil_div(_FEWEST_PIXELS_IN_A_CHUNK, pixels), most)
         per_task = greater(per_task, ceil_div(rows, most_chunks(conv) // strips))
     paddings = tuple(axis.before for axis in conv.axes[:-1])
     work = Work(per_task, strip, strips, blocks, vectors, paddings, columns)
-    return _Schedule(conv, tile, is_staged, work, ceil_div(rows, per_task) * strips)
-
-
-def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | Decline:
-    schedule = _schedule(conv, target, transposed)
-    if isinstance(schedule, Decline):
-        return schedule
-    conv, tile, is_staged, work, chunks = schedule
-    source, dest = map(schedule.arrange, conv.source_and_dest(transposed))
-    operand = conv.operand and schedule.arrange(conv.operand)
-    packed, packing = pack(conv, tile.width, tile.parts, tile.dealt)
-    arguments, (after, last) = (
-        (source, packed, operand, dest, work),
-        stage_sums(conv, target, chunks),
-    )
-    if is_staged:
-        kernel = staged.channel_vectors_staged_convolve(*arguments, conv.before, after, tile=tile)
-    else:
-        kernel = direct.channel_vectors_convolve(*arguments, after, tile=tile)
-    return Plan(
-        [packing, Launch(kernel, chunks * work.blocks), *last.launches], [packed, *last.scratch]
-    )
-
-
-def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
-    schedule = _schedule(conv, target, transposed=False, summing=True)
-    if isinstance(schedule, Decline):
-        return schedule
-    conv, tile, is_staged, work, chunks = schedule
-    x, dy = map(schedule.arrange, conv.source_and_dest(False))
-    partials = partial_sums(conv, chunks)
-    arguments, bias = (x, dy, partials, work), conv.bias is not None
-    if is_staged:
-        kernel = staged.channel_vectors_staged_grad_weight(
-            *arguments, conv.before, tile=tile, bias=bias
-        )
-    else:
-        kernel = direct.channel_vectors_grad_weight(*arguments, tile=tile, bias=bias)
-    return plan_with_total(conv, target, partials, Launch(kernel, chunks * work.blocks))
+    return _Schedule(conv, tile, is_buffered, work, ceil_div(rows, per_task) * strips)
 
 
 def channel_vectors(conv: Convolution, target: Target) -> Plan | Decline:
+    schedule = _schedule(conv, target)
+    if isinstance(schedule, Decline):
+        return schedule
+    conv, tile, is_buffered, work, chunks = schedule
+    source, dest = map(schedule.arrange, conv.source_and_dest(conv.transposed))
+    before, tasks = [conv.before] * is_buffered, chunks * work.blocks
     if conv.for_weights:
-        return _plan_grad_weight(conv, target)
-    return _plan_filter(conv, target, conv.transposed)
+        partials, chosen = partial_sums(conv, chunks), _GRAD_WEIGHT[is_buffered]
+        kernel = chosen(source, dest, partials, work, *before, tile=tile, bias=bool(conv.bias))
+        return plan_with_total(conv, target, partials, Launch(kernel, tasks))
+    packed, packing = pack(conv, tile.width, tile.parts, tile.dealt)
+    operand, (after, last) = (
+        conv.operand and schedule.arrange(conv.operand),
+        stage_sums(conv, target, chunks),
+    )
+    kernel = _CONVOLVE[is_buffered](source, packed, operand, dest, work, *before, after, tile=tile)
+    return Plan([packing, Launch(kernel, tasks), *last.launches], [packed, *last.scratch])

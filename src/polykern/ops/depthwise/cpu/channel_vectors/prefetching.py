@@ -1,4 +1,4 @@
-"""Prefetches what the staged CPU kernels will read and write a row later."""
+"""Prefetches what the buffered CPU kernels will read and write a row later."""
 
 from __future__ import annotations
 

@@ -87,7 +87,7 @@ def row_vectors_convolve(
         bias, writer = kl.splat(filters.load(tile.taps, copy), tile.lanes), Writer(after, index[1])
         for band in each_band(chunk, plane, work):
             for slot, at, _ in _sources(source, filters, index, work, tile):
-                window.stage(Plane(source, at, axis, jump), band, slot)
+                window.fill(Plane(source, at, axis, jump), band, slot)
             for row_step, (step, *_), size in window.tiles(band, exact=False):
                 window.prefetch(Plane(dest, index, axis), band.first_step + row_step, step, size)
                 rows = range(size * tile.rows.dest_step)
@@ -157,7 +157,7 @@ def row_vectors_grad_weight(
     def add_band(window: Window, index: _Index, band: Band) -> None:
         for sheet, depth in _sheets(x, index, work, tile):
             at = index[0], channel, *depth
-            window.stage(Plane(x, at, axis, jump), band, sheet)
+            window.fill(Plane(x, at, axis, jump), band, sheet)
         for row_step, span, size in window.tiles(band, exact=True):
             window.prefetch(Plane(dy, index, axis), band.first_step + row_step, span.start, size)
             origin = dy[index].at(*window.dest_corner(band.first_step + row_step, span.start))

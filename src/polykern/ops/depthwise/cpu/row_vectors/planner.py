@@ -28,22 +28,20 @@ from polykern.runtime.plans import Decline, Launch, Plan
 
 _OTHER_LOCAL_BYTES = 16 << 10
 # Bands are short, so that fetching and arithmetic overlap, but long enough to pay for starting
-# one and for staging the rows that it shares with the last.
+# one and for buffering the rows that it shares with the last.
 _BAND_PIXELS = 500
 _ROWS_FOR_EACH_SHARED = 2
 
 
-def _tile(
-    conv: Convolution, target: Target, transposed: bool, folded: bool, summing: bool
-) -> RowTile:
-    *depth, rows, columns = (Stencil.of(axis, 1, transposed) for axis in conv.axes)
+def _tile(conv: Convolution, target: Target, folded: bool) -> RowTile:
+    *depth, rows, columns = (Stencil.of(axis, 1, conv.transposed) for axis in conv.axes)
     # Eight sums keep two multipliers busy; the weight gradient has its own, and needs the register.
-    sums = 8 if folded else 14 if target.registers >= 32 else 7 if summing else 8
+    sums = 8 if folded else 14 if target.registers >= 32 else 7 if conv.for_weights else 8
     steps = max(sums // (rows.dests * columns.dests), 1)
     tile = RowTile(tuple(depth), rows, columns, (steps,), target.lanes(conv.real), folded)
     if not folded:
         steps = min(steps, _most_band_steps(conv, tile))
-    return tile._replace(sizes=falling(steps, steps // 2, 1 if summing else steps))
+    return tile._replace(sizes=falling(steps, steps // 2, 1 if conv.for_weights else steps))
 
 
 def _most_band_steps(conv: Convolution, tile: RowTile) -> int:
@@ -52,9 +50,7 @@ def _most_band_steps(conv: Convolution, tile: RowTile) -> int:
     return (capacity - tile.rows.width) // tile.rows.source_step + 1
 
 
-def _layout(
-    conv: Convolution, target: Target, transposed: bool, summing: bool = False
-) -> tuple[Convolution, RowTile, Work[int]] | Decline:
+def _layout(conv: Convolution, target: Target) -> tuple[Convolution, RowTile, Work[int]] | Decline:
     """The call with two or three spatial axes, and its schedule."""
     if (declined := beyond_tuning(conv)) is not None:
         return declined
@@ -64,10 +60,10 @@ def _layout(
     *depth, down, across = conv.axes
     if (ceil_div(across.taps, lanes) if folded else down.taps) > MOST_UNROLLED_TAPS:
         return Decline(f"takes up to {MOST_UNROLLED_TAPS} taps in a column, or vectors in a line")
-    if any(has_uneven_taps(axis, transposed) for axis in depth):
+    if any(has_uneven_taps(axis, conv.transposed) for axis in depth):
         return Decline("takes a stride or a dilation in depth, but not both")
-    tile = _tile(conv, target, transposed, folded, summing)
-    sums_bytes = (conv.taps + 1) * (lanes * conv.real.itemsize + 8) * summing
+    tile = _tile(conv, target, folded)
+    sums_bytes = (conv.taps + 1) * (lanes * conv.real.itemsize + 8) * conv.for_weights
     most_steps = _most_band_steps(conv, tile)
     if most_steps < 1 or WINDOW_BYTES + sums_bytes + _OTHER_LOCAL_BYTES > target.local_bytes:
         return Decline("a tile's window overflows a task's local memory")
@@ -82,12 +78,8 @@ def _layout(
     return conv, tile, Work(1, band_steps, bands, blocks, conv.axes[0].before, rows, columns)
 
 
-def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | Decline:
-    layout = _layout(conv, target, transposed)
-    if isinstance(layout, Decline):
-        return layout
-    conv, tile, work = layout
-    source, dest = conv.source_and_dest(transposed)
+def _plan_filter(conv: Convolution, tile: RowTile, work: Work[int], target: Target) -> Plan:
+    source, dest = conv.source_and_dest(conv.transposed)
     bands = math.prod(dest.shape[:-2]) * work.bands
     per_task = ceil_div(bands, ceil_div(task_count(conv), work.blocks))
     width = register_width(conv, target) if shares_filters(conv) else 1
@@ -104,12 +96,8 @@ def _plan_filter(conv: Convolution, target: Target, transposed: bool) -> Plan | 
     return Plan([packing, Launch(kernel, ceil_div(bands, per_task) * work.blocks)], [packed])
 
 
-def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
-    layout = _layout(conv, target, transposed=False, summing=True)
-    if isinstance(layout, Decline):
-        return layout
-    conv, tile, work = layout
-    x, dy = conv.source_and_dest(transposed=False)
+def _plan_grad_weight(conv: Convolution, tile: RowTile, work: Work[int], target: Target) -> Plan:
+    x, dy = conv.source_and_dest(False)
     features, bands = dy.shape[1], conv.batch * math.prod(dy.shape[2:-2]) * work.bands
     pixels = work.band_steps * lesser(work.columns.steps, tile.block_steps)
     tiles = ceil_div(pixels, tile.sizes[0] * tile.lanes)
@@ -124,6 +112,7 @@ def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
 
 
 def row_vectors(conv: Convolution, target: Target) -> Plan | Decline:
-    if conv.for_weights:
-        return _plan_grad_weight(conv, target)
-    return _plan_filter(conv, target, conv.transposed)
+    layout = _layout(conv, target)
+    if isinstance(layout, Decline):
+        return layout
+    return (_plan_grad_weight if conv.for_weights else _plan_filter)(*layout, target)

@@ -1,4 +1,4 @@
-"""How the CPU kernels whose vectors run along rows cut up a plane, and stage a window of it.
+"""How the CPU kernels whose vectors run along rows cut up a plane, and buffer a window of it.
 
 The window holds the arithmetic's dtype, with the padding, and with its columns dealt out by stride
 so that every tap reads whole vectors. A line (NCL) is folded: its tile's rows are consecutive
@@ -50,7 +50,7 @@ class RowTile(NamedTuple):
 
     @property
     def halo(self) -> int:
-        """The staged columns that a row needs beyond its steps."""
+        """The buffered columns that a row needs beyond its steps."""
         return (self.columns.width - 1) // self.columns.source_step + 1
 
     @property
@@ -170,7 +170,7 @@ def each_band(chunk: kl.Value, plane: kl.Value, work: Work) -> Iterator[Band]:
 
 
 class Window:
-    """The staged part of `copies` planes, one under another. Its side padding is written once."""
+    """The buffered part of `copies` planes, one under another. Its side padding is written once."""
 
     def __init__(
         self, real: kl.DType, block: kl.Value, copies: int, work: Work, tile: RowTile
@@ -180,18 +180,18 @@ class Window:
         self._height = tile.window_rows(work.band_steps)
         self._left = first * tile.columns.source_step + work.columns.source_start
         self._dest_left = first * tile.columns.dest_step + work.columns.dest_start
-        # The first pixel inside the plane starts a vector, so that staging splits no cache line.
+        # The first pixel inside the plane starts a vector, so that buffering splits no cache line.
         padding = kl.divmod(kl.maximum(-self._left, 0), tile.columns.source_step)[0]
-        staged = kl.local(real, *tile.window_shape(real.itemsize))
-        self._staged = staged.at(0, 0, -padding & tile.lanes - 1)
+        buffered = kl.local(real, *tile.window_shape(real.itemsize))
+        self._buffered = buffered.at(0, 0, -padding & tile.lanes - 1)
         self._clear(0, self._height * copies)
 
     def _clear(self, start: kl.Index, stop: kl.Index) -> None:
-        tile, zeros = self._tile, kl.zeros(self._staged.dtype, self._tile.lanes)
+        tile, zeros = self._tile, kl.zeros(self._buffered.dtype, self._tile.lanes)
         for row in kl.loop(start, stop):
             for at in kl.loop(0, self._steps + (tile.halo + tile.across), tile.lanes):
                 for phase in range(tile.columns.source_step):
-                    self._staged.store(row, phase, at, zeros)
+                    self._buffered.store(row, phase, at, zeros)
 
     def _top(self, row_step: kl.Value) -> kl.Value:
         start: kl.Value = self._work.rows.source_start
@@ -201,7 +201,7 @@ class Window:
         top = row_step * self._tile.rows.dest_step + self._work.rows.dest_start
         return top, self._dest_left + step * self._tile.columns.dest_step
 
-    def stage(self, source: Plane, band: Band, copy: kl.Index) -> None:
+    def fill(self, source: Plane, band: Band, copy: kl.Index) -> None:
         """Copy a band of a plane, and prefetch what lies a band further on."""
         plane, lead = source.pixels, self._work.band_steps * self._tile.rows.source_step
         tile, top = self._tile, self._top(band.first_step)
@@ -213,13 +213,13 @@ class Window:
         for above_or_below in ((0, inside[0]), (inside[1], height)):
             self._clear(*(origin + row for row in above_or_below))
         for row in kl.loop(*inside):
-            staged, line = self._staged[origin + row], plane[top + row].at(first)
+            buffered, line = self._buffered[origin + row], plane[top + row].at(first)
             upcoming = source.ahead(top + row, lead, first)
             for span in kl.spans(stop - first, tile.lanes * stride):
                 prefetch_run(upcoming.at(0, span.start), span.lanes)
                 pixels, step = line.load(span), kl.divmod(span.start, stride)[0]
                 for phase, (at, part) in enumerate(places):
-                    staged.store(part, at + step, pixels.to(staged.dtype)[phase::stride])
+                    buffered.store(part, at + step, pixels.to(buffered.dtype)[phase::stride])
 
     def tiles(self, band: Band, exact: bool) -> Iterator[tuple[kl.Index, kl.Span, int]]:
         """Each tile's first row step, its column steps and its size. If `exact`, none overhangs."""
@@ -247,7 +247,7 @@ class Window:
         tile, stride = self._tile, self._tile.columns.source_step
         at, line = divmod(column, stride) if isinstance(column, int) else kl.divmod(column, stride)
         top = copy * self._height + row_step * tile.rows.source_step
-        origin = self._staged.at(top, line, step + at)
+        origin = self._buffered.at(top, line, step + at)
         if tile.folded:
             return lambda row: origin.load(0, 0, row * tile.lanes, lanes=tile.lanes)
         return lambda row: origin.load(row, 0, 0, lanes=tile.lanes)

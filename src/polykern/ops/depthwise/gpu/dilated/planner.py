@@ -39,7 +39,7 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
     if refusal := beyond_tuning(conv, ranks=(2,)):
         return refusal
     if "copies" not in target.features:
-        return Decline(f"{target.name} has no background copies")
+        return Decline(f"{target.name} has no cp.async")
     down, arrays = conv.axes[0], conv.source_and_dest(False)
     if down.dilation == 1 or down.taps == 1 or conv.taps > _MOST_TAPS:
         return Decline(f"takes up to {_MOST_TAPS} taps, in several dilated rows")

@@ -1,6 +1,6 @@
 """Large filters with plain multiply-adds, for any float and any GPU, at stride 1.
 
-A block stages padded planes in shared memory. A thread takes a strip of one row at a time, reads
+A block buffers padded planes in shared memory. A thread takes a strip of one row at a time, reads
 the pixels under it once for each row of the filter, and slides that row along them in registers.
 """
 
@@ -101,7 +101,7 @@ def large_filters_convolve(
     clear(shared, box.size + table_size)
     inputs.fetch(read)
     entries = table.restride((tile.channels, height, tile.width, 1), (*table.strides, 1))
-    filters.stage(entries, read.channel, tile.rounding)
+    filters.copy_to(entries, read.channel, tile.rounding)
     channel, image, strip, row = kl.unravel(
         kl.thread_id(), tile.channels, tile.images, tile.strips, tile.rows
     )

@@ -17,7 +17,7 @@ from polykern.lang.records import IntT
 from polykern.ops.depthwise.fusion import KernelStage, Writer, load_parameter, rounded
 
 PIECE = 128
-"""The factors that are staged together."""
+"""The factors that are buffered together."""
 _UNROLLED = 16
 
 
@@ -68,9 +68,9 @@ class _Warp:
             places = [start + (own + at) * (a * b) for at in range(0, length, WARP)]
             pixels = [source.load(at, mask=kl.within(at, source.shape[0])) for at in places]
             kl.barrier()
-            for staged, values in ((self._pixels, pixels), (self._factors, share)):
+            for buffered, values in ((self._pixels, pixels), (self._factors, share)):
                 for turn, value in enumerate(values):
-                    staged.store(own + turn * WARP, value.to(self._real))
+                    buffered.store(own + turn * WARP, value.to(self._real))
             kl.barrier()
             self._totals.add(self._sliding_sums(count))
         return kl.sum(kl.vector(share))

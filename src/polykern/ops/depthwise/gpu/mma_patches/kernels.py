@@ -30,7 +30,7 @@ _HALF_WARP = WARP // 2
 # An element is a pixel of a patch and a channel of a pair. A block joins two patches' elements.
 _RESULTS, _BLOCK = kl.Fragment(STRIP // 2, 2 * _PIXELS), kl.Fragment(2 * _PIXELS, 2 * _PIXELS)
 RESIDENT_WARPS = 8
-"""Of a processor. More would spill, and with more fetches in flight memory is slower."""
+"""Of an SM. More would spill, and with more fetches in flight memory is slower."""
 
 
 class PatchTile(NamedTuple):
@@ -60,7 +60,7 @@ class PatchTile(NamedTuple):
 
     @property
     def resident(self) -> int:
-        """The blocks of a processor."""
+        """The blocks of an SM."""
         return RESIDENT_WARPS // self.warps
 
     @property
@@ -164,7 +164,7 @@ def mma_patches_convolve(
     # unfinished[pair][age] belongs to the step that began `age` steps ago.
     unfinished = [[kl.var(start) for _ in range(lag)] for start in starts]
     first_spoilt, last_spoilt = kl.var(band.steps + lag), kl.var(kl.zeros(band.steps.dtype))
-    for step in pipeline.steps(band.steps + tile.lag, inputs.staging(before)):
+    for step in pipeline.steps(band.steps + tile.lag, inputs.rewriter(before)):
         pieces = inputs.pieces(row, column, warp, tile.patches + 1)
         pixels = [piece.load(0, lanes=PIECE).bitcast(kl.u32) for piece in pieces]
         outputs.deliver(step > lag)
@@ -252,7 +252,7 @@ def mma_patches_grad_weight(
     sums = [{place: kl.var(zero) for place in places} for _ in range(_PAIRS)]
     bias_sums = [kl.var(zero) for _ in range(_PAIRS)]
     earlier = [[kl.var(kl.zeros(kl.u32, 2)) for _ in range(tile.lag)] for _ in range(_PAIRS)]
-    for _ in pipeline.steps(band.steps + tile.lag, inputs.staging(before)):
+    for _ in pipeline.steps(band.steps + tile.lag, inputs.rewriter(before)):
         xs, dys = words(inputs, tile.patches + 1), words(gradients, 2)
         for pair in range(_PAIRS):
             recent = [kl.vector(dys[pair]), *(variable.get() for variable in earlier[pair])]

@@ -75,7 +75,7 @@ class Band:
 class Layout(NamedTuple):
     """The latest few steps of a band, in shared memory.
 
-    A copy in the background is only fast if it keeps a pixel's pieces together, and padding them
+    cp.async is only fast if it keeps a pixel's pieces together, and padding them
     slows it too. So they are shuffled instead, for threads that read together to meet other banks.
     """
 
@@ -151,7 +151,7 @@ class Ring:
         for inside, outside, exists in self._ends(wanted):
             kl.copy_async(inside, outside, PIECE, mask=exists)
 
-    def staging(self, stage: KernelStage) -> Callable[[], None] | None:
+    def rewriter(self, stage: KernelStage) -> Callable[[], None] | None:
         """What applies a stage to the pieces that this thread fetched, for one step after another.
 
         So each pixel passes through it once, and the padding stays zero.

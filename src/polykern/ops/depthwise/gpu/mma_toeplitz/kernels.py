@@ -70,7 +70,7 @@ class Bands:
         tile = self._tile
         shape = tile.channels, tile.height, tile.width, self._entry
         taps = self._table.at((skew + tile.pixels - 1) * self._entry)
-        filters.stage(taps.restride(shape, (*self._pitches(tile), -1)), first, tile.rounding)
+        filters.copy_to(taps.restride(shape, (*self._pitches(tile), -1)), first, tile.rounding)
 
     def blocks(self, group: kl.Value, octet: kl.Index) -> list[kl.Value]:
         """For each row of the filter, the thread's word of the band's block for a source octet."""

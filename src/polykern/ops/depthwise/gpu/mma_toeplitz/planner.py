@@ -2,7 +2,7 @@
 
 The rules are fitted to the layers of `polykern bench` on Hopper GPUs. Where channels are adjacent,
 two costs compete: wider groups waste more of each product on zeros, and a block with few channels
-asks the second-level cache for short pieces, of which it serves only so many a cycle.
+asks the L2 cache for short pieces, of which it serves only so many a cycle.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ def _best_shape(work: Pass, for_weights: bool) -> Shape:
     group = 1 if planar else 4 if small else 2
     across, rows = _across_and_rows(work, group, for_weights)
     if planar and small and for_weights:
-        # Tiny planes are staged an element at a time, so two warps share one for more threads.
+        # Tiny planes are buffered an element at a time, so two warps share one for more threads.
         return Shape(group, 1, across, rows, 1, 4 if across == 1 else 16)
     if planar and small:
         groups, bands = (1, 2) if across >= 4 else (2, 1)
@@ -119,7 +119,7 @@ def _shapes(work: Pass, for_weights: bool) -> Iterator[Shape]:
 
 
 def _resident(elements: int, warps: int, registers: int, target: Target) -> int:
-    """How many blocks a processor holds, if a thread has so many registers."""
+    """How many blocks an SM holds, if a thread has so many registers."""
     if warps > _MOST_WARPS or registers > target.registers:
         return 0
     fitting = target.resident_blocks(warps * WARP, registers, 2 * elements)
@@ -139,7 +139,7 @@ def _tiling(
     piece = min(unit, 2) if reach(unit) > reach(min(unit, 2)) else unit
     piece = 1 if has_adjacent_channels(work.source) else piece
     source, source_walk = Walked.of(work.source, piece, shape.group)
-    # A copy in the background cannot split a piece among groups, but a thread can join them.
+    # cp.async cannot split a piece among groups, but a thread can join them.
     dest, dest_walk = Walked.of(work.dest, unit, shape.group * (1 if for_weights else shape.groups))
     tile = OctetTile(
         work.conv.rounding, height, width, reach(piece), *shape[:5], source_walk, dest_walk

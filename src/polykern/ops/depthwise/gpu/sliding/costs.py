@@ -8,9 +8,9 @@ from polykern.core.views import View
 from polykern.ops.depthwise.gpu.sliding.schedules import (
     Job,
     Schedule,
+    buffering_room,
     division_of,
     stage_instructions,
-    staging_room,
     tile_of,
 )
 from polykern.ops.depthwise.gpu.sliding.strips import Layout, StripTile
@@ -56,11 +56,11 @@ def registers(job: Job, tile: StripTile) -> int:
 
 
 def resident_blocks(job: Job, schedule: Schedule, tile: StripTile, target: Target) -> int:
-    """How many blocks a processor holds at once."""
+    """How many blocks an SM holds at once."""
     for_copies = 12 if job.correlation else 40
-    staged = (registers(job, tile_of(job, shape)) + for_copies for shape in schedule.family)
-    most = max(staged, default=registers(job, tile))
-    pairs = zip(job.arrays, staging_room(job, schedule), strict=True) if schedule.family else ()
+    buffered = (registers(job, tile_of(job, shape)) + for_copies for shape in schedule.variants)
+    most = max(buffered, default=registers(job, tile))
+    pairs = zip(job.arrays, buffering_room(job, schedule), strict=True) if schedule.variants else ()
     shared = sum(size * array.dtype.itemsize for array, size in pairs if array and size)
     if shared and job.correlation:
         sums = (job.conv.taps + 1) * schedule.threads * tile.lanes * job.conv.real.itemsize

@@ -38,7 +38,7 @@ class StripGrid(NamedTuple, Generic[IntT]):
 class Block(NamedTuple):
     groups: int
     resident: int
-    """How many blocks a processor's registers must hold."""
+    """How many blocks an SM's registers must hold."""
 
 
 class _Thread:

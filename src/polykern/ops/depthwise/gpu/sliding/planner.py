@@ -13,16 +13,16 @@ from polykern.lang.kernels import NARROW_INDEX_LIMIT, BoundKernel
 from polykern.ops.depthwise.chaining import Split, Takes
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.gpu.filters import Parameters
-from polykern.ops.depthwise.gpu.sliding import direct, staged
+from polykern.ops.depthwise.gpu.sliding import buffered, direct
 from polykern.ops.depthwise.gpu.sliding.rules import schedules
 from polykern.ops.depthwise.gpu.sliding.schedules import (
     Division,
     Job,
     Schedule,
+    buffered_planes,
+    buffering_room,
     division_of,
     sections,
-    staged_planes,
-    staging_room,
     tile_of,
     work_of,
 )
@@ -55,12 +55,9 @@ def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
     if conv.taps > _MOST_FUSED_TAPS or conv.multiplier > 1 or len(conv.axes) > 2:
         return Decline(f"takes up to {_MOST_FUSED_TAPS} taps in two axes, and multiplier 1")
     # At stride 2 one kernel pays only if both gradients would read x, as they do with stages.
-    stride = (
-        conv.axes[-1].stride
-        if call.for_input.stages[1] and has_adjacent_channels(conv.image) and len(conv.axes) == 2
-        else 1
-    )
-    wanted = [(min(stride, 2), 1, axis.size) for axis in conv.axes]
+    may_stride = call.for_input.stages[1] and has_adjacent_channels(conv.image)
+    stride = min(conv.axes[-1].stride, 2) if may_stride and len(conv.axes) == 2 else 1
+    wanted = [(stride, 1, axis.size) for axis in conv.axes]
     if [(a.stride, a.dilation, a.out * a.stride) for a in conv.axes] != wanted:
         return Decline("takes stride 1, dilation 1, and padding that keeps the size")
     # Memory order decides how sequences become images, and a broadcast x has another than dx.
@@ -131,7 +128,7 @@ def _in_sections(job: Job, target: Target) -> Plan | Decline:
 def plan_of(job: Job, schedule: Schedule, target: Target) -> Plan:
     conv, tile = job.conv, tile_of(job, schedule)
     division = division_of(job, schedule, tile)
-    bind = (_staged if schedule.family else _in_place)(job, schedule, tile, division)
+    bind = (_buffered if schedule.variants else _in_place)(job, schedule, tile, division)
     blocks = division.chunks * division.channel_blocks
     chunks = division.items // conv.batch if job.after.per_image else division.chunks
     after, last = stage_sums(job.filtering or conv, target, chunks)
@@ -158,9 +155,9 @@ def _in_place(job: Job, schedule: Schedule, tile: StripTile, division: Division)
     )
 
 
-def _staged(job: Job, schedule: Schedule, tile: StripTile, division: Division) -> Binder:
-    tiles = tuple(tile_of(job, shape) for shape in schedule.family)
-    grid = staged.PlaneGrid(
+def _buffered(job: Job, schedule: Schedule, tile: StripTile, division: Division) -> Binder:
+    tiles = tuple(tile_of(job, shape) for shape in schedule.variants)
+    grid = buffered.PlaneGrid(
         schedule.groups,
         schedule.images,
         division.chunks,
@@ -170,10 +167,12 @@ def _staged(job: Job, schedule: Schedule, tile: StripTile, division: Division) -
         tiles.index(tile),
     )
     kernel = (
-        staged.sliding_staged_grad_weight if job.correlation else staged.sliding_staged_convolve
+        buffered.sliding_buffered_grad_weight
+        if job.correlation
+        else buffered.sliding_buffered_convolve
     )
-    block = staged.Block(tiles, staging_room(job, schedule), schedule.resident)
-    arrays, work = staged_planes(job, schedule, tile), work_of(job, schedule, tile)
+    block = buffered.Block(tiles, buffering_room(job, schedule), schedule.resident)
+    arrays, work = buffered_planes(job, schedule, tile), work_of(job, schedule, tile)
     return functools.partial(kernel, arrays, grid, work, block=block)
 
 

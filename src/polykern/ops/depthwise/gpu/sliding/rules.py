@@ -21,11 +21,11 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
     Fit,
     Job,
     Schedule,
+    buffered_planes,
+    buffering_room,
     division_of,
-    longest_staged_band,
+    longest_buffered_band,
     stage_instructions,
-    staged_planes,
-    staging_room,
     suits,
     tile_of,
     work_of,
@@ -33,7 +33,7 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
 from polykern.ops.depthwise.gpu.sliding.strips import StripTile
 
 _SECTOR_BYTES = 32
-_MOST_REGISTERS, _MOST_STAGED_REGISTERS = 250, 220
+_MOST_REGISTERS, _MOST_BUFFERED_REGISTERS = 250, 220
 _REGISTERS_WORTH_SPILLING = 5  # for a strip that repeats less of a stage
 # More takes over half a second to compile, and sums, which are masked, take longest.
 _MOST_UNROLLED_INSTRUCTIONS = {False: 1600, True: 900}
@@ -116,7 +116,7 @@ def _planar_shapes(job: Job, target: Target) -> list[Schedule]:
         return [shape._replace(unrolled=8 if columns == 8 else 7)]
 
     aligned = [shape for piece in pieces for shape in shapes(piece // across.stride, piece)]
-    return [*aligned, *_staged_shapes(job, target), *shapes(2, 1), Schedule(1, 2), Schedule(1, 1)]
+    return [*aligned, *_buffered_shapes(job, target), *shapes(2, 1), Schedule(1, 2), Schedule(1, 1)]
 
 
 def _large_filter_shapes(job: Job, target: Target) -> list[Schedule]:
@@ -133,14 +133,14 @@ def _large_filter_shapes(job: Job, target: Target) -> list[Schedule]:
     return [Schedule(1, columns, ahead, shared_taps=True) for columns, ahead in choices]
 
 
-def _staged_shapes(job: Job, target: Target) -> list[Schedule]:
+def _buffered_shapes(job: Job, target: Target) -> list[Schedule]:
     """An odd strip spreads rows of any width over the banks of shared memory."""
     conv, across = job.conv, job.conv.axes[-1]
     if job.rank != 2 or job.passes == 2 or conv.axes[0].dilation > 1 or across.stride > 2:
         return []
     if "copies" not in target.features or not all(is_dense(a) for a in job.arrays if a):
         return []
-    band, threads = longest_staged_band(job), 128 if job.correlation and conv.taps <= 9 else 64
+    band, threads = longest_buffered_band(job), 128 if job.correlation and conv.taps <= 9 else 64
     any_width = Schedule(1, 7, ahead=0, far=0, threads=threads, band=band)
     sevens = any_width._replace(fit=Fit.DIVIDED, piece=across.stride)
     if conv.taps <= 9 and not (conv.before or conv.after) and conv.multiplier == 1:
@@ -148,8 +148,10 @@ def _staged_shapes(job: Job, target: Target) -> list[Schedule]:
     shapes = [sevens, any_width]
     if across.stride == 1 and conv.image.dtype.is_half:
         shapes.insert(0, any_width._replace(columns=14, fit=Fit.WHOLE, piece=2))
-    family = tuple(s for s in shapes if registers(job, tile_of(job, s)) <= _MOST_STAGED_REGISTERS)
-    return [shape._replace(family=family) for shape in family]
+    variants = tuple(
+        s for s in shapes if registers(job, tile_of(job, s)) <= _MOST_BUFFERED_REGISTERS
+    )
+    return [shape._replace(variants=variants) for shape in variants]
 
 
 def fitted(job: Job, shape: Schedule) -> Schedule | None:
@@ -157,7 +159,7 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
     tile = tile_of(job, shape)
     if job.passes == 2 and not tile.exact:
         return None
-    if shape.family:
+    if shape.variants:
         return shape
     step = max(tile.products * job.passes, 1)
     step += stage_instructions(job, tile)
@@ -181,13 +183,13 @@ def fitted(job: Job, shape: Schedule) -> Schedule | None:
 def ranked_cuts(job: Job, shape: Schedule, target: Target) -> Iterator[Schedule]:
     """Ways to share out the work of a fitted shape, the most promising first."""
     tile = tile_of(job, shape)
-    blocks = _stagings(job, shape, tile) if shape.family else [_block(job, shape, tile, target)]
+    blocks = _bufferings(job, shape, tile) if shape.variants else [_block(job, shape, tile, target)]
     resident = resident_blocks(job, blocks[0], tile, target) if blocks else 0
     if not resident:
         return
     # The assembler's own choice is best for the smallest kernels.
-    rationed = job.correlation or job.conv.taps > 9 or shape.family or job.is_heavy
-    model = job if shape.family else job.typical
+    rationed = job.correlation or job.conv.taps > 9 or shape.variants or job.is_heavy
+    model = job if shape.variants else job.typical
     cuts = [
         cut._replace(turns=turns, resident=resident if rationed else 0)
         for block in blocks
@@ -263,9 +265,9 @@ def _block(job: Job, shape: Schedule, tile: StripTile, target: Target) -> Schedu
     return max(blocks, key=efficiency)
 
 
-def _stagings(job: Job, shape: Schedule, tile: StripTile) -> list[Schedule]:
+def _bufferings(job: Job, shape: Schedule, tile: StripTile) -> list[Schedule]:
     """Blocks of as many planes as fit. Sums want many images, and other passes long runs."""
-    conv, work, room = job.conv, work_of(job, shape, tile), staging_room(job, shape)
+    conv, work, room = job.conv, work_of(job, shape, tile), buffering_room(job, shape)
     plane_bytes = math.prod(conv.image.shape[2:]) * conv.image.dtype.itemsize
     most, idle = divmod(shape.threads, work.bands * work.strips)
     if 3 * idle > shape.threads:
@@ -276,7 +278,7 @@ def _stagings(job: Job, shape: Schedule, tile: StripTile) -> list[Schedule]:
         for planes in range(most, most // 2, -1):
             images = clamp(planes // channels, 1, conv.batch)
             block = shape._replace(images=images, groups=min(planes // images, conv.channels))
-            pairs = zip(staged_planes(job, block, tile), room, strict=True)
+            pairs = zip(buffered_planes(job, block, tile), room, strict=True)
             if all(array.slot * images <= size for array, size in pairs if array and size):
                 return block
         return None
@@ -290,7 +292,7 @@ def _bands(job: Job, block: Schedule, tile: StripTile) -> list[int]:
     if block.unrolled:
         return [block.unrolled]
     steps = work_of(job, block._replace(band=1), tile).bands
-    if block.family:
+    if block.variants:
         return [ceil_div(steps, ceil_div(steps, block.band))]
     longest = min(steps, max(_LONGEST_BAND, 8 * tile.depth))
     counts = {ceil_div(steps, max(round(longest * 0.85**power), 1)) for power in range(30)}
@@ -298,8 +300,8 @@ def _bands(job: Job, block: Schedule, tile: StripTile) -> list[int]:
 
 
 def _turns(job: Job, cut: Schedule, tile: StripTile, resident: int, target: Target) -> list[int]:
-    """Just enough turns to leave each processor some whole number of blocks."""
-    if not job.correlation and not cut.family:
+    """Just enough turns to leave each SM some whole number of blocks."""
+    if not job.correlation and not cut.variants:
         return [1]
     _, _, blockfuls, _, _, channel_blocks = division_of(job, cut, tile)
     loads = [*range(resident + 1), 2 * resident, 4 * resident, blockfuls * channel_blocks]

@@ -151,7 +151,7 @@ class Schedule(NamedTuple):
     piece: int = 1
     """The columns of x in one access to a plane. Those of y are fewer by the stride."""
     resident: int = 0
-    """How many blocks a processor's registers must hold, if the assembler may not choose."""
+    """How many blocks an SM's registers must hold, if the assembler may not choose."""
     threads: int = 128
     groups: int = 1
     """A block's threads across channels."""
@@ -159,10 +159,10 @@ class Schedule(NamedTuple):
     """The steps down a strip."""
     turns: int = 1
     """How many items each thread takes, one after another."""
-    family: tuple[Schedule, ...] = ()
-    """If planes are staged in shared memory, all the shapes that share the kernel."""
+    variants: tuple[Schedule, ...] = ()
+    """If planes are buffered in shared memory, all the shapes that share the kernel."""
     images: int = 1
-    """How many are staged at a time."""
+    """How many are buffered at a time."""
 
 
 def suits(job: Job, schedule: Schedule) -> bool:
@@ -265,7 +265,7 @@ def division_of(job: Job, schedule: Schedule, tile: StripTile) -> Division:
     conv, work = job.conv, work_of(job, schedule, tile)
     layers = (conv.axes[0].size if job.transposed else conv.axes[0].out) if tile.layers else 1
     items = conv.batch * layers * work.bands * tile.pitch * work.strips
-    if schedule.family:
+    if schedule.variants:
         blockfuls = ceil_div(conv.batch, schedule.images)
     else:
         blockfuls = ceil_div(items, schedule.threads // schedule.groups)
@@ -276,19 +276,19 @@ def division_of(job: Job, schedule: Schedule, tile: StripTile) -> Division:
     return Division(layers, items, blockfuls, ceil_div(blockfuls, chunks), chunks, channel_blocks)
 
 
-def staged_planes(job: Job, schedule: Schedule, tile: StripTile) -> Arrays[Planes[View, int]]:
+def buffered_planes(job: Job, schedule: Schedule, tile: StripTile) -> Arrays[Planes[View, int]]:
     pairs = zip(job.arrays, tile.layouts, strict=True)
     return Arrays._make(a and Planes.of(a, schedule.groups * layout.lanes) for a, layout in pairs)
 
 
-def longest_staged_band(job: Job) -> int:
+def longest_buffered_band(job: Job) -> int:
     return ceil_div(7, job.conv.axes[0].stride)
 
 
-def staging_room(job: Job, schedule: Schedule) -> Arrays[int]:
+def buffering_room(job: Job, schedule: Schedule) -> Arrays[int]:
     """Elements of shared memory: the threads' bands and a little over, whatever the image size."""
-    tile = tile_of(job, max(schedule.family, key=lambda shape: shape.columns))
-    steps = (schedule.threads + schedule.threads // 16) * longest_staged_band(job)
+    tile = tile_of(job, max(schedule.variants, key=lambda shape: shape.columns))
+    steps = (schedule.threads + schedule.threads // 16) * longest_buffered_band(job)
     source = steps * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     dest = steps * tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes
     return Arrays(source, *(dest if array else None for array in job.arrays[1:]))

@@ -94,7 +94,7 @@ class _Thread:
 
 
 @kl.kernel
-def sliding_staged_convolve(
+def sliding_buffered_convolve(
     arrays: Arrays[Planes],
     grid: PlaneGrid,
     work: Work,
@@ -117,7 +117,7 @@ def sliding_staged_convolve(
 
 
 @kl.kernel
-def sliding_staged_grad_weight(
+def sliding_buffered_grad_weight(
     arrays: Arrays[Planes],
     grid: PlaneGrid,
     work: Work,
@@ -128,7 +128,7 @@ def sliding_staged_grad_weight(
     rounding: kl.DType,
     with_bias: bool,
 ) -> None:
-    """The weight and bias gradients. Staging dx as well would leave too few blocks resident."""
+    """The weight and bias gradients. Buffering dx as well would leave too few blocks resident."""
     fetch_whole_lines()
     thread, real = _Thread(arrays, grid, work, block), kl.compute_dtype(rounding)
     correlation, read = Correlation(block.tiles[0], real, with_bias), Reader(before, thread.channel)

@@ -125,18 +125,18 @@ class _Ring:
         slots = depth * self._height
         self._pixels = kl.local(real, slots * _pitch(tile, self.most_steps), tile.lanes)
         self._pitch = _pitch(tile, share.steps)
-        self._staged = kl.var(share.rows[0])
+        self._buffered = kl.var(share.rows[0])
         clear(self._pixels, slots * self._pitch)
 
     def _slot(self, depth_tap: kl.Index, row: kl.Value) -> kl.Array:
         return self._pixels.at((depth_tap * self._height + (row & self._height - 1)) * self._pitch)
 
     def advance(self, row: Row, is_first: kl.Value, channel: kl.Value, read: Reader) -> None:
-        """Stage the rows that this one needs and the one before did not."""
+        """Copy the rows that this one needs and the one before did not."""
         tile, source, left, end = self._tile, self._source, self._share.left, row.inside[-1].end
-        kept = kl.where(is_first | (row.index[-1] == 0), 0, self._staged.get())
+        kept = kl.where(is_first | (row.index[-1] == 0), 0, self._buffered.get())
         start = kl.maximum(end - _reach(tile.outer[-1]), kl.maximum(kept, 0))
-        self._staged.set(end)
+        self._buffered.set(end)
         right = left + (self._share.steps - 1) * tile.columns.source_step + tile.columns.width
         inside = self._share.first_inside, kl.minimum(right, source.shape[-2])
         for depth_tap, sheet in row.sheets():
@@ -176,7 +176,7 @@ class _Ring:
 
 
 @kl.kernel
-def channel_vectors_staged_convolve(
+def channel_vectors_buffered_convolve(
     source: kl.In,
     packed: kl.In,
     operand: kl.In | None,
@@ -242,7 +242,7 @@ def _store_row(
 
 
 @kl.kernel
-def channel_vectors_staged_grad_weight(
+def channel_vectors_buffered_grad_weight(
     x: kl.In,
     dy: kl.In,
     partials: kl.Out,
@@ -255,7 +255,7 @@ def channel_vectors_staged_grad_weight(
     """Partial sums of the weight and bias gradients, one set for each chunk."""
     real, lanes, share = partials.dtype, tile.lanes, Share(dy, work, tile)
     ring = _Ring(x, real, share, tile)
-    staged_dy, sums = kl.local(real, ring.most_steps, lanes), kl.local(real, tile.taps + 1, lanes)
+    buffered_dy, sums = kl.local(real, ring.most_steps, lanes), kl.local(real, tile.taps + 1, lanes)
     for vector in kl.loop(*share.vectors):
         channel = first_channel(vector, tile.width, x.shape[-1])
         read = Reader(before, channel, tile.width)
@@ -265,10 +265,10 @@ def channel_vectors_staged_grad_weight(
             ring.advance(row, flat_row == share.rows[0], channel, read)
             strip = dy[row.index].at(share.dest_left, channel * tile.multiplier)
             for column, count in _runs(0, share.steps):
-                _store_run(staged_dy.at(column), _load_run(strip.at(column), count, lanes, real))
+                _store_run(buffered_dy.at(column), _load_run(strip.at(column), count, lanes, real))
             ahead = Lookahead(x, dy, row, channel, share, tile)
             for step, part, columns in ring.tiles(ahead, exact=True):
-                here = staged_dy.at(step, part)
+                here = buffered_dy.at(step, part)
                 gradients = _load_run(here, columns.steps, tile.part_lanes, real)
                 if bias:
                     add_to(sums.at(0, part), tile.taps, sum(gradients[1:], gradients[0]))
