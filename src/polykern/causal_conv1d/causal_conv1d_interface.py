@@ -59,6 +59,9 @@ def causal_conv1d_fn(
         return y
     if final_states_out is None:
         return y, final
+    if not hasattr(final_states_out, "shape"):
+        kind = type(final_states_out).__name__
+        raise TypeError(f"causal_conv1d_fn: final_states_out must be an array, got {kind}")
     if tuple(final_states_out.shape) != tuple(final.shape):
         raise ValueError(
             f"causal_conv1d_fn: final_states_out must have shape {tuple(final.shape)}, "

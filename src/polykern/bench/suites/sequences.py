@@ -130,6 +130,8 @@ def _measure(
         if device == "cuda":
             times = {name: timing.graph_time([job] * 2, repeats=3) for name, job in jobs.items()}
         else:
+            for job in jobs.values():  # a compile would use up the time that a job is given
+                job()
             times = timing.race(jobs, 0.01 if settings.quick else 0.5)
         floor, ours = timing.memory_floor(moves * x.nbytes, device), times["polykern"]
         row: dict[str, Any] = {"shape": str(shape), "floor us": floor}
@@ -164,6 +166,8 @@ def _steps(dtype: torch.dtype, device: str) -> Table:
     }
     jobs = {name: functools.partial(repeated, step) for name, step in steps.items()}
     with torch.no_grad():
+        for step in steps.values():
+            step()
         times = (timing.synchronised_race if device == "cuda" else timing.race)(jobs)
     row: dict[str, Any] = {f"{name} us": time / _STEPS for name, time in times.items()}
     return Table(
