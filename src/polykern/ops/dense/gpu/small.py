@@ -28,7 +28,8 @@ _THREADS = 256
 _OWN = 4
 """A thread sums a square of results with this side."""
 _TILE_BYTES = 16 << 10
-_MOST_ROWS, _MOST_WEIGHTS, _MOST_PRODUCTS = 1024, 1 << 18, 1 << 26
+# Beyond these, cuBLAS saves the GPU more time than its further launches cost the host.
+_MOST_ROWS, _MOST_WEIGHTS, _MOST_PRODUCTS = 1024, 1 << 18, 1 << 25
 _TILES_THAT_FILL_A_GPU = 100
 
 
