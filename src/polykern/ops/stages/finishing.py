@@ -82,6 +82,17 @@ class Finish(NamedTuple):
     ) -> None:
         finish(reduction, self, outer, span, partial)
 
+    def fetched(self, reduction: Reduction, place: Sequence[kl.Value], mask: kl.Value) -> Finish:
+        """With one channel's operands read now, so that they arrive while its totals do."""
+        is_first = mask & (sum(place) == 0)
+        operands = [
+            x.load(*place, mask=mask if at in reduction.finish.inputs else is_first)
+            if isinstance(x, kl.Array)
+            else x
+            for at, x in enumerate(self.operands)
+        ]
+        return self._replace(operands=tuple(operands))
+
 
 def finish(
     reduction: Reduction, arrays: Finish, outer: Sequence[kl.Index], span: kl.Span, partial: Partial
@@ -187,7 +198,9 @@ def stage_finish_simt(
     totals, channels = reduction.totals, kl.divmod(kl.thread_count(), sharers)[0]
     sharer, own = kl.divmod(kl.thread_id(), channels)
     line, column = kl.divmod(kl.task_id() * channels + own, width)
-    running = Running(totals)
+    outer, running = kl.unravel(line, *arrays.shape[:-1]), Running(totals)
+    if isinstance(arrays, Finish):
+        arrays = arrays.fetched(reduction, [*outer, column], (line < lines) & (sharer == 0))
     for first in kl.loop(sharer, kl.where(line < lines, chunks, 0), sharers * _LOADS_IN_FLIGHT):
         batch = [first + sharers * step for step in range(_LOADS_IN_FLIGHT)]
         loaded = [[x.load(line, at, column, mask=at < chunks) for x in partials] for at in batch]
@@ -195,5 +208,4 @@ def stage_finish_simt(
     # With no more channels than threads, each goes to the thread of its own number.
     for _, partial in channel_totals(totals, running.get(), sharer, sharers, own, channels):
         with kl.when(line < lines):
-            outer = kl.unravel(line, *arrays.shape[:-1])
             arrays.store(reduction, outer, kl.Span(column, 1), partial)

@@ -20,6 +20,8 @@ from polykern.ops.elementwise.traversal import merged_axes
 from polykern.ops.stages.passes import Pass, Shape, only_read
 
 LANES = 8
+MOST_TAPS = 31
+"""Of a filter, added over its axes."""
 Known = dict[int, kl.Value]
 
 
@@ -118,15 +120,22 @@ class Staged(NamedTuple):
         later, *place = kl.unravel(pixel, None, *self.size)
         pairs = zip(place, window.strides, window.padding, strict=True)
         corner = [at * stride - padding for at, stride, padding in pairs]
-        patch, found = x.at(image + later, 0, *corner), []
+        # A bit for each tap along each axis says that it lies outside. The last is always set.
+        firsts = [sum(window.shape[1 : axis + 1]) for axis in range(len(corner))]
+        outside = kl.constant(1 << MOST_TAPS, kl.u32)
+        for axis, (start, gap) in enumerate(zip(corner, window.dilations, strict=True)):
+            for tap in range(window.shape[axis + 1]):
+                is_inside = kl.within(start + tap * gap, x.shape[axis + 2])
+                outside |= (~is_inside).to(kl.u32) << firsts[axis] + tap
+        patch, found = x.at(image + later, 0, *corner).restride([1], [1]), []
         for lane in range(span.lanes):
             channel, *taps = window.place(span.start + lane)
-            steps = [tap * gap for tap, gap in zip(taps, window.dilations, strict=True)]
-            inside = (span.start + lane < math.prod(window.shape)) & mask
-            for start, step, size in zip(corner, steps, x.shape[2:], strict=True):
-                inside &= kl.within(start + step, size)
-            offset = sum(map(lambda a, b: a * b, (channel, *steps), x.strides[1:]))
-            found.append(patch.restride([1], [1]).load(offset, mask=inside))
+            bits = (span.start + lane >= math.prod(window.shape)).to(kl.u32) << MOST_TAPS
+            offset = channel * x.strides[1]
+            for axis, (tap, gap) in enumerate(zip(taps, window.dilations, strict=True)):
+                bits |= 1 << (tap + firsts[axis]).to(kl.u32)
+                offset += tap * gap * x.strides[axis + 2]
+            found.append(patch.load(offset, mask=(outside & bits == 0) & mask))
         return kl.vector(found)
 
 

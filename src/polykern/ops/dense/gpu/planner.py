@@ -8,7 +8,7 @@ from dataclasses import replace
 from polykern.core.dtypes import DType
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.dense.gpu.operands import LANES, Window
+from polykern.ops.dense.gpu.operands import LANES, MOST_TAPS, Window
 from polykern.ops.dense.gpu.passes import Passes, Source
 from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
 from polykern.ops.stages.plans import stage_launches
@@ -24,7 +24,7 @@ _MOST_STEM_DEPTH = 64
 def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
     """For layers that are bound by memory, where a stage saves a pass. cuBLAS suits the rest."""
     features, depth = weight.shape[0], math.prod(weight.shape[1:])
-    if _refusal(x.dtype, features, x.size, target):
+    if _refusal(x.dtype, weight, x.size, target):
         return False
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
@@ -35,7 +35,7 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
 def thin_forward(conv: Dense, target: Target) -> Plan | Decline:
     y, passes = conv.features, Passes(conv.rounding, target)
     return (
-        _refusal(conv.rounding, y.shape[1], y.size, target)
+        _refusal(conv.rounding, conv.weight, y.size, target)
         or passes.product(_image(conv), conv.weight, conv.bias, y, conv.stages[1])
         or passes.plan()
     )
@@ -45,7 +45,7 @@ def thin_backward(call: Gradients, target: Target) -> Plan | Decline:
     conv = call.for_input or call.for_weight
     assert conv is not None
     x, seen, passes = conv.image, conv.features, Passes(conv.rounding, target)
-    if declined := _refusal(conv.rounding, seen.shape[1], seen.size, target):
+    if declined := _refusal(conv.rounding, conv.weight, seen.size, target):
         return declined
     if call.for_input and (not conv.is_pointwise or x.shape[1] % LANES):
         return Decline(f"dx needs a pointwise layer, with channels in multiples of {LANES}")
@@ -63,10 +63,12 @@ def thin_backward(call: Gradients, target: Target) -> Plan | Decline:
     return passes.product(dy, turned, None, x, conv.stages[1], gradient) or passes.plan()
 
 
-def _refusal(dtype: DType, features: int, size: int, target: Target) -> Decline | None:
+def _refusal(dtype: DType, weight: View, size: int, target: Target) -> Decline | None:
     if "matrices" not in target.features or not dtype.is_half:
         return Decline("it needs tensor cores and 16-bit floats")
-    if features % LANES or not size:
+    if sum(weight.shape[2:]) > MOST_TAPS:
+        return Decline(f"the filter's sides add up to more than {MOST_TAPS}")
+    if weight.shape[0] % LANES or not size:
         return Decline(f"it needs pixels, and features in multiples of {LANES}")
     return None
 
