@@ -91,3 +91,15 @@ def test_approximate_division_covers_the_whole_range(engine):
     with np.errstate(all="ignore"):
         for result, divisor in zip(found, (b, 6), strict=True):
             assert_within_half_a_unit(result, a.astype(np.float64) / divisor, kl.bf16)
+
+
+def test_clamps_keep_nan_and_the_sign_of_zero(engine):
+    def clamps(x, where=kl.where):
+        limits = 0.0, -0.0, 6.0, np.nan
+        return [where(test, c, x) for c in limits for test in (x <= c, x >= c)]
+
+    x = np.array([0, -0.0, 6, 7, -1, np.inf, -np.inf, np.nan], np.float32)
+    found = run_stage(engine, clamps, [x], [Result(kl.f32)] * 8)
+    assert repr([each.tolist() for each in found]) == repr(
+        [e.tolist() for e in clamps(x, np.where)]
+    )

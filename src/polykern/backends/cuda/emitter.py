@@ -11,6 +11,7 @@ from polykern.core.targets import Target
 from polykern.ir.nodes import Function, Node, Type, local_bytes
 
 _REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr addrspace(1)": "l"}
+_NEGATIVE_ZERO, _INFINITY = 0x80000000, 0x7F800000
 _MOST_STATIC_BYTES = 48 << 10
 
 _MODULE = """\
@@ -223,7 +224,12 @@ class CudaEmitter(Emitter):
     def emit_select(
         self, node: Node, condition: Operand, chosen: Operand, other: Operand
     ) -> Operand:
-        """where(c, fma(a, b, s), s) is one predicated instruction, not two."""
+        """where(c, fma(a, b, s), s) is one predicated instruction, and a clamp one, not two."""
+        if (limit := _limit(node)) and "bfloat16" in self.target.features:  # both came with sm_80
+            lanes = (self.scatter("float", each, node.type.lanes) for each in (other, chosen))
+            text = f"{limit}.NaN.f32 $0, $1, $2;"
+            limited = [self.ptx(text, ["float"], pair)[0] for pair in zip(*lanes, strict=True)]
+            return self.gather("float", limited)
         _, product, kept = node.args
         if product.op != "fma" or product.args[2] is not kept or condition.type != "i1":
             return super().emit_select(node, condition, chosen, other)
@@ -307,6 +313,27 @@ class CudaEmitter(Emitter):
             for lane in range(0, lanes, 2)
         ]
         return self.cast("bitcast", self.gather("i32", pairs), vector_of("i16", lanes))
+
+
+def _limit(select: Node) -> str | None:
+    """The instruction for where(x <= c, c, x) or where(x >= c, c, x), if zeros keep their sign."""
+    condition, chosen, x = select.args
+    bits = _constant_bits(chosen)
+    if x.type.dtype is not f32 or condition.op != "le" or bits is None:
+        return None
+    if bits & ~_NEGATIVE_ZERO > _INFINITY:  # no x compares with a NaN
+        return None
+    left, right = condition.args
+    if left is x and _constant_bits(right) == bits and bits != _NEGATIVE_ZERO:
+        return "max"
+    return "min" if right is x and _constant_bits(left) == bits and bits else None
+
+
+def _constant_bits(node: Node) -> int | None:
+    """Of a value that has one constant in every lane."""
+    if node.op == "pick" and len(node.args) == 1:
+        node = node.args[0]
+    return node.attr[1] if node.op == "const" and isinstance(node.attr[1], int) else None
 
 
 def _words(size: int) -> tuple[str, int]:

@@ -25,6 +25,7 @@ class Work(NamedTuple):
 
 
 _WORK = (
+    Work("batch", (128, 96, 112, 112), "NHWC", "silu"),
     Work("batch", (128, 96, 56, 56), "NHWC", "silu"),
     Work("batch", (128, 672, 14, 14), "NHWC", "relu"),
     Work("batch", (128, 64, 56, 56), "NCHW"),
@@ -139,7 +140,7 @@ def run(settings: Settings) -> Iterator[Table]:
         "their statistics span more than a cache holds."
     )
     usual = "bfloat16" if settings.device == "cuda" else "float32"
-    for work in _WORK[1:6:2] if settings.quick else _WORK:
+    for work in _WORK[2:7:2] if settings.quick else _WORK:
         for dtype in settings.dtypes or (usual,):
             settings.progress(f"{work.norm} norm of {work.shape}, {dtype}")
             table.rows += _rows(work, dtype, settings)

@@ -143,7 +143,7 @@ class Formula:
         """
         inner = self.along(varying)
         read = {*self.results, *(each for place in inner for each in self.steps[place].operands)}
-        kept = sorted(place for place in read - inner if self.steps[place].op != "constant")
+        kept = sorted((read - inner) & self.along(self.inputs))  # the compiler folds the others
         return self.giving(kept), self.giving(self.results, kept)
 
     def without_constants(self, first: int) -> tuple[Formula, list[float]]:
@@ -187,6 +187,11 @@ class Formula:
         ]
         return replace(self, steps=tuple(steps))
 
+    def _small_integer(self, conversion: Step) -> int | None:
+        source = self.steps[conversion.operands[0]]
+        is_integer = source.op == "constant" and source.dtype.is_integer
+        return source.number if is_integer and abs(source.number) < 1 << 24 else None
+
     def evaluate(self, inputs: Mapping[int, Value], approximate: bool = False) -> list[Value]:
         """Trace it into the current kernel. Scalar inputs stay scalar until they meet a vector.
 
@@ -201,6 +206,8 @@ class Formula:
                 value = inputs[step.detail]
             elif step.op == "constant":
                 value = kl.constant(step.number, step.dtype)
+            elif step.detail is f32 and (number := self._small_integer(step)) is not None:
+                value = kl.constant(float(number), f32)  # which a back end can then recognise
             elif step.op == "convert":
                 value = values[step.operands[0]].to(step.detail)
             elif step.op == "bitcast":

@@ -34,7 +34,7 @@ def stages(call: Norm, target: Target) -> Plan:
         _backward(chain, _with_statistics(chain, terms) if terms.variance is None else terms)
     else:
         terms = terms if call.form.frozen else _with_statistics(chain, terms)
-        chain.run(_result, chain.by_channel(terms), [], [call.y], activation=call.activation)
+        chain.run(_result, chain.by_channel(terms)[0], [], [call.y], activation=call.activation)
     return Plan(chain.launches, [whole] if (whole := chain.scratch.whole()).size else [])
 
 
@@ -82,17 +82,13 @@ class _Chain:
             return False
         return bool(x.strides[form.along[1]] == 1 and min(x.shape[a] for a in form.along) > 1)
 
-    def widened(self, *statistics: View | None) -> list[Any]:
+    def by_channel(self, terms: Terms, *more: View | None) -> tuple[Terms, list[Any]]:
         """Values for each group as values for each channel, where that makes loops longer."""
         if not self.groups_cut_vectors:
-            return list(statistics)
-        copies = [view and self.new(self.channel_axes) for view in statistics]
-        self.run(_copies, self.call.terms, statistics, copies, self.form.only(self.channel_axes))
-        return copies
-
-    def by_channel(self, terms: Terms) -> Terms:
-        mean, variance = self.widened(terms.mean, terms.variance)
-        return terms._replace(mean=mean, variance=variance)
+            return terms, list(more)
+        copies = [view and self.new(self.channel_axes) for view in (terms.mean, terms.x, *more)]
+        self.run(_copies, terms, more, copies, self.form.only(self.channel_axes))
+        return terms._replace(mean=copies[0], inverse=copies[1]), copies[2:]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,11 +114,11 @@ def _with_statistics(chain: _Chain, terms: Terms) -> Terms:
         mean, spread = chain.new(form.kept) if form.centred else None, chain.new(form.kept)
         chain.run(_inverted, terms, [], [mean, spread], axes=form.reduced, centred=form.centred)
         return terms._replace(mean=mean, inverse=spread)
-    found = [view or chain.new(form.kept) for view in (terms.mean, terms.variance)]
+    found = [view or chain.new(form.kept) for view in (terms.mean, terms.variance, None)]
     bare = terms._replace(mean=None, variance=None)
     if chain.groups_cut_vectors:
-        each = [chain.new(chain.channel_axes) for _ in found]
-        chain.run(_moments, bare, [], each, axes=form.besides(chain.channel_axes))
+        each = [chain.new(chain.channel_axes) for _ in range(2)]
+        chain.run(_moments, bare, [], [*each, None], axes=form.besides(chain.channel_axes))
         chain.run(_merged_moments, bare, each, found, each[0].shape, axes=form.along[1:])
     elif call.running and call.updated:
         more = *call.running, call.momentum, form.count
@@ -130,7 +126,7 @@ def _with_statistics(chain: _Chain, terms: Terms) -> Terms:
         chain.run(_tracked, bare, more, outputs, axes=form.reduced, is_empty=not terms.x.size)
     else:
         chain.run(_moments, bare, [], found, axes=form.reduced)
-    return terms._replace(mean=found[0], variance=found[1])
+    return terms._replace(mean=found[0], variance=found[1], inverse=found[2])
 
 
 def _backward(chain: _Chain, terms: Terms) -> None:
@@ -143,7 +139,7 @@ def _backward(chain: _Chain, terms: Terms) -> None:
         return
     slope = dx and chain.new(form.kept)
     offset = chain.new(form.kept) if dx and form.centred else None
-    spread, summed = chain.by_channel(terms), form.besides(form.along)
+    summed = form.besides(form.along)
     if summed == form.reduced:
         outputs = dweight, dbias, slope, offset
         chain.run(_channel_sums, terms, [form.count], outputs, activation=activation, axes=summed)
@@ -151,12 +147,14 @@ def _backward(chain: _Chain, terms: Terms) -> None:
         # Group norm sums over pixels once, for both what follows.
         pixels = tuple(axis for axis in summed if axis in form.reduced)
         sums: list[Any] = [chain.new(chain.channel_axes) if pixels else None for _ in range(2)]
-        chain.run(_pixel_sums, spread, [], sums, activation=activation, axes=pixels)
+        chain.run(
+            _pixel_sums, chain.by_channel(terms)[0], [], sums, activation=activation, axes=pixels
+        )
         run = functools.partial(chain.run, shape=sums[0] and sums[0].shape, activation=activation)
         run(_parameter_gradients, terms, sums, [dweight, dbias], axes=summed)
         run(_constants, terms, [*sums, form.count], [slope, offset], axes=form.reduced)
-    constants = chain.widened(slope, offset)
-    chain.run(_element_gradients, spread, constants, [dx, dresidual], activation=activation)
+    terms, constants = chain.by_channel(terms, slope, offset)
+    chain.run(_element_gradients, terms, constants, [dx, dresidual], activation=activation)
 
 
 # The stages' functions
@@ -167,27 +165,29 @@ def _zero(terms: Terms) -> list[Any]:
 
 
 def _copies(terms: Terms, *values: Any) -> Sequence[Any]:
-    return values
+    return [terms.mean, inverse(terms), *values]
 
 
 def _moments(terms: Terms, *, axes: Axes) -> list[Any]:
-    return [mean_over(terms.x, axes), variance_over(terms.x, axes)]
+    variance = variance_over(terms.x, axes)
+    return [mean_over(terms.x, axes), variance, kl.rsqrt(variance + terms.eps)]
 
 
 def _merged_moments(terms: Terms, mean: Any, variance: Any, *, axes: Axes) -> list[Any]:
-    return [mean_over(mean, axes), variance_over(mean, axes) + mean_over(variance, axes)]
+    merged = variance_over(mean, axes) + mean_over(variance, axes)
+    return [mean_over(mean, axes), merged, kl.rsqrt(merged + terms.eps)]
 
 
 def _inverted(terms: Terms, *, axes: Axes, centred: bool) -> list[Any]:
     x = terms.x
-    mean, spread = _moments(terms, axes=axes) if centred else (None, mean_over(x * x, axes))
+    mean, spread = _moments(terms, axes=axes)[:2] if centred else (None, mean_over(x * x, axes))
     return [mean, kl.rsqrt(spread + terms.eps)]
 
 
 def _tracked(terms: Terms, *more: Any, axes: Axes, is_empty: bool) -> list[Any]:
     """As in PyTorch, the running variance is unbiased, and an empty batch is only counted."""
     old, (momentum, count) = Running(*more[:3]), more[3:]
-    mean, variance = _moments(terms, axes=axes)
+    mean, variance, _ = statistics = _moments(terms, axes=axes)
     batches = None if old.batches is None else old.batches + 1
     if momentum is None and batches is not None:
         momentum = 1 / batches.to(mean.dtype)
@@ -198,7 +198,7 @@ def _tracked(terms: Terms, *more: Any, axes: Axes, is_empty: bool) -> list[Any]:
         return kl.fma(running, 1 - momentum, batch * momentum)
 
     unbiased = variance * (count / (count - 1))
-    return [mean, variance, moved(old.mean, mean), moved(old.variance, unbiased), batches]
+    return [*statistics, moved(old.mean, mean), moved(old.variance, unbiased), batches]
 
 
 def _result(terms: Terms, *, activation: Formula | None) -> list[Any]:
@@ -213,7 +213,8 @@ def _pixel_sums(terms: Terms, *, activation: Formula | None, axes: Axes) -> list
 def _channel_sums(terms: Terms, count: Any, *, activation: Formula | None, axes: Axes) -> list[Any]:
     moment, total = _pixel_sums(terms, activation=activation, axes=axes)
     weighted = times(moment, terms.weight), times(total, terms.weight)
-    return [moment * inverse(terms), total, *formulas.slope_and_offset(terms, *weighted, 1 / count)]
+    constants = formulas.slope_and_offset(terms, *weighted, 1 / count)
+    return [moment * inverse(terms), total, *constants]
 
 
 def _frozen_gradients(terms: Terms, *, activation: Formula | None, axes: Axes) -> list[Any]:

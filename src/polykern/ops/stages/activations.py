@@ -23,6 +23,12 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _SOFTPLUS_IS_LINEAR = 20
 
 
+def _relu6(z: Any) -> Any:
+    """Each of these two steps is one instruction on a GPU."""
+    positive = kl.where(z <= 0, 0, z)
+    return kl.where(positive >= 6, 6, positive)
+
+
 def _gelu_tanh(z: Any) -> Any:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail."""
     return z * kl.sigmoid(z * kl.fma(z * z, _GELU_SLOPE * 0.044715, _GELU_SLOPE))
@@ -38,7 +44,7 @@ def _mish(z: Any) -> Any:
 # Written with `where`, so that a NaN passes and each corner has the slope that PyTorch gives it.
 NAMED: dict[str, Callable[[Any], Any]] = {
     "relu": lambda z: kl.where(z <= 0, 0, z),
-    "relu6": lambda z: kl.where(z <= 0, 0, kl.where(z >= 6, 6, z)),
+    "relu6": _relu6,
     "silu": lambda z: z * kl.sigmoid(z),
     "gelu": lambda z: z * normal_cdf(z),
     "gelu_tanh": _gelu_tanh,

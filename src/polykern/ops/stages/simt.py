@@ -76,8 +76,9 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         chunks = _chunks(turns, planes * tiles, room)  # they sweep through memory together
         sweep = Sweep(turn, length, chunks * turn)
     else:
-        chunks = ceil_div(turns, clamp(planes * tiles * turns // room, 1, _STORING_TURNS))
-        reach = ceil_div(turns, chunks) * turn
+        waves = ceil_div(planes * tiles * turns, room * _STORING_TURNS)
+        each = ceil_div(turns, max(waves * room // (planes * tiles), 1))
+        chunks, reach = ceil_div(turns, each), each * turn
         sweep = Sweep(reach, reach, turn)
 
     grid = (tiles, chunks) if inner == COLUMNS else (chunks, tiles)

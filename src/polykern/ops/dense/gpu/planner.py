@@ -15,8 +15,8 @@ from polykern.ops.stages.plans import stage_launches
 from polykern.runtime.plans import Decline, Plan
 
 # Chosen with `polykern bench models` on an H100.
-_MOST_WEIGHTS = 80_000
-_PIXELS_FOR_A_WEIGHT = 16
+_MOST_WEIGHTS = 30_000
+_PIXELS_FOR_A_WEIGHT = 0.25
 _MOST_CHANNELS = 1024
 _MOST_STEM_DEPTH = 64
 

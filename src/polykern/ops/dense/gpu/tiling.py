@@ -23,10 +23,11 @@ _MOST_STRIPS = 4
 _MOST_WEIGHT_STEPS = 5
 _MOST_THIN_STEPS = 3
 _SPARE_REGISTERS = 44
-_BYTES_IN_FLIGHT = 96 << 10  # for each SM
+_BYTES_IN_FLIGHT = 48 << 10  # for each SM
 _MOST_AHEAD = 8
 _TALL_REGISTERS = 168
 _WEIGHT_UNROLL = 2
+_LOCKSTEP, _FEW_STRIPS, _NEAR = False, 1, False
 
 _NO_ROOM = Decline("the weight and the pixels on their way do not fit in shared memory")
 
@@ -76,7 +77,11 @@ def for_product(
     strips, most_across = 1, min(most, needed, _MOST_ACROSS)
     if work.depth > work.features or x.program.window:  # the larger array should be read once
         strips, most_across = ceil_div(needed, ceil_div(needed, min(most, _MOST_STRIPS))), 1
-    tile = products.Tile(dtype, 32, steps, strips, by_image, with_weights)
+    elif needed <= _FEW_STRIPS and not with_weights:
+        strips, most_across = needed, 1
+    tile = products.Tile(
+        dtype, 32, steps, strips, by_image, with_weights, lockstep=_LOCKSTEP, near=_NEAR
+    )
     is_small = size_class(work.pixels) * most_across < 32 * 16 * target.processors
     if is_small or _product_registers(tile, x, after, totals) > _TALL_REGISTERS:
         tile = tile._replace(rows=16)
@@ -188,9 +193,10 @@ def _product_registers(
 ) -> int:
     rows, slots = tile.rows // 8, len(slot_dtypes(totals))
     sums = tile.strips * tile.rows + slots * (LANES if tile.strips == 1 else tile.strips)
-    sums += tile.sums_weights * (STEP * tile.steps * tile.strips + tile.rows)
+    sums += tile.sums_weights * STEP * tile.steps * tile.strips
+    loaded = _held(after, LANES, rows * tile.strips)
     phases = _held(x, LANES, rows), slots * LANES * (tile.strips > 1)
-    return _SPARE_REGISTERS + sums + max(phases) + _held(after, LANES, rows * tile.strips)
+    return _SPARE_REGISTERS + sums + max(phases) + loaded
 
 
 def _thin_side(channels: int) -> weights.Side:
