@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -105,8 +105,8 @@ def plan_call(
     places = _places(op, len(names), fresh)
     results = tuple(None if view is None else places[view.buffer] for view in outputs)
     written = [place for place in results if place is not None and place < len(names)]
-    for view in () if op.is_built_in else (described[place] for place in written):
-        if isinstance(view, View) and repeats_elements(view):
+    for view in () if op.is_built_in else (cast(View, described[place]) for place in written):
+        if repeats_elements(view):
             raise ValueError(
                 f"{op.name}: {view.buffer} is written, so must not repeat elements, as a broadcast "
                 f"array does, got shape {view.shape} with strides {view.strides}"

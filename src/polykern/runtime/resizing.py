@@ -147,7 +147,7 @@ class Family:
     def resized(self, sizes: Sizes) -> tuple[Prepared, bool] | None:
         """The call of these sizes, if a tape serves it, and whether they came before."""
         for pick, shelf in self._shelves.values():
-            alike = shelf.get(pick(sizes), ())
+            alike = shelf.get(pick(sizes), [])
             for recording in alike:
                 if (outcome := recording.replay(sizes)) is None:
                     continue

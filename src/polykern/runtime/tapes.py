@@ -17,11 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polykern.core.integers import Symbol
+from polykern.runtime.bounds import ANY, Bounds, floored, must_hold, of_result
 
-Bounds = tuple[Any, Any]
-"""The least and the greatest value, which may be infinite."""
-
-_ANY: Bounds = -math.inf, math.inf
 _LARGEST_SIZE, _LONGEST_SHIFT = 1 << 62, 256
 _ARITHMETIC = {
     **{"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/"},
@@ -111,7 +108,7 @@ class Taped(Symbol):
     def __init__(self, tape: Tape, number: int, value: Any, sign: str, operands: Any) -> None:
         self.tape, self.number, self.value = tape, number, value
         self.sign, self.operands, self.name = sign, operands, f"v{number}"
-        self.bounds = _ANY
+        self.bounds = ANY
         self.is_fixed = False
         self.same_as: Taped | None = None
         self.conditions: dict[tuple[str, str], Any] = {}
@@ -162,7 +159,7 @@ class Taped(Symbol):
         elif self.sign == "//" and right > 0:
             left.limit(low * right, (high + 1) * right - 1)
         elif self.sign == "*" and right > 0:
-            left.limit(-_floored(-low, right), _floored(high, right))
+            left.limit(-floored(-low, right), floored(high, right))
 
     def extreme(self, which: Any, other: Any) -> Any:
         left, right = _operands(self, other)
@@ -202,7 +199,7 @@ class Taped(Symbol):
         return getattr(self.fixed(), name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __neg__(self) -> Any:
         return 0 - self if type(self.value) is int else self * -1.0  # type: ignore[operator]
@@ -211,7 +208,7 @@ class Taped(Symbol):
         return self if self > 0 else 0 - self  # type: ignore[operator]
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
@@ -246,10 +243,6 @@ def _name(operand: Any) -> str:
 
 def _value(number: Any) -> Any:
     return number.value if type(number) is Taped else number
-
-
-def _floored(bound: Any, divisor: int) -> Any:
-    return bound if math.isinf(bound) else bound // divisor
 
 
 def _operands(own: Taped, other: Any) -> tuple[Any, Any]:
@@ -328,14 +321,14 @@ def _checks(values: Sequence[Taped]) -> list[list[tuple[str, list[Taped]]]]:
         name, (low, high) = _name(value), value.bounds
         is_exact = all(type(_value(each)) is int for each in (value, *value.operands))
         is_input = value.sign == "input"
-        implied = _ANY
+        implied = ANY
         if is_input and value.is_fixed:  # the replay's caller sees to it
             implied = value.bounds
         elif is_exact and value.sign == "bit_length":
             least, most = bounds_of(value.operands[0])
             implied = max(least, 0).bit_length(), most if math.isinf(most) else most.bit_length()
         elif is_exact and not is_input:
-            implied = _bounds(value.sign, *map(bounds_of, value.operands))
+            implied = of_result(value.sign, *map(bounds_of, value.operands))
         known.append((max(low, implied[0]), min(high, implied[1])))
         found = []
         if low > implied[0] or high < implied[1]:
@@ -344,47 +337,12 @@ def _checks(values: Sequence[Taped]) -> list[list[tuple[str, list[Taped]]]]:
         if value.is_fixed and type(value.value) is float and not is_input:
             found.append((f"{name}.hex() == {value.value.hex()!r}", [value]))
         for (sign, text), other in value.conditions.items():
-            if not (is_exact and _must_hold(known[-1], sign, bounds_of(other))):
+            if not (is_exact and must_hold(known[-1], sign, bounds_of(other))):
                 found.append(
                     (f"{name} {sign} {text}", [value, other][: 1 + (type(other) is Taped)])
                 )
         checks.append(found)
     return checks
-
-
-def _bounds(sign: str, left: Bounds, right: Bounds) -> Bounds:
-    """Those of the result of an operation on integers."""
-    if sign == "+":
-        return left[0] + right[0], left[1] + right[1]
-    if sign == "-":
-        return left[0] - right[1], left[1] - right[0]
-    if sign == "*":
-        corners = [a * b if a and b else 0 for a in left for b in right]
-        return min(corners), max(corners)
-    if sign in ("min", "max"):
-        which = min if sign == "min" else max
-        return which(left[0], right[0]), which(left[1], right[1])
-    if sign == "%" and right[0] > 0:
-        return 0, right[1] - 1
-    if sign == "//" and right[0] > 0:
-        divisors = right[0], min(right[1], 1 << 256)
-        corners = [_floored(a, b) for a in left for b in divisors]
-        return min(corners), max(corners)
-    return _ANY
-
-
-def _must_hold(left: Bounds, sign: str, right: Bounds) -> bool:
-    is_below, is_above = left[1] < right[0], left[0] > right[1]
-    return bool(
-        {
-            "<": is_below,
-            "<=": left[1] <= right[0],
-            ">": is_above,
-            ">=": left[0] >= right[1],
-            "!=": is_below or is_above,
-            "==": left[0] == left[1] == right[0] == right[1],
-        }[sign]
-    )
 
 
 def _on_value(function: Any, *, reflected: bool) -> Callable[..., Any]:

@@ -152,7 +152,7 @@ def _map_operator(
 def _is_only_mapped(array: Any) -> bool:
     """Whether no other transformation, which may need a call's numbers, has a hold on it."""
     while isinstance(array, jax.core.Tracer) and hasattr(array, "batch_dim"):
-        array = array.val  # type: ignore[attr-defined]
+        array = array.val
     return not isinstance(array, jax.core.Tracer)
 
 

@@ -135,5 +135,6 @@ def _native(engine: Any, bound: Bound, names: list[str]) -> programs.NativeLaunc
     ]
     kernel = engine.entry(step.function)
     if engine.target.device == "cuda":
-        return programs.NativeLaunch(*engine.native_launch(kernel, step), pairs, kernel)
+        function, fixed = engine.native_launch(kernel, step)
+        return programs.NativeLaunch(function, fixed, pairs, kernel)
     return programs.NativeLaunch(kernel, step.tasks, pairs, kernel)

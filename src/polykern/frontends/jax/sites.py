@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from polykern.core.dtypes import boolean, f64
 from polykern.core.views import Scalar, View
@@ -61,7 +61,7 @@ class Site:
     def has_tangent(self) -> list[bool]:
         """For each result."""
         return [
-            jax.dtypes.issubdtype(dtype, np.inexact) and number not in self.op.no_gradient
+            jnp.issubdtype(dtype, jnp.inexact) and number not in self.op.no_gradient
             for number, dtype in zip(self._numbers, self.dtypes, strict=True)
         ]
 
