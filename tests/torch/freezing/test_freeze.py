@@ -217,7 +217,7 @@ def test_large_layers_take_the_batch_in_chunks(batch, monkeypatch):
     counts, in_loops = [], chunks.in_loops
 
     def watched(*given):
-        counts.extend(loop.count for loop in in_loops(*given) if len(loop.lines) >= 4)
+        counts.extend(loop.turns for loop in in_loops(*given) if len(loop.lines) >= 4)
         return in_loops(*given)
 
     monkeypatch.setattr(launching, "in_loops", watched)

@@ -184,4 +184,4 @@ def _ms(workload: Workload, contender: Contender, quick: bool) -> float:
 
 
 def _at_its_best() -> contextlib.AbstractContextManager[Any]:
-    return torch.backends.cudnn.flags(enabled=True, benchmark=True)  # type: ignore[no-any-return]
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True)

@@ -128,7 +128,7 @@ def _times(
 ) -> Table:
     workload, rows = outcomes[0].workload, []
     for outcome in outcomes:
-        ms = {name: it and it.ms for name, it in entrants(outcome, rivals, ours).items()}
+        ms = {name: it.ms if it else None for name, it in entrants(outcome, rivals, ours).items()}
         row: Row = {"model": outcome.workload.model, **{f"{n} ms": t for n, t in ms.items()}}
         row["floor ms"] = outcome.floor_ms
         row["speed-up"] = ratio(ms["PyTorch"], ms["polykern"])
@@ -163,7 +163,7 @@ def _costs(
     rows = []
     for outcome in outcomes:
         named = entrants(outcome, rivals, {n: it for n, it in ours.items() if n != "NCHW"})
-        peaks = {name: it and it.peak_bytes / 1e6 for name, it in named.items()}
+        peaks = {name: it.peak_bytes / 1e6 if it else None for name, it in named.items()}
         row: Row = {"model": outcome.workload.model, **{f"{n} MB": mb for n, mb in peaks.items()}}
         row["polykern's share"] = ratio(peaks["polykern"], peaks["PyTorch"])
         for name in *rivals, "polykern":

@@ -48,7 +48,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _row(outcome: Outcome, rivals: dict[str, Contender]) -> report.Row:
-    others = {name: it and it.ms for name, it in report.entrants(outcome, rivals).items()}
+    others = {name: it.ms if it else None for name, it in report.entrants(outcome, rivals).items()}
     frozen = outcome.figures.get(_FROZEN)
     ours = frozen.ms if frozen else None
     return {

@@ -14,7 +14,7 @@ from polykern.runtime.plans import Launch, Plan
 
 
 def _places(*sizes: kl.Index, whole: bool = False) -> Iterator[list[kl.Value]]:
-    total: Any = math.prod(sizes)  # type: ignore[type-var]
+    total: Any = math.prod(sizes)
     for number in kl.each(total) if whole else kl.loop(total):
         yield list(kl.unravel(number, *sizes))
 
@@ -87,10 +87,11 @@ def dense_general_grad_weight(
 
 
 def general(conv: Dense, target: Target) -> Plan:
-    kernel, *arrays = {
+    passes: dict[str, tuple[Any, ...]] = {
         "forward": (dense_general, conv.image, conv.weight, conv.bias, conv.features),
         "grad_input": (dense_general_grad_input, conv.features, conv.weight, conv.image),
         "grad_weight": (dense_general_grad_weight, conv.image, conv.features, conv.weight),
-    }[conv.role]
+    }
+    kernel, *arrays = passes[conv.role]
     bound = kernel(*arrays, geometry=conv.geometry, rounding=conv.rounding)
     return Plan([Launch.over(arrays[-1].size, bound, target)])

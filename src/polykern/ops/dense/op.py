@@ -116,7 +116,7 @@ def _declare_forward(
     y = _channels_last("y", rounding, _features_shape(x, weight, geometry, rounding))
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"dense_conv: a bias of {bias.shape} does not fit {weight.shape}")
-    last = after and attached(after, y, operands)
+    last = attached(after, y, operands) if after else None
     outputs = last.outputs if last else (y,)
     return Dense("forward", outputs, x, y, weight, bias, geometry[:3], rounding, (first, last))
 
@@ -144,7 +144,7 @@ def _declare_backward(
     layer = None, geometry[:3], dy.dtype
     if needed[0]:
         dx = _channels_last("dx", seen.dtype, x.shape)
-        last = after and attached(after, dx, operands)
+        last = attached(after, dx, operands) if after else None
         outputs = last.outputs if last else (dx,)
         for_input = Dense("grad_input", outputs, dx, dy, weight, *layer, (None, last))
     if needed[1]:

@@ -24,10 +24,10 @@ _PARAMETERS = {dense.forward: (1, 2), depthwise.forward: (1, 2), apply: ()}
 
 
 class Loop(NamedTuple):
-    """Lines that are written for the first chunk of images, and run `count` times."""
+    """Lines that are written for the first chunk of images, and run once for each chunk."""
 
     lines: list[Line]
-    count: int = 1
+    turns: int = 1
     whole: Collection[Value] = ()
     """The values that outlive a turn, and so hold every chunk. The others hold one."""
 

@@ -57,7 +57,7 @@ class _Folder:
         inputs = graph.find_nodes(op="placeholder")
         self._places = {node: place for place, node in enumerate(inputs)}
         self._values: dict[Node, Any] = {inputs[place]: it for place, it in weights.items()}
-        self._fakes = next(it.fake_mode for node in inputs for it in tensors_of(node))
+        self._fakes = private.detect_fake_mode([example_of(node) for node in inputs])
         self._written = written_memory(graph)
         if changed := [node for node in self._values if memory_of(node) & self._written]:
             raise ValueError(
@@ -120,7 +120,7 @@ class _Folder:
                 isinstance(it, Node) and it not in self._values for it in parts
             ):
                 continue
-            known = [self._values[it] if isinstance(it, Node) else it for it in parts]
+            known: list[Any] = [self._values[it] if isinstance(it, Node) else it for it in parts]
             key = tuple(id(it) if isinstance(it, torch.Tensor) else repr(it) for it in known)
             if key not in self._cache:
                 self._cache[key] = _with_norm(*known), known  # which keeps the ids in use

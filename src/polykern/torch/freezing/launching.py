@@ -125,9 +125,9 @@ class FrozenLauncher:
         self._engine.load_all(self._functions(loops))
         work = []
         for loop in loops:
-            turns = _Turns(loop.count)
+            turns = _Turns(loop.turns)
             work += [it for line in loop.lines for it in self._read(line, buffers, loop, turns)]
-            turns.steps = {buffers[it]: it.layout.nbytes // loop.count for it in loop.whole}
+            turns.steps = {buffers[it]: it.layout.nbytes // loop.turns for it in loop.whole}
         self._count = next(self._slots)
         self._settle(work, [buffers[base_of(value)] for value in outputs])
         self._outputs = [_window(buffers[base_of(value)], value.layout) for value in outputs]
@@ -160,7 +160,7 @@ class FrozenLauncher:
 
     def _new(self, value: Value, loop: Loop) -> Buffer:
         if value not in self._leaving:
-            return Tenant(value.layout.nbytes // (1 if value in loop.whole else loop.count))
+            return Tenant(value.layout.nbytes // (1 if value in loop.whole else loop.turns))
         own = _Own(next(self._slots))
         self._fresh.append((own.slot, FRONTEND.recipe(value.layout)))
         return own
@@ -174,10 +174,9 @@ class FrozenLauncher:
             elif isinstance(value, Blank) and value not in buffers:
                 buffers[value] = self._new(value, loop)
         if isinstance(line.callee, TorchCall):
-            results = [each and (_Own(next(self._slots)), each.layout) for each in line.results]
-            for value, result in zip(line.results, results, strict=True):
-                if value and result:
-                    buffers[value] = result[0]
+            owners = {each: _Own(next(self._slots)) for each in line.results if each}
+            buffers.update(owners)
+            results = [(owners[each], each.layout) if each else None for each in line.results]
             arguments = [(buffers[value], view) for value, view in filter(None, line.arguments)]
             return [_TorchCall(line.callee.function, arguments, results)]
 
@@ -258,12 +257,12 @@ class FrozenLauncher:
                     buffer.touch(at)
         self.arena_bytes = arenas.settle(list(tenants))
         self._actions: list[tuple[Any, list[int]]] = []
-        last_uses = {}
+        last_uses: dict[Any, list[int]] = {}
         for is_launch, group in itertools.groupby(work, lambda it: isinstance(it, _Launch)):
             members: list[Any] = list(group)
             for together in [members] if is_launch else [[each] for each in members]:
                 run = self._launches(together) if is_launch else _torch_action(*together)
-                self._actions.append((run, releases := []))
+                self._actions.append((run, releases := list[int]()))
                 touched = (buffer for action in together for buffer in _touched(action))
                 last_uses |= {it: releases for it in touched if isinstance(it, _Own)}
         for buffer in last_uses.keys() - set(outputs):

@@ -142,7 +142,7 @@ class _SpanRunner:
         program: Any = plan.programs.get(self)
         if program is None:
             tensors = [(at, it) for at, it in enumerate(arguments) if isinstance(it, torch.Tensor)]
-            launcher = functools.partial(
+            launcher: Any = functools.partial(
                 FrozenLauncher,
                 places=[at for at, _ in tensors],
                 constants=[it if id(it) in plan.graph.constants else None for _, it in tensors],

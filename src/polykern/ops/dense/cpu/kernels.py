@@ -46,7 +46,7 @@ class Walk(NamedTuple):
     sizes: tuple[Any, ...]
     steps: tuple[Any, ...]
 
-    def offset(self, number: kl.Value) -> kl.Index:
+    def offset(self, number: Any) -> kl.Index:
         place = kl.unravel(number, *self.sizes) if len(self.sizes) > 1 else [number]
         return sum(index * step for index, step in zip(place, self.steps, strict=True))
 
@@ -169,17 +169,19 @@ def register_tiles(
     count = kl.minimum(work.rows_per_block, pixels[0].count - top)
     # A tile that passes the last row repeats it, and so stores the same values again.
     offsets = kl.local(kl.i64, len(pixels), MOST_BLOCK_ROWS + tile.rows)
-    for row in kl.loop(count + tile.rows - 1):
+    for place in kl.loop(count + tile.rows - 1):
         for at, walk in enumerate(pixels):
-            offsets.store(at, row, walk.offset(top + kl.minimum(row, count - 1)))
+            offsets.store(at, place, walk.offset(top + kl.minimum(place, count - 1)))
     lanes, depth = tile.lanes, packed.shape[1] - 1
     is_costly = after.cost > _COSTLY_STAGE
     totals = kl.local(packed.dtype, MOST_BLOCK_ROWS if is_costly else 1, max(tile.panels) * lanes)
 
     def finish(total: kl.Value, row: kl.Index, features: list[kl.Value], writer: Writer) -> None:
         """Takes a row's totals for a whole panel, whose chains of instructions then interleave."""
-        others = operand and _row(operand, offsets.load(2, row))
-        other = others and kl.concat([others.load(at, lanes=lanes) for at in features])
+        other = None
+        if operand is not None:
+            others = _row(operand, offsets.load(2, row))
+            other = kl.concat([others.load(at, lanes=lanes) for at in features])
         results, line = writer(total, other).to(dest.dtype), _row(dest, offsets.load(1, row))
         for at, feature in enumerate(features):
             line.store(feature, results[at * lanes : (at + 1) * lanes])
@@ -217,8 +219,8 @@ def register_tiles(
                     finish(own[at].get(), first + row, [feature], writer)
         if is_costly:
             writer = Writer(after, features, lanes)
-            for row in kl.loop(count):
-                finish(totals.load(row, 0, lanes=width * lanes), row, features, writer)
+            for place in kl.loop(count):
+                finish(totals.load(place, 0, lanes=width * lanes), place, features, writer)
 
 
 def _row(array: kl.Array, offset: kl.Value) -> kl.Array:
