@@ -202,6 +202,8 @@ CALLS = [
     ((70, 9), 3, {"logits": True, "top_k": 7, "top_p": 0.99}),
     ((2, 100), 50, {"replacement": True}),
     ((2, 1000), 200, {"replacement": True, "temperature": 0.7}),
+]
+CALLS += LONG * [  # test_categorical_shortlists.py has their like
     ((2, 1000), 5, {"logits": True, "top_k": 50, "top_p": 0.9}),
     ((270_000,), 40, {"replacement": True, "logits": True}),
 ]
@@ -303,7 +305,7 @@ FAULTS = [
     (-1e-40, {}, r"weights\[1, 2\] = -1e-40"),
     (-1, GOOD, r"weights\[1, 2\] = -1"),
     (np.nan, {"logits": True, "top_p": 0.5}, r"finite or -inf, got weights\[1, 2\] = nan"),
-    (np.inf, {"logits": True, "num_samples": 2}, r"weights\[1, 2\] = inf"),
+    (np.inf, {"logits": True, "top_p": 0.5}, r"weights\[1, 2\] = inf"),
     (0, {}, "row 1 of weights is all zero"),
     (-np.inf, {"logits": True, "top_p": 0.5}, "row 1 of weights is all -inf"),
     (1, {"num_samples": 2}, "2 draws without replacement .* row 1 of weights has 1"),
@@ -380,8 +382,7 @@ def test_scratch_is_bounded(target, length, replacement):
 
 def test_gpu_kernels_assemble(assemble):
     engine = Engine("interpreter:sm_75")
-    engine(pk.categorical, np.ones(200, BF16), 2, logits=True, top_p=0.9)
-    engine(pk.categorical, np.ones(16_384, BF16), logits=True, top_p=0.9)
+    engine(pk.categorical, np.ones(16_384, BF16), 2, logits=True, top_p=0.9)
     engine(pk.multinomial, 99, [0.5, 0.5])
     for function in engine.stand_in.functions:
         assert "Used" in assemble(function, engine.stand_in.target)

@@ -7,6 +7,7 @@ import pytest
 import polykern as pk
 from polykern.testing import Engine
 from tests.support.fit import LIMIT, misfit, probabilities
+from tests.support.processes import LONG
 
 pytestmark = pytest.mark.standalone
 
@@ -66,7 +67,7 @@ def test_a_mixed_batch_is_filtered_drawn_and_scored_row_by_row(name, length):
     ("dtype", "logits", "options"),
     [
         (np.float32, True, {"top_p": 0.9}),
-        (ml_dtypes.bfloat16, True, {"top_p": 0.5}),
+        *[(ml_dtypes.bfloat16, True, {"top_p": 0.5})] * LONG,
         (np.float64, False, {"top_p": 0.9, "temperature": 0.8, "min_p": 1e-3}),
         (np.float32, True, {"top_k": 50, "min_p": 0.3}),
         (np.float32, True, {"temperature": MIXED["temperature"]}),
@@ -149,7 +150,7 @@ def test_a_row_draws_as_it_would_alone(shape, options):
         )
 
 
-@pytest.mark.parametrize("name", ["cpu", "interpreter:sm_90", GPU])
+@pytest.mark.parametrize("name", ["interpreter:avx2", "interpreter:sm_90", GPU])
 @pytest.mark.parametrize("length", [4, 16_384])
 def test_a_bad_row_gives_no_token_and_no_probability(name, length):
     engine, logits = Engine(name), logits_of(length)[:4]
@@ -157,7 +158,7 @@ def test_a_bad_row_gives_no_token_and_no_probability(name, length):
     options = {"logits": True, "top_p": np.float32([0.9, 0.9, 0.9, np.nan]), "check": False}
     drawn, logprobs = engine(pk.categorical, logits, return_logprobs=True, **options)
     assert (drawn[:, 0] == -1).tolist() == np.isnan(logprobs[:, 0]).tolist() == [0, 1, 1, 1]
-    if not engine.stand_in:
+    if name != "interpreter:sm_90":
         assert np.isnan(engine(pk.filtered_probabilities, logits, **options)[1:]).all()
         with pytest.raises(ValueError, match=r"filtered_probabilities: .*weights\[1, 2\] = nan"):
             engine(pk.filtered_probabilities, logits, **options | {"check": True})

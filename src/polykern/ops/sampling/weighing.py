@@ -38,8 +38,11 @@ class Weighing:
             for n in sizes[:-1]
         ]
         levels.append(Level(take(rows.real, count, 1), take(rows.real, count, 1), None))
+        # So that every kind of seed shares the kernels that draw nothing. The host checks a number.
+        offset = rows.offset if isinstance(rows.offset, View) else None
+        unseeded = rows._replace(seed=None, period=None, offset=offset)
         tiles, self.cuts = levels[0]._replace(ends=None), None
-        self._launches = [launch_tiles(weigh_tiles(rows, tiles, verdicts), tiles, target)]
+        self._launches = [launch_tiles(weigh_tiles(unseeded, tiles, verdicts), tiles, target)]
         if rows.is_filtered:
             self.cuts = cuts = take(i64, count, 3 if rows.min_p is None else 4)
             if few_kept and shortlist.serves(count, sizes[0], target):
@@ -48,7 +51,8 @@ class Weighing:
                 if ends:
                     return
             else:
-                self._launches += apply_filters(rows, levels, cuts, take, target, by_bins)
+                self._launches += apply_filters(unseeded, levels, cuts, take, target, by_bins)
+        rows = unseeded if results is None else rows
         self._launches += draws.total_levels(rows, levels, self.cuts, results, target)
 
     def followed_by(self, launches: Sequence[Launch]) -> Plan:
