@@ -12,11 +12,15 @@ from polykern.lang.kernels import Kernel
 from polykern.runtime import hooks, preparing
 from polykern.testing.engines import map_arrays
 from polykern.testing.samples import rehearse
+from tests.support import random_calls
 from tests.support.call_references import judge_of
-from tests.support.random_calls import FUNCTIONS, random_call
+from tests.support.dense_calls import dense_layer, judge_of_layer, random_layer
 
 SMALL_GPU = cuda_target(90, 2)
 """With so few processors, small arrays are split as large ones would be."""
+
+FUNCTIONS = random_calls.FUNCTIONS | {"dense_layer": dense_layer}
+"""The last stands for the torch.compile back end, since no public function reaches its kernels."""
 
 _MOST_SEEDS = 200
 # Arrays on a GPU reach the first, and a run of new sizes the others.
@@ -29,10 +33,15 @@ _NOT_BY_ONE_CALL = {
 }
 _NEVER_ON_A_CPU = re.compile(
     r"simt|\.gpu\.|shortlist|cut_few|ordering|step_(staged|threads)|resample_(pixels|columns)"
+    r"|dense_general"
 )
 _NEVER_ON_A_GPU = re.compile(
     r"simd|\.cpu\.|step_blocks|stage_(down|along)|resample_(deep|rows|lines)|\.(bfloat16|moving)\."
 )
+
+
+def random_call(name, seed):
+    return random_layer(seed) if name == "dense_layer" else random_calls.random_call(name, seed)
 
 
 def _name_of(kernel):
@@ -105,7 +114,7 @@ def run_and_judge(engine, name, seed):
     """Returns the kernels that the call launched."""
     case, choices = random_call(name, seed), []
     print(f"{name} {seed}: {case!r:.300}", file=sys.stderr, flush=True)  # for after a crash
-    judge = judge_of(name, case)
+    judge = judge_of_layer(case) if name == "dense_layer" else judge_of(name, case)
     with hooks.observe_calls(choices.append):
         result = engine(FUNCTIONS[name], *case.arguments, **case.options)
     judge(result)
