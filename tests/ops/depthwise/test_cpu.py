@@ -287,3 +287,12 @@ def test_every_cpu_level_runs_between_guard_pages(level, name):
 @pytest.mark.parametrize("level", ["avx512bf16", "neon"])
 def test_wide_and_narrow_vectors_stay_in_bounds(name, level):
     check_small(get_engine(f"interpreter:{level}"), name)
+
+
+def test_a_tall_filter_is_tuned_and_a_filter_bank_reads_its_taps_in_order():
+    assert schedules(choose("avx2", (1, 8, 128, 128), (71, 1), "planes")) == {"planes"}
+    bank = choose("avx2", (1, 2, 48000), (512,), "planes", multiplier=64, stride=128)[0]
+    assert bank.plan.launches[-1].kernel.arguments[1].is_dense(-1)
+    x, weight = np.arange(200.0).reshape(1, 1, 200), np.arange(60.0).reshape(3, 1, 20)
+    expected = weight[:, 0] @ x.reshape(10, 20).T
+    np.testing.assert_array_equal(pk.depthwise_conv(x, weight, stride=20)[0], expected)

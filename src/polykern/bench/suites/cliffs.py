@@ -84,7 +84,12 @@ def _times(call: RandomCall, library: str, device: str, *, is_new: bool) -> tupl
     """Ours and the peer's."""
     sides = [_finishing(each, library) for each in (call.ours, call.peers[library])]
     first = _given(call.arguments(0), library)
-    _check(call, *(side(*first) for side in sides))
+    found = sides[0](*first)
+    if not _agree(call, found, sides[1](*first)):
+        # The peer may be the one that is wrong, as oneDNN's weight gradient of a tall filter is.
+        wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in first]
+        if not _agree(call, found, sides[1](*wide)):
+            raise WrongResultError(f"polykern disagrees with its peer on {call.label}")
     if not is_new:
         jobs = {str(at): functools.partial(side, *first) for at, side in enumerate(sides)}
         race = timing.race if device == "cpu" else timing.synchronised_race
@@ -129,12 +134,13 @@ def _finishing(function: Function, library: str) -> Function:
     return lambda *arguments: jax.block_until_ready(compiled(*arguments))
 
 
-def _check(call: RandomCall, *results: Any) -> None:
+def _agree(call: RandomCall, *results: Any) -> bool:
     lists = [each if isinstance(each, tuple) else (each,) for each in results]
     for pair in zip(*lists, strict=True):
         found, expected = (x if torch.is_tensor(x) else torch.tensor(np.array(x)) for x in pair)
         if not (call.is_right or _is_close)(found, expected):
-            raise WrongResultError(f"polykern disagrees with its peer on {call.label}")
+            return False
+    return True
 
 
 def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -66,13 +66,21 @@ def narrow_dealt(vector: kl.Value) -> kl.Value:
     return (even | odd << 16).bitcast(kl.bf16)
 
 
-def pack(conv: Convolution, width: int, parts: int = 1, dealt: bool = False) -> tuple[View, Launch]:
+def pack(
+    conv: Convolution,
+    width: int,
+    parts: int = 1,
+    dealt: bool = False,
+    *,
+    taps_adjacent: bool = False,
+) -> tuple[View, Launch]:
     """Scratch of (vectors, taps + 1, width * multiplier), whose extra tap is the bias.
 
     A vector's `parts` are packed in turn, so that one kernel serves every schedule of a layer.
     """
     vectors, lanes = ceil_div(conv.channels, width), width * conv.multiplier
-    packed = View.dense("packed_filters", conv.real, (vectors, conv.taps + 1, lanes))
+    order = (0, 2, 1) if taps_adjacent and lanes > 1 else None
+    packed = View.dense("packed_filters", conv.real, (vectors, conv.taps + 1, lanes), order)
     by_copy = packed.split(2, width, conv.multiplier).permute(0, 3, 1, 2)
     per_task = ceil_div(_WEIGHTS_PER_TASK, conv.taps * lanes)
     at_once = width if dealt else width // parts

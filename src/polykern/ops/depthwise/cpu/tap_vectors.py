@@ -206,7 +206,7 @@ def tap_vectors(conv: Convolution, target: Target) -> Plan | Decline:
     source, dest = conv.source_and_dest(conv.transposed)
     blocks = math.prod(dest.shape[:-1]) * ceil_div(dest.shape[-1], _BLOCK)
     per_task = ceil_div(blocks, task_count(conv))
-    packed, packing = pack(conv, 1)
+    packed, packing = pack(conv, 1, taps_adjacent=True)
     weights = packed.permute(0, 2, 1).pin(strides=[2])
     chosen = tap_vectors_grad_input if conv.transposed else tap_vectors_forward
     kernel = chosen(

@@ -58,8 +58,9 @@ def _layout(conv: Convolution, target: Target) -> tuple[Convolution, RowTile, Wo
     folded, lanes = len(conv.axes) == 1, target.lanes(conv.real)
     conv = conv.with_unit_axis(0) if folded else conv
     *depth, down, across = conv.axes
-    if (ceil_div(across.taps, lanes) if folded else down.taps) > MOST_UNROLLED_TAPS:
-        return Decline(f"takes up to {MOST_UNROLLED_TAPS} taps in a column, or vectors in a line")
+    most = MOST_UNROLLED_TAPS * (2 if across.taps == 1 else 1)  # one column is little to unroll
+    if (ceil_div(across.taps, lanes) if folded else down.taps) > most:
+        return Decline(f"takes up to {most} taps in a column, or vectors in a line")
     if any(has_uneven_taps(axis, conv.transposed) for axis in depth):
         return Decline("takes a stride or a dilation in depth, but not both")
     tile = _tile(conv, target, folded)
