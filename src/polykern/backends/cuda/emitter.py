@@ -226,7 +226,7 @@ class CudaEmitter(Emitter):
     ) -> Operand:
         """where(c, fma(a, b, s), s) is one predicated instruction, and a clamp one, not two."""
         if (limit := _limit(node)) and "bfloat16" in self.target.features:  # both came with sm_80
-            lanes = (self.scatter("float", each, node.type.lanes) for each in (other, chosen))
+            lanes = [self.scatter("float", each, node.type.lanes) for each in (other, chosen)]
             text = f"{limit}.NaN.f32 $0, $1, $2;"
             limited = [self.ptx(text, ["float"], pair)[0] for pair in zip(*lanes, strict=True)]
             return self.gather("float", limited)

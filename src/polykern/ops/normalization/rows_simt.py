@@ -26,7 +26,7 @@ from polykern.ops.stages.finishing import store_partial
 from polykern.ops.stages.loops import pinned
 from polykern.runtime.plans import Decline, Launch, Plan
 
-# Chosen with `polykern bench norms` on an H100.
+# Chosen with `polykern bench norms` on an H200.
 _THREADS = 256
 _FORWARD_ELEMENTS, _BACKWARD_ELEMENTS = 32, 16  # for each thread, in float32
 _LARGEST_TEAM = 512

@@ -23,7 +23,7 @@ from polykern.ops.stages.stage import Reduction
 from polykern.ops.stages.totals import Accumulator, merge_lanes
 from polykern.runtime.plans import Launch
 
-# Chosen with `polykern bench norms` on an H100.
+# Chosen with `polykern bench norms` on an H200.
 _THREADS = 256
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MOST_UNROLL = 8

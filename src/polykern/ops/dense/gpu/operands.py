@@ -130,11 +130,11 @@ class Staged(NamedTuple):
         patch, found = x.at(image + later, 0, *corner).restride([1], [1]), []
         for lane in range(span.lanes):
             channel, *taps = window.place(span.start + lane)
-            bits = (span.start + lane >= math.prod(window.shape)).to(kl.u32) << MOST_TAPS
+            bits = (~kl.within(span.start + lane, math.prod(window.shape))).to(kl.u32) << MOST_TAPS
             offset = channel * x.strides[1]
-            for axis, (tap, gap) in enumerate(zip(taps, window.dilations, strict=True)):
-                bits |= 1 << (tap + firsts[axis]).to(kl.u32)
-                offset += tap * gap * x.strides[axis + 2]
+            for axis, (own, gap) in enumerate(zip(taps, window.dilations, strict=True)):
+                bits |= 1 << (own + firsts[axis]).to(kl.u32)
+                offset += own * gap * x.strides[axis + 2]
             found.append(patch.load(offset, mask=(outside & bits == 0) & mask))
         return kl.vector(found)
 

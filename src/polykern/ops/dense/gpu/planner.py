@@ -14,8 +14,8 @@ from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
 from polykern.ops.stages.plans import stage_launches
 from polykern.runtime.plans import Decline, Plan
 
-# Chosen with `polykern bench models` on an H100.
-_MOST_WEIGHTS = 30_000
+# Chosen with `polykern bench models` on an H200.
+_MOST_WEIGHTS = {True: 30_000, False: 40_000}  # in training, and in inference
 _PIXELS_FOR_A_WEIGHT = 0.25
 _MOST_CHANNELS = 1024
 _MOST_STEM_DEPTH = 64
@@ -28,7 +28,7 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
         return False
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
-    most = min(_MOST_WEIGHTS, max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
+    most = min(_MOST_WEIGHTS[bool(training)], max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
     return depth % LANES == 0 and weight.size <= most and max(depth, features) <= _MOST_CHANNELS
 
 
@@ -56,7 +56,7 @@ def thin_backward(call: Gradients, target: Target) -> Plan | Decline:
     if call.for_bias:
         sums = replace(call.for_bias, operands=(dy.array,))
         passes.launches += stage_launches(sums, target, passes.scratch)
-    gradient = call.for_weight and (_image(call.for_weight), call.for_weight.weight)
+    gradient = (_image(call.for_weight), call.for_weight.weight) if call.for_weight else None
     if gradient and not call.for_input:
         return passes.weight_gradient(dy, *gradient) or passes.plan()
     turned = conv.weight.permute(1, 0, *range(2, x.ndim))

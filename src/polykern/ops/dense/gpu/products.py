@@ -116,8 +116,8 @@ def dense_product_simt(
     for count in kl.loop(tile.tiles_ahead) if after.streams else ():
         y_feed.fetch(count, locate(count), left + own)
     for slot in kl.loop(tile.ahead):
-        count, step = kl.divmod(slot, tile.steps)
-        x_feed.fetch(slot, locate(count), step * STEP + t * LANES)
+        count, first_step = kl.divmod(slot, tile.steps)
+        x_feed.fetch(slot, locate(count), first_step * STEP + t * LANES)
         kl.commit_copies()
     fragments = _weight_fragments(weight, left, depth, tile, x.program.window)
     x_constants = x.tabulate(0, tile.steps * STEP, depth)
