@@ -107,6 +107,19 @@ def test_changing_what_was_saved_is_noticed():
         z.sum().backward()
 
 
+@pytest.mark.parametrize("update", [torch.Tensor.add_, lambda it, step: it.data.add_(step)])
+def test_a_buffer_may_be_updated_again_before_the_backward_pass(update):
+    def once(x, mean):
+        update(mean, 1)
+        return F.silu(x - mean) * 2
+
+    x, gradients = arguments(2, 3)[0], []
+    for function in (once, compiled(once)):
+        mean = torch.zeros(3)
+        gradients.append(torch.autograd.grad((function(x, mean) + function(x, mean)).sum(), x))
+    torch.testing.assert_close(*gradients)
+
+
 def test_regions_without_gradients_or_autocast():
     def function(x):
         y = x * 2 + 1

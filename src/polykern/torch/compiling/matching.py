@@ -39,7 +39,7 @@ def match(graph: Graph) -> dict[Node, str]:
             _try(node)
         except UnsupportedError as error:
             left[node] = str(error)
-    left = _redirect_overwritten(graph) | left
+    left = _redirect_overwritten(graph) | _readers_of_state(graph) | left
     overwritten: set[Any] = set()
     for node in filter(is_call, reversed(graph.nodes)):
         # A program may save other tensors than PyTorch would, so none may change afterwards.
@@ -48,6 +48,25 @@ def match(graph: Graph) -> dict[Node, str]:
         if node in left:
             overwritten |= _memory(examples.written_in_place(node))
     return left
+
+
+def _readers_of_state(graph: Graph) -> dict[Node, str]:
+    """The next call may update a buffer again, before a backward pass recomputes from it."""
+    calls = list(filter(is_call, graph.nodes))
+    tensors = {node: tensors_of(node) for node in graph.nodes}
+    if not any(tensor.requires_grad for node in calls for tensor in tensors[node]):
+        return {}
+    inputs = (node for node in graph.nodes if not is_call(node))
+    buffers = _memory(n for n in inputs if not any(tensor.requires_grad for tensor in tensors[n]))
+    updates = {
+        node: _memory([*writes_of(node), *examples.written_in_place(node)]) for node in calls
+    }
+    state = buffers & set().union(*updates.values())
+    return {
+        node: "it reads a buffer that the graph updates"
+        for node in calls
+        if state & _memory(node.all_input_nodes) - updates[node]
+    }
 
 
 def _memory(nodes: Iterable[Node]) -> set[Any]:

@@ -187,13 +187,16 @@ def _prelu(site: Site, input: Variable, weight: Variable) -> Variable:
 
 @fusible("elu")
 def _elu(site: Site, input: Variable, alpha: float = 1.0, inplace: bool = False) -> Variable:
-    require(alpha == 1, "alpha is not 1")
+    require(site.has_fixed_options and alpha == 1, "alpha is not 1")
     return apply(site, NAMED["elu"], input)
 
 
 @fusible("softplus")
 def _softplus(site: Site, input: Variable, beta: float = 1, threshold: float = 20) -> Variable:
-    require((beta, threshold) == (1, 20), "beta or the threshold is not the default")
+    require(
+        site.has_fixed_options and (beta, threshold) == (1, 20),
+        "beta or the threshold is not the default",
+    )
     return apply(site, NAMED["softplus"], input)
 
 
@@ -260,8 +263,8 @@ def _convert(site: Site, input: Variable, *arguments: Any, **options: Any) -> Va
 def _dropout(
     site: Site, input: Variable, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Variable:
-    is_fixed = len(site.node.all_input_nodes) == 1
-    require(not training or (is_fixed and p == 0), "its mask must be the one that PyTorch draws")
+    keeps_all = not training or (site.has_fixed_options and p == 0)
+    require(keeps_all, "its mask must be the one that PyTorch draws")
     return input
 
 

@@ -49,7 +49,7 @@ def _mean(
 def _global_pooling(rank: int) -> Any:
     def lower(site: Site, input: Variable, output_size: Any) -> Variable:
         sizes = [output_size] if isinstance(output_size, int) else output_size
-        is_global = all(size == 1 for size in sizes) and len(site.node.all_input_nodes) == 1
+        is_global = all(size == 1 for size in sizes) and site.has_fixed_options
         require(is_global, "only global pooling is fused")
         return _mean(site, input, range(-rank, 0), keepdim=True)
 
@@ -100,7 +100,7 @@ def _length_slope(g: Any, x: Any, length: Any) -> Any:
 def _norm(
     site: Site, input: Variable, p: Any = "fro", dim: Any = None, keepdim: bool = False, **rest: Any
 ) -> Variable:
-    require(p in (2, "fro") and len(site.node.all_input_nodes) == 1, "it is not the Euclidean norm")
+    require(p in (2, "fro") and site.has_fixed_options, "it is not the Euclidean norm")
     require(all(each is None for each in rest.values()), "no rule knows this form")
     axes, x = _axes(site, input, dim), input.value
     squares = values.compute(_square, x, dtype=compute_dtype(x.dtype))

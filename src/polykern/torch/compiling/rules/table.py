@@ -80,6 +80,11 @@ class Site:
         return as_dtype(example_of(self.node).dtype)
 
     @property
+    def has_fixed_options(self) -> bool:
+        """Whether its arguments after the first are the same at every call."""
+        return len(self.node.all_input_nodes) == 1
+
+    @property
     def target(self) -> Target:
         stand_in = hooks.host_backend() if self.device.type == "cpu" else None
         return (stand_in or backend.get(self.device.type, self.device.index or 0)).target
