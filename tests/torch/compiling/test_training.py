@@ -80,9 +80,11 @@ def as_stock(request):
 
 
 def test_fine_tuning_with_accumulation_validation_and_an_average(as_stock):
+    decayed = torch.optim.swa_utils.get_ema_multi_avg_fn(0.5)
+
     def loop(model, compile, loss):
         fast, curve = compile(model), []
-        average = torch.optim.swa_utils.AveragedModel(model, use_buffers=True).eval()
+        average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=decayed).eval()
         optimizer, averaged = torch.optim.SGD(model.parameters(), 0.1, 0.9), compile(average)
         for _ in range(12):
             optimizer.zero_grad()

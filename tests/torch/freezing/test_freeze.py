@@ -199,6 +199,12 @@ def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
     assert len(launcher._actions) == 1
     assert launcher.arena_bytes <= 2.2 * x.nbytes
     assert device == "cpu" or served._replayed.replays == 5
+    assert pk.explain(served, x).fused
+    for other in x[:1], x + 1, x.contiguous(memory_format=torch.channels_last), x[:1]:
+        assert_as_stock(served, model, other)
+    for wrong in x[:1].float(), [x]:
+        with pytest.raises(TypeError, match="input 0 must be"):
+            served(wrong)
 
 
 @pytest.mark.parametrize("batch", [4, 3])

@@ -45,6 +45,13 @@ class _Size(NamedTuple):
     leaves: list[Callable[[Sequence[Any], Sequence[Any]], Any]]
     """Each finds a leaf of the result, given the graph's outputs and the call's tensors."""
     structure: Any
+    """None for a lone tensor."""
+
+    def result(self, outputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+        leaves = [leaf(outputs, tensors) for leaf in self.leaves]
+        return (
+            leaves[0] if self.structure is None else private.tree_unflatten(leaves, self.structure)
+        )
 
 
 class FrozenModel:
@@ -79,6 +86,7 @@ class FrozenModel:
         self._serials, self._spare_arenas = itertools.count(), list[Arena]()
         self._builder = Builder()
         self._replayed: Any = None
+        self._latest: tuple[Callable[..., bool], _Size] | None = None
         with torch.inference_mode(False):
             self._tracer = Tracer(model, self._builder.compiler)
         self._builder.known = dict(self._tracer.tensors)
@@ -86,13 +94,27 @@ class FrozenModel:
             self(*inputs, **keywords)
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        if self._latest is not None and not keywords and len(inputs) == self._count:
+            with self._lock:  # the GPU idles until the launch, so a repeated size has a short way
+                if self._latest is not None and self._latest[0](*inputs):
+                    size = self._latest[1]
+                    if outputs := self._replayed.again((size.serial, *inputs)):
+                        return size.result(outputs, inputs)
         tensors = self._checked(inputs, keywords)
         shapes = tuple([tensor.shape for tensor in tensors])
-        with self._modes():
-            if self._device.type == "cuda":
-                with self._lock:  # a plan must outlive the launches that use its constants
-                    return self._serve(shapes, tensors)
-            return self._serve(shapes, tensors)
+        if self._device.type == "cpu":
+            with self._modes():
+                return self._serve(shapes, tensors)
+        with self._lock:  # a plan must outlive the launches that use its constants
+            self._latest, is_known = None, shapes in self._sizes
+            with self._modes():
+                result = self._serve(shapes, tensors)
+            size = self._sizes[shapes]
+            is_plain = not (self._fixed or self._keywords or size.plan.graph.overwrites_inputs)
+            if is_plain and is_known:
+                fixed = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+                self._latest = private.TensorGuards(*inputs, **fixed).check, size
+            return result
 
     def _serve(self, shapes: tuple[torch.Size, ...], tensors: list[torch.Tensor]) -> Any:
         with self._lock:
@@ -113,10 +135,7 @@ class FrozenModel:
                 arena = Arena(self._device)
             outputs = size.plan(tensors, arena)
             self._spare_arenas.append(arena)
-        leaves = [leaf(outputs, tensors) for leaf in size.leaves]
-        return (
-            leaves[0] if size.structure is None else private.tree_unflatten(leaves, size.structure)
-        )
+        return size.result(outputs, tensors)
 
     def _checked(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> list[torch.Tensor]:
         if len(inputs) != self._count or keywords.keys() != set(self._keywords):
@@ -193,7 +212,7 @@ class FrozenModel:
         )
         if len(self._sizes) > MOST_PLANS:
             self._sizes.popitem(last=False)
-        return private.tree_unflatten([leaf(outputs, tensors) for leaf in leaves], structure)
+        return self._sizes[shapes].result(outputs, tensors)
 
     def __deepcopy__(self, memo: object) -> FrozenModel:
         return self
@@ -223,6 +242,6 @@ def _leaf(value: Any, outputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -
             return lambda outputs, tensors: outputs[at]
     for at, tensor in enumerate(tensors):
         if tensor is value:
-            return lambda outputs, tensors: tensors[at].clone()
+            return lambda outputs, tensors: tensors[at].detach().clone()
     constant = value.detach().clone()
     return lambda outputs, tensors: constant.clone()

@@ -38,7 +38,7 @@ class Arena:
 
     @staticmethod
     def is_capturing() -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return bool(private.is_capturing())
 
     @staticmethod
     def available_bytes(device: torch.device) -> int:

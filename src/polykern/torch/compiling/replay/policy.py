@@ -77,11 +77,13 @@ class Replayer:
         """Why no call is replayed, if so."""
         self.replays = 0
         self._roles: Roles | None = None
+        self._latest: weakref.ref[Recording] | None = None
         self._histories: dict[tuple[Any, ...], _History] = {}
         self._calls = self._failures = self._largest_input = 0
         _replayers.add(self)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
+        self._latest = None
         if self.refusal is not None or obstacles.in_this_call():
             return self._run(*inputs)
         if self._roles is None:
@@ -93,8 +95,18 @@ class Replayer:
             recording = self._recording(history, inputs)
             if recording is None:
                 return self._warm_up(history, inputs)
-            self.replays += 1
+            self.replays, self._latest = self.replays + 1, weakref.ref(recording)
             return recording(inputs)
+
+    def again(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        """Replay the latest call's recording, if it had one. The signature must be the same."""
+        recording = self._latest() if self._latest else None
+        if recording is None or recording.arena.tenant() is not None:
+            return None
+        if obstacles.in_this_call() or arenas.Arena.is_capturing():
+            return None
+        self.replays += 1
+        return recording(inputs)
 
     def _survey(self, inputs: Sequence[Any]) -> None:
         tensors = {at: value for at, value in enumerate(inputs) if isinstance(value, torch.Tensor)}
