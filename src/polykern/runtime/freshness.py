@@ -91,7 +91,8 @@ class CodeWatcher(Watcher):
     def _has_option_changed(self, op: Operator, value: Any) -> bool:
         if isinstance(value, tuple | list):
             return any([self._has_option_changed(op, x) for x in value if type(x) not in SIMPLE])
-        if not (type(value).__weakrefoffset__ and isinstance(value, Hashable)) or is_constant(value):
+        can_be_key = type(value).__weakrefoffset__ and isinstance(value, Hashable)
+        if not can_be_key or is_constant(value):
             return False
         seen = self._of_options.get(value)
         if seen is not None and seen.holds(op, value):

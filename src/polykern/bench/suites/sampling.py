@@ -143,10 +143,11 @@ def _check_kept(logits: torch.Tensor, name: str, options: dict[str, Any]) -> Non
     drawn = pk.categorical(logits, logits=True, **options)
     tokens = drawn[0] if isinstance(drawn, tuple) else drawn
     if name.startswith(("top_p", "both")):
-        work = Work(*logits.shape, top_k=options.get("top_k"), top_p=options["top_p"])
+        work = Work(
+            len(logits), logits.shape[1], top_k=options.get("top_k"), top_p=options["top_p"]
+        )
         kept = (_filtered(logits, work)[0] > 0).sum(-1)
-        filters = {"top_k": work.top_k, "top_p": work.top_p}
-        found = pk.filtered_probabilities(logits, logits=True, **filters)
+        found = pk.filtered_probabilities(logits, logits=True, top_k=work.top_k, top_p=work.top_p)
         is_near = ((found > 0).sum(-1) - kept).abs() <= 2 + kept // 1000
         if not (is_near.all() and (found.gather(-1, tokens) > 0).all()):
             raise WrongResultError(f"categorical keeps the wrong tokens for {name}")
@@ -176,7 +177,8 @@ def _serving(settings: Settings) -> Table:
             times = {name: timing.graph_time([job] * 4) for name, job in jobs.items()}
         else:
             times = timing.race(jobs, rounds=2)
-        row = {"rows": rows, "floor": timing.memory_floor(logits.nbytes, settings.device), **times}
+        floor = timing.memory_floor(logits.nbytes, settings.device)
+        row: dict[str, Any] = {"rows": rows, "floor": floor, **times}
         row["top_p / plain"] = times["top_p"] / times["plain"]
         filtered = [name for name in ("top_p", "both") if name in times]
         row["extras / none"] = max(times[f"{name}, extras"] / times[name] for name in filtered)
