@@ -71,5 +71,7 @@ def test_steps_that_cannot_be_done_are_refused_by_name():
         Preprocess.from_transformers(transformers.MobileViTImageProcessorPil())
     with pytest.raises(ValueError, match="Mirroring has its own resize"):
         Preprocess.from_transformers(Mirroring())
+    with pytest.raises(ValueError, match="VitMatteImageProcessorPil has its own preprocess"):
+        Preprocess.from_transformers(transformers.VitMatteImageProcessorPil())
     with pytest.raises(TypeError, match="needs a transformers image processor, got str"):
         Preprocess.from_transformers("google/vit-base-patch16-224")

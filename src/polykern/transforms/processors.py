@@ -18,6 +18,7 @@ _METHODS = (
     *("resize", "center_crop", "rescale", "rescale_and_normalize", "normalize", "pad"),
     "convert_to_rgb",
 )
+_LONGEST_EDGE = 1 << 14
 _CONVNEXT_SQUASHES_FROM = 384
 _TRIAL_SIZES = (203, 331), (415, 150)
 _LEVELS_BETWEEN_BACK_ENDS = 3
@@ -82,6 +83,8 @@ def _resizing(processor: Any) -> dict[str, Any]:
     if sizes.keys() - {"longest_edge"} != {"shortest_edge"}:
         return found | {"size": _pair(processor, "size")}
     side, share = sizes["shortest_edge"], getattr(processor, "crop_pct", None)
+    if side > _LONGEST_EDGE:
+        raise _refusal(processor, f"a size that counts pixels, {sizes}")
     if share is None:
         return found | {"size": side, "max_size": sizes.get("longest_edge")}
     if side >= _CONVNEXT_SQUASHES_FROM:
@@ -90,7 +93,20 @@ def _resizing(processor: Any) -> dict[str, Any]:
 
 
 def _pixel_values(processor: Any, images: list[Any]) -> torch.Tensor:
-    return torch.as_tensor(processor(images, return_tensors="pt")["pixel_values"])
+    try:
+        return torch.as_tensor(processor(images, return_tensors="pt")["pixel_values"])
+    except Exception as error:  # it wants further inputs, or gives tiles or patches
+        raise _own_steps_refusal(processor) from error
+
+
+def _own_steps(processor: Any) -> list[str]:
+    classes = type(processor).__mro__
+    own = [c for c in classes if not c.__module__.startswith("transformers.image_processing_")]
+    return [name for name in _METHODS if any(name in vars(kind) for kind in own)]
+
+
+def _own_steps_refusal(processor: Any) -> ValueError:
+    return _refusal(processor, f"its own {', '.join(_own_steps(processor)) or 'steps'}")
 
 
 def _backdrop(processor: Any) -> int | None:
@@ -105,14 +121,7 @@ def _backdrop(processor: Any) -> int | None:
 def check_own_steps(processor: Any, transform: Callable[[Any], torch.Tensor]) -> None:
     """A class may replace a step with code that no setting tells of, so compare the results."""
     processor = getattr(processor, "image_processor", processor)
-    own = {
-        name
-        for kind in type(processor).__mro__
-        if not kind.__module__.startswith("transformers.image_processing_")
-        for name in _METHODS
-        if name in vars(kind)
-    }
-    if not own:
+    if not _own_steps(processor):
         return
     from PIL import Image
 
@@ -123,8 +132,8 @@ def check_own_steps(processor: Any, transform: Callable[[Any], torch.Tensor]) ->
     ) / 255
     pads = getattr(transform, "masked", False)
     for batch in [images] if pads else [[image] for image in images]:
-        ours, theirs = transform(batch), _pixel_values(processor, batch)
+        theirs, ours = _pixel_values(processor, batch), transform(batch)
         if ours.shape != theirs.shape or (
             (ours - theirs).abs().max() > _LEVELS_BETWEEN_BACK_ENDS * level.abs().max()
         ):
-            raise _refusal(processor, f"its own {', '.join(sorted(own))}")
+            raise _own_steps_refusal(processor)
