@@ -61,6 +61,7 @@ def _cases():
     pvals[0, 7] = pvals[2, 998] = 1
     logits[0, 7] = logits[2, 4998] = 9
     scale, row = _dice.array(32, low=1), _dice.array(64)
+    line, taps = batch(32, 2048), _dice.array(32, 1, 4)
     norms = {
         "batch_norm": (channels_last(x), scale, scale, scale),
         "layer_norm": (x, row),
@@ -81,6 +82,8 @@ def _cases():
         "depthwise_conv_transpose_backward": Case(dy, x, weight, **same),
         "depthwise_conv_step": Case(*step),
         "depthwise_conv_step_backward": Case(batch(4096), None, *step),
+        "depthwise_conv_causal": Case(line, taps),
+        "depthwise_conv_causal_backward": Case(line, None, line, taps),
         "least_times": Case(flags, _dice.array(5000, dtype="int8")),
         "backward": Case(dy, x, _dice.array(32, 1, 1)),
         **{f"logical_{name}": Case(flags, logits) for name in ("and", "or", "xor")},
@@ -96,6 +99,7 @@ def _cases():
         "normalize_grad": Case(dy, 0.25),
         "resize": Case(photos, (100, 130)),
         "resize_grad": Case(floats, (3, 100, 130, 3)),
+        "letterbox": Case(photos, (100, 130), dtype="float16"),
         "preprocess": Case(photos, (100, 130), dtype="float16"),
     }
 
