@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from tests.support import paths, small_models
+from tests.support.processes import LONG
 
 EXAMPLE = str(paths.ROOT / "examples" / "finetune.py")
 
@@ -29,6 +30,8 @@ def test_it_learns_and_saves(tmp_path, monkeypatch, capsys):
     model = small_models.mobile()
     model.pretrained_cfg = {"input_size": (3, 32, 32)}
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: model)
+    if not LONG:  # the back end has its own tests
+        monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     output = tmp_path / "tuned.pt"
     run(
         monkeypatch,

@@ -14,6 +14,7 @@ from torchvision import datasets, transforms
 from polykern.transforms import Preprocess
 from tests.support import paths
 from tests.support.image_references import IMAGENET, INSTALLED, noise
+from tests.support.processes import LONG
 
 CONFIG = {"input_size": (3, 64, 64), "interpolation": "bicubic", "crop_pct": 0.9, **IMAGENET}
 
@@ -63,7 +64,7 @@ def test_the_result_s_dtype_and_layout():
     assert torch.equal(result, Preprocess(16, crop=16)(batch).bfloat16())
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", *["spawn"] * LONG])
 def test_in_dataloader_workers(start):
     steps = transforms.Compose([transforms.Pad(2), Preprocess(40, crop=32, **IMAGENET)])
     dataset = datasets.FakeData(4, (3, 600, 700), transform=steps)

@@ -15,6 +15,7 @@ from polykern import testing
 from polykern.ops.images import parameters
 from tests.support import image_references as reference
 from tests.support.image_references import FILTERS, METHODS, noise
+from tests.support.processes import LONG
 
 IMAGES = [noise(*shape, 3, seed=seed) for seed, shape in enumerate([(40, 61), (75, 13), (18, 18)])]
 BOXES = [(-3, 50, 30, 21), (-9.5, -2.5, 99.2, 17.1), (30, 2, 4, 5), (2.5, 3.5, 8, 9)]
@@ -54,13 +55,13 @@ def test_boxes_that_overhang_have_pillow_s_bits(engine, method):
     np.testing.assert_array_equal(result, _expected((11, 19), method=method))
 
 
-@settings(max_examples=60)
+@settings(max_examples=200 if LONG else 30)
 @given(
     st.lists(
         st.tuples(*[st.floats(-90, 90)] * 2, *[st.floats(2, 300)] * 2), min_size=3, max_size=3
     ),
     st.tuples(st.integers(1, 70), st.integers(1, 70)),
-    st.sampled_from(METHODS),
+    st.sampled_from(METHODS if LONG else ["nearest", "bicubic"]),
 )
 def test_any_box(boxes, size, method):
     result = pk.preprocess(IMAGES, size, boxes=boxes, fill=FILL, method=method)
@@ -138,10 +139,13 @@ def test_the_frames_of_a_clip_share_its_parameters(device):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_gradients_of_one_image_s_boxes_add_up(device, compiled):
     options = {"boxes": [(-1, 2, 5, 6), (0, 0, 4, 3), (2, 1, 3, 3)], "sources": [1, 0, 1]}
+    options["method"] = method = "bilinear" if LONG else "nearest"
     options |= {"fill": 0.5, "scale": 1, "dtype": "float64", "data_format": "channels_first"}
 
     def run(x):
-        boxed, _, _ = pk.letterbox(x, (7, 4), scale=1, dtype="float64", convention="pillow")
+        boxed, _, _ = pk.letterbox(
+            x, (7, 4), scale=1, dtype="float64", convention="pillow", method=method
+        )
         parts = pk.preprocess(x, (3, 4), **options), pk.preprocess([x[0], x[1]], (3, 4), **options)
         return *parts, boxed
 
@@ -155,8 +159,8 @@ def test_the_gradients_of_one_image_s_boxes_add_up(device, compiled):
 @given(st.integers(1, 90), st.integers(1, 90), st.integers(5, 20), st.integers(1, 9))
 def test_max_size_and_a_padded_crop_are_torchvision_s(height, width, size, more):
     image = noise(height + 30, width + 30, 3)
-    picture = functional.resize(Image.fromarray(image), size, max_size=size + more)
-    options = {"max_size": size + more, "convention": reference.INSTALLED}
+    picture = functional.resize(Image.fromarray(image), size, FILTERS["bicubic"], size + more)
+    options = {"method": "bicubic", "max_size": size + more, "convention": reference.INSTALLED}
     np.testing.assert_array_equal(pk.resize(image, size, **options), picture)
     expected = functional.to_tensor(functional.center_crop(picture, (12, 15)))
     for images in image, [image]:

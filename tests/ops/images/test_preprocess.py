@@ -17,6 +17,7 @@ from polykern.ops.images import pictures
 from polykern.runtime import hooks
 from tests.support import image_references as reference
 from tests.support.image_references import IMAGENET, METHODS, noise
+from tests.support.processes import LONG
 
 SHAPES = [(40, 61), (75, 33), (18, 18), (9, 130)]
 BOXES = [(3, 5, 30, 41), (0, 2, 75, 26), (17, 0, 1, 18), (2, 100, 7, 30)]
@@ -27,7 +28,7 @@ def _images(channels=3):
     return [noise(*shape, channels, seed=seed) for seed, shape in enumerate(SHAPES)]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", METHODS if LONG else ["nearest", "bicubic"])
 def test_boxes_crops_and_flips_of_a_list(engine, method):
     options = {"crop": (19, 17), "boxes": BOXES, "flip": FLIPS, "method": method, **IMAGENET}
     for size in 22, (24, 37):

@@ -14,6 +14,7 @@ import polykern as pk
 from polykern import testing
 from tests.support import image_references as reference
 from tests.support.image_references import METHODS, noise, pillow_resize
+from tests.support.processes import LONG
 
 OPENCV = {
     "nearest": cv2.INTER_NEAREST,
@@ -56,9 +57,14 @@ def _assert_pillow_s_bits(engine, shape, size, method, convention, channels=3):
     np.testing.assert_array_equal(listed, expected / np.float32(255))
 
 
-@pytest.mark.parametrize("convention", ["pillow", "pillow12"])
-@pytest.mark.parametrize("method", METHODS)
-@settings(max_examples=40)
+@pytest.mark.parametrize(
+    ("method", "convention"),
+    [
+        *[(m, "pillow") for m in METHODS],
+        *[(m, "pillow12") for m in (METHODS if LONG else ["bicubic"])],
+    ],
+)
+@settings(max_examples=40 if LONG else 12)
 @given(resizes())
 @example(((8192, 3), (1, 5)))
 @example(((2, 8192), (3, 1)))
@@ -68,7 +74,7 @@ def test_uint8_has_pillow_s_bits(hardware, method, convention, shapes):
     _assert_pillow_s_bits(hardware, *shapes, method, convention)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", METHODS if LONG else ["bicubic"])
 def test_8k_down_and_up(hardware, method):
     for shape, size in ((4320, 7680), (224, 398)), ((270, 480), (4320, 7680)):
         image = noise(*shape, 1)
@@ -86,7 +92,9 @@ def test_gpu_kernels_have_pillow_s_bits_on_the_interpreter(method):
 
 def test_every_instruction_set_has_pillow_s_bits(cpu_level):
     for shapes in [*SHAPES, ((90, 700), (33, 50))]:
-        _assert_pillow_s_bits(cpu_level, *shapes, "lanczos", "pillow")
+        image = noise(*shapes[0], 3)
+        result = cpu_level(pk.resize, image, shapes[1], method="lanczos")
+        np.testing.assert_array_equal(result, pillow_resize(image, shapes[1], "lanczos"))
 
 
 @pytest.mark.parametrize("target", ["avx512", "neon"])
@@ -114,7 +122,7 @@ def test_the_gpu_kernel_leaves_room_for_five_blocks(assemble, level):
     assert int(re.search(r"Used (\d+) registers", report)[1]) * launch.threads * 5 <= 1 << 16
 
 
-@pytest.mark.parametrize("channels", [1, 4, 5, 37])
+@pytest.mark.parametrize("channels", [1, 4, 5, 37] if LONG else [1, 5, 37])
 def test_any_number_of_channels(engine, channels):
     image = noise(21, 45, channels)
     for size in (12, 18), (5, 44):
@@ -173,7 +181,7 @@ def test_floats_and_gradients_agree_with_pytorch(device, convention, options):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@settings(max_examples=20)
+@settings(max_examples=20 if LONG else 6)
 @given(resizes(20_000))
 @example(((2, 2460), (7, 333)))
 @example(((3143, 4), (700, 129)))
@@ -202,7 +210,8 @@ def test_the_gradient_is_the_transpose(engine, method, convention):
 @pytest.mark.parametrize(
     ("data_format", "dtype"),
     [
-        *[("channels_last", dtype) for dtype in ("uint8", "float16", "bfloat16", "float32")],
+        *[("channels_last", dtype) for dtype in ("uint8", "bfloat16", "float32")],
+        *[("channels_last", "float16")] * LONG,
         ("channels_first", "float64"),
     ],
 )

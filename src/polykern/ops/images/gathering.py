@@ -8,7 +8,7 @@ import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from polykern.runtime.frontend import Frontend
 
 _LOCATED = column.SOURCE  # what a front end tells of an array: its address, shape and strides
 _FROM_PLANES = [0, 2, 3, 1, 5, 6, 4]
+_DTYPES: dict[tuple[Frontend, Any], DType] = {}
 _NDIM, _DTYPE, _DEVICE = map(operator.attrgetter, ("ndim", "dtype", "device"))
 
 
@@ -64,8 +65,7 @@ class Gathered:
         return self.table[:: math.prod(self.frames), column.SHAPE : column.SHAPE + 2]
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Reading(NamedTuple):
     """How to take what is given."""
 
     caller: str
@@ -152,7 +152,7 @@ def _list(images: Sequence[Any], reading: Reading) -> Gathered:
             return found
         images = [_beside_arrays(image, reading) for image in images]
     front = frontend.find(caller, images[:1])
-    if len(kinds) > 1 or not _are_alike(images):
+    if len(kinds) > 1 or (len(images) > 1 and not _are_alike(images)):
         _check_alike(caller, front, images)
     last = puts_channels_last(caller, reading.data_format, images[0].shape)
     if {*map(_NDIM, images)} == {3}:
@@ -214,7 +214,7 @@ def located(
     """Arrays of three axes, of one library and device."""
     front = frontend.find(caller, images[:1])
     arrays, found = front.locate(preprocess, images)
-    facts = np.frombuffer(struct.pack(f"{len(found)}q", *found), np.int64).reshape(-1, _LOCATED)
+    facts = np.ndarray((len(arrays), _LOCATED), np.int64, struct.pack(f"{len(found)}q", *found))
     table = np.zeros((len(arrays), column.COLUMNS), np.int64)
     table[:, :_LOCATED] = facts if last else facts[:, _FROM_PLANES]
     channels = found[column.SHAPE + 2 * last :: _LOCATED]
@@ -226,7 +226,8 @@ def located(
         )
     most = found if len(arrays) == 1 else abs(facts.T.copy()).max(axis=1).tolist()
     reach = sum(most[column.SHAPE + a] * abs(most[column.STRIDES + a]) for a in range(3))
-    dtype = front.view("images", arrays[0]).dtype
+    if (dtype := _DTYPES.get(native := (front, arrays[0].dtype))) is None:
+        dtype = _DTYPES[native] = front.view("images", arrays[0]).dtype
     listed = Listed(dtype, channels[0], reach >= NARROW_INDEX_LIMIT)
     return Gathered(front, table, dtype, channels[0], arrays, listed, last, frames, False, special)
 
@@ -234,7 +235,11 @@ def located(
 def dtypes_of(images: Gathered) -> list[DType]:
     """Each row's, if they differ, as only those of Pillow images may. Otherwise nothing."""
     arrays = images.arrays
-    if not isinstance(arrays[0], np.ndarray) or len({array.dtype for array in arrays}) == 1:
+    if (
+        len(arrays) == 1
+        or not isinstance(arrays[0], np.ndarray)
+        or len({array.dtype for array in arrays}) == 1
+    ):
         return []
     return [as_dtype(array.dtype) for array in arrays]
 

@@ -29,6 +29,9 @@ from polykern.ops.images.placing import place_on_device, survey_unseen
 from polykern.runtime.keys import frozen_options
 
 
+_UNSURVEYED = Survey((0, 0), 0, 0)
+
+
 @dataclass(slots=True)
 class Placed:
     """A call's placements, as far as the host can complete them."""
@@ -53,7 +56,7 @@ class Placed:
 
     def on_device(self, images: Gathered, rows: slice | NDArray = slice(None)) -> Any:
         front, like = images.front, images.arrays[0]
-        if all(array is None for array in self.unread):
+        if self.unread[0] is None and self.unread[2] is None:
             return front.from_host(self.table[rows], like, wait=False)
         table = front.from_host(self.table, like, wait=False)
         facts = None if self.unread[1] is None else front.from_host(images.table, like, wait=False)
@@ -109,17 +112,16 @@ def place_all(
     def for_rows(values: NDArray, rank_of_one: int) -> NDArray:
         return values.repeat(frames, 0) if values.ndim > rank_of_one and frames > 1 else values
 
-    placed = Placed(request, table, Survey((0, 0), 0, 0), chosen, picks=picks)
+    placed = Placed(request, table, _UNSURVEYED, chosen, picks=picks)
     if count == 0:
         whole = place(request, images.table[:1].copy()) if len(images.table) else None
         placed.survey = Survey(request.result or (whole.result if whole else (0, 0)), 0, 0)
     elif isinstance(boxes, Unread) or isinstance(sources, Unread):
         _leave_to_device(placed, images, boxes, sources)
     elif len(table) == 1 and chosen is None and (boxes is None or boxes.dtype.kind == "i"):
-        box = () if boxes is None else boxes.ravel().tolist()
-        height, width = images.sides[0].tolist()
-        row, placed.survey = place_one(request, height, width, box)
-        table[0, column.FACTS :] = row[column.FACTS :]
+        box = () if boxes is None else tuple(boxes.ravel().tolist())
+        height, width = table[0, column.SHAPE : column.SHAPE + 2].tolist()
+        table[0, column.FACTS :], placed.survey = _place_alone(request, height, width, box)
     else:
         if boxes is not None:
             boxes = boxes.astype(np.float64 if boxes.dtype.kind == "f" else np.int64, copy=False)
@@ -154,6 +156,15 @@ def _leave_to_device(placed: Placed, images: Gathered, boxes: Any, sources: Any)
         boxes = images.front.from_host(boxes.astype(np.float64), images.arrays[0], wait=False)
     arrays = [each.array if isinstance(each, Unread) else each for each in (boxes, sources)]
     placed.unread = arrays[0], arrays[1] if isinstance(sources, Unread) else None, None
+
+
+@functools.lru_cache(4096)
+def _place_alone(
+    request: Request, height: int, width: int, box: tuple[int, ...]
+) -> tuple[NDArray, Survey]:
+    """A data loader brings one image at a time, and most sizes come again."""
+    row, survey = place_one(request, height, width, box)
+    return np.array(row[column.FACTS :]), survey
 
 
 def _is_tracked(images: Gathered) -> bool:
