@@ -28,7 +28,6 @@ from polykern.ops.images.placements import (
 from polykern.ops.images.placing import place_on_device, survey_unseen
 from polykern.runtime.keys import frozen_options
 
-
 _UNSURVEYED = Survey((0, 0), 0, 0)
 
 
