@@ -44,7 +44,7 @@ class StridedFrontend(Frontend):
         pass
 
     def call(self, op: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        kinds, sizes = split_options(options)
+        kinds, sizes = split_options(options) if options else ([], [])
         values: list[Any] = []
         arrays = list(arguments)
         for position, argument in enumerate(arguments):

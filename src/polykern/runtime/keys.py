@@ -25,22 +25,22 @@ def split_options(options: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     sizes: list[Any] = []
     if options:
         kinds += options
-        _split(options.values(), kinds, sizes)
+        split(options.values(), kinds, sizes)
     return kinds, sizes
 
 
-def _split(values: Any, kinds: list[Any], sizes: list[Any]) -> None:
-    """It also tells apart what equality does not: 1, 1.0 and True, and 0.0 and -0.0."""
+def split(values: Any, kinds: list[Any], sizes: list[Any]) -> None:
+    """Add to both. It tells apart what equality does not: 1, 1.0 and True, and 0.0 and -0.0."""
     for value in values:
         kind = type(value)
         if kind is int:
             kinds.append(_AN_INT)
             sizes.append(value)
+        elif kind is not tuple and kind is not float:
+            kinds += value, kind
         elif kind is tuple:
             kinds += _A_TUPLE, len(value)
-            _split(value, kinds, sizes if len(value) <= _LONGEST_SHAPE else kinds)
-        elif kind is not float:
-            kinds += value, kind
+            split(value, kinds, sizes if len(value) <= _LONGEST_SHAPE else kinds)
         elif value > 0 or value < 0:
             kinds.append(_A_FLOAT)
             sizes.append(value)

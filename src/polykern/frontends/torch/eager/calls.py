@@ -21,7 +21,7 @@ from polykern.frontends.torch.eager.tensors import TensorFrontend
 from polykern.frontends.torch.private import any_autocast, any_requires_grad
 from polykern.runtime import dynamo, hooks
 from polykern.runtime.calls import CallCache
-from polykern.runtime.keys import split_options
+from polykern.runtime.keys import split, split_options
 from polykern.runtime.operators import OneCall, Operator
 from polykern.runtime.preparing import overlap_test, with_originals
 
@@ -36,11 +36,16 @@ class TorchFrontend(TensorFrontend):
             return dynamo.call_unread(op, "__call__", arguments, options)
         if op.autocast is not None and any_autocast():
             options = self.with_autocast(op, arguments, options)
-        kinds, sizes = split_options(options)
+        kinds: list[Any] = []
+        sizes: list[Any] = []
         try:
-            key: Any = (len(arguments), arguments[0].shape, *kinds, *sizes)
+            key: Any = len(arguments), arguments[0].shape
         except (AttributeError, RuntimeError):  # a number, or a nested tensor
             key = None
+        if options:
+            kinds += options
+            split(options.values(), kinds, sizes)
+            key = key and (*key, *kinds, *sizes)
         results = recall(op.shortcuts, key, arguments)
         if results is not None:
             return results

@@ -94,9 +94,10 @@ def _shortcut(
     def shortcut(arguments: Sequence[Any]) -> Any:
         if not fits(*tensors_of(arguments)):
             return None
-        for at, first in repeats:
-            if arguments[at] is not arguments[first]:
-                return None
+        if repeats:
+            for at, first in repeats:
+                if arguments[at] is not arguments[first]:
+                    return None
         values = [*arguments]
         for at in present:
             values[at] = address = _address_of(arguments[at])
