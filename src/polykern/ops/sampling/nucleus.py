@@ -34,7 +34,6 @@ _DEEPEST = _BINS - 1
 """This bin has all the items that are too light for top_p to reach."""
 _MOST_IN_DOUBT = 1024
 _THREADS = 256
-_SETTLED_LANES = 8
 _BLOCKS_PER_SM, _FEWEST_PARTS = 2, 3
 """Each block has bins to clear and add up, but only some rows of a batch may have a top_p."""
 _LOCAL_BYTES = 48 << 10
@@ -259,7 +258,7 @@ def sift(nucleus: Nucleus, level: Level, cuts: kl.In) -> None:
 
 def _settle_listed(nucleus: Nucleus, number: kl.Value, listed: kl.Value, cuts: kl.Out) -> None:
     """Each item adds up the masses ahead of it, unless an earlier result has decided it."""
-    ranking, lanes = nucleus.ranking, _SETTLED_LANES
+    ranking, lanes = nucleus.ranking, 4 if kl.thread_count() > 1 else 8
     assert ranking.whole is not None
     row, peak = Row(ranking.rows, number), ranking.whole.peaks.load(number, 0)
     word, owed = exact.FORMATS[peak.dtype].word, nucleus.bands.load(number, _OWED)
