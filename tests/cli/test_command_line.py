@@ -45,7 +45,7 @@ def test_info_follows_the_registry(monkeypatch):
     assert ["half_on_cpu", "float16", "-", "-"] in rows
     assert ["depthwise_conv", "floats", "floats", "floats"] in rows
     document = json.loads(run("info", "--json").stdout)
-    assert document["operators"].keys() == REGISTRY.keys()
+    assert set(document["operators"]) == set(REGISTRY)
     assert document["operators"]["half_on_cpu"] == {"cpu": ["float16"]}
     assert document["devices"][0]["available"] == "yes"
 
