@@ -11,13 +11,15 @@ import types
 import pytest
 
 from polykern import lang as kl
+from polykern.ops import register_all
 from polykern.runtime.operators import REGISTRY
 from tests.conftest import GPU
 from tests.support import paths, system
 
 ROOT = paths.ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - set(ROOT.glob("examples/dask_*.py")))
+TESTED_APART = ("dask_preprocess.py", "finetune.py")
+EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.name not in TESTED_APART)
 PUBLIC_MODULES = ("causal_conv1d", "flax", "testing", "torch", "transforms")
 SNIPPET = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
@@ -25,11 +27,13 @@ SNIPPET = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 @pytest.fixture(autouse=True)
 def _leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = set(REGISTRY)
+    register_all()
+    before = dict(REGISTRY)
     yield
     for name, op in list(REGISTRY.items()):
         if name not in before and not op.__module__.startswith("polykern"):
             del REGISTRY[name]
+    REGISTRY.update(before)  # a snippet may take a built-in operator's name
 
 
 def snippets(page):

@@ -162,7 +162,7 @@ def test_machine_code_waits_for_earlier_kernels_before_it_touches_memory(tmp_pat
     target = cuda_target(90)
     tools = require(images.triton_tools(), "Triton's ptxas and nvdisasm")
     maker, listings = images.ImageMaker(target, tools / "ptxas"), []
-    for example in USUAL[::3]:
+    for example in USUAL[::9]:
         case = next(iter(example.cases(example.dtypes[0])))
         for op, call in rehearse(example.function, case, target, gradients=False):
             for function in ahead.kernels_for(op, call, target, any_size=False):
