@@ -97,12 +97,12 @@ def _measure(
     x, dy = shape.draw(dtype, device), shape.draw(dtype, device)
     weight, bias = (torch.randn(shape.channels, *more).to(x) for more in ([_TAPS], []))
     ids = (torch.rand(shape.rows, shape.tokens, device=device) * _MEAN_LENGTH < 1).cumsum(1).int()
-    whole: Convolve = functools.partial(causal_conv1d_fn, activation="silu")
+    whole = functools.partial(causal_conv1d_fn, activation="silu")
     peers = _peers(device)
     contenders: dict[str, Any] = peers | {
         "polykern": whole,
         "packed": functools.partial(whole, seq_idx=ids),
-    }  # type: ignore[call-arg]
+    }
 
     def both_passes(convolve: Convolve, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = [array.detach().requires_grad_() for array in arrays[1:]]

@@ -97,8 +97,7 @@ def causal_channel_threads(
             inputs = carried.get()
             masks = reach.of_tile(row, first, tile, taps)
             following = load(x, row, first, tile, 2 * tile, end)
-            if ahead:
-                prefetch(row, first + ahead * tile, start, end)
+            prefetch(row, first + ahead * tile, start, end)
             masked_if_needed(*masks, compute)
             carried.set([*inputs[tile:], *following])
 
@@ -123,8 +122,7 @@ def causal_channel_threads(
             masks, stop = reach.of_tile(row, first, tile, taps), kl.where(first > start, end, 0)
             earlier_inputs = load(x, row, first, 1 - taps - tile, 1 - taps, stop)
             earlier_dys = load(y, row, first, -tile, 0, stop)
-            if ahead:
-                prefetch(row, first - ahead * tile, start, end)
+            prefetch(row, first - ahead * tile, start, end)
             masked_if_needed(*masks, compute)
             carried.set([*earlier_inputs, *inputs[: taps - 1]])
             carried_dys.set(earlier_dys)
@@ -223,7 +221,7 @@ def causal_token_threads(
                 firsts = [base + run * stride for run in range(runs)][:: -1 if dx else 1]
                 loaded = [load(line, first, 1 - taps, own) for first in firsts]
                 upstream = [load(dy, first, 0, own) if dx else [] for first in firsts]
-                with kl.when(done + ahead * runs * stride < end - start if ahead else False):
+                with kl.when(done + ahead * runs * stride < end - start):
                     later = base - lane * own + (-ahead if dx else ahead) * runs * stride
                     for array in (line, dy) if dx else (line,):
                         array.prefetch(kl.minimum(later + lane * runs * own, tokens - 1))

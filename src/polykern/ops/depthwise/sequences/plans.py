@@ -7,7 +7,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from polykern.core.dtypes import f64
-from polykern.core.integers import ceil_div, clamp, common_factor, lesser, size_class
+from polykern.core.integers import (
+    ceil_div,
+    clamp,
+    common_factor,
+    floor_power_of_two,
+    lesser,
+    size_class,
+)
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.partials import total_launch
@@ -30,19 +37,19 @@ _MOST_TOKENS_FOR_EDGES_ALONE = 8
 
 
 class GpuTuning(NamedTuple):
-    """From `polykern bench sequences`."""
+    """The best of a sweep over the rows of `polykern bench sequences`, on an H200."""
 
-    vector_bytes: int
     tile: int
     piece: int
-    runs: int
-    line: int
     tiles_ahead: int
+    """These three are for `causal_channel_threads`, and the next two for `causal_token_threads`."""
+    runs: int
     runs_ahead: int
 
 
-_FORWARD = GpuTuning(8, tile=8, piece=64, runs=4, line=4096, tiles_ahead=0, runs_ahead=1)
-_BACKWARD = GpuTuning(8, tile=4, piece=64, runs=2, line=4096, tiles_ahead=4, runs_ahead=1)
+_VECTOR_BYTES, _LINE = 8, 4096
+_FORWARD = GpuTuning(tile=4, piece=64, tiles_ahead=4, runs=2, runs_ahead=1)
+_BACKWARD = GpuTuning(tile=4, piece=128, tiles_ahead=3, runs=2, runs_ahead=2)
 
 
 class Main(NamedTuple):
@@ -197,13 +204,13 @@ def _token_vectors(
 
 def _channel_threads(layer: Layer, target: Target) -> Main:
     tuning, (rows, channels, tokens) = _BACKWARD if layer.dx else _FORWARD, layer.x.shape
-    widest = max(tuning.vector_bytes // layer.arithmetic.result.itemsize, 1)
+    widest = max(_VECTOR_BYTES // layer.arithmetic.result.itemsize, 1)
     widest = widest if layer.taps <= 4 else min(widest, 2) if layer.taps <= SHORT_TAPS else 1
     lanes, warps = common_factor(widest, channels), _THREADS // WARP
     slabs = ceil_div(channels, WARP * lanes)
     # Shorter pieces, where long ones would leave SMs idle.
     work = size_class(rows * tokens * slabs or 1) // (target.processors * _WARPS_THAT_FILL_AN_SM)
-    length = clamp(work, 2 * tuning.tile, tuning.piece) // tuning.tile * tuning.tile
+    length = floor_power_of_two(clamp(work, 2 * tuning.tile, tuning.piece))
     pieces = _pieces(layer, length, length)
     bands = ceil_div(pieces.groups, warps)
     fixed = {
@@ -225,7 +232,8 @@ def _token_threads(layer: Layer, target: Target) -> Main:
     tuning, (_, channels, tokens) = _BACKWARD if layer.dx else _FORWARD, layer.x.shape
     width = gpu.TOKENS_PER_THREAD if tokens % gpu.TOKENS_PER_THREAD == 0 else 1
     runs = tuning.runs if size_class(tokens or 1) > 2 * WARP * gpu.TOKENS_PER_THREAD else 1
-    pieces = _pieces(layer, tuning.line)
+    runs = 1 if layer.dx and layer.is_packed else runs  # the masks take the registers
+    pieces = _pieces(layer, _LINE)
     fixed = {
         "arithmetic": layer.arithmetic,
         "width": width,
