@@ -115,6 +115,7 @@ _add(pk.depthwise_conv_step_backward, _step_backward)
 
 
 def _norm(name: str, draw: Draw, size: int, *, added: bool = False, **options: Any) -> Case:
+    leading: list[Any]
     if name in ("layer_norm", "rms_norm"):
         x, leading = draw(5, 8 * size), []
     else:

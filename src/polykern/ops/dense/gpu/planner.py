@@ -17,7 +17,7 @@ from polykern.runtime.plans import Decline, Plan
 # Chosen with `polykern bench models` on an H200.
 _MOST_WEIGHTS = {True: 30_000, False: 40_000}  # in training, and in inference
 _PIXELS_FOR_A_WEIGHT = 0.25
-_MOST_CHANNELS = 1024
+_SHARED_BYTES_FOR_A_CHANNEL = 128  # which leaves room for a strip of the weight, and the queues
 _MOST_STEM_DEPTH = 64
 
 
@@ -29,7 +29,8 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
     most = min(_MOST_WEIGHTS[bool(training)], max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
-    return depth % LANES == 0 and weight.size <= most and max(depth, features) <= _MOST_CHANNELS
+    fits = max(depth, features) * _SHARED_BYTES_FOR_A_CHANNEL <= target.most_local_bytes
+    return depth % LANES == 0 and weight.size <= most and fits
 
 
 def thin_forward(conv: Dense, target: Target) -> Plan | Decline:

@@ -51,8 +51,6 @@ class Tile(NamedTuple):
     """How many of a block's warps stand side by side."""
     ahead: int = 1
     """The steps of x that are on their way: no more than a tile's, or some whole tiles'."""
-    lockstep: bool = False
-    near: bool = False
 
     @property
     def columns(self) -> int:
@@ -99,7 +97,6 @@ def dense_product_simt(
     left, rows, width = column_block * tile.columns, range(0, tile.rows, 8), tile.across * STEP
     offsets, own = range(0, tile.columns, width), warp_column * STEP + t * LANES
     start, stride = warp_row * grid.row_blocks + share, grid.row_blocks * down
-    start = share * down + warp_row if tile.near else start
     run = grid.run if tile.sums_by_image else 1
 
     def locate(count: kl.Index) -> Place:
@@ -126,11 +123,7 @@ def dense_product_simt(
 
     sums, products = _Sums(totals, tile.strips), _WeightSums(tile) if tile.sums_weights else None
     x_slot, y_slot = kl.var(0), kl.var(0)
-    for count in kl.loop(
-        kl.divmod(grid.runs + stride - 1 - (start * (not tile.lockstep)), stride)[0] * run
-    ):
-        if tile.lockstep and tile.across > 1:
-            kl.barrier()
+    for count in kl.loop(kl.divmod(grid.runs + stride - 1 - start, stride)[0] * run):
         here, later = locate(count), locate(count + tile.tiles_ahead)
         inside = [row < here.end - here.pixel for row in rows]
         kl.wait_for_copies(tile.ahead - 1)
@@ -201,7 +194,7 @@ def dense_product_simt(
                 chunk = kl.divmod(here.pixel, run * tile.rows)[0]
                 for strip, offset in enumerate(offsets):
                     partial, column = sums.take(strip), left + own + offset + g
-                    with kl.when((column < features) & (here.end > 0)):
+                    with kl.when(column < features):
                         store_partial(partials, chunk, here.image * features + column, partial)
 
     kl.wait_for_copies()

@@ -27,7 +27,6 @@ _BYTES_IN_FLIGHT = 48 << 10  # for each SM
 _MOST_AHEAD = 8
 _TALL_REGISTERS = 168
 _WEIGHT_UNROLL = 2
-_LOCKSTEP, _FEW_STRIPS, _NEAR = False, 1, False
 
 _NO_ROOM = Decline("the weight and the pixels on their way do not fit in shared memory")
 
@@ -77,11 +76,7 @@ def for_product(
     strips, most_across = 1, min(most, needed, _MOST_ACROSS)
     if work.depth > work.features or x.program.window:  # the larger array should be read once
         strips, most_across = ceil_div(needed, ceil_div(needed, min(most, _MOST_STRIPS))), 1
-    elif needed <= _FEW_STRIPS and not with_weights:
-        strips, most_across = needed, 1
-    tile = products.Tile(
-        dtype, 32, steps, strips, by_image, with_weights, lockstep=_LOCKSTEP, near=_NEAR
-    )
+    tile = products.Tile(dtype, 32, steps, strips, by_image, with_weights)
     is_small = size_class(work.pixels) * most_across < 32 * 16 * target.processors
     if is_small or _product_registers(tile, x, after, totals) > _TALL_REGISTERS:
         tile = tile._replace(rows=16)
