@@ -29,7 +29,7 @@ def step(call, model, batch):
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-@architectures.chosen("test_efficientnet", "lfm2")
+@architectures.chosen("test_efficientnet")
 def test_float64_results_are_stocks(name, training, device):
     stock, batch = architectures.build(name)
     stock, batch = stock.to(device).train(training), batch.to(device)

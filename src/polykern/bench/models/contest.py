@@ -1,7 +1,8 @@
 """Checking and timing several contenders on several workloads.
 
 Compiling takes far longer than timing, so each compiler of each workload has a process of its own.
-They prepare together, as many as the machine holds, and are then timed one at a time.
+They prepare together, as many as the machine holds, and are then timed one at a time. On a CPU only
+inductor takes long enough to repay the start of a process.
 """
 
 from __future__ import annotations
@@ -27,8 +28,9 @@ STOCK = [Contender("PyTorch", layout) for layout in LAYOUT_NAMES]
 
 _GPU_BYTES_FOR_AN_IMAGE = {True: 110 << 20, False: 30 << 20}
 """What all the contenders of a workload hold together, in training and in inference."""
+_INDUCTOR = ("torch.compile", "max-autotune")
 _ROUNDS = {"cuda": 2, "cpu": 3}
-_GPU_CALLS, _GPU_CALLS_OF_ONE_IMAGE, _CPU_SECONDS = 10, 50, 0.5
+_GPU_CALLS, _GPU_CALLS_OF_ONE_IMAGE, _CPU_SECONDS = 10, 50, 0.25
 
 _networks: dict[tuple[Workload, Contender], Network] = {}
 """Those of this process."""
@@ -82,7 +84,9 @@ def hold(
             for workload in wave:
                 homes[workload] = {}
                 for team in teams:
-                    home = _Here() if settings.quick else ProcessPoolExecutor(1, spawn)
+                    is_slow = workload.device == "cuda" or team[0].engine in _INDUCTOR
+                    is_apart = is_slow and not settings.quick
+                    home = ProcessPoolExecutor(1, spawn) if is_apart else _Here()
                     homes[workload] |= dict.fromkeys(team, stack.enter_context(home))
             yield from _hold_wave(homes, helpers, settings)
 
