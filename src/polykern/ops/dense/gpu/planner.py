@@ -19,6 +19,7 @@ _MOST_WEIGHTS = {True: 30_000, False: 40_000}  # in training, and in inference
 _PIXELS_FOR_A_WEIGHT = 0.25
 _SHARED_BYTES_FOR_A_CHANNEL = 128  # which leaves room for a strip of the weight, and the queues
 _MOST_STEM_DEPTH = 64
+_FEW_PIXELS, _SHALLOW = 112 * 112, 144  # for one image, chosen with `polykern bench serving`
 
 
 def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
@@ -28,6 +29,8 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
         return False
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
+    if not training and x.shape[0] == 1 < x.size // depth <= _FEW_PIXELS and depth <= _SHALLOW:
+        return depth % LANES == 0 and features <= _MOST_CHANNELS  # a stage saves a launch
     most = min(_MOST_WEIGHTS[bool(training)], max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
     fits = max(depth, features) * _SHARED_BYTES_FOR_A_CHANNEL <= target.most_local_bytes
     return depth % LANES == 0 and weight.size <= most and fits
