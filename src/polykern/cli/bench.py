@@ -18,7 +18,7 @@ from polykern.cli import environment, output, results
 _SUITE_OF_WORD = {
     **dict.fromkeys(("resize", "normalize", "preprocess", "tensor"), "images"),
     **dict.fromkeys(("letterbox", "augment"), "images"),
-    **dict.fromkeys(("multinomial", "categorical", "pvals"), "sampling"),
+    **dict.fromkeys(("multinomial", "categorical", "pvals", "probabilities"), "sampling"),
     **dict.fromkeys(("accelerate", "training", "inference", "compiled"), "models"),
     "freeze": "serving",
     "conv": "depthwise",

@@ -41,10 +41,9 @@ def run(subject: Subject) -> tuple[Outcome, list[torch.Tensor]]:
         return torch.stack([stock(image) for image in images]).to(device)
 
     def with_polykern() -> torch.Tensor:
-        if device == "cpu":
-            return fused(images)
-        pixels = [torch.from_numpy(np.array(image)).to(device) for image in images]
-        return fused([image.permute(2, 0, 1) for image in pixels])
+        moved = (torch.from_numpy(np.array(image)).to(device).permute(2, 0, 1) for image in images)
+        batch: torch.Tensor = fused(images if device == "cpu" else list(moved))
+        return batch
 
     batches = [with_pytorch(), with_polykern()]
     # Reading a value waits for a GPU, so the host's clock will do.
