@@ -65,6 +65,13 @@ def test_the_tolerance_grows_with_the_row(fast, length, error):
     assert fast(pk.multinomial, 10**9, pvals * 0.9, seed=0)[-1] == pytest.approx(1e8, rel=1e-3)
 
 
+def test_a_last_zero_takes_no_rounding_error_of_float32_given_as_float64(fast):
+    assert fast(pk.multinomial, 10**12, np.array([0.5, 0.5 - 1e-7, 0]), seed=0)[-1] == 0
+    for pvals, rest in ([0.5, 0.5 - 1e-5, 0], 1e7), ([0.5, 0.5 - 2e-7, 1e-7], 2e5):
+        counts = fast(pk.multinomial, 10**12, np.array(pvals), seed=0)
+        assert counts[-1] == pytest.approx(rest, rel=0.02)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_rounded_probabilities_are_rescaled(fast, dtype):
     for pvals in [0.1] * 10 + [0], [1 / 3] * 3 + [0], [1 / 7] * 7 + [0]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core import options
-from polykern.core.dtypes import FLOATS, bf16, f16, f32, f64, u8
+from polykern.core.dtypes import FLOATS, DType, bf16, f16, f32, f64, u8
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
 from polykern.core.views import View
@@ -104,6 +104,10 @@ def stages(rows: int, length: int) -> list[Stage]:
     return found
 
 
+def _tolerance(dtype: DType, length: kl.Value) -> kl.Value:
+    return kl.minimum(length.to(f64) * PER_OUTCOME[dtype] + TOLERANCES[dtype], MOST_TOLERANCE)
+
+
 @kl.kernel
 def sum_tree(tree: Tree, stage: Stage, faults: kl.Out | None) -> None:
     half = kl.var(stage.finest)
@@ -115,13 +119,16 @@ def sum_tree(tree: Tree, stage: Stage, faults: kl.Out | None) -> None:
         half.set(2 * half.get())
     with kl.when(stage.width >= stage.length):
         dtype = tree.pvals.dtype
-        grown = stage.length.to(f64) * PER_OUTCOME[dtype] + TOLERANCES[dtype]
-        tolerance = kl.minimum(grown, MOST_TOLERANCE)
+        tolerance = _tolerance(dtype, stage.length)
+        # A float32 softmax often arrives as float64, in a list. Its error is no outcome's share.
+        beside_zero = _tolerance(f32, stage.length) if dtype is f64 else tolerance
         for number in stage.each_row():
             row = tree.row(number)
             total = row.total(0, stage.length)
             good = total <= 1 + tolerance
-            rest = kl.where(total < 1 - tolerance, 1 - total, 0.0)
+            last = row.total(stage.length - 1, stage.length)
+            is_short = total < 1 - kl.where(last == 0, beside_zero, tolerance)
+            rest = kl.where(is_short, 1 - total, 0.0)
             row.sums.store(0, kl.where(good, rest, math.nan))
             if faults is not None:
                 faults.store(number, (~good).to(u8))
