@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from skimage import data
 from torch.utils.data import DataLoader
-from torchvision import datasets, transforms
+from torchvision import datasets, transforms, tv_tensors
 
 from polykern.transforms import Preprocess
 from tests.support import paths
@@ -88,6 +88,8 @@ def test_a_pickle_of_format_1_keeps_its_results_for_what_has_since_changed():
         assert torch.equal(transform(grey), torch.full((3, 2, 3), 0.2))
         assert torch.equal(transform((grey, grey.convert("F"))), torch.full((2, 3, 2, 3), 0.2))
         assert transform(torch.zeros(20, 30, 3, dtype=torch.uint8)).shape == (20, 2, 3)
+        tagged = tv_tensors.Image(grey.convert("RGB"))
+        assert torch.equal(transform((tagged, tagged)), torch.full((2, 3, 2, 3), 0.2))
 
 
 def test_a_pickle_of_a_later_format_is_refused():

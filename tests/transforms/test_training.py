@@ -136,3 +136,10 @@ def test_a_pickle_holds_plain_values_and_the_first_format_opens():
 def test_what_cannot_be_done_is_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         Augment.from_timm(CONFIG, **options)
+
+
+def test_a_pillow_image_that_cannot_be_augmented_is_told_what_to_write():
+    with pytest.raises(ValueError, match=r"Augment: float32 .* write pixel_scale=1"):
+        Augment(8)(Image.new("F", (9, 9)))
+    with pytest.raises(ValueError, match="Augment: color needs grey or RGB images, got mode HSV"):
+        Augment(8, color_jitter=0.4)(Image.new("HSV", (9, 9)))

@@ -15,7 +15,7 @@ from polykern.ops.images import pictures
 from polykern.ops.images.api import preprocess
 from polykern.ops.images.gathering import Gathered, Packed, Reading, gather
 from polykern.ops.images.op import PIXELS, puts_channels_last
-from polykern.ops.images.scaling import Statistics, constants, per_channel
+from polykern.ops.images.scaling import Statistics, constants, per_channel, scale_of
 from polykern.transforms import samples
 
 _RANGED = (torch.uint8, torch.uint16, np.dtype(np.uint8), np.dtype(np.uint16))
@@ -96,8 +96,10 @@ class Transform(ABC):
             self.method == "nearest" and not colored,
             colored or self.dtype == "uint8",
         )
-        data_format = self._format_of(images)
-        return gather(images, Reading(type(self).__name__, data_format, mode, indices, shallow))
+        caller, data_format = type(self).__name__, self._format_of(images)
+        found = gather(images, Reading(caller, data_format, mode, indices, shallow, colored))
+        scale_of(caller, self.pixel_scale, found.dtype, self._SCALE_ARGUMENT)
+        return found
 
     def _preprocess(self, images: Any, size: Any, **how: Any) -> torch.Tensor:
         if self.dtype != "uint8":

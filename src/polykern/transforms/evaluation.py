@@ -229,5 +229,7 @@ class Preprocess(Transform):
 
 def _is_plain_tuple(given: Any) -> bool:
     return isinstance(given, tuple) and all(
-        pictures.is_pillow(each) or type(each) in (np.ndarray, torch.Tensor) for each in given
+        pictures.is_pillow(each)
+        or (isinstance(each, np.ndarray | torch.Tensor) and not samples.is_sample(each))
+        for each in given
     )

@@ -132,6 +132,12 @@ def test_images_with_no_fixed_range_need_a_scale(dtype):
         assert (pk.preprocess(ones, 2, scale=scale, method="nearest") == np.float32(scale)).all()
 
 
+@pytest.mark.parametrize("mode", ["YCbCr", "HSV", "LAB"])
+def test_colours_are_not_adjusted_in_channels_that_only_number_three(mode):
+    with pytest.raises(ValueError, match=f"needs grey or RGB images, got mode {mode}"):
+        pk.preprocess(_picture(mode), 8, color=[("saturation", 0.0)])
+
+
 def test_grey_arrays_have_two_axes():
     grey = noise(20, 30)
     np.testing.assert_array_equal(pk.resize(grey, 8), pk.resize(grey[..., None], 8)[..., 0])

@@ -307,6 +307,7 @@ def _is_shared(images: Any, fill: Any) -> bool:
 def _reading(request: Request, data_format: Any, color: Any, finish: dict[str, Any]) -> Reading:
     mean, std = finish["mean"], finish["std"]
     is_rgb = 3 in [len(each) for each in (mean, std) if isinstance(each, tuple | list)]
-    eight_bits = color is not None or str(finish["dtype"]).count("uint8") > 0
-    indices = request.method == "nearest" and color is None
-    return Reading(request.caller, data_format, "RGB" if is_rgb else None, indices, eight_bits)
+    mode, colored = "RGB" if is_rgb else None, color is not None
+    eight_bits = colored or str(finish["dtype"]).count("uint8") > 0
+    indices = request.method == "nearest" and not colored
+    return Reading(request.caller, data_format, mode, indices, eight_bits, colored)

@@ -75,6 +75,8 @@ class Reading(NamedTuple):
     indices: bool = False
     """Whether a palette image's own channel may be its indices."""
     eight_bits: bool = False
+    colored: bool = False
+    """Whether colours are to be adjusted, which takes three channels for red, green and blue."""
 
 
 def gather(images: Any, reading: Reading) -> Gathered:
@@ -170,6 +172,11 @@ def from_pillow(images: Sequence[Any], reading: Reading) -> tuple[list[NDArray],
         }
         if len(bands) > 1 or (bands <= {"P", "PA"} and not reading.indices):
             mode = "RGB"
+        elif reading.colored and bands <= {"YCbCr", "HSV", "LAB"}:
+            raise ValueError(
+                f"{reading.caller}: color needs grey or RGB images, got mode {images[0].mode}; "
+                "with three means, Pillow images are converted to RGB"
+            )
     arrays = [pictures.as_array(image, mode) for image in images]
     if reading.eight_bits:
         arrays = [pictures.eight_bits(a, 65535) if a.dtype == np.uint16 else a for a in arrays]

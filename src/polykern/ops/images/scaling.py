@@ -94,12 +94,12 @@ def write_statistics(
                     table.store(row + 1, channel, reciprocal)
 
 
-def scale_of(caller: str, given: Any, pixels: DType) -> Any:
+def scale_of(caller: str, given: Any, pixels: DType, name: str = "scale") -> Any:
     """The scale that was given, or else the one that brings the pixels' range to 0 to 1."""
     if given is None and pixels not in _SCALES:
         raise ValueError(
-            f"{caller}: {pixels} images have no fixed range, so write scale=1 if theirs is 0 to 1, "
-            "or scale=1 / 255 if it is 0 to 255"
+            f"{caller}: {pixels} images have no fixed range, so write {name}=1 if theirs is "
+            f"0 to 1, or {name}=1 / 255 if it is 0 to 255"
         )
     return _SCALES[pixels] if given is None else given
 
