@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import polykern as pk
+from polykern.torch.compiling.rules import own_layers
 from tests.support.compiled_checks import assert_same_step, compiled, moving_strides
 
 
@@ -118,6 +119,52 @@ def test_a_buffer_may_be_updated_again_before_the_backward_pass(update):
         mean = torch.zeros(3)
         gradients.append(torch.autograd.grad((function(x, mean) + function(x, mean)).sum(), x))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("copy", [torch.clone, lambda it: it.to(it.dtype, copy=True)])
+def test_a_copy_outlives_a_change_of_its_original(copy):
+    x, queue = torch.zeros(3, requires_grad=True), torch.ones(3)
+    y = compiled(lambda x, queue: (x * copy(queue.detach())).exp())(x, queue)
+    queue.data.add_(1)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 1, 1]
+
+
+def test_a_target_may_come_from_inference_mode():
+    x = torch.zeros(3, requires_grad=True)
+    fast = compiled(lambda x, target: (x - target).square().sum())
+    with torch.inference_mode():
+        target = torch.ones(3)
+    for given in (target.clone(), target, target):
+        assert torch.autograd.grad(fast(x, given), x)[0].tolist() == [-2, -2, -2]
+
+
+def test_overwriting_by_keyword_or_through_a_view():
+    def function(x):
+        y = x * 2 + 1
+        F.relu(inplace=True, input=y)
+        z = F.layer_norm(y, [3])
+        return (z + 1).sigmoid().softmax(0), z.view(-1).relu_().softmax(0)
+
+    assert_same_step(function, arguments(2, 3)[0])
+
+
+def test_vmap_and_sparse_gradients_beside_fused_nodes():
+    def function(x, table):
+        rows = torch.vmap(lambda row: row * (table * 2 + 1))(x)
+        return rows, F.embedding(torch.tensor([1]), x * 2 + 1, sparse=True)
+
+    assert assert_same_step(function, *arguments(2, 3)).fused
+
+
+@pytest.mark.filterwarnings("ignore:Using padding=.same.")
+def test_what_is_fused_for_one_size_runs_for_every_size(monkeypatch):
+    def function(x, weight):
+        return F.conv1d(x * 2, weight, padding="same").exp()[..., :: x.size(2) // 4] * 2
+
+    monkeypatch.setattr(own_layers, "suits_dense", lambda site, x, *rest: x.shape[2] < 8)
+    fast, weight = compiled(function, dynamic=True), torch.randn(3, 2, 2, requires_grad=True)
+    for length in (5, 9):
+        assert_same_gradients(fast, function, torch.randn(4, 2, length), weight)
 
 
 def test_regions_without_gradients_or_autocast():

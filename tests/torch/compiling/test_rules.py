@@ -100,7 +100,8 @@ def test_row_norms_and_linear_layers(device):
 
 def test_a_cast_rounds_and_a_comparison_sees_rounded_values(device):
     def function(x, half):
-        return x.half().float() - x, (half * 1.001 > 1) * half, F.rms_norm(half / 1024, [2])
+        compared = (half * 1.001 > 1) * half, (half.norm() > half) * half
+        return x.half().float() - x, *compared, F.rms_norm(half / 1024, [2])
 
     x = torch.tensor([1.0001, 70000.0], device=device)
     half = torch.ones(2, dtype=torch.bfloat16, device=device)

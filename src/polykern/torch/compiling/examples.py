@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ def memory_of(node: Node) -> set[StorageWeakRef]:
     return {
         StorageWeakRef(tensor.untyped_storage()) for tensor in tensors_of(node) if is_plain(tensor)
     }
+
+
+def memory_in(nodes: Iterable[Node]) -> set[StorageWeakRef]:
+    return {storage for node in nodes for storage in memory_of(node)}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -81,7 +86,7 @@ def written_in_place(node: Node) -> list[Node]:
         return node.all_input_nodes if schema.is_mutable else []
     if node.kwargs.get("out") is not None:
         return [each for each in tree_leaves(node.kwargs["out"]) if isinstance(each, Node)]
-    first = tree_leaves([*node.args, *node.kwargs.values()][:1])
+    first = tree_leaves(node.args[:1] or dict(node.kwargs))
     first = [each for each in first if isinstance(each, Node) and tensors_of(each)]
     by_name = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
     is_operator = name.strip("_") in (*_IN_PLACE_OPERATORS, "setitem", "setattr")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.fx import Graph, Node
 from polykern.core.dtypes import KERNEL_DTYPES
 from polykern.frontends.torch import private
 from polykern.torch.compiling import examples
-from polykern.torch.compiling.examples import example_of, memory_of, tensors_of
+from polykern.torch.compiling.examples import example_of, memory_in, memory_of, tensors_of
 from polykern.torch.compiling.lowering import lower_node
 from polykern.torch.compiling.rules import RULES
 from polykern.torch.compiling.rules.table import Role, Site, UnsupportedError, require
@@ -39,14 +38,15 @@ def match(graph: Graph) -> dict[Node, str]:
             _try(node)
         except UnsupportedError as error:
             left[node] = str(error)
+    left |= _under_transforms(graph)
     left = _redirect_overwritten(graph) | _readers_of_state(graph) | left
     overwritten: set[Any] = set()
     for node in filter(is_call, reversed(graph.nodes)):
         # A program may save other tensors than PyTorch would, so none may change afterwards.
-        if node not in left and overwritten & _memory([node, *node.all_input_nodes]):
+        if node not in left and overwritten & memory_in([node, *node.all_input_nodes]):
             left[node] = "PyTorch later overwrites one of its tensors"
         if node in left:
-            overwritten |= _memory(examples.written_in_place(node))
+            overwritten |= memory_in(examples.written_in_place(node))
     return left
 
 
@@ -57,20 +57,27 @@ def _readers_of_state(graph: Graph) -> dict[Node, str]:
     if not any(tensor.requires_grad for node in calls for tensor in tensors[node]):
         return {}
     inputs = (node for node in graph.nodes if not is_call(node))
-    buffers = _memory(n for n in inputs if not any(tensor.requires_grad for tensor in tensors[n]))
+    buffers = memory_in(n for n in inputs if not any(tensor.requires_grad for tensor in tensors[n]))
     updates = {
-        node: _memory([*writes_of(node), *examples.written_in_place(node)]) for node in calls
+        node: memory_in([*writes_of(node), *examples.written_in_place(node)]) for node in calls
     }
     state = buffers & set().union(*updates.values())
     return {
         node: "it reads a buffer that the graph updates"
         for node in calls
-        if state & _memory(node.all_input_nodes) - updates[node]
+        if state & memory_in(node.all_input_nodes) - updates[node]
     }
 
 
-def _memory(nodes: Iterable[Node]) -> set[Any]:
-    return {storage for node in nodes for storage in memory_of(node)}
+def _under_transforms(graph: Graph) -> dict[Node, str]:
+    """While `torch.func` is at work, autograd refuses our node even on ordinary tensors."""
+    left, depth = {}, 0
+    for node in filter(is_call, graph.nodes):
+        name = examples.operation_of(node)
+        depth += name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+        if depth:
+            left[node] = "it is under a transform of torch.func"
+    return left
 
 
 def role_of(node: Node) -> Role:
@@ -83,7 +90,7 @@ def writes_of(node: Node) -> list[Node]:
 
 
 def is_view(node: Node) -> bool:
-    shares = memory_of(node) & _memory(node.all_input_nodes)
+    shares = memory_of(node) & memory_in(node.all_input_nodes)
     return bool(shares) and not examples.written_in_place(node)
 
 
@@ -144,7 +151,7 @@ def _redirect_overwritten(graph: Graph) -> dict[Node, str]:
         written = examples.written_in_place(node)
         if written and node.target in RULES and not writes_of(node):
             result = example_of(node)
-            aliases = [each for storage in _memory(written) for each in sharing[storage]]
+            aliases = [each for storage in memory_in(written) for each in sharing[storage]]
             live = [each for each in aliases if any(places[u] > places[node] for u in each.users)]
             if not all(map(is_call, aliases)):
                 visible[node] = "it overwrites an input of the graph"

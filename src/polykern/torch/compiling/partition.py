@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from polykern.core.dtypes import as_dtype
 from polykern.torch.compiling import examples
-from polykern.torch.compiling.examples import example_of, memory_of, operation_of, tensors_of
+from polykern.torch.compiling.examples import example_of, memory_in, operation_of, tensors_of
 from polykern.torch.compiling.lowering import Exit, Span
 from polykern.torch.compiling.matching import (
     is_call,
@@ -93,9 +93,9 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
         if node.op in ("placeholder", "get_attr") or examples.reads_a_number(node):
             yield node  # needs nothing from the stretch, so need not end it
             continue
-        reads = {storage for each in node.all_input_nodes for storage in memory_of(each)}
+        reads = memory_in(node.all_input_nodes)
         is_taken = is_call(node) and node not in left
-        writes = {s for each in writes_of(node) for s in memory_of(each)} if is_taken else set()
+        writes = memory_in(writes_of(node)) if is_taken else set()
         # Values are lazy, so a buffer that one node updates may have no other reader in its span.
         clashes = reads & written or writes & touched or _device(node) not in (None, device)
         if stretch and (clashes or not is_taken):
@@ -114,13 +114,14 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
 
 def _settled(stretch: Sequence[Node], left: dict[Node, str]) -> Iterator[list[Node] | Node]:
     roles = [role for node in stretch if (role := role_of(node)) is not Role.BOOKKEEPING]
-    overwritten = (each for node in stretch for each in examples.written_in_place(node))
+    overwritten = memory_in(each for node in stretch for each in examples.written_in_place(node))
+    earlier = (each for node in stretch for each in node.all_input_nodes if each not in stretch)
     if (
         Role.KERNEL in roles
         or (Role.FUSIBLE in roles and len(roles) > 1)
         or any(is_depthwise(node) for node in stretch)
         # In PyTorch's hands it could overwrite what an earlier span has saved.
-        or (roles and any(each not in stretch for each in overwritten))
+        or (roles and overwritten & memory_in(earlier))
     ):
         yield list(stretch)
         return

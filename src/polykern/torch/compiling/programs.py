@@ -79,8 +79,8 @@ class Program:
                 tensors[at] = laid_out(tensors[at], self.forward.kept_layouts[at])
                 addresses[at] = tensors[at].data_ptr()
         for at, seed in enumerate(backward.seeds, count):
-            if seed is not None:
-                tensors[at] = laid_out(tensors[at], seed.layout)
+            if seed is not None:  # an embedding's gradient may be sparse
+                tensors[at] = laid_out(tensors[at].to_dense(), seed.layout)
                 addresses[at] = tensors[at].data_ptr()
         return backward.launcher(tensors, addresses)
 

@@ -59,10 +59,8 @@ class Run:
         latest = self._latest
         if latest and latest[1] == context and latest[0](*tensors):
             program = latest[2]
-        elif any(map(_is_lazy, tensors)):
-            return self(
-                *[a.clone() if torch.is_tensor(a) and _is_lazy(a) else a for a in arguments]
-            )
+        elif unfit := _needing_copies(tensors):
+            return self(*[each.clone() if id(each) in unfit else each for each in arguments])
         else:
             program = self._find(arguments, tensors, context)
 
@@ -95,9 +93,15 @@ class Run:
         return program
 
 
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its memory does not hold its values."""
-    return bool(tensor.is_neg() or private.is_zero_tensor(tensor))
+def _needing_copies(tensors: Sequence[torch.Tensor]) -> set[int]:
+    """The ids of those whose memory does not hold their values, or that autograd would not save."""
+    records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    saves = records and any(tensor.requires_grad for tensor in tensors)
+    return {
+        id(tensor)
+        for tensor in tensors
+        if tensor.is_neg() or private.is_zero_tensor(tensor) or (saves and tensor.is_inference())
+    }
 
 
 class _Node(torch.autograd.Function):

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from polykern import lang
-from polykern.core.dtypes import DType, boolean
+from polykern.core.dtypes import DType, as_dtype, boolean
 from polykern.ops.stages.activations import NAMED
 from polykern.torch.compiling import values, variables
-from polykern.torch.compiling.examples import example_of, traced_layout
+from polykern.torch.compiling.examples import example_of, tensors_of, traced_layout
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.variables import Variable
 
@@ -219,7 +219,8 @@ def _comparing(relation: Callable[[Any, Any], Any], dtype: DType) -> Callable[[A
 
 def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[..., Variable]:
     def lower(site: Site, input: Operand, other: Operand) -> Variable:
-        dtypes = {each.dtype for each in (input, other) if isinstance(each, Variable)}
+        # A variable may be held in a wider dtype than PyTorch's.
+        dtypes = {as_dtype(t.dtype) for n in site.node.all_input_nodes for t in tensors_of(n)}
         dtype = dtypes.pop()
         require(dtype.is_float and not dtypes, "it does not compare floats of one dtype")
         require(site.dtype is boolean, "it is in place")
@@ -249,13 +250,19 @@ def _rounding_to(dtype: DType) -> Callable[[Any], Any]:
 
 @fusible("clone")
 def _clone(site: Site, input: Variable, *, memory_format: Any = None) -> Variable:
-    return apply(site, _rounding_to(site.dtype), input)
+    copy = apply(site, _rounding_to(site.dtype), input)
+    if isinstance(values.base_of(input.value), values.Input):
+        # The caller may overwrite the original, so a backward pass must not recompute from it.
+        site.effects.append(copy.value)
+    return copy
 
 
 @rule(Role.BOOKKEEPING, "to", "type", "type_as", "float", "double", "half", "bfloat16")
 def _convert(site: Site, input: Variable, *arguments: Any, **options: Any) -> Variable:
     if example_of(site.node) is example_of(site.node.args[0]):  # type: ignore[arg-type]
         return input
+    if options.get("copy"):
+        return _clone(site, input)
     return apply(site, _rounding_to(site.dtype), input)
 
 

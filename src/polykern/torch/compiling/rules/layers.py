@@ -41,10 +41,11 @@ def _convolution(
     geometry = stride, pads, dilation
     if groups == input.shape[1] > 1:
         return own_layers.depthwise(site, input, weight, bias, geometry)
+    # Our kernels could pad unevenly, but whether they suit a layer depends on its sizes.
+    require(all(before == after for before, after in pads), "its padding is uneven")
     if groups == 1 and own_layers.suits_dense(site, input, weight, geometry):
         return _own_dense(site, input, weight, bias, geometry)
 
-    require(all(before == after for before, after in pads), "its padding is uneven")
     padding = tuple(before for before, _ in pads)
     is_pointwise = not any((*spans, *padding)) and set(stride) == {1} and groups == 1
     # For float32 on a GPU, convolutions and matrix products follow different TF32 flags.

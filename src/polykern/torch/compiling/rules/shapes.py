@@ -129,6 +129,9 @@ def _getitem(site: Site, input: Any, index: Any) -> Any:
     items = list(index) if isinstance(index, tuple) else [index]
     is_basic = all(type(item) in (int, slice, type(None), type(...)) for item in items)
     require(is_basic, "it indexes with a tensor or a list")
+    written: Any = site.node.args[1]  # a step that is computed from sizes may be 1 only for now
+    slices = written if isinstance(written, tuple) else [written]
+    require(all(getattr(it, "step", 1) in (None, 1) for it in slices), "it slices with a step")
     whole = [slice(None)] * (input.ndim - sum(type(item) in (int, slice) for item in items))
     at = items.index(...) if ... in items else len(items)
     items[at : at + 1] = whole
@@ -141,7 +144,6 @@ def _getitem(site: Site, input: Any, index: Any) -> Any:
             if isinstance(picked, int):
                 input = variables.sliced(input, axis, picked, picked + 1)
                 continue
-            require(picked.step == 1, "it slices with a step")
             input = variables.sliced(input, axis, picked.start, picked.stop)
         kept.append(axis)
     return variables.with_axes(input, kept)
