@@ -144,9 +144,19 @@ OF_ONE_SIZE = {"test_vit", "efficientformerv2_s0", "swin"}
 
 
 def tolerance(name):
-    """Some compute parts in float32, and PyTorch's slope of a hard sigmoid is 1/6 in float32."""
-    inexact = "llama", "lfm2", "efficientvit_b0", "mobilenetv3_small_050", "lraspp", "ssdlite"
-    return 1e-6 if name in inexact else 1e-9
+    """Some compute parts in float32, whatever their dtype."""
+    return 1e-6 if name in ("llama", "lfm2", "efficientvit_b0") else 1e-9
+
+
+class ExactSixths(torch.overrides.TorchFunctionMode):
+    """For the reference. In float64, PyTorch's hard sigmoid and hard swish take 1/6 in float32."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function not in (nn.functional.hardsigmoid, nn.functional.hardswish):
+            return function(*arguments, **(keywords or {}))
+        x = arguments[0]
+        gate = (x + 3).clamp(0, 6) / 6
+        return gate if function is nn.functional.hardsigmoid else x * gate
 
 
 def chosen(*in_ci):

@@ -36,7 +36,8 @@ def test_float64_results_are_stocks(name, training, device):
     model = copy.deepcopy(stock)
     fast, found = torch.compile(model, backend="polykern"), {}
     assert pk.explain(lambda: found.update(step(fast, model, batch))).fused
-    expected = step(stock, stock, batch)
+    with architectures.ExactSixths():
+        expected = step(stock, stock, batch)
     scale = max(it.abs().max() for it in [*expected["outputs"], *float_tensors(expected)])
     tolerance = architectures.tolerance(name)
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * float(scale))

@@ -47,7 +47,7 @@ def trained(model, batch):
 
 
 def assert_as_stock(served, model, *inputs, calls=1, **tolerances):
-    with torch.no_grad():
+    with torch.no_grad(), architectures.ExactSixths():
         expected = model(*inputs)
     for _ in range(calls + 3 * inputs[0].is_cuda):
         torch.testing.assert_close(served(*inputs), expected, **tolerances)
