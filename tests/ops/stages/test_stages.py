@@ -94,6 +94,13 @@ def test_empty_and_single_elements(engine, shape):
         np.testing.assert_allclose(result, wanted, rtol=1e-6)
 
 
+@pytest.mark.parametrize("axes", [(2,), (0, 2), (1,)])
+def test_a_reduction_of_numbers_alone(engine, axes):
+    stage = stage_of(lambda k: (total(k, axes),), [0.5], [Result(kl.f64)])
+    found = engine(apply, 0.5, np.zeros((1, 1, 1)), stage=stage, shape=(3, 70, 4))[0]
+    np.testing.assert_array_equal(found, np.full((3, 70, 4), 0.5).sum(axes, keepdims=True))
+
+
 def test_no_axes(engine):
     function = lambda x, k: (x * k, total(x, ()))  # noqa: E731
     found = run_stage(engine, function, [np.array(3, np.float32), 2.0], [Result(kl.f32)] * 2)

@@ -39,6 +39,11 @@ def test_a_block_is_one_autograd_node_and_nothing_is_left_but_its_mask():
     assert len(nodes_behind(compiled(block)(x))) == 1
 
 
+def test_a_gate_right_after_a_norm(device):
+    model = nn.Sequential(nn.BatchNorm2d(8), blocks.SqueezeExcite(8)).to(device, torch.float64)
+    assert_same_step(model, image(3, 8, 2, 2).to(device).detach().requires_grad_())
+
+
 def saved_bytes(function, x):
     storages = {}
 

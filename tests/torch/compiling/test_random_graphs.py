@@ -21,6 +21,7 @@ LINES = [
     "F.gelu({x} + bias[:, None, None])",
     "torch.addcmul({y}, {x}, scale.view(1, -1, 1, 1))",
     "{x} * {y}.mean((2, 3), keepdim=True).sigmoid()",
+    "(n := F.batch_norm({x}, None, None, scale, bias, True)) * n.mean((2, 3), True).tanh()",
     "{x} - {y}.mean(1, keepdim=True)",
     "{x} + {y}.sum() * 0.01",
     "{x} * F.adaptive_avg_pool2d({y}, 1).expand_as({x})",

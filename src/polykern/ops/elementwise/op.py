@@ -55,7 +55,9 @@ def broadcast_shape(caller: str, views: Sequence[View]) -> Shape:
 def memory_order(views: Sequence[View], shape: Shape) -> tuple[int, ...]:
     """That of the first of the views that are broadcast along the fewest axes."""
     spread = [view.broadcast_to(shape) for view in views]
-    return min(spread, key=lambda view: view.strides.count(0)).order if views else ()
+    if not spread:
+        return tuple(range(len(shape)))
+    return min(spread, key=lambda view: view.strides.count(0)).order
 
 
 def new_outputs(results: Sequence[tuple[DType, Shape]], order: Sequence[int]) -> tuple[View, ...]:
