@@ -165,3 +165,11 @@ def test_long_sums_are_accurate_and_the_same_at_any_thread_count(cpu_level):
             found.append(run_stage(cpu_level, function, [x], [Result(kl.f32)] * 2))
         np.testing.assert_array_equal(*found)
         np.testing.assert_allclose(found[0], in_float64(function, [x]), rtol=5e-7)
+
+
+def test_a_sum_that_reads_no_array(engine):
+    """As in the gradient of a norm that a squeeze-excite gate follows directly."""
+    unread = normal((3, 4, 5, 5))
+    stage = stage_of(lambda x, n: [total(n.to(kl.f32), (2, 3))], [unread, 0.5], [Result(kl.f32)])
+    (sums,) = engine(apply, unread, 0.5, stage=stage, shape=unread.shape)
+    np.testing.assert_array_equal(sums, np.full((3, 4, 1, 1), 12.5))
