@@ -36,6 +36,9 @@ def test_every_operator_gives_what_numpy_arrays_do(name, layout, cupy):
     arrays = [arranged(array, layout) for array in arrays]
     results = function(*map(testing.Engine("cupy").place, arrays))
     for found, expected in zip(as_results(results), as_results(function(*arrays)), strict=True):
+        if expected is None:
+            assert found is None
+            continue
         assert type(found) is cupy.ndarray
         assert found.strides == expected.strides
         np.testing.assert_allclose(found.get(), expected, 1e-9, 1e-10, strict=True)
