@@ -11,8 +11,8 @@ import contextlib
 import functools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class _Here(Executor):
 
 def hold(
     workloads: Sequence[Workload], teams: Sequence[Sequence[Contender]], settings: Settings
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     """Stock PyTorch always takes part. The contenders of a team share a process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
     threads = torch.get_num_threads()
@@ -87,8 +87,16 @@ def hold(
                     is_slow = workload.device == "cuda" or team[0].engine in _INDUCTOR
                     is_apart = is_slow and not settings.quick
                     home = ProcessPoolExecutor(1, spawn) if is_apart else _Here()
-                    homes[workload] |= dict.fromkeys(team, stack.enter_context(home))
+                    homes[workload] |= dict.fromkeys(team, home)
+            stack.callback(_shut_down, {home for each in homes.values() for home in each.values()})
             yield from _hold_wave(homes, helpers, settings)
+
+
+def _shut_down(homes: set[Executor]) -> None:
+    """All at once, since a process that holds a GPU takes seconds to end."""
+    with ThreadPoolExecutor(len(homes)) as waiters:
+        for home in homes:
+            waiters.submit(home.shutdown, cancel_futures=True)
 
 
 def _waves(workloads: Sequence[Workload], most: int) -> Iterator[list[Workload]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
@@ -63,12 +64,18 @@ def peers(settings: Settings, known: dict[str, Contender], *usual: str) -> dict[
     return {name: known[name] for name in names}
 
 
-def by_table(outcomes: Iterator[Outcome]) -> Iterator[list[Outcome]]:
-    """A fault is raised only after the last table, so that it costs no other row."""
+def by_table(
+    planned: Sequence[zoo.Workload], teams: Sequence[Sequence[Contender]], settings: Settings
+) -> Iterator[list[Outcome]]:
+    """Each table's outcomes, as soon as its last is timed, so that stopping loses no finished one.
+
+    A fault is raised only after the last table, so that it costs no other row.
+    """
     faults = []
-    for _, group in itertools.groupby(outcomes, lambda it: it.workload._replace(model="")):
-        yield (rows := list(group))
-        faults += fault_notes(rows)
+    with contextlib.closing(contest.hold(planned, teams, settings)) as outcomes:
+        for _, group in itertools.groupby(planned, lambda it: it._replace(model="")):
+            yield (rows := [next(outcomes) for _ in group])
+            faults += fault_notes(rows)
     if faults:
         raise WrongResultError(" ".join(faults))
 
@@ -111,7 +118,7 @@ def tables(models: Sequence[str], settings: Settings) -> Iterator[Table]:
     rivals = peers(settings, PEERS, *([] if settings.quick else ["torch.compile"]))
     ours = _OURS[settings.device]
     teams = [*([rival] for rival in rivals.values()), list(ours.values())]
-    for outcomes in by_table(contest.hold(workloads(models, settings, *works), teams, settings)):
+    for outcomes in by_table(workloads(models, settings, *works), teams, settings):
         yield _times(outcomes, rivals, ours)
         if outcomes[0].workload.training:
             yield _costs(outcomes, rivals, ours)

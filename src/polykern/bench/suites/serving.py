@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from polykern.bench.models import contest, floors, report, runtimes
+from polykern.bench.models import floors, report, runtimes
 from polykern.bench.models.contest import Outcome
 from polykern.bench.models.networks import Contender
 from polykern.bench.suites.models import MODELS, QUICK_MODEL
@@ -36,7 +36,7 @@ def run(settings: Settings) -> Iterator[Table]:
         False,
     )
     teams = [[contender] for contender in (*rivals.values(), _FROZEN)]
-    for outcomes in report.by_table(contest.hold(workloads, teams, settings)):
+    for outcomes in report.by_table(workloads, teams, settings):
         rows = report.with_means([_row(outcome, rivals) for outcome in outcomes])
         notes = [
             "Times are from the call to a finished result. PyTorch is eager, in its faster layout. "
