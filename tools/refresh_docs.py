@@ -1,4 +1,4 @@
-"""Rewrites the generated tables of the docs, and the chart.
+"""Rewrites the generated tables of the docs, and the charts.
 
 A table stands between `<!-- generated: VIEW DEVICE SUITE [TITLE ...] -->` and `<!-- end -->`. VIEW
 is a function from VIEWS, and TITLE a regular expression that chooses among the tables. The
@@ -142,10 +142,14 @@ def refreshed(text):
 def main():
     for page in (DOCS / "benchmarks.md", DOCS / "support.md"):
         page.write_text(refreshed(page.read_text()))
-    saved = ["--load", saved_run("cuda", "depthwise"), "--dtype", "bfloat16"]
-    command = [sys.executable, "-m", "polykern", "bench", "depthwise", *saved]
-    chart = ["--chart", DOCS / "pictures" / "depthwise.svg"]
-    subprocess.run([*command, *chart], check=True, stdout=subprocess.DEVNULL)
+    draw("depthwise", "cuda", "--dtype", "bfloat16")
+    draw("models", "cpu")
+
+
+def draw(suite, device, *options):
+    command = [sys.executable, "-m", "polykern", "bench", suite, "--load", saved_run(device, suite)]
+    chart = ["--chart", DOCS / "pictures" / f"{suite}.svg"]
+    subprocess.run([*command, *options, *chart], check=True, stdout=subprocess.DEVNULL)
 
 
 if __name__ == "__main__":
