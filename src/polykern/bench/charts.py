@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from polykern.bench.tables import Table
 
 _COLOURS = ("#0b6bcb", "#a3aab3", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")
-_PANEL_INCHES, _BAR_INCHES, _TITLE_INCHES = 5.8, 0.11, 1.0
+_PANEL_INCHES, _BAR_INCHES, _TITLE_INCHES = 5.8, 0.11, 1.15
 
 
 def charted_columns(table: Table) -> dict[str, str]:
@@ -64,6 +64,6 @@ def _draw_panel(axes: Any, hardware: str, table: Table) -> None:
     axes.axvline(1, color="black", linewidth=0.6, linestyle=":")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(f"{table.title}\n{hardware}", loc="left", fontsize=9)
+    axes.set_title("\n".join([table.title, *hardware.split("; ")]), loc="left", fontsize=9)
     axes.set_xlabel("Speed-up (longer is faster)")
     axes.legend(loc="best", frameon=False)

@@ -93,8 +93,7 @@ class Loops:
             for x in only_read(work.operands, work.body)
         ]
         late = tuple(only_read(work.operands, *formulas))
-        arrays = [*work.stored, *_views(inputs)]
-        order = memory_order(arrays, work.shape) if arrays else tuple(range(len(work.shape)))
+        order = memory_order([*work.stored, *_views(inputs)], work.shape)
         loops = cls(work, tuple(inputs), work.stored, late, work.finished, work.shape, (), order)
         # An array of the kept axes stops a reduced axis from joining a kept one.
         marker = View.dense("", kl.u8, kept_shape(work.shape, work.axes), order)
