@@ -113,3 +113,14 @@ def test_the_gpu_kernels_under_autocast_are_as_exact_as_pytorch(make):
     with Engine("interpreter:sm_90").running():
         ours = run(torch.autocast("cpu")(compiled(block)), block, x)
     assert (ours - expected).norm() <= 1.25 * (theirs - expected).norm()
+
+
+def test_one_image_takes_a_gpu_kernel_for_each_convolution():
+    block = blocks.InvertedResidual(32, 32, exp_ratio=4).eval().bfloat16()
+    x, found = image(1, 32, 3, 3, dtype=torch.bfloat16), []
+    with torch.no_grad():
+        with Engine("interpreter:sm_90").running():
+            report = pk.explain(lambda: found.append(compiled(block)(x)))
+        expected = block.double()(x.double())
+    assert len(report.fused) == 3 and not report.left
+    assert (found[0] - expected).norm() < 0.01 * expected.norm()

@@ -29,11 +29,15 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
         return False
     if not is_pointwise(weight, geometry):
         return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
+    if (
+        depth % LANES
+        or max(depth, features) * _SHARED_BYTES_FOR_A_CHANNEL > target.most_local_bytes
+    ):
+        return False
     if not training and x.shape[0] == 1 < x.size // depth <= _FEW_PIXELS and depth <= _SHALLOW:
-        return depth % LANES == 0 and features <= _MOST_CHANNELS  # a stage saves a launch
+        return True  # a stage saves a launch
     most = min(_MOST_WEIGHTS[bool(training)], max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
-    fits = max(depth, features) * _SHARED_BYTES_FOR_A_CHANNEL <= target.most_local_bytes
-    return depth % LANES == 0 and weight.size <= most and fits
+    return weight.size <= most
 
 
 def thin_forward(conv: Dense, target: Target) -> Plan | Decline:
