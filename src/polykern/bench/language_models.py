@@ -25,14 +25,15 @@ def small_model(name: str, width: int, layers: int = 2) -> Any:
         "mlp_only_layers": list(range(layers)),
     }
     state_space = {"num_heads": 4, "head_dim": width // 2, "n_groups": 1, "chunk_size": 16}
-    kind, options = {
+    configurations: dict[str, tuple[str, dict[str, Any]]] = {
         "Llama": ("llama", common | attention),
         "Mamba": ("mamba", common),
         "Mamba2": ("mamba2", common | state_space | {"state_size": 16}),
         "LFM2": ("lfm2", common | attention | {"layer_types": alternating}),
         "Qwen3-Next": ("qwen3_next", common | attention | gated_delta),
         "SegFormer": ("segformer", {}),
-    }[name]
+    }
+    kind, options = configurations[name]
     config = transformers.AutoConfig.for_model(kind, **options)
     auto: Any = transformers.AutoModelForCausalLM
     if name == "SegFormer":  # its default configuration is the smallest, B0

@@ -246,7 +246,7 @@ def multinomial(draw: Draw) -> RandomCall:
     draw.elements //= 16
     (rows, length), trials = draw.shape(1, 2), draw.size(1, 1000 if draw.device == "cpu" else 20)
 
-    def peer(pvals: torch.Tensor) -> torch.Tensor:
+    def peer(pvals: torch.Tensor) -> Any:
         return torch.distributions.Multinomial(trials, pvals, validate_args=False).sample()
 
     return RandomCall(
