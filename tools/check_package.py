@@ -17,7 +17,8 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MAIN_JOB = ("compare", "mobilenetv2_050", "--device", "cpu", "--image-size", "32", "-b", "2")
+# On a smaller batch the last norms see two values, and even stock's 16-bit gradients are noise.
+MAIN_JOB = ("compare", "mobilenetv2_050", "--device", "cpu", "--image-size", "64", "-b", "4")
 
 BARE_USE = """
 import importlib, importlib.util
