@@ -12,7 +12,7 @@ from polykern.ops.dense.general import general
 from polykern.ops.dense.gpu import planner as gpu
 from polykern.ops.dense.gpu import small
 from polykern.ops.dense.op import Geometry, backward, forward
-from polykern.ops.depthwise.chaining import Takes, with_stages
+from polykern.ops.stages.chaining import Takes, with_stages
 
 __all__ = ["backward", "forward", "is_faster"]
 

@@ -9,7 +9,7 @@ from typing import Any
 from polykern import lang as kl
 from polykern.core.targets import Target
 from polykern.ops.dense.op import Dense, Geometry
-from polykern.ops.depthwise.fusion import load_parameter
+from polykern.ops.stages.fusion import load_parameter
 from polykern.runtime.plans import Launch, Plan
 
 

@@ -1,4 +1,4 @@
-"""What a dense convolution and its gradients mean. Stages are as in `depthwise.fused`.
+"""What a dense convolution and its gradients mean. Stages are as in `stages.attaching`.
 
 Axes are (batch, channels, *size), in any memory order and with any number of spatial axes: a linear
 layer has none. New arrays have adjacent channels, and dw has the weight's order.
@@ -13,9 +13,9 @@ from polykern.core.dtypes import FLOATS, DType, compute_dtype
 from polykern.core.targets import Target
 from polykern.core.views import Scalar, View
 from polykern.lang.formulas.graph import Formula, Step
-from polykern.ops.depthwise.fused import attached, loaded
-from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage
+from polykern.ops.stages.attaching import attached, loaded
 from polykern.ops.stages.finishing import Finish
+from polykern.ops.stages.fusion import NO_STAGE, KernelStage
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.passes import Application
 from polykern.ops.stages.stage import Result, Stage

@@ -1,12 +1,6 @@
 """Depthwise convolution with stages, for the torch.compile back end. It has no public name.
 
-In each stage's formula, input 0 is the value that the stage is attached to, and input i is
-`operands[i - 1]`. Operands are numbers, or arrays of x's rank whose axes are whole or of size 1.
-Axes are (batch, channels, *size), in any memory order.
-
-A stage before the loads has one result, of which the padding is zeros. A kernel need not round it.
-A stage after the totals sees them unrounded, with the bias. What it computes from one of its own
-stored results may see that result rounded. The operators have no gradient rule.
+The stages are as in `stages.attaching`. The operators have no gradient rule.
 """
 
 from __future__ import annotations
@@ -21,33 +15,13 @@ from polykern.core.views import Scalar, View
 from polykern.ops.depthwise import op
 from polykern.ops.depthwise.checks import Geometry
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.stages.attaching import attached, loaded
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.passes import Application
 from polykern.ops.stages.stage import Stage
 from polykern.runtime.chains import chain
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Plan
-
-Operands = tuple[View | Scalar | None, ...]
-
-
-def attached(stage: Stage, value: View, operands: Operands) -> Application:
-    used = {*stage.formula.inputs, *(result.into for result in stage.results)}
-    if any(result.into == 0 for result in stage.results):
-        raise ValueError("a convolution's stage cannot overwrite the value that it is attached to")
-    given = [operand if at in used else None for at, operand in enumerate(operands, 1)]
-    call: Application = apply.declare(value, *given, stage=stage, shape=value.shape)
-    return call
-
-
-def loaded(stage: Stage | None, array: View, operands: Operands) -> tuple[Application | None, View]:
-    """The stage on an input, and the array that the convolution is to see in the input's place."""
-    if stage is None:
-        return None, array
-    if len(stage.results) > 1 or stage.reduction or stage.results[0].into is not None:
-        raise ValueError("a stage before a convolution has one new result, and no reduction")
-    seen = View.dense(f"staged {array.buffer}", stage.results[0].dtype, array.shape, array.order)
-    return replace(attached(stage, array, operands), outputs=(seen,)), seen
 
 
 def _require_channels_first(caller: str, geometry: Geometry) -> None:

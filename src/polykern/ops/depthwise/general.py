@@ -9,9 +9,9 @@ from typing import Any
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
-from polykern.ops.depthwise.fusion import KernelStage, Writer, load_parameter, rounded
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.stages.fusion import KernelStage, Writer, load_parameter, rounded
 from polykern.runtime.plans import Launch, Plan
 
 _TERMS_PER_BLOCK = 256

@@ -12,8 +12,8 @@ from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
 from polykern.core.integers import are_round, ceil_div, greater, lesser, size_class
 from polykern.core.views import View
-from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage
 from polykern.ops.stages.finishing import Finish
+from polykern.ops.stages.fusion import NO_STAGE, KernelStage
 from polykern.ops.stages.passes import Application
 
 PADDINGS = ("valid", "same", "causal")

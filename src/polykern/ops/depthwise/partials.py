@@ -17,10 +17,10 @@ from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.records import ArrayT, IntT
-from polykern.ops.depthwise.fusion import KernelStage
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.finishing import finishing_launch, partial_arrays
+from polykern.ops.stages.fusion import KernelStage
 from polykern.ops.stages.stage import Reduction, Total
 from polykern.ops.stages.totals import Partial
 from polykern.runtime.plans import Launch, Plan

@@ -6,7 +6,6 @@ A family has the same name in its folder, its planner, its kernels, `explain` an
 from __future__ import annotations
 
 from polykern.ops.depthwise import op
-from polykern.ops.depthwise.chaining import Takes, with_stages
 from polykern.ops.depthwise.cpu.channel_vectors.planner import channel_vectors
 from polykern.ops.depthwise.cpu.row_vectors.planner import row_vectors
 from polykern.ops.depthwise.cpu.tap_vectors import tap_vectors
@@ -22,6 +21,7 @@ from polykern.ops.depthwise.gpu.sliding.planner import sliding, sliding_gradient
 from polykern.ops.depthwise.sequences import op as causal
 from polykern.ops.depthwise.sequences import plans as sequences
 from polykern.ops.depthwise.sequences.plain import causal_activated, causal_gradients
+from polykern.ops.stages.chaining import Takes, with_stages
 
 CPU, GPU, ANY = ("simd",), ("simt",), ()
 

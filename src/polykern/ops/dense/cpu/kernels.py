@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.ops.depthwise.fusion import KernelStage, Writer, rounded
+from polykern.ops.stages.fusion import KernelStage, Writer, rounded
 
 MOST_BLOCK_ROWS = 136
 

@@ -18,8 +18,8 @@ from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.kernels import CompileTime
 from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
-from polykern.ops.depthwise.fusion import load_parameter, rounded
 from polykern.ops.scratch import Scratch
+from polykern.ops.stages.fusion import load_parameter, rounded
 from polykern.ops.stages.passes import Application, only_read
 from polykern.ops.stages.plans import stage_launches
 from polykern.runtime.plans import Decline, Launch, Plan

@@ -9,8 +9,8 @@ from polykern.core.integers import ceil_div, clamp, floor_power_of_two
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.depthwise.cpu.loops import each_tap
-from polykern.ops.depthwise.fusion import rounded
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.stages.fusion import rounded
 from polykern.runtime.plans import Launch
 
 FEWEST_TRANSPOSED_CHANNELS = 8

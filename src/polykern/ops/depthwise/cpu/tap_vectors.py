@@ -16,11 +16,11 @@ from polykern.core.targets import Target
 from polykern.lang.records import IntT
 from polykern.ops.depthwise.cpu.loops import TapsInside, has_uneven_taps, simplified, task_count
 from polykern.ops.depthwise.cpu.packing import pack
-from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import beyond_tuning
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.stencils import Stencil
+from polykern.ops.stages.fusion import KernelStage, Writer
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _BLOCK = 1024

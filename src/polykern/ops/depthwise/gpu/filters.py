@@ -10,8 +10,8 @@ from typing import Generic, NamedTuple
 from polykern import lang as kl
 from polykern.core.views import View
 from polykern.lang.records import ArrayT
-from polykern.ops.depthwise.fusion import load_parameter, rounded
 from polykern.ops.depthwise.geometry import Convolution
+from polykern.ops.stages.fusion import load_parameter, rounded
 
 Filter = tuple[Callable[[int], kl.Value], kl.Value]
 """A thread's taps, by number, and its bias, each a vector across its features."""

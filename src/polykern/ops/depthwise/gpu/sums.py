@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP
-from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.partials import Sums
 from polykern.ops.stages.blocks import channel_totals
 from polykern.ops.stages.finishing import store_partial
+from polykern.ops.stages.fusion import KernelStage, Writer
 from polykern.ops.stages.totals import merge
 
 _LOADS_IN_FLIGHT = 16

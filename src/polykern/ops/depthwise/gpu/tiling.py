@@ -10,9 +10,9 @@ from typing import Generic, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.lang.records import ArrayT, IntT
-from polykern.ops.depthwise.fusion import Reader, load_parameter, rounded
 from polykern.ops.depthwise.gpu.boxes import Box, SharedBox, Window, await_fetches, clear
 from polykern.ops.depthwise.partials import Sums
+from polykern.ops.stages.fusion import Reader, load_parameter, rounded
 
 _LOADS_IN_FLIGHT = 8
 # With 32-bit indices there are fewer tiles than this allows, and a count's factor is an index too.

@@ -27,10 +27,10 @@ from polykern.ops.depthwise.cpu.loops import (
     vector_reader,
 )
 from polykern.ops.depthwise.cpu.packing import first_channel
-from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.stencils import Link, Stencil, collapse, spread
 from polykern.ops.stages.finishing import store_partial
+from polykern.ops.stages.fusion import KernelStage, Reader, Writer
 
 _RUN = 4
 """Pixels that are copied together. Every vector unit shuffles cheaply within groups of four."""

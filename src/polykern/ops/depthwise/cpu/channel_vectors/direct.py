@@ -20,9 +20,9 @@ from polykern.ops.depthwise.cpu.loops import (
     vector_reader,
 )
 from polykern.ops.depthwise.cpu.packing import deal, first_channel
-from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.geometry import Axis
 from polykern.ops.depthwise.stencils import Stencil, spread
+from polykern.ops.stages.fusion import KernelStage, Writer
 
 _SUMS_BYTES = 192 << 10
 _AHEAD_IN_A_LINE = 2048

@@ -13,8 +13,8 @@ from polykern import lang as kl
 from polykern.lang.records import IntT
 from polykern.ops.depthwise.cpu.loops import TapsInside
 from polykern.ops.depthwise.cpu.packing import first_channel, narrow_dealt, undeal, widen_dealt
-from polykern.ops.depthwise.fusion import Writer
 from polykern.ops.depthwise.stencils import Placement, Stencil, collapse
+from polykern.ops.stages.fusion import Writer
 
 
 class ChannelTile(NamedTuple):

@@ -24,7 +24,7 @@ from polykern.ops.depthwise.cpu.row_vectors.windows import (
     each_band,
     each_plane,
 )
-from polykern.ops.depthwise.fusion import KernelStage, Writer
+from polykern.ops.stages.fusion import KernelStage, Writer
 
 _Index = tuple[kl.Index, ...]
 

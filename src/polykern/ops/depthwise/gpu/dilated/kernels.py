@@ -12,11 +12,11 @@ from typing import Generic, NamedTuple
 
 from polykern import lang as kl
 from polykern.lang.records import IntT
-from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.gpu.filters import Parameters, load_own_filter
 from polykern.ops.depthwise.gpu.planes import Planes, SharedPlanes
 from polykern.ops.depthwise.gpu.sums import store_gradients
 from polykern.ops.depthwise.partials import Sums
+from polykern.ops.stages.fusion import KernelStage, Writer
 
 
 class Comb(NamedTuple):

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.views import ALIGNMENT
-from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.gpu.boxes import Box, SharedBox, Walk, Walked, await_fetches, clear
 from polykern.ops.depthwise.gpu.tiling import Correlation, Filters, Terms, TileGrid
 from polykern.ops.depthwise.partials import Sums
+from polykern.ops.stages.fusion import KernelStage, Writer
 
 
 class PlaneTile(NamedTuple):

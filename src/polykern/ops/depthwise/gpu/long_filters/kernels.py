@@ -14,7 +14,7 @@ from polykern import lang as kl
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT
 from polykern.lang.records import IntT
-from polykern.ops.depthwise.fusion import KernelStage, Writer, load_parameter, rounded
+from polykern.ops.stages.fusion import KernelStage, Writer, load_parameter, rounded
 
 PIECE = 128
 """The factors that are buffered together."""

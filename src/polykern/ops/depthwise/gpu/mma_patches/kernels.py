@@ -19,10 +19,10 @@ from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.targets import WARP
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer, rounded
 from polykern.ops.depthwise.gpu.mma_patches.mosaic import PIECE, STRIP, Band, Layout, Mosaic, Ring
 from polykern.ops.depthwise.gpu.sums import store_warp_sums
 from polykern.ops.depthwise.gpu.tiling import Filters, inner_product
+from polykern.ops.stages.fusion import KernelStage, Reader, Writer, rounded
 
 _PAIRS = PIECE // 2
 _PIXELS = 4

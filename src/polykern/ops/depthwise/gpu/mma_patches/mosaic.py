@@ -13,8 +13,8 @@ from typing import Generic, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.lang.records import IntT
-from polykern.ops.depthwise.fusion import KernelStage, Reader
 from polykern.ops.depthwise.gpu.tiling import Count
+from polykern.ops.stages.fusion import KernelStage, Reader
 
 STRIP = 32
 """Pixels across."""

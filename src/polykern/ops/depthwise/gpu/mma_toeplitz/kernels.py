@@ -17,7 +17,6 @@ from polykern import lang as kl
 from polykern.core.integers import round_up
 from polykern.core.targets import WARP
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.fusion import KernelStage, Writer
 from polykern.ops.depthwise.gpu.boxes import SharedBox, Walked, await_fetches, clear
 from polykern.ops.depthwise.gpu.mma_toeplitz.tiles import (
     OCTET,
@@ -29,6 +28,7 @@ from polykern.ops.depthwise.gpu.mma_toeplitz.tiles import (
 )
 from polykern.ops.depthwise.gpu.tiling import Correlation, Filters, TileGrid, inner_product
 from polykern.ops.depthwise.partials import Sums
+from polykern.ops.stages.fusion import KernelStage, Writer
 
 _MOST_UNROLLED_ROWS = 16
 

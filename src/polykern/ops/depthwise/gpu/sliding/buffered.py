@@ -12,13 +12,13 @@ from typing import Generic, NamedTuple
 from polykern import lang as kl
 from polykern.lang.records import IntT
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.fusion import KernelStage, Reader, Writer
 from polykern.ops.depthwise.gpu.filters import Parameters, load_own_filter
 from polykern.ops.depthwise.gpu.planes import Planes, SharedPlanes
 from polykern.ops.depthwise.gpu.sliding.steps import Correlation, Filtering
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Band, Fetcher, Spot, StripTile, Work
 from polykern.ops.depthwise.gpu.sums import store_gradients
 from polykern.ops.depthwise.partials import Sums
+from polykern.ops.stages.fusion import KernelStage, Reader, Writer
 
 
 class PlaneGrid(NamedTuple, Generic[IntT]):

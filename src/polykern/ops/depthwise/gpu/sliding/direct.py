@@ -12,7 +12,6 @@ from typing import Generic, NamedTuple
 from polykern import lang as kl
 from polykern.lang.records import IntT
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.depthwise.fusion import NO_STAGE, KernelStage, Reader, Writer
 from polykern.ops.depthwise.gpu.filters import (
     Filter,
     Parameters,
@@ -24,6 +23,7 @@ from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Band, Fetcher, Spo
 from polykern.ops.depthwise.gpu.sums import store_gradients, store_stage_sums
 from polykern.ops.depthwise.partials import Sums
 from polykern.ops.stages.finishing import store_partial
+from polykern.ops.stages.fusion import NO_STAGE, KernelStage, Reader, Writer
 
 
 class StripGrid(NamedTuple, Generic[IntT]):

@@ -10,7 +10,6 @@ from dataclasses import replace
 from polykern.core.targets import MAX_BLOCKS, WARP, Target
 from polykern.core.views import View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT, BoundKernel
-from polykern.ops.depthwise.chaining import Split, Takes
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.gpu.filters import Parameters
 from polykern.ops.depthwise.gpu.sliding import buffered, direct
@@ -31,6 +30,7 @@ from polykern.ops.depthwise.limits import MOST_SLIDING_TAPS, beyond_tuning
 from polykern.ops.depthwise.op import Gradients, grad_input, grad_weight
 from polykern.ops.depthwise.partials import Sums, stage_sums
 from polykern.ops.depthwise.stencils import has_adjacent_channels
+from polykern.ops.stages.chaining import Split, Takes
 from polykern.runtime.plans import Choice, Decline, Launch, Plan
 
 Binder = Callable[..., BoundKernel]

@@ -10,12 +10,12 @@ from typing import NamedTuple, cast
 from polykern.core.integers import ceil_div, lesser
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
-from polykern.ops.depthwise.fusion import KernelStage
 from polykern.ops.depthwise.geometry import Axis, Convolution
 from polykern.ops.depthwise.gpu.planes import Planes
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Layout, StripTile, Work
 from polykern.ops.depthwise.partials import most_chunks
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
+from polykern.ops.stages.fusion import KernelStage
 
 _FEWEST_SEQUENCES_AS_ROWS = 4
 # With a smaller filter, or fewer products to skip, a branch costs more than it saves.

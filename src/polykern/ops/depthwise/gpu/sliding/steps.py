@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from polykern import lang as kl
-from polykern.ops.depthwise.fusion import Writer
 from polykern.ops.depthwise.gpu.sliding.strips import (
     OPERAND,
     OTHER,
@@ -19,6 +18,7 @@ from polykern.ops.depthwise.gpu.sliding.strips import (
     holds_x,
 )
 from polykern.ops.depthwise.stencils import Link, collapse, spread
+from polykern.ops.stages.fusion import Writer
 
 
 def _ages(band: Band, step: kl.Index) -> Iterator[tuple[int, kl.Condition]]:

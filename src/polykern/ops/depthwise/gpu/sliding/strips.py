@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.lang.records import ArrayT, IntT
-from polykern.ops.depthwise.fusion import Reader
 from polykern.ops.depthwise.stencils import Link, Placement, Stencil
+from polykern.ops.stages.fusion import Reader
 
 Pixels = dict[int, kl.Value]
 """A row of a strip: for each column, a vector across the thread's channels."""

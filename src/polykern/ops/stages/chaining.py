@@ -10,16 +10,15 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 from polykern.core.dtypes import DType, compute_dtype
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
-from polykern.ops.depthwise.fusion import KernelStage, Program
-from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.finishing import Finish
+from polykern.ops.stages.fusion import KernelStage, Program
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.passes import Application, Pass, kept_shape
 from polykern.ops.stages.plans import passes_of
@@ -28,10 +27,29 @@ from polykern.runtime import autotune
 from polykern.runtime.chains import chain
 from polykern.runtime.plans import Choice, Decline, Plan
 
-Planner = Callable[[Convolution, Target], Plan | Decline]
-
 _MOST_REPEATED_SETUP = 12
 _MOST_TOTALS = 2
+
+
+class Convolution(Protocol):
+    """A pass of a depthwise or dense layer. It is a dataclass, in which `Split` also sets the
+    fields `before`, `after`, `operand` and `finish`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def stages(self) -> tuple[Application | None, Application | None]: ...
+
+    @property
+    def real(self) -> DType: ...
+
+    def with_source(self: Conv, array: View) -> Conv: ...
+
+    def with_dest(self: Conv, array: View) -> Conv: ...
+
+
+Conv = TypeVar("Conv", bound=Convolution)
+Planner = Callable[[Conv, Target], Plan | Decline]
 
 
 class Takes(enum.Flag):
@@ -50,11 +68,11 @@ class Takes(enum.Flag):
     """A stage on the pixels that are loaded, from numbers and operands for each channel."""
 
 
-def with_stages(family: Planner, takes: Takes, operator: str, general: bool) -> Planner:
+def with_stages(family: Planner[Conv], takes: Takes, operator: str, general: bool) -> Planner[Conv]:
     """The family's planner, for any stages. If it declines those it takes, it is offered fewer."""
 
     @functools.wraps(family)
-    def planner(conv: Convolution, target: Target) -> Plan | Decline:
+    def planner(conv: Conv, target: Target) -> Plan | Decline:
         if not any(conv.stages):
             return family(conv, target)
         for offer in dict.fromkeys([takes, takes & (Takes.AFTER | Takes.OPERAND), Takes.NOTHING]):
@@ -66,10 +84,10 @@ def with_stages(family: Planner, takes: Takes, operator: str, general: bool) -> 
     return planner
 
 
-class Split:
+class Split(Generic[Conv]):
     """`conv` is the pass with the stages that its kernel takes. Others run `first` or `last`."""
 
-    def __init__(self, conv: Convolution, takes: Takes, target: Target) -> None:
+    def __init__(self, conv: Conv, takes: Takes, target: Target) -> None:
         (before, after), self._takes, self._target = conv.stages, takes, target
         self.conv = replace(conv, stages=(None, None))
         self.first: list[Application] = []
