@@ -18,6 +18,26 @@ class Symbol:
         """`which(self, other)`, for `min` or `max` of integers."""
         return which(self, other)
 
+    def typical(self) -> Any:
+        return self
+
+    def is_multiple(self, divisor: int) -> bool:
+        return bool(cast(int, self) % divisor == 0)
+
+
+def typical(size: int) -> int:
+    """The size on which to weigh a choice that is right for every size, and differs only in speed.
+
+    It is the size itself, unless one plan is to serve sizes that keep changing. Then it is a plain
+    integer of the same order of magnitude, which may be larger or smaller.
+    """
+    return cast(int, size.typical()) if isinstance(size, Symbol) else size
+
+
+def divides(divisor: int, size: int) -> bool:
+    """For a size that keeps changing, it is true only if it holds for all of them."""
+    return size.is_multiple(divisor) if isinstance(size, Symbol) else size % divisor == 0
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -32,12 +52,13 @@ def floor_power_of_two(value: int) -> int:
 
 
 def size_class(size: int, bits: int = 2) -> int:
-    """The size rounded up to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, as a plain integer.
+    """The `typical` size rounded up to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, as a plain integer.
 
     A planner that weighs its choices on this, and not on the size itself, makes one choice for the
     whole class. A new size then redoes only the arithmetic that follows the choice. Each
     further bit makes the classes half as wide.
     """
+    size = typical(size)
     step = 1 << max(int((size - 1).bit_length()) - bits, 0)
     return int(ceil_div(size, step)) * step
 
@@ -48,11 +69,11 @@ def are_round(*sizes: int) -> bool:
 
 
 def common_factor(unit: int, *values: int) -> int:
-    """The greatest common divisor, which ties a `Symbol` only to what divides it."""
+    """The greatest divisor of `unit` that `divides` them all."""
     for value in values:
         if isinstance(value, Symbol):
             divisors = (n for n in range(int(unit), 0, -1) if unit % n == 0)
-            value = next(n for n in divisors if n == 1 or value % n == 0)
+            value = next(n for n in divisors if n == 1 or value.is_multiple(n))
         unit = math.gcd(unit, value)
     return unit
 
