@@ -95,7 +95,7 @@ def test_the_dump_switch_prints_each_form(monkeypatch, capsys):
     monkeypatch.setenv("POLYKERN_DUMP", "IR, llvm,asm")
     compiles_as_if_new()
     printed = capsys.readouterr().err
-    assert all(text in printed for text in ("simd kernel", "define i32", "polykern_kernel:"))
+    assert all(text in printed for text in ("simd kernel", "define void", "polykern_kernel:"))
 
 
 def test_a_flipped_bit_anywhere_is_noticed(cache_dir):
@@ -213,5 +213,6 @@ def test_many_processes_share_an_empty_cache(cache_dir):
     compiles = [int(process.stdout.read()) for process in processes]
     assert [process.wait() for process in processes] == [0] * len(processes)
     assert min(compiles) > 0
-    assert [path.suffix for path in cache_dir.iterdir()] == [".kernel"] * max(compiles)
+    # The loop that shares out tasks is stored too.
+    assert [path.suffix for path in cache_dir.iterdir()] == [".kernel"] * (max(compiles) + 1)
     assert int(in_new_process(f"{IMPORTS}\n    call()").stdout) == 0

@@ -4,7 +4,7 @@ import ctypes
 import subprocess
 
 from polykern.backends.cpu import CpuBackend
-from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS
+from polykern.backends.cpu.emitter import ENTRY
 from polykern.core.targets import CPU_TARGETS
 from polykern.core.views import View
 from polykern.testing import Engine
@@ -12,7 +12,8 @@ from tests.support.system import program
 
 _ORIGIN, _BLOCK_BYTES = 0x10000000, 1 << 14
 
-# Reads its memory from standard input, runs the kernel on the block at the start, and writes it.
+# Reads its memory from standard input, runs the kernel, and writes the memory back. That starts
+# with the number of tasks and the parameters.
 _PROGRAM = f"""
     .global _start
 _start:
@@ -21,7 +22,7 @@ _start:
 1:  mov x0, #0; add x1, x19, x20; mov x2, #0x10000; mov x8, #63; svc #0
     add x20, x20, x0
     cbnz x0, 1b
-    mov x0, x19
+    add x0, x19, #8; mov x1, #0; ldr x2, [x19]
     bl {ENTRY}
 2:  mov x0, #1; mov x1, x19; mov x2, x20; mov x8, #64; svc #0
     add x19, x19, x0
@@ -51,7 +52,7 @@ class _Emulator(CpuBackend):
         return executable
 
     def bind(self, steps, memory):
-        ready = [(self.entry(s.function), s.tasks, *s.packing("q" * HEADER_SLOTS)) for s in steps]
+        ready = [(self.entry(s.function), s.tasks, *s.packing("q")) for s in steps]
         written = {place for step in steps for place in step.written}
 
         def run(values, stream):
@@ -64,7 +65,7 @@ class _Emulator(CpuBackend):
                     spans[place] = low, slice(len(image), len(image) + high - low)
                     image += ctypes.string_at(low, high - low)
             for executable, tasks, pack, pick, numbers in ready:
-                block = pack(0, 0, tasks, *pick(moved)) + numbers
+                block = pack(tasks, *pick(moved)) + numbers
                 given = block + image[len(block) :]
                 command = [self._qemu, "-cpu", "cortex-a53", executable]
                 image = subprocess.run(command, input=given, capture_output=True, check=True).stdout

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from polykern.backends.cpu import machines, teams
-from polykern.backends.cpu.emitter import ENTRY, HEADER_SLOTS, CpuEmitter
+from polykern.backends.cpu.emitter import ENTRY, CpuEmitter
+from polykern.backends.cpu.sharing import END, RECORD_SLOTS
 from polykern.backends.llvm import compiler, linker, workers
 from polykern.core.errors import DeviceError
 from polykern.core.targets import Target
@@ -15,7 +16,6 @@ from polykern.ir.nodes import Function
 from polykern.runtime import stacks
 from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
 
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 _OTHER_STACK_BYTES = 48 << 10  # for spills, and the frames of the callers
 
 
@@ -47,18 +47,28 @@ class CpuBackend(CompilingBackend):
     def compile_many(self, functions: Sequence[Function]) -> Iterable[bytes]:
         return workers.compile_each(self.compile, functions)
 
-    def load(self, function: Function, code: bytes) -> teams.Entry:
-        return linker.load(code, ENTRY, _Entry)
+    def load(self, function: Function, code: bytes) -> ctypes.c_void_p:
+        return linker.load(code, ENTRY, ctypes.c_void_p)
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
-        ready = [(self.entry(s.function), s.tasks, *s.packing("q" * HEADER_SLOTS)) for s in steps]
-        stack = stack_bytes(steps)
+        ready = [
+            (
+                self.entry(s.function),
+                s.tasks,
+                len(s.function.params),
+                *s.packing("q" * RECORD_SLOTS),
+            )
+            for s in steps
+        ]
+        stack, most_tasks = stack_bytes(steps), max([step.tasks for step in steps], default=0)
 
         def run(values: list[Any], stream: int) -> None:
             if stack > stacks.OWN.size:
                 raise lack_of_stack(stack)
-            for entry, tasks, pack, pick, numbers in ready:
-                teams.run(entry, pack(0, 0, tasks, *pick(values)) + numbers, tasks)
+            records = b""
+            for kernel, tasks, length, pack, pick, numbers in ready:
+                records += pack(kernel.value, tasks, length, *pick(values)) + numbers
+            teams.run(records + END, most_tasks)
 
         return run
 

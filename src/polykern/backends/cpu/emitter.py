@@ -1,8 +1,6 @@
 """LLVM IR for CPUs.
 
-The entry point takes a block of 8-byte slots: the next unclaimed task, the number finished, the
-number in all, and then the kernel's parameters. Any number of threads may call it with one block.
-Each claims tasks until none is left, and returns whether all have finished.
+The entry point takes the kernel's parameters in 8-byte slots, and runs a range of its tasks.
 """
 
 from __future__ import annotations
@@ -14,7 +12,6 @@ from polykern.ir.nodes import LOCAL_ALIGNMENT, Node
 from polykern.ir.operations import MAX_LANES
 
 ENTRY = "polykern_kernel"
-HEADER_SLOTS = 3
 
 _PAGE = 4096
 _SUBNORMAL_CLASSES, _X86_SUBNORMAL_CLASS = 0x90, 0x20
@@ -32,9 +29,9 @@ _X86_MODE = """\
   br i1 %differs, label %change, label %keep
 change:
   call void @llvm.x86.sse.ldmxcsr(ptr %standard)
-  %done = call i32 @work(ptr %block)
+  call void @work(ptr %block, i64 %first, i64 %stop)
   call void @llvm.x86.sse.ldmxcsr(ptr %saved)
-  ret i32 %done"""
+  ret void"""
 _X86_INTRINSICS = "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)"
 _ARM_MODE = """\
   %mode = call i64 @llvm.aarch64.get.fpcr()
@@ -42,49 +39,49 @@ _ARM_MODE = """\
   br i1 %differs, label %change, label %keep
 change:
   call void @llvm.aarch64.set.fpcr(i64 0)
-  %done = call i32 @work(ptr %block)
+  call void @work(ptr %block, i64 %first, i64 %stop)
   call void @llvm.aarch64.set.fpcr(i64 %mode)
-  ret i32 %done"""
+  ret void"""
 _ARM_INTRINSICS = "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)"
 
 _MODULE = """\
 @zeros = private constant [{zeros} x i8] zeroinitializer, align 64
 {declarations}
 
-define i32 @{entry}(ptr %block) nounwind {{
+define void @{entry}(ptr %block, i64 %first, i64 %stop) nounwind {{
 {in_standard_mode}
 keep:
-  %result = tail call i32 @work(ptr %block)
-  ret i32 %result
+  tail call void @work(ptr %block, i64 %first, i64 %stop)
+  ret void
 }}
 
-define private i32 @work(ptr %block) noinline nounwind "no-builtins" "probe-stack"="inline-asm" {{
+define private void @work(ptr %block, i64 %first, i64 %stop) #0 {{
 entry:
 {allocas}
-  %finished = getelementptr i64, ptr %block, i64 1
-  %total = getelementptr i64, ptr %block, i64 2
-  %tasks = load i64, ptr %total
-  br label %claim
-claim:
-  %task = atomicrmw add ptr %block, i64 1 monotonic
-  %more = icmp slt i64 %task, %tasks
+  %counter = alloca i64
+  store i64 %first, ptr %counter
+  br label %next
+next:
+  ; Volatile, so that LLVM spends no time on this loop and moves nothing out of it.
+  %task = load volatile i64, ptr %counter
+  %following = add i64 %task, 1
+  store volatile i64 %following, ptr %counter
+  %more = icmp slt i64 %task, %stop
   br i1 %more, label %work, label %leave
 work:
 {body}
-  %before = atomicrmw add ptr %finished, i64 1 release
-  br label %claim
+  br label %next
 leave:
-  %count = load atomic i64, ptr %finished acquire, align 8
-  %done = icmp eq i64 %count, %tasks
-  %result = zext i1 %done to i32
-  ret i32 %result
+  ret void
 }}
+
+attributes #0 = {{ noinline nounwind "no-builtins" "probe-stack"="inline-asm" }}
 """
 
 
 class CpuEmitter(Emitter):
     def module(self) -> str:
-        places = range(HEADER_SLOTS, HEADER_SLOTS + len(self.function.params))
+        places = range(len(self.function.params))
         slots = [self.assign("ptr", f"getelementptr i64, ptr %block, i64 {i}") for i in places]
         self.emit_params([self.assign("i64", f"load i64, {slot}") for slot in slots])
         self.emit_region(self.function.body)

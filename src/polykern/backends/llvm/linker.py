@@ -56,7 +56,7 @@ def link(code: bytes, symbol: str, from_python: Iterable[str] = ()) -> int:
 
 @calls_llvm
 def load(code: bytes, symbol: str, prototype: Callable[[int], T]) -> T:
-    """A ctypes function. Once nothing refers to it, the next load unloads its code.
+    """A ctypes object for the function. Once nothing refers to it, the next load unloads its code.
 
     A finaliser could not do that, since it may run at any point of any thread.
     """

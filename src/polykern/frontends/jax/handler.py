@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 import string
 
-from polykern.backends.cpu.emitter import HEADER_SLOTS
+from polykern.backends.cpu.sharing import APART, RECORD_SLOTS
 from polykern.backends.llvm.linker import Stub
 from polykern.frontends.jax import abi
 
 BUCKETS = 4096
 ENVIRONMENT = (
     *("buckets", "most_threads", "unknown_program", "failed_launch", "running"),
-    *("calloc", "free", "sched_yield", "snprintf"),
+    *("calloc", "free", "sched_yield", "snprintf", "team_loop"),
 )
 """What a handler needs the address of. Its source holds none, so the disk cache can keep it."""
 
@@ -203,7 +203,7 @@ define internal i32 @launch(ptr %frame, i64 %stream, ptr %function, i64 %fixed, 
 
 # The caller works too, and never waits for a helper to start, since every thread of XLA's pool may
 # be in a call of its own. A late helper finds no task, but it reads the job, so the last frees it.
-# A job is its count of users, the kernel, and the block that the kernel takes.
+# A job is its count of users, and a block for the loop of `sharing`.
 _CPU = """
 define internal ptr @execute(ptr %frame) #0 {
 entry:
@@ -223,21 +223,31 @@ entry:
 define internal i32 @launch(ptr %frame, i64 %threads, ptr %kernel, i64 %tasks, ptr %pairs,
                             i64 %size) #0 {
 entry:
-  %slots = add i64 %size, $JOB_SLOTS
+  %wanted = call i64 @llvm.smin.i64(i64 %threads, i64 %tasks)
+  %owners = call i64 @llvm.smax.i64(i64 %wanted, i64 1)
+  %counters = mul i64 %owners, $APART
+  %varying = add i64 %counters, %size
+  %slots = add i64 %varying, $JOB_SLOTS
   %calloc = known
   %job = call ptr %calloc(i64 %slots, i64 8)
   %no.memory = icmp eq ptr %job, null
   br i1 %no.memory, label %failed, label %begin
 begin:
-  %wanted = call i64 @llvm.smin.i64(i64 %threads, i64 %tasks)
-  %its.kernel = slot %job 1
-  %block = slot %job 2
-  %its.tasks = slot %block 2
-  %parameters = slot %job $JOB_SLOTS
+  %block = slot %job 1
+  %its.owners = slot %block 2
+  %claims = getelementptr [$APART x i64], ptr %block, i64 2
+  %record = slot %claims %counters
+  %its.tasks = slot %record 1
+  %its.size = slot %record 2
+  %parameters = slot %record $RECORD_SLOTS
+  %sched_yield = known
   call void @count(i64 1)
   store i64 1, ptr %job
-  store ptr %kernel, ptr %its.kernel
+  store ptr %sched_yield, ptr %block
+  store i64 %owners, ptr %its.owners
+  store ptr %kernel, ptr %record
   store i64 %tasks, ptr %its.tasks
+  store i64 %size, ptr %its.size
   call void @fill(ptr %frame, ptr %pairs, i64 %size, ptr %parameters)
   %context = read ptr field %frame CallFrame.ctx
   br label %recruit
@@ -256,24 +266,16 @@ refused:
   call void @release(ptr %job)
   br label %work
 work:
-  %complete = call i32 %kernel(ptr %block)
-  %waits = icmp eq i32 %complete, 0
-  br i1 %waits, label %wait, label %done
-wait:
-  %sched_yield = known
-  call i32 %sched_yield()
-  br label %work
-done:
-  call void @release(ptr %job)
+  call void @help(ptr %job)
   ret i32 0
 failed:
   ret i32 -1
 }
 
 define internal void @help(ptr %job) #0 {
-  %kernel = read ptr slot %job 1
-  %block = slot %job 2
-  call i32 %kernel(ptr %block)
+  %team_loop = known
+  %block = slot %job 1
+  call void %team_loop(ptr %block)
   call void @release(ptr %job)
   ret void
 }
@@ -302,11 +304,14 @@ done:
 }
 
 declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
 """
 
 
 def _stub(device_source: str, traits: int) -> Stub:
-    values = {**vars(abi), "TRAITS": traits, "BUCKETS": BUCKETS, "JOB_SLOTS": 2 + HEADER_SLOTS}
+    values = {**vars(abi), "TRAITS": traits, "BUCKETS": BUCKETS}
+    values |= {"APART": APART, "RECORD_SLOTS": RECORD_SLOTS}
+    values["JOB_SLOTS"] = 1 + 2 * APART + RECORD_SLOTS + 1
     source = string.Template(_expanded(_SHARED + device_source)).substitute(values)
     return Stub("polykern_connect", source)
 

@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.extend.backend
 
+from polykern.backends.cpu import sharing, teams
+from polykern.backends.cpu.teams import address_of
 from polykern.frontends.jax import handler
 from polykern.runtime import threads
 from polykern.runtime.compiling import COMPILING
@@ -67,11 +69,6 @@ class _Program:
     """The lowered computations that use it, which may yet be compiled."""
     was_unused: bool = False
     """At the last sweep."""
-
-
-def address_of(held: Any) -> int:
-    """Of bytes, or of a ctypes array or function. An integer is an address already."""
-    return ctypes.cast(held, ctypes.c_void_p).value or 0
 
 
 def add(key: int, device: tuple[str, int], launches: Sequence[NativeLaunch], module: Any) -> None:
@@ -139,7 +136,6 @@ def _environment() -> bytes:
     threads.update_native_limit()
     is_windows = sys.platform == "win32"
     library = ctypes.CDLL("ucrtbase" if is_windows else None)
-    system = ctypes.CDLL("kernel32" if is_windows else None)
     known = {
         "buckets": _buckets,
         "most_threads": threads.NATIVE_LIMIT.buffer_info()[0],
@@ -148,8 +144,9 @@ def _environment() -> bytes:
         "running": ctypes.addressof(_running),
         "calloc": library.calloc,
         "free": library.free,
-        "sched_yield": system["SwitchToThread" if is_windows else "sched_yield"],
+        "sched_yield": teams.give_way(),
         "snprintf": ctypes.pythonapi.PyOS_snprintf,
+        "team_loop": sharing.LOOP.address,
     }
     held = [known[name] for name in handler.ENVIRONMENT]
     environment = struct.pack(f"{len(held)}Q", *map(address_of, held))
