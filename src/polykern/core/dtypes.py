@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -24,20 +25,20 @@ class DType:
     def bits(self) -> int:
         return 8 * self.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_half(self) -> bool:
         """Whether this is a 16-bit float, which kernels store but never compute in."""
         return self.kind == "float" and self.itemsize == 2
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer type."""
         if self.kind == "int":

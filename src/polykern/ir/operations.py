@@ -6,6 +6,7 @@ an out-of-range float are undefined. The language guards them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -288,7 +289,8 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 
-def result_type(op: str, types: Types, attr: Any, model: str) -> Type:
+@functools.lru_cache(1 << 14, typed=True)
+def result_type(op: str, types: tuple[Type, ...], attr: Any, model: str) -> Type:
     """The type that an operation yields, or a KernelError saying which rule it breaks."""
     try:
         operation = OPERATIONS.get(op)

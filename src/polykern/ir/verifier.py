@@ -42,7 +42,8 @@ def _verify_region(region: list[Node], outer: set[Node], parent: str, target: Ta
 def _verify_node(node: Node, visible: set[Node], parent: str, target: Target) -> None:
     if not visible.issuperset(node.args):
         raise KernelError(f"{node.op} uses a value outside the block that made it")
-    if result_type(node.op, [arg.type for arg in node.args], node.attr, target.model) != node.type:
+    types = tuple(arg.type for arg in node.args)
+    if result_type(node.op, types, node.attr, target.model) != node.type:
         raise KernelError(f"{node.op} does not yield {node.type}")
     if len(node.regions) != OPERATIONS[node.op].regions:
         raise KernelError(f"{node.op} has {len(node.regions)} regions")

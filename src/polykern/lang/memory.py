@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from polykern.core.dtypes import DType, i64
@@ -68,7 +68,7 @@ class Array(Holder):
 
     def at(self, *indices: Index) -> Array:
         """The same axes, counted from another origin, which may lie outside the array."""
-        return replace(self, _pointer=self._address(indices))
+        return Array(self._address(indices), self.shape, self.strides, self._vector)
 
     def permute(self, *axes: int) -> Array:
         shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))

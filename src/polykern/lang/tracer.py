@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ MAX_OPERATIONS = 200_000
 MAX_DEPTH = 256  # every pass over the IR recurses into blocks
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
+_type_of = operator.attrgetter("type")
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -81,17 +83,15 @@ class Tracer:
         return node
 
     def emit(self, op: str, *args: Node, attr: Any = None) -> Node:
-        pure = OPERATIONS[op].pure
-        if pure:
-            known = self._known.get((op, args, attr))
-            if known in self._visible:
-                return known
+        pure, key = OPERATIONS[op].pure, (op, args, attr)
+        if pure and (known := self._known.get(key)) in self._visible:
+            return known
         node = self._node(op, args, attr)
         self.open_regions[-1].append(node)
         if not node.regions:
             self._visible.add(node)
         if pure:
-            self._known[op, args, attr] = node
+            self._known[key] = node
         return node
 
     def enter(self, node: Node, region: int = 0) -> None:
@@ -125,7 +125,7 @@ class Tracer:
         if self._count >= MAX_OPERATIONS:
             raise kernel_error(f"a kernel has at most {MAX_OPERATIONS} operations; use kl.loop")
         try:
-            result = result_type(op, [arg.type for arg in args], attr, self.target.model)
+            result = result_type(op, tuple(map(_type_of, args)), attr, self.target.model)
         except KernelError as error:
             raise kernel_error(str(error)) from None
         self._count += 1

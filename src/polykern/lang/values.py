@@ -25,6 +25,7 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0, "or": 0,
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
 # Enough to be refused, where listing all the lanes that were asked for could fill the memory.
 _TOO_MANY_LANES = MAX_LANES + 1
+_node_of = operator.attrgetter("node")
 
 
 class Value(Symbol):
@@ -178,7 +179,7 @@ class Value(Symbol):
 
 def apply(op: str, *operands: Value, attr: Any = None) -> Value:
     """Emit one raw IR operation."""
-    return Value(current().emit(op, *[operand.node for operand in operands], attr=attr))
+    return Value(current().emit(op, *map(_node_of, operands), attr=attr))
 
 
 def _encode(number: Number, dtype: DType) -> int:
@@ -247,10 +248,14 @@ def unify(*operands: Operand) -> list[Value]:
 def binary(op: str, left: Operand, right: Operand) -> Value:
     if op in _COMMUTATIVE and not isinstance(left, Value):
         left, right = right, left
-    if isinstance(left, Value) and isinstance(right, int) and not left.dtype.is_float:
-        neutral = True if op == "and" and left.dtype is boolean else _NEUTRAL.get(op)
-        if right == neutral:
-            return left
+    if isinstance(left, Value):  # the usual cases, which are most of a trace's time
+        dtype, lanes, _ = declared = left.node.type
+        if isinstance(right, int) and not dtype.is_float:
+            if right == (True if op == "and" and dtype is boolean else _NEUTRAL.get(op)):
+                return left
+            right = constant(right, dtype, lanes)
+        if isinstance(right, Value) and right.node.type == declared:
+            return Value(current().emit(op, left.node, right.node))
     return apply(op, *unify(left, right))
 
 

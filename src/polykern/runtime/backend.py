@@ -24,7 +24,7 @@ from polykern.ir.nodes import Function
 from polykern.ir.printer import format_function
 from polykern.ir.verifier import verify
 from polykern.runtime import cache, dump, hooks
-from polykern.runtime.compiling import COMPILING
+from polykern.runtime.compiling import COMPILING, without_collections
 from polykern.runtime.plans import Launch
 
 Runner = Callable[[list[Any], int], None]
@@ -197,7 +197,8 @@ class CompilingBackend(Backend):
         return map(self.compile, functions)
 
     def load_all(self, functions: Iterable[Function]) -> None:
-        by_key = {self._key(function): function for function in functions}
+        # Tracing keeps nearly all that it makes, so collecting meanwhile only doubles its time.
+        by_key = without_collections(lambda: {self._key(each): each for each in functions})
         with COMPILING:
             wanted = {key: each for key, each in by_key.items() if not self._loaded(key)}
             for key, code in self._codes(wanted).items():

@@ -49,7 +49,8 @@ def calls_llvm(function: Callable[P, T]) -> Callable[P, T]:
         is_fit = not is_main and stacks.OWN.size >= stacks.AMPLE
         if is_fit or _exiting or _holds_llvmlite_s_lock():
             return work()
-        return _without_collections(lambda: _on_another_thread(work))
+        # A finaliser that ran on the other thread could wait for a lock that this one holds.
+        return without_collections(lambda: _on_another_thread(work))
 
     return shielded
 
@@ -62,8 +63,7 @@ def _holds_llvmlite_s_lock() -> bool:
         return False
 
 
-def _without_collections(work: Callable[[], T]) -> T:
-    """A finaliser that ran on the other thread could wait for a lock that this one holds."""
+def without_collections(work: Callable[[], T]) -> T:
     global _collections_paused
     if not gc.isenabled():
         return work()

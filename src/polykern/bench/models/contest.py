@@ -1,8 +1,8 @@
 """Checking and timing several contenders on several workloads.
 
-Compiling takes far longer than timing, so each compiler of each workload has a process of its own.
-They prepare together, as many as the machine holds, and are then timed one at a time. On a CPU only
-inductor takes long enough to repay the start of a process.
+Compiling, and cuDNN's search, take far longer than timing, so each team of each workload has a
+process of its own. They prepare together, as many as the machine holds, and are then timed one at a
+time. On a CPU only inductor takes long enough to repay the start of a process.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ def hold(
             homes: dict[Workload, dict[Contender, Executor]] = {}
             for workload in wave:
                 homes[workload] = {}
-                for team in teams:
+                for team in (*teams, STOCK):
                     is_slow = workload.device == "cuda" or team[0].engine in _INDUCTOR
                     is_apart = is_slow and not settings.quick
                     home = ProcessPoolExecutor(1, spawn) if is_apart else _Here()
@@ -122,12 +122,7 @@ def _hold_wave(
         for workload, its_homes in homes.items()
         for contender, home in its_homes.items()
     }
-    references = {}
-    for workload in homes:
-        references[workload] = agreement.reference(_task(workload))
-        for contender in STOCK:
-            home = homes[workload][contender] = _Here()
-            preparing[workload, contender] = home.submit(_prepare, workload, contender, None)
+    references = {workload: agreement.reference(_task(workload)) for workload in homes}
     outcomes = [Outcome(workload) for workload in homes]
     for outcome in outcomes:
         workload = outcome.workload
@@ -169,9 +164,8 @@ def _forget() -> None:
     torch.compiler.reset()
 
 
-def _prepare(workload: Workload, contender: Contender, helpers: int | None) -> _Prepared:
-    if helpers is not None:
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(helpers))
+def _prepare(workload: Workload, contender: Contender, helpers: int) -> _Prepared:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(helpers))
     torch.set_num_threads(workload.threads)
     with _at_its_best():
         network = _networks[workload, contender] = Network(_task(workload), contender)
