@@ -32,6 +32,16 @@ def test_training_memory_and_inference_are_tabled(small, device):
     assert costs["rows"][0]["polykern first step s"] > 0
 
 
+def test_other_settings_are_rows_of_one_table(small, device):
+    result, (table,) = bench("models_settings", "--device", device)
+    assert result.exit_code == 0
+    assert [row["setting"].split(", ")[1] for row in table["rows"]] == [
+        "batch 2 of 64x64",
+        "batch 4 of 64x64",
+    ]
+    assert all(row["speed-up"] > 0 for row in table["rows"])
+
+
 def test_a_wrong_contender_is_not_timed_and_costs_no_other_row(small, monkeypatch):
     def wrong_in_nchw(model, batch):
         return (lambda x: 2 * model(x)) if batch.is_contiguous() else model

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +23,9 @@ from polykern.bench.models.networks import Contender, Network, Results
 from polykern.bench.models.zoo import Workload
 from polykern.bench.tables import LAYOUT_NAMES, Settings
 from polykern.bench.timing import race, synchronised_time
+
+Teams = Sequence[Sequence[Contender]]
+"""The contenders of a team share a process."""
 
 STOCK = [Contender("PyTorch", layout) for layout in LAYOUT_NAMES]
 
@@ -68,13 +71,11 @@ class _Here(Executor):
         return future
 
 
-def hold(
-    workloads: Sequence[Workload], teams: Sequence[Sequence[Contender]], settings: Settings
-) -> Generator[Outcome, None, None]:
-    """Stock PyTorch always takes part. The contenders of a team share a process."""
+def hold(teams: Mapping[Workload, Teams], settings: Settings) -> Generator[Outcome, None, None]:
+    """Stock PyTorch always takes part."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
     threads = torch.get_num_threads()
-    for wave in _waves(workloads, max(1, cores // len(teams))):
+    for wave in _waves(list(teams), max(1, cores // max(map(len, teams.values())))):
         with contextlib.ExitStack() as stack:
             stack.callback(torch.set_num_threads, threads)
             stack.callback(_forget)
@@ -83,7 +84,7 @@ def hold(
             homes: dict[Workload, dict[Contender, Executor]] = {}
             for workload in wave:
                 homes[workload] = {}
-                for team in (*teams, STOCK):
+                for team in (*teams[workload], STOCK):
                     is_slow = workload.device == "cuda" or team[0].engine in _INDUCTOR
                     is_apart = is_slow and not settings.quick
                     home = ProcessPoolExecutor(1, spawn) if is_apart else _Here()

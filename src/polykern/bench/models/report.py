@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from polykern.bench.models import contest, floors, zoo
-from polykern.bench.models.contest import Figures, Outcome
+from polykern.bench.models.contest import Figures, Outcome, Teams
 from polykern.bench.models.networks import Contender, has_fast_bfloat16, usual_batch
 from polykern.bench.tables import BadSettingError, Settings, Table, WrongResultError
 
@@ -65,14 +65,14 @@ def peers(settings: Settings, known: dict[str, Contender], *usual: str) -> dict[
 
 
 def by_table(
-    planned: Sequence[zoo.Workload], teams: Sequence[Sequence[Contender]], settings: Settings
+    planned: Sequence[zoo.Workload], teams: Teams, settings: Settings
 ) -> Iterator[list[Outcome]]:
     """Each table's outcomes, as soon as its last is timed, so that stopping loses no finished one.
 
     A fault is raised only after the last table, so that it costs no other row.
     """
     faults = []
-    with contextlib.closing(contest.hold(planned, teams, settings)) as outcomes:
+    with contextlib.closing(contest.hold(dict.fromkeys(planned, teams), settings)) as outcomes:
         for _, group in itertools.groupby(planned, lambda it: it._replace(model="")):
             yield (rows := [next(outcomes) for _ in group])
             faults += fault_notes(rows)
