@@ -60,7 +60,7 @@ ON_A_GPU = {
     "sliding": ((3, 12, 9, 8), (3, 3), bf16, "channels", SAME),
     "sliding, strided": ((3, 6, 9, 11), (3, 3), f32, "channels", STRIDED | {"multiplier": 2}),
     "sliding, planes": ((2, 4, 9, 16), (3, 3), f32, "planes", SAME),
-    "sliding_buffered": ((3, 8, 5, 9), (2, 3), f32, "planes", SAME),
+    "sliding_buffered": ((3, 8, 5, 10), (2, 3), f32, "planes", SAME),
     "dilated": ((2, 8, 9, 11), (3, 3), bf16, "planes", {"padding": 4, "dilation": 4}),
     "long_filters": ((2, 4, 300), (131,), f32, "planes", STRIDED),
     "large_filters": ((2, 5, 9, 10), (13, 11), f32, "channels", SAME),

@@ -70,7 +70,7 @@ def are_round(*sizes: int) -> bool:
 
 def common_factor(unit: int, *values: int) -> int:
     """The greatest divisor of `unit` that `divides` them all."""
-    for value in values:
+    for value in sorted(values, key=lambda each: isinstance(each, Symbol)):
         if isinstance(value, Symbol):
             divisors = (n for n in range(int(unit), 0, -1) if unit % n == 0)
             value = next(n for n in divisors if n == 1 or value.is_multiple(n))

@@ -56,7 +56,10 @@ def test_every_schedule_on_offer_is_right(
         return (last._replace(turns=last.turns * repeats) for last in schedules[-1:])
 
     frontend.forget_calls()
-    with mock.patch.object(simt_plans, "schedules", another):
+    with (
+        mock.patch.object(simt_plans, "schedules", another),
+        mock.patch.object(simt_rules, "_FEWEST_WORTH_BUFFERING", 0),
+    ):
         layer = (batch, channels, *size), (taps, taps), dtype, (layout,) * 2
         check_layer(get_engine(name), *layer, stride=stride, padding="same")
 
@@ -74,7 +77,8 @@ def test_every_schedule_on_offer_is_right(
     ],
     ids=["many channels", "whole rows", "stride 2", "many images", "multiplier", "no padding"],
 )
-def test_small_planes_are_buffered(name, shape, options):
+def test_small_planes_are_buffered(name, shape, options, monkeypatch):
+    monkeypatch.setattr(simt_rules, "_FEWEST_WORTH_BUFFERING", 0)
     choices = check_layer(get_engine(name), shape, (3, 3), bf16, **{"padding": 1} | options)
     assert kernels_of(choices) - {"stage_finish_simt"} == {
         "sliding_buffered_convolve",

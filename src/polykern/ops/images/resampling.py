@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import DType, f32, f64, i32, u8, u16
+from polykern.core.integers import greater
 from polykern.core.targets import Target
 from polykern.core.views import ALIGNMENT, View
 from polykern.lang.kernels import NARROW_INDEX_LIMIT
@@ -86,7 +87,9 @@ class Resampling:
         source, result, count = self.source, self.result, self.result.shape[0]
         if not isinstance(source, View) or isinstance(self.placements, View):
             return [self]
-        each = max(source.size // count, abs(source.strides[0]), result.size // count)
+        each = greater(greater(source.size, result.size) // count, abs(source.strides[0]))
+        if count * each < NARROW_INDEX_LIMIT:
+            return [self]
         step = (NARROW_INDEX_LIMIT - 1) // each // ALIGNMENT * ALIGNMENT or count
         ranges = [(start, min(start + step, count)) for start in range(0, count, step)]
         return [

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula, Step
@@ -166,9 +166,8 @@ def finishing_launch(
         kernel = stage_finish_simd(tuple(partials), arrays, per_task, reduction=reduction)
         return Launch(kernel, ceil_div(lines, per_task))
     threads = block_threads(reduction.totals, _THREADS, target)
-    sharers = 1
-    while sharers * _LOADS_IN_FLIGHT < chunks and sharers < min(_MOST_SHARERS, threads):
-        sharers *= 2
+    wanted = clamp(ceil_div(chunks, _LOADS_IN_FLIGHT), 1, min(_MOST_SHARERS, threads))
+    sharers = 1 << (wanted - 1).bit_length()
     kernel = stage_finish_simt(tuple(partials), arrays, sharers, reduction=reduction)
     return Launch(kernel, ceil_div(lines * width, threads // sharers), threads)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from polykern.core.integers import ceil_div, round_up
 from polykern.core.targets import SCHEDULERS, WARP, Target
 from polykern.core.views import View
@@ -68,14 +70,26 @@ def resident_blocks(job: Job, schedule: Schedule, tile: StripTile, target: Targe
     return target.resident_blocks(schedule.threads, min(most, target.registers), shared)
 
 
-def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target: Target) -> float:
-    """Blocks start and end together, in waves, so a part of a wave costs as much as a whole one."""
-    _, _, _, turns, chunks, channel_blocks = division_of(job, schedule, tile)
+def _step_cycles(job: Job, tile: StripTile) -> float:
     elements = tile.taps[0] * tile.rows.source_step * len(tile.source.own) * tile.source.lanes
     elements += tile.rows.dest_step * len(tile.dest.own) * tile.dest.lanes * job.passes
     step = COSTS["product"] * tile.products * job.passes + COSTS["element"] * elements
     step += stage_instructions(job, tile)
-    step *= job.conv.real.itemsize // 4
+    return step * (job.conv.real.itemsize // 4)
+
+
+def extra_steps(job: Job, schedule: Schedule, tile: StripTile, resident: int) -> int:
+    """What a wave of bands costs besides their own rows."""
+    sharers = max(resident * ceil_div(schedule.threads, WARP) / SCHEDULERS, 2)
+    start = COSTS["turn"] + COSTS["block"] * (job.correlation is None)
+    margin = (tile.depth - 1) / (2 if tile.branches else 1)
+    return math.ceil(margin + start / (_step_cycles(job, tile) * sharers))
+
+
+def cycles(job: Job, schedule: Schedule, tile: StripTile, resident: int, target: Target) -> float:
+    """Blocks start and end together, in waves, so a part of a wave costs as much as a whole one."""
+    _, _, _, turns, chunks, channel_blocks = division_of(job, schedule, tile)
+    step = _step_cycles(job, tile)
     steps = schedule.band + (tile.depth - 1) / 2
     if not tile.unrolled and not tile.branches:
         steps = round_up(schedule.band + tile.depth - 1, max(tile.ahead, 1))

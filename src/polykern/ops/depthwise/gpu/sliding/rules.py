@@ -8,15 +8,21 @@ included. How the work is cut up changes no code, and follows from `costs`.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser, round_up
 from polykern.core.targets import SCHEDULERS, WARP, Target
 from polykern.core.views import ALIGNMENT
 from polykern.ops.depthwise.gpu.planes import is_dense
-from polykern.ops.depthwise.gpu.sliding.costs import COSTS, cycles, registers, resident_blocks
+from polykern.ops.depthwise.gpu.sliding.costs import (
+    COSTS,
+    cycles,
+    extra_steps,
+    registers,
+    resident_blocks,
+)
 from polykern.ops.depthwise.gpu.sliding.schedules import (
     Fit,
     Job,
@@ -41,6 +47,9 @@ _MOST_UNROLLED_INSTRUCTIONS = {False: 1600, True: 900}
 _MOST_TERMS = 4096
 _LONGEST_BAND = 64
 _CUTS_OF_A_SHAPE = 3
+_WAVES_TRIED, _FEWEST_FOR_WAVES_OF_SUMS = 3, 1 << 24
+# Buffered planes are planned for each size, and with fewer elements the GPU waits for the host.
+_FEWEST_WORTH_BUFFERING = 1 << 21
 # By item size. On an H100 these gain about 5% on a 3x3 filter, given this many waves.
 _SHORT_BANDS, _FEWEST_SHORT_WAVES = {2: (7, 8), 4: (4,), 8: (4,)}, 3
 
@@ -50,7 +59,7 @@ def schedules(job: Job, target: Target) -> Iterator[Schedule]:
     offers = _planar_shapes(job, target) if job.planar else _channel_shapes(job)
     for offer in dict.fromkeys(offers + _large_filter_shapes(job, target)):
         if shape := suits(job, offer) and fitted(job, offer):
-            yield from islice(ranked_cuts(job, shape, target), _CUTS_OF_A_SHAPE)
+            yield from itertools.islice(ranked_cuts(job, shape, target), _CUTS_OF_A_SHAPE)
 
 
 def _channel_shapes(job: Job) -> list[Schedule]:
@@ -138,6 +147,8 @@ def _buffered_shapes(job: Job, target: Target) -> list[Schedule]:
     conv, across = job.conv, job.conv.axes[-1]
     if job.rank != 2 or job.passes == 2 or conv.axes[0].dilation > 1 or across.stride > 2:
         return []
+    if not job.is_usual and conv.image.size < _FEWEST_WORTH_BUFFERING:
+        return []
     if "copies" not in target.features or not all(is_dense(a) for a in job.arrays if a):
         return []
     band, threads = longest_buffered_band(job), 128 if job.correlation and conv.taps <= 9 else 64
@@ -189,35 +200,53 @@ def ranked_cuts(job: Job, shape: Schedule, target: Target) -> Iterator[Schedule]
         return
     # The assembler's own choice is best for the smallest kernels.
     rationed = job.correlation or job.conv.taps > 9 or shape.variants or job.is_heavy
-    model = job if shape.variants else job.typical
+    blocks = [block._replace(resident=resident if rationed else 0) for block in blocks]
+    if not (shape.variants or job.is_usual):
+        yield _estimated_cut(job, blocks[0], tile, resident, target)
     cuts = [
-        cut._replace(turns=turns, resident=resident if rationed else 0)
+        cut._replace(turns=turns)
         for block in blocks
-        for cut in (block._replace(band=band) for band in _bands(model, block, tile))
-        for turns in _turns(model, cut, tile, resident, target)
+        for cut in (block._replace(band=band) for band in _bands(job, block, tile))
+        for turns in _turns(job, cut, tile, resident, target)
     ]
 
     def rank(cut: Schedule) -> tuple[bool, float]:
-        chosen = model, cut, tile, resident, target
+        chosen = job, cut, tile, resident, target
         return not _streams(*chosen), cycles(*chosen)
 
-    for cut in sorted(cuts, key=rank):
-        keeps_band = cut.unrolled or _streams(model, cut, tile, resident, target)
-        yield cut if model is job else _scaled(cut, model, job, tile, bool(keeps_band))
+    yield from sorted(cuts, key=rank)
 
 
-def _scaled(cut: Schedule, model: Job, job: Job, tile: StripTile, keeps_band: bool) -> Schedule:
-    """A cut of `model` for a job that is no larger: no more blocks, each with less to do."""
-    planned = division_of(model, cut, tile)
-    if not keeps_band:
-        rows = cut._replace(band=1)
-        steps = work_of(job, rows, tile).bands
-        bands = planned.items // (division_of(job, rows, tile).items // steps)
-        cut = cut._replace(band=lesser(ceil_div(steps, greater(bands, 1)), cut.band))
+def _estimated_cut(
+    job: Job, block: Schedule, tile: StripTile, resident: int, target: Target
+) -> Schedule:
+    """The band that best fills whole waves. It hardly branches, so one tape serves most sizes."""
+    rows = block._replace(band=1)
+    steps, division = work_of(job, rows, tile).bands, division_of(job, rows, tile)
+    slots = resident * target.processors
+    wave = greater(slots // division.channel_blocks, 1)
+    if job.correlation and job.conv.image.size >= _FEWEST_FOR_WAVES_OF_SUMS:
+        wave = _chunks_of_whole_waves(division.channel_blocks, slots)
+    cut = block._replace(band=block.unrolled or _SHORT_BANDS[job.conv.image.dtype.itemsize][-1])
+    if not (block.unrolled or _streams(job, cut, tile, resident, target)):
+        room, strips = wave * (block.threads // block.groups), division.items // steps
+        longest, extra = _longest_band(tile), extra_steps(job, block, tile, resident)
+        fewest = ceil_div(ceil_div(steps, longest) * strips, room)
+        ranks = []
+        for waves in (fewest + more for more in range(_WAVES_TRIED)):
+            band = ceil_div(steps, waves * room // strips)
+            ranks.append(waves * (band + extra) * (longest + 1) + band)
+        cut = block._replace(band=functools.reduce(lesser, ranks) % (longest + 1))
     if not job.correlation:
         return cut
-    blockfuls = division_of(job, cut, tile).blockfuls
-    return cut._replace(turns=lesser(ceil_div(blockfuls, planned.chunks), cut.turns))
+    turns = ceil_div(division_of(job, cut, tile).blockfuls, wave)
+    return cut._replace(turns=lesser(turns, _most_turns(cut)))
+
+
+def _chunks_of_whole_waves(channel_blocks: int, slots: int) -> int:
+    """The fewest for each block of channels that leave under a fifth of the GPU idle."""
+    totals = (waves * slots for waves in itertools.count(1))
+    return next(n // channel_blocks for n in totals if 5 * (n % channel_blocks) < n)
 
 
 def _streams(job: Job, cut: Schedule, tile: StripTile, resident: int, target: Target) -> bool:
@@ -287,6 +316,14 @@ def _bufferings(job: Job, shape: Schedule, tile: StripTile) -> list[Schedule]:
     return list(dict.fromkeys(filter(None, map(fullest, runs))))
 
 
+def _longest_band(tile: StripTile) -> int:
+    return max(_LONGEST_BAND, 8 * tile.depth)
+
+
+def _most_turns(cut: Schedule) -> int:
+    return greater(_MOST_TERMS // (cut.band * cut.columns), 1)
+
+
 def _bands(job: Job, block: Schedule, tile: StripTile) -> list[int]:
     """Lengths that divide the rows about evenly, the longest first."""
     if block.unrolled:
@@ -294,7 +331,7 @@ def _bands(job: Job, block: Schedule, tile: StripTile) -> list[int]:
     steps = work_of(job, block._replace(band=1), tile).bands
     if block.variants:
         return [ceil_div(steps, ceil_div(steps, block.band))]
-    longest = min(steps, max(_LONGEST_BAND, 8 * tile.depth))
+    longest = min(steps, _longest_band(tile))
     counts = {ceil_div(steps, max(round(longest * 0.85**power), 1)) for power in range(30)}
     return sorted({ceil_div(steps, count) for count in counts}, reverse=True)
 
@@ -306,5 +343,4 @@ def _turns(job: Job, cut: Schedule, tile: StripTile, resident: int, target: Targ
     _, _, blockfuls, _, _, channel_blocks = division_of(job, cut, tile)
     loads = [*range(resident + 1), 2 * resident, 4 * resident, blockfuls * channel_blocks]
     counts = {max(load * target.processors // channel_blocks, 1) for load in loads}
-    most = max(_MOST_TERMS // (cut.band * cut.columns), 1)
-    return sorted({min(ceil_div(blockfuls, count), most) for count in counts})
+    return sorted({min(ceil_div(blockfuls, count), _most_turns(cut)) for count in counts})

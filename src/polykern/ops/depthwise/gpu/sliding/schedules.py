@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from polykern.core.integers import ceil_div, lesser
+from polykern.core.integers import are_round, ceil_div, lesser
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.geometry import Axis, Convolution
@@ -53,11 +53,9 @@ class Job(NamedTuple):
         return (self.filtering or self.conv).after
 
     @property
-    def typical(self) -> Job:
-        """See `Convolution.typical`."""
-        passes = self.filtering, self.correlation
-        filtering, correlation = (each and each.typical for each in passes)
-        return self._replace(filtering=filtering, correlation=correlation)
+    def is_usual(self) -> bool:
+        """Whether its sizes are like those that models keep to, and so worth a search."""
+        return are_round(self.conv.batch, *[axis.size for axis in self.conv.axes])
 
     @property
     def is_heavy(self) -> bool:
@@ -169,14 +167,18 @@ def suits(job: Job, schedule: Schedule) -> bool:
     """Whether the rows are as the schedule needs them."""
     across = job.conv.axes[-1]
     strips, rest = divmod(across.out, schedule.columns)
-    divided = rest == 0 and across.size == across.out * across.stride and not job.folded
-    if schedule.fit > (Fit.WHOLE if strips == 1 else Fit.DIVIDED) * divided:
+    if schedule.fit and (job.folded or rest or across.size != across.out * across.stride):
+        return False
+    if schedule.fit == Fit.WHOLE and strips != 1:
         return False
     if (schedule.fit or schedule.piece > 1) and across.before != across.usual_before:
         return False
     return all(
-        array.shape[-1] % piece == 0
-        and array.alignment() % math.gcd(piece, ALIGNMENT // array.dtype.itemsize) == 0
+        piece == 1
+        or (
+            array.shape[-1] % piece == 0
+            and array.alignment() % math.gcd(piece, ALIGNMENT // array.dtype.itemsize) == 0
+        )
         for array, piece in zip(
             job.conv.source_and_dest(False), _pieces(job, schedule), strict=True
         )
