@@ -224,10 +224,11 @@ def test_even_and_odd_channels_keep_their_own_special_values():
     np.testing.assert_array_equal(y.astype(np.float32), x.astype(np.float32))
 
 
-# The shape of x, the filter and other options. Both cross the blocks of taps or of pixels.
+# The shape of x, the filter and other options. The first two cross the blocks of taps or of pixels.
 RUNS = {
     "long filter": ((1, 2, 1500), (1100,), {"padding": ((1200, 3),)}),
     "large stride": ((2, 2, 7, 1100), (3, 13), {"stride": (2, 10), "padding": 5, "multiplier": 2}),
+    "filter bank": ((1, 2, 700), (70,), {"stride": 24, "padding": 60, "multiplier": 7}),
 }
 
 
@@ -235,6 +236,11 @@ RUNS = {
 def test_long_filters_and_large_strides_run_along_the_taps(name):
     shape, kernel, options = RUNS[name]
     assert schedules(check_layer(CPU, shape, kernel, **options)) == {"runs"}
+
+
+def test_adjacent_channels_stay_in_vectors_at_a_large_stride():
+    layer = (1, 20, 25, 40), (12, 3), f32, ("channels",) * 2
+    assert schedules(check_layer(CPU, *layer, stride=12, padding=1)) == {"in_place"}
 
 
 def test_a_multiplier_may_fill_several_registers():

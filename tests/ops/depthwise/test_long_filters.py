@@ -27,8 +27,9 @@ ON_A_GPU = ["interpreter:sm_90", GPU]
         ((2, 3, 900), 401, bf16, "planes", {"padding": "causal", "activation": "silu"}),
         ((5, 4, 50), 127, f16, "channels", {"padding": "same"}),
         ((1, 2, 300), 128, f64, "planes", {"padding": 0}),
+        ((2, 2, 300), 129, f32, "planes", {"padding": 64, "multiplier": 3}),
     ],
-    ids=["several segments", "longer than the sequence", "whole pieces"],
+    ids=["several segments", "longer than the sequence", "whole pieces", "multiplier"],
 )
 def test_every_pass_runs_in_lines(name, shape, taps, dtype, layout, options):
     choices = check_layer(get_engine(name), shape, (taps,), dtype, (layout,) * 2, **options)

@@ -6,23 +6,22 @@ from polykern.ops.depthwise.geometry import Convolution
 from polykern.runtime.plans import Decline
 
 MOST_SLIDING_TAPS = 350
-_MOST_STRIDE = 8
-_MOST_REACH = 1 << 16
+MOST_STRIDE = 8
+MOST_REACH = 1 << 16
 
 
 def beyond_tuning(
-    conv: Convolution, *, ranks: tuple[int, ...] = (1, 2, 3), unrolled: bool = True
+    conv: Convolution, *, ranks: tuple[int, ...] = (1, 2, 3), most_stride: int = MOST_STRIDE
 ) -> Decline | None:
-    """Tuned kernels compute positions in 32 bits, and most have a stride's phases `unrolled`."""
+    """Tuned kernels compute positions in 32 bits, and most have a stride's phases unrolled."""
     if conv.is_empty:
         return Decline("an array is empty")
     if len(conv.axes) not in ranks:
         return Decline(f"takes {' or '.join(map(str, ranks))} spatial axes")
-    most_stride = _MOST_STRIDE if unrolled else _MOST_REACH
     if any(axis.stride > most_stride for axis in conv.axes):
         return Decline(f"takes strides up to {most_stride}")
-    if any(max(axis.span, axis.before, axis.after) > _MOST_REACH for axis in conv.axes):
-        return Decline(f"takes filters and padding that span up to {_MOST_REACH} pixels")
+    if any(max(axis.span, axis.before, axis.after) > MOST_REACH for axis in conv.axes):
+        return Decline(f"takes filters and padding that span up to {MOST_REACH} pixels")
     if any(axis.after < 0 for axis in conv.axes):
         return Decline("takes an output padding of less than the stride plus the padding")
     return None

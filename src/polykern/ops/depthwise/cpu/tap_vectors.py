@@ -1,7 +1,7 @@
 """CPU kernels whose vectors run along the filter, for lengths and strides too large to unroll.
 
 Each pixel of y meets one run of taps and one run of x. The three passes differ only in which of the
-three they add to.
+three they add to. A few pixels, or a few filters of one channel, go together to share their loads.
 """
 
 from __future__ import annotations
@@ -14,10 +14,16 @@ from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
 from polykern.lang.records import IntT
-from polykern.ops.depthwise.cpu.loops import TapsInside, has_uneven_taps, simplified, task_count
+from polykern.ops.depthwise.cpu.loops import (
+    TapsInside,
+    has_uneven_taps,
+    simplified,
+    sweep,
+    task_count,
+)
 from polykern.ops.depthwise.cpu.packing import pack
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.limits import beyond_tuning
+from polykern.ops.depthwise.limits import MOST_REACH, beyond_tuning
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.stencils import Stencil
 from polykern.ops.stages.fusion import KernelStage, Writer
@@ -26,6 +32,7 @@ from polykern.runtime.plans import Decline, Launch, Plan
 _BLOCK = 1024
 """The pixels of dx, or taps of dw, that are summed together, and the terms in one running sum."""
 _FEWEST_TAPS = 4
+_TOGETHER = 4
 
 
 class Layer(NamedTuple, Generic[IntT]):
@@ -61,8 +68,25 @@ def _overlap(
         yield span._replace(start=tap), span._replace(start=left + tap)
 
 
-def _add(sums: kl.Array, span: kl.Span, factor: kl.Value, run: kl.Value) -> None:
-    sums.store(span, kl.fma(kl.splat(factor, span.lanes), run.to(sums.dtype), sums.load(span)))
+def _columns(
+    first: kl.Index, stop: kl.Value, layer: Layer, width: kl.Value, together: int
+) -> Iterator[tuple[kl.Value, int]]:
+    """Groups of y's columns, and their sizes. Those whose filter overhangs x go one by one."""
+    low = kl.clamp(kl.divmod(layer.before + layer.stride - 1, layer.stride)[0], first, stop)
+    room = kl.maximum(width + layer.before - layer.taps + layer.stride, 0)
+    high = kl.clamp(kl.divmod(room, layer.stride)[0], low, stop)
+    grouped = kl.divmod(high - low, together)[0] * together
+    for column in kl.loop(low, low + grouped, together):
+        yield column, together
+    for column in kl.loop(first, stop - grouped):
+        yield kl.where(column < low, column, column + grouped), 1
+
+
+def _add(sums: kl.Array, span: kl.Span, factors: list[kl.Value], runs: list[kl.Value]) -> None:
+    total = sums.load(span)
+    for factor, run in zip(factors, runs, strict=True):
+        total = kl.fma(kl.splat(factor.to(sums.dtype), span.lanes), run.to(sums.dtype), total)
+    sums.store(span, total)
 
 
 def _fill(sums: kl.Out, count: kl.Index, value: kl.Value, lanes: int) -> None:
@@ -70,12 +94,12 @@ def _fill(sums: kl.Out, count: kl.Index, value: kl.Value, lanes: int) -> None:
         sums.store(at, kl.splat(value, lanes))
 
 
-def _blocks(dest: kl.Array, per_task: kl.Value) -> Iterator[tuple[Any, kl.Value, kl.Value]]:
+def _blocks(shape: Sequence[Any], per_task: kl.Value) -> Iterator[tuple[Any, kl.Value, kl.Value]]:
     """This task's pieces of rows: the index of each, its first column and its length."""
-    shape, first = (*dest.shape[:-1], ceil_div(dest.shape[-1], _BLOCK)), kl.task_id() * per_task
-    for item in kl.loop(first, kl.minimum(first + per_task, math.prod(shape))):
-        *index, block = kl.unravel(item, *shape)
-        yield tuple(index), block * _BLOCK, kl.minimum(dest.shape[-1] - block * _BLOCK, _BLOCK)
+    grid, first = (*shape[:-1], ceil_div(shape[-1], _BLOCK)), kl.task_id() * per_task
+    for item in kl.loop(first, kl.minimum(first + per_task, math.prod(grid))):
+        *index, block = kl.unravel(item, *grid)
+        yield tuple(index), block * _BLOCK, kl.minimum(shape[-1] - block * _BLOCK, _BLOCK)
 
 
 @kl.kernel
@@ -89,24 +113,39 @@ def tap_vectors_forward(
     after: KernelStage,
     *,
     outer: tuple[Stencil, ...],
+    filters: int,
 ) -> None:
-    """`packed` is (channels, multiplier, taps + 1)."""
-    real, lanes = packed.dtype, kl.target().lanes(packed.dtype)
-    for index, start, count in _blocks(y, per_task):
-        channel, copy = kl.divmod(index[1], packed.shape[1])
-        weights, writer = packed[channel, copy], Writer(after, index[1])
-        for column in kl.loop(start, start + count):
-            total, left = kl.var(kl.zeros(real, lanes)), column * layer.stride - layer.before
-            for number, row in _filter_rows(outer, index[2:], layer.paddings, x.shape[2:]):
-                line, own = x[(index[0], channel, *row)], weights.at(number * layer.taps)
+    """`packed` is (channels, multiplier, taps + 1). A group has this many `filters`."""
+    (channels, multiplier, bias_at), real = packed.shape, packed.dtype
+    lanes, together = kl.target().lanes(real), min(kl.target().registers // (2 * filters), 8)
+    shape = y.shape[0], channels, ceil_div(multiplier, filters), *y.shape[2:]
+    for (image, channel, group, *place), start, count in _blocks(shape, per_task):
+        copies = [kl.minimum(group * filters + at, multiplier - 1) for at in range(filters)]
+        writers = [Writer(after, channel * multiplier + copy) for copy in copies]
+        for column, size in _columns(start, start + count, layer, x.shape[-1], together):
+            totals = [[kl.var(kl.zeros(real, lanes)) for _ in range(size)] for _ in copies]
+            left = column * layer.stride - layer.before
+            for number, row in _filter_rows(outer, place, layer.paddings, x.shape[2:]):
+                lines = [x[(image, channel, *row)].at(at * layer.stride) for at in range(size)]
                 for taps, pixels in _overlap(left, layer.taps, x.shape[-1], lanes):
-                    total.set(kl.fma(line.load(pixels).to(real), own.load(taps), total.get()))
-            z = kl.sum(total.get()) + weights.load(packed.shape[2] - 1)
-            y.store(
-                *index,
-                column,
-                writer(z, operand.load(*index, column) if operand else None).to(y.dtype),
-            )
+                    runs = [line.load(pixels).to(real) for line in lines]
+                    for copy, own in zip(copies, totals, strict=True):
+                        weights = packed[channel, copy].at(number * layer.taps).load(taps)
+                        for run, total in zip(runs, own, strict=True):
+                            total.set(kl.fma(run, weights, total.get()))
+            for copy, writer, own in zip(copies, writers, totals, strict=True):
+                index, span = (image, channel * multiplier + copy, *place), kl.Span(column, size)
+                z = _sums([total.get() for total in own]) + packed.load(channel, copy, bias_at - 1)
+                result = writer(z, operand.load(*index, span) if operand else None)
+                y.store(*index, span, result.to(y.dtype))
+
+
+def _sums(vectors: list[kl.Value]) -> kl.Value:
+    """The sum of each one's lanes. Done together, the additions keep their vectors full."""
+    joined = kl.concat(vectors)
+    while joined.lanes > len(vectors):
+        joined = joined[0::2] + joined[1::2]
+    return joined
 
 
 @kl.kernel
@@ -123,19 +162,20 @@ def tap_vectors_grad_input(
 ) -> None:
     real, lanes, multiplier = packed.dtype, kl.target().lanes(packed.dtype), packed.shape[1]
     sums = kl.local(real, _BLOCK)
-    for index, start, count in _blocks(dx, per_task):
+    for index, start, count in _blocks(dx.shape, per_task):
         (image, channel, *place), origin = index, start + layer.before
         _fill(sums, count, packed.load(channel, 0, packed.shape[2] - 1), lanes)
         first = kl.divmod(kl.maximum(origin - layer.taps + layer.stride, 0), layer.stride)[0]
         stop = kl.minimum(kl.divmod(origin + count - 1, layer.stride)[0] + 1, dy.shape[-1])
-        for copy in kl.loop(multiplier):
+        for copy, size in sweep(multiplier, (_TOGETHER, 1), exact=True):
             for number, row in _filter_rows(outer, place, layer.paddings, dy.shape[2:]):
-                line = dy[(image, channel * multiplier + copy, *row)]
-                own = packed[channel, copy].at(number * layer.taps)
+                lines = [dy[(image, channel * multiplier + copy + at, *row)] for at in range(size)]
+                own = [packed[channel, copy + at].at(number * layer.taps) for at in range(size)]
                 for column in kl.loop(first, stop):
-                    factor, left = line.load(column).to(real), column * layer.stride - origin
+                    factors = [line.load(column) for line in lines]
+                    left = column * layer.stride - origin
                     for taps, pixels in _overlap(left, layer.taps, count, lanes):
-                        _add(sums, pixels, factor, own.load(taps))
+                        _add(sums, pixels, factors, [weights.load(taps) for weights in own])
         writer = Writer(after, channel)
         for span in kl.spans(count, lanes):
             out = dx[index].at(start)
@@ -176,11 +216,13 @@ def tap_vectors_grad_weight(
         for found, row in _filter_rows(outer, place, layer.paddings, x.shape[2:]):
             for begin in kl.loop(0, kl.where(found == number, width, 0), _BLOCK):
                 _fill(sums, count, kl.zeros(real), lanes)
-                for column in kl.loop(begin, kl.minimum(begin + _BLOCK, width)):
-                    factor = gradients.load(column).to(real)
+                end, line = kl.minimum(begin + _BLOCK, width), x[(image, channel, *row)]
+                for column, size in _columns(begin, end, layer, x.shape[-1], _TOGETHER):
+                    factors = [gradients.load(column + at) for at in range(size)]
                     left = column * layer.stride - layer.before + start
                     for taps, pixels in _overlap(left, count, x.shape[-1], lanes):
-                        _add(sums, taps, factor, x.load(image, channel, *row, pixels))
+                        runs = [line.at(at * layer.stride).load(pixels) for at in range(size)]
+                        _add(sums, taps, factors, runs)
                 for at in kl.loop(0, count, lanes):
                     more = sums.load(at, lanes=lanes).to(kl.f64)
                     totals.store(at, totals.load(at, lanes=lanes) + more)
@@ -191,7 +233,7 @@ def tap_vectors_grad_weight(
 
 
 def tap_vectors(conv: Convolution, target: Target) -> Plan | Decline:
-    if (declined := beyond_tuning(conv, unrolled=False)) is not None:
+    if (declined := beyond_tuning(conv, most_stride=MOST_REACH)) is not None:
         return declined
     conv = simplified(conv)
     *outer, across = conv.axes
@@ -204,14 +246,17 @@ def tap_vectors(conv: Convolution, target: Target) -> Plan | Decline:
     if conv.for_weights:
         return _plan_grad_weight(conv, layer, stencils, target)
     source, dest = conv.source_and_dest(conv.transposed)
-    blocks = math.prod(dest.shape[:-1]) * ceil_div(dest.shape[-1], _BLOCK)
+    filters = 1 if conv.transposed else min(conv.multiplier, _TOGETHER)
+    groups = conv.channels * (1 if conv.transposed else ceil_div(conv.multiplier, filters))
+    blocks = conv.batch * groups * math.prod(dest.shape[2:-1]) * ceil_div(dest.shape[-1], _BLOCK)
     per_task = ceil_div(blocks, task_count(conv))
     packed, packing = pack(conv, 1, taps_adjacent=True)
     weights = packed.permute(0, 2, 1).pin(strides=[2])
-    chosen = tap_vectors_grad_input if conv.transposed else tap_vectors_forward
-    kernel = chosen(
-        source, weights, conv.operand, dest, layer, per_task, conv.after, outer=stencils
-    )
+    arguments = source, weights, conv.operand, dest, layer, per_task, conv.after
+    if conv.transposed:
+        kernel = tap_vectors_grad_input(*arguments, outer=stencils)
+    else:
+        kernel = tap_vectors_forward(*arguments, outer=stencils, filters=filters)
     return Plan([packing, Launch(kernel, ceil_div(blocks, per_task))], [packed])
 
 

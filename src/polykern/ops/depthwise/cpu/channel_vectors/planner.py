@@ -28,7 +28,7 @@ from polykern.ops.depthwise.cpu.packing import (
     shares_filters,
 )
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.depthwise.limits import beyond_tuning
+from polykern.ops.depthwise.limits import MOST_STRIDE, beyond_tuning
 from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total, stage_sums
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -48,6 +48,7 @@ _STRIP_BYTES = 48 << 10
 # Each end of a row is another copy of the unrolled tiles, which takes time to compile.
 _MOST_PRODUCTS_TO_CLIP = 200
 _MOST_REGISTERS_IN_A_VECTOR = 4
+_MOST_DIRECT_STRIDE = 32
 
 _CONVOLVE = direct.channel_vectors_convolve, buffered.channel_vectors_buffered_convolve
 _GRAD_WEIGHT = direct.channel_vectors_grad_weight, buffered.channel_vectors_buffered_grad_weight
@@ -158,7 +159,8 @@ def _gains_from_buffering(conv: Convolution) -> bool:
 
 
 def _schedule(conv: Convolution, target: Target) -> _Schedule | Decline:
-    if (declined := beyond_tuning(conv)) is not None:
+    most_stride = _MOST_DIRECT_STRIDE if has_adjacent_channels(conv.image) else MOST_STRIDE
+    if (declined := beyond_tuning(conv, most_stride=most_stride)) is not None:
         return declined
     conv = simplified(conv)
     conv = conv.with_unit_axis(0) if len(conv.axes) == 1 else conv
@@ -180,7 +182,8 @@ def _schedule(conv: Convolution, target: Target) -> _Schedule | Decline:
     if not has_adjacent_channels(source):
         return Decline("needs adjacent channels")
     tile = _direct_tile(conv, target)
-    if 4 * (conv.taps + 1) * tile.lanes * conv.real.itemsize > target.local_bytes:
+    sums_bytes = 4 * (conv.taps + 1) * tile.lanes * conv.real.itemsize
+    if conv.for_weights and sums_bytes > target.local_bytes:
         return Decline("the filter's vectors overflow a task's local memory")
     return _schedule_direct(conv, tile)
 

@@ -118,12 +118,18 @@ def long_filters_convolve(
     strip: int,
     rounding: kl.DType,
 ) -> None:
-    """The forward pass, or with the filter flipped the input gradient."""
+    """The forward pass, or with the filter flipped the input gradient.
+
+    `weight` is (channels, results of each, sources of each, taps).
+    """
     warp = _Warp(grid, dest.shape[1], dest.shape[2], strip, rounding)
     sequence = warp.chunk, warp.channel
-    for piece in kl.loop(grid.pieces):
-        warp.add_piece(source[sequence], weight[warp.channel], piece)
-    start, writer = load_parameter(bias, rounding, warp.channel), Writer(after, warp.channel)
+    (channel, copy), sources = kl.divmod(warp.channel, weight.shape[1]), weight.shape[2]
+    for number in kl.loop(sources):
+        line, taps = source[warp.chunk, channel * sources + number], weight[channel, copy, number]
+        for piece in kl.loop(grid.pieces):
+            warp.add_piece(line, taps, piece)
+    start, writer = load_parameter(bias, rounding, channel, copy), Writer(after, warp.channel)
     for place, total in warp.results():
         result = writer(total + start, operand.load(*sequence, place) if operand else None)
         dest.store(*sequence, place, result.to(dest.dtype))
@@ -134,12 +140,13 @@ def long_filters_grad_weight(
     x: kl.In, dy: kl.In, partials: kl.Out, grid: LineGrid, all_pieces: kl.Value, *, strip: int
 ) -> None:
     """The weight and bias gradients. Chunks take the pieces of all sequences in turn."""
-    chunks, taps_and_bias, channels = partials.shape
-    warp = _Warp(grid, channels, taps_and_bias - 1, strip, dy.dtype)
+    chunks, taps_and_bias, features = partials.shape
+    warp = _Warp(grid, features, taps_and_bias - 1, strip, dy.dtype)
+    channel = kl.divmod(warp.channel, kl.divmod(features, x.shape[1])[0])[0]
     bias_sum = kl.var(kl.zeros(partials.dtype))
     for index in kl.loop(warp.chunk, all_pieces, chunks):
         image, piece = kl.divmod(index, grid.pieces)
-        bias_sum.add(warp.add_piece(x[image, warp.channel], dy[image, warp.channel], piece))
+        bias_sum.add(warp.add_piece(x[image, channel], dy[image, warp.channel], piece))
     for tap, total in warp.results():
         partials.store(warp.chunk, tap, warp.channel, total)
     is_first = (warp.first == 0) & (kl.thread_id() == 0)

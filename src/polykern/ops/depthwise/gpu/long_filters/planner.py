@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import MAX_BLOCKS, WARP, Target
@@ -59,8 +59,8 @@ class _Line(NamedTuple):
 def _refusal(conv: Convolution, target: Target) -> Decline | None:
     if refusal := beyond_tuning(conv, ranks=(1,)):
         return refusal
-    if conv.taps < _FEWEST_TAPS or conv.multiplier > 1:
-        return Decline(f"takes {_FEWEST_TAPS} taps or more, and no multiplier")
+    if conv.taps < _FEWEST_TAPS:
+        return Decline(f"takes {_FEWEST_TAPS} taps or more")
     if target.threads < WARP:
         return Decline(f"needs blocks of {WARP} threads")
     if conv.taps <= MOST_SLIDING_TAPS and _slides_well(conv):
@@ -70,7 +70,7 @@ def _refusal(conv: Convolution, target: Target) -> Decline | None:
 
 def _slides_well(conv: Convolution) -> bool:
     """Across adjacent channels, or with eight pixels to a load."""
-    (axis,), most = conv.axes, _SLIDING_BYTES // conv.real.itemsize
+    (axis,), most = conv.axes, _SLIDING_BYTES // (conv.real.itemsize * conv.multiplier)
     if has_adjacent_channels(conv.image):
         return axis.taps // axis.stride <= most and conv.features.size >= _ENOUGH_TO_SLIDE
     return axis.span <= most and all(a.alignment() >= 8 for a in conv.source_and_dest(False))
@@ -81,17 +81,19 @@ def _choose(conv: Convolution, line: _Line, plan: Callable[[int], Plan]) -> Plan
     strip, other = sorted(_STRIPS, key=line.cost)
     if line.cost(strip) > (_SLIDING_COST if conv.taps <= MOST_SLIDING_TAPS else _GENERAL_COST):
         return Decline("the sequences are too short to keep a warp busy")
-    if conv.batch * conv.channels * line.factor_step * line.grid(_STRIPS[0]).segments > MAX_BLOCKS:
+    sequences = conv.batch * conv.channels * conv.multiplier
+    if sequences * line.factor_step * line.grid(_STRIPS[0]).segments > MAX_BLOCKS:
         return Decline(f"needs more than {MAX_BLOCKS} blocks")
     return replace(plan(strip), alternatives=lambda: [plan(other)])
 
 
-def _launch_filter(conv: Convolution, arrays: list[View | None], line: _Line, strip: int) -> Launch:
+def _launch_filter(conv: Convolution, arrays: list[Any], line: _Line, strip: int) -> Launch:
     (source, taps, operand, dest), grid = arrays, line.grid(strip)
-    bias = conv.bias and conv.bias.restride(conv.bias.shape[:1], conv.bias.strides[:1])
     options = {"strip": strip, "rounding": conv.rounding}
-    kernel = long_filters_convolve(source, taps, bias, operand, dest, grid, conv.after, **options)
-    return Launch(kernel, conv.batch * conv.channels * grid.segments * grid.factor_step, WARP)
+    kernel = long_filters_convolve(
+        source, taps, conv.bias, operand, dest, grid, conv.after, **options
+    )
+    return Launch(kernel, conv.batch * dest.shape[1] * grid.segments * grid.factor_step, WARP)
 
 
 def _every(array: View, first: int, step: int) -> View:
@@ -102,7 +104,7 @@ def _every(array: View, first: int, step: int) -> View:
 
 
 def _filters(conv: Convolution) -> View:
-    return conv.weight.restride(conv.weight.shape[::2], conv.weight.strides[::2])
+    return conv.weight.split(1, *(1, conv.multiplier)[:: 1 if conv.transposed else -1])
 
 
 def _plan_forward(conv: Convolution, target: Target) -> Plan | Decline:
@@ -138,7 +140,7 @@ def _plan_grad_weight(conv: Convolution, target: Target) -> Plan | Decline:
 
     def plan(strip: int) -> Plan:
         grid = line.grid(strip)
-        pieces, warps = conv.batch * grid.pieces, conv.channels * grid.segments * grid.factor_step
+        pieces, warps = conv.batch * grid.pieces, dy.shape[1] * grid.segments * grid.factor_step
         wanted = ceil_div(_WARPS_OF_A_PROCESSOR * target.processors, warps)
         turns = clamp(pieces // wanted, 1, _MOST_PIECES_IN_A_SUM)
         partials = partial_sums(conv, min(ceil_div(pieces, turns), most_chunks(conv)))
