@@ -18,5 +18,4 @@ def test_models_train_on_packed_sequences_and_generate(device):
     command = [sys.executable, "-m", "tests.support.stand_in_models", device]
     done = subprocess.run(command, cwd=paths.ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("generates") == 3
-    assert "LFM2 trains" in done.stdout
+    assert done.stdout.count("generates") == done.stdout.count("trains") == 3
