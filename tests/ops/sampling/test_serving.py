@@ -81,6 +81,21 @@ def test_each_filter_keeps_the_right_tokens_of_long_rows(name, dtype, logits, op
     assert_same_tokens(found, expected_of(weights, logits, options))
 
 
+@pytest.mark.parametrize("name", ["cpu", GPU])
+def test_top_p_cuts_through_crowded_bins(name):
+    """Flat logits, ties, ties beside their next float, zeros of both signs, and too many ties."""
+    rng, half = np.random.default_rng(0), np.float32(0.5)
+    logits = rng.normal(0, 0.02, (5, 66_000)).astype(np.float32)
+    logits[1:] -= 30
+    logits[1:, 0] = 2
+    logits[1, 1::30] = half
+    logits[2, 1::30] = rng.choice([half, np.nextafter(half, 1, dtype=np.float32)], 2200)
+    logits[3, 1::30] = rng.choice([0.0, -0.0], 2200)
+    logits[4, 1::3] = half
+    found = Engine(name)(pk.filtered_probabilities, logits, logits=True, top_p=0.9)
+    assert_same_tokens(found, expected_of(logits, True, {"top_p": 0.9}))
+
+
 @pytest.mark.parametrize("padding", [0, 200])
 def test_greedy_and_unfiltered_rows_never_give_a_masked_token(padding):
     logits = np.tile(np.float32([-np.inf, 1, 40, 0, *[-np.inf] * padding]), (2, 1))

@@ -131,6 +131,7 @@ def _server_calls(rows: int, device: str) -> dict[str, dict[str, Any]]:
     return {
         "plain": {"seed": 0},
         "top_p": {"seed": 0, "top_p": 0.9},
+        "top_p, flat": {"seed": 0, "top_p": 0.9},
         "top_p, extras": {"top_p": 0.9, **extras},
         "both": {"seed": 0, "top_k": 50, "top_p": 0.9},
         "both, extras": {"top_k": 50, "top_p": 0.9, **extras},
@@ -157,9 +158,10 @@ def _serving(settings: Settings) -> Table:
     length, on_gpu = 2000 if settings.quick else _VOCABULARY, settings.device == "cuda"
     table = Table(f"A token from each row of {length:,} float32 logits, us")
     table.notes.append(
-        "top_p is 0.9, and both adds a top_k of 50. The extras are row_seeds, an offset, min_p and "
-        "log-probabilities. A mixed batch has other options in each row, and some greedy rows. "
-        f"PyTorch sorts, for top_p. {'Replays of a CUDA graph.' if on_gpu else ''}".strip()
+        "The logits are normal, with a deviation of 2, or of 1 where flat. Each ratio is the worse "
+        "of two. top_p is 0.9, and both adds a top_k of 50. The extras are row_seeds, an offset, "
+        "min_p and log-probabilities. A mixed batch has other options in each row, and some greedy "
+        f"rows. PyTorch sorts, for top_p. {'Replays of a CUDA graph.' if on_gpu else ''}".strip()
     )
     for rows in (2,) if settings.quick else (1, 32, 256):
         settings.progress(f"{rows} rows of logits")
@@ -168,9 +170,10 @@ def _serving(settings: Settings) -> Table:
         jobs: dict[str, Callable[[], Any]] = {}
         for name, options in _server_calls(rows, settings.device).items():
             if not settings.quick or name in ("plain", "top_p", "top_p, extras"):
-                _check_kept(logits, name, options)
+                given = logits / 2 if name.endswith("flat") else logits
+                _check_kept(given, name, options)
                 jobs[name] = functools.partial(
-                    pk.categorical, logits, logits=True, check=False, **options
+                    pk.categorical, given, logits=True, check=False, **options
                 )
         jobs["PyTorch"] = functools.partial(_sort_and_draw, logits, Work(rows, length, top_p=0.9))
         if on_gpu:
@@ -179,7 +182,7 @@ def _serving(settings: Settings) -> Table:
             times = timing.race(jobs, rounds=2)
         floor = timing.memory_floor(logits.nbytes, settings.device)
         row: dict[str, Any] = {"rows": rows, "floor": floor, **times}
-        row["top_p / plain"] = times["top_p"] / times["plain"]
+        row["top_p / plain"] = max(times["top_p"], times.get("top_p, flat", 0)) / times["plain"]
         filtered = [name for name in ("top_p", "both") if name in times]
         row["extras / none"] = max(times[f"{name}, extras"] / times[name] for name in filtered)
         table.rows.append(row)

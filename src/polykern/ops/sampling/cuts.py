@@ -81,12 +81,12 @@ def live_tiles(
             yield first + exact.take_lowest_bit(waiting).to(first.dtype) * warps
 
 
-class _Histogram:
+class Histogram:
     """A task's counts and masses. A GPU's threads share several copies, to collide less."""
 
-    def __init__(self, weighted: bool) -> None:
+    def __init__(self, weighted: bool, copies: int = 8) -> None:
         self._shared = kl.thread_count() > 1
-        self._copies = 8 if kl.thread_count() > WARP else 1
+        self._copies = copies if kl.thread_count() > WARP else 1
         # Shared memory adds only 32 bits natively, so there a mass is two words.
         fields = 1 + weighted * (1 + self._shared)
         self._bins = kl.local(u32 if self._shared else i64, fields, BINS, self._copies, aligned=4)
@@ -153,7 +153,7 @@ class _Search:
         stricter = (key > floor.key) | ((key == floor.key) & (index < floor.last))
         return Cut(kl.where(stricter, key, floor.key), kl.where(stricter, index, floor.last))
 
-    def tally(self, into: _Histogram, step: kl.Value, steps: kl.Value, *share: kl.Index) -> None:
+    def tally(self, into: Histogram, step: kl.Value, steps: kl.Value, *share: kl.Index) -> None:
         lanes, (part, parts) = item_lanes(), share
         cut, shift, by_key = self.cut(steps), self._shift(step, steps), step < self.key_steps
         low = kl.where(by_key, self.key.get(), self.rank.get()).bitcast(u64)
@@ -213,7 +213,7 @@ def find_cut(ranking: Any, cuts: kl.Out, steps: kl.Value, *, goal: str) -> None:
 def cut_row(ranking: Any, number: kl.Value, cuts: kl.Out, steps: kl.Value, goal: str) -> None:
     """One task takes every step of one row."""
     search = _Search(ranking, number, cuts, goal)
-    histogram, step = _Histogram(search.weighted), kl.var(0)
+    histogram, step = Histogram(search.weighted), kl.var(0)
     for _ in kl.loop_while(lambda: (search.done.get() == 0) & (step.get() < steps)):
         search.tally(histogram, step.get(), steps, 0, 1)
         search.narrow(histogram.read, step.get(), steps)
@@ -257,7 +257,7 @@ def find_cut_in_turns(
         for digit in kl.loop(prefix.thread(), BINS, kl.thread_count()):
             histograms.store(turn, digit, 0, kl.zeros(i64, 2))
     with kl.when((turn >= 1) & (turn <= steps) & (search.done.get() == 0)):
-        histogram = _Histogram(search.weighted)
+        histogram = Histogram(search.weighted)
         search.tally(histogram, turn - 1, steps, part, parts)
         for digit in kl.loop(prefix.thread(), BINS, kl.thread_count()):
             found = histogram.read(digit)

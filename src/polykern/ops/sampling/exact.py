@@ -87,6 +87,11 @@ def ordered_bits(x: kl.Value) -> kl.Value:
     return kl.where(x < 0, ~bits, bits | 1 << x.dtype.bits - 1)
 
 
+def from_ordered_bits(bits: kl.Value, dtype: DType) -> kl.Value:
+    sign = 1 << dtype.bits - 1
+    return kl.where(bits >= sign, bits ^ sign, ~bits).bitcast(dtype)
+
+
 def rounded_up(x: kl.Value, dtype: DType) -> kl.Value:
     near = x.to(dtype)
     bits = near.bitcast(FORMATS[dtype].word)

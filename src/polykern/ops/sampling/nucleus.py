@@ -3,7 +3,7 @@
     tally    adds each item's mass to a bin, by its depth below the row's peak
     choose   finds the bin in which the total reaches top_p; its items are in doubt
     sift     weighs each tile without what lies deeper, and lists the items in doubt
-    settle   orders those few, and so finds the cut
+    settle   narrows those by a finer histogram, orders what is left, and so finds the cut
 
 A tile with an item in doubt stays pending. Masses are integers, so the cut is the very one that
 `cuts.select` finds, and that takes over a row with too many items in doubt.
@@ -11,201 +11,37 @@ A tile with an item in doubt stays pending. Masses are integers, so the cut is t
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from polykern import lang as kl
-from polykern.core.dtypes import f64, i32, i64, u32, u64
+from polykern.core.dtypes import i32, i64, u32, u64
 from polykern.core.integers import ceil_div
-from polykern.core.targets import WARP, Target
+from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
+from polykern.ops.sampling import bins, exact, tiles
 from polykern.ops.sampling import cuts as selection
-from polykern.ops.sampling import exact, tiles
-from polykern.ops.sampling.rankings import ByWeight, open_cut, unit_of
-from polykern.ops.sampling.rows import TILE, Row, Rows, greater, lesser
+from polykern.ops.sampling.bins import THREADS, Depths, Nucleus
+from polykern.ops.sampling.rankings import ByWeight, unit_of
+from polykern.ops.sampling.rows import TILE, Row, Rows
 from polykern.ops.sampling.tiles import PENDING, SQUAD, Level
 from polykern.runtime.plans import Launch
 
 _BINS = 2048
-_DEEPEST = _BINS - 1
-"""This bin has all the items that are too light for top_p to reach."""
-_MOST_IN_DOUBT = 1024
-_THREADS = 256
+_MOST_IN_DOUBT = 4096
+_MOST_FINALISTS = 512
 _BLOCKS_PER_SM, _FEWEST_PARTS = 2, 3
 """Each block has bins to clear and add up, but only some rows of a batch may have a top_p."""
 _LOCAL_BYTES = 48 << 10
 _TILES_PER_CPU_TASK = 512
 _SHORTEST = 16_384
 """The scratch of a shorter row would be larger than its weights."""
+_LONG = 1 << 16
+"""From here on a row has room for the most items in doubt, and on a CPU for twice the bins."""
 _LONGEST = 1 << 20
 """A longer row often has too many items in one bin."""
-_GOAL, _OWED = 0, 1
-
-
-class Nucleus(NamedTuple):
-    ranking: ByWeight
-    scales: Any
-    """For each row, what turns a distance from its peak into bins."""
-    histograms: Any
-    """(rows, copies, bins). A CPU's tasks have a copy each, and a GPU's add to one."""
-    bands: Any
-    """(rows, 2): the bin in doubt, and the mass that is owed from it."""
-    doubts: Any
-    """(rows, 1 + most): how many items are in doubt, and their indices."""
-
-
-class _Depths:
-    """A row's values as places on the scale of bins. A greater value is never deeper."""
-
-    def __init__(self, nucleus: Nucleus, number: kl.Value, cuts: kl.In) -> None:
-        rows, whole = nucleus.ranking.rows, nucleus.ranking.whole
-        assert whole is not None
-        self.row = Row(rows, number, cuts)
-        self.least, self.row.least = self.row.least, None  # min_p comes after top_p
-        if not rows.has_floor:
-            self.row.cut = None
-        self.peak, self._scale = whole.peaks.load(number, 0), nucleus.scales.load(number)
-
-    def __call__(self, values: kl.Value) -> kl.Value:
-        if self.row.rows.logits:
-            place = self.row.log_masses(values, self.peak) * -self._scale
-        else:  # the bits of a float are nearly its logarithm
-            word = i32 if values.dtype.bits == 32 else i64
-            distance = self.peak.bitcast(word) - kl.abs(values).bitcast(word)
-            place = distance.to(values.dtype) * self._scale
-        return lesser(place, float(_DEEPEST))
-
-
-def _has_nucleus(row: Row, good: kl.Value) -> kl.Value:
-    return good & (row.top_p.to(f64) < 1) & ~row.is_greedy()
-
-
-@kl.kernel
-def set_scales(nucleus: Nucleus, level: Level, cuts: kl.Out) -> None:
-    """Items lighter than (1 - top_p) of the mean hold too little to matter, even all together."""
-    number, rows, whole = kl.task_id(), nucleus.ranking.rows, nucleus.ranking.whole
-    assert whole is not None
-    row, lanes = Row(rows, number), 4 if kl.thread_count() > 1 else 16
-    peak, _ = open_cut(row, level, whole, cuts)
-    masses = kl.var(kl.zeros(rows.real, lanes))
-    for start in kl.loop(prefix.thread() * lanes, level.peaks.shape[1], kl.thread_count() * lanes):
-        span = kl.Span(start, lanes, level.peaks.shape[1] - start)
-        masses.add(row.masses(level.peaks.load(number, span, fill=row.empty), peak))
-    # The tiles' peaks hold no more than the total, unless top_k drops some.
-    known = kl.block_reduce(kl.sum(masses.get())).to(f64)
-    items = rows.length.to(f64)
-    if rows.top_k is not None:
-        known = kl.where(row.most_kept() < rows.length.to(i64), 1.0, known)
-        items = lesser(row.most_kept().to(f64), items)
-    bits = exact.log2(items / (greater(known, 1.0) * greater(1 - row.top_p.to(f64), 1e-9))) + 0.25
-    if not rows.logits:
-        stretch = 1.0 if row.temperature is None else row.temperature.to(f64)
-        bits *= stretch * 2.0 ** exact.FORMATS[rows.real].fraction_bits
-    scale = lesser(greater(_DEEPEST / bits, 1e-30), 1e6)
-    with kl.when(prefix.thread() == 0):
-        nucleus.scales.store(number, scale.to(rows.real))
-        nucleus.doubts.store(number, 0, 0)
-    if kl.thread_count() > 1:
-        for place in kl.loop(kl.thread_id(), _BINS, kl.thread_count()):
-            nucleus.histograms.store(number, 0, place, 0)
-
-
-def _weighed(
-    nucleus: Nucleus, depths: _Depths, tile: kl.Value, spare: kl.Value
-) -> tuple[kl.Value, kl.Value]:
-    """The bins of a tile's items, and their `whole_masses` before those are truncated.
-
-    The deepest go to `spare` bins past the last, so that their additions do not queue for one.
-    """
-    row, values = depths.row, tiles.tile_values(depths.row, tile)
-    scaled = row.masses(values, depths.peak) * nucleus.ranking.unit.to(values.dtype)
-    places = depths(values).to(i32, saturate=False)
-    masses = kl.where(values > row.empty, greater(scaled, 1.0), 0.0)
-    return kl.where(places < _DEEPEST, places, spare + _BINS), masses
-
-
-def _tally_on_gpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
-    """Shared memory adds only 32 bits natively, so a bin is two words."""
-    row, peaks, thread = depths.row, nucleus.ranking.peaks, kl.thread_id()
-    words, squads = kl.local(u32, 2, _BINS + WARP), _THREADS // SQUAD
-    for place in kl.loop(thread, _BINS + WARP, _THREADS):
-        words.store(0, place, 0)
-        words.store(1, place, 0)
-    kl.barrier()
-    for tile in kl.loop(part * squads + thread // SQUAD, peaks.shape[1], parts * squads):
-        is_kept = row.cut is None or row.keeps(peaks.load(row.number, tile), tile * TILE)
-        with kl.when(is_kept):
-            places, masses = _weighed(nucleus, depths, tile, thread.to(i32) % WARP)
-            places, masses = places.to(thread.dtype), masses.to(i64, saturate=False)
-            lows, lanes = masses.to(u32), range(masses.lanes)
-            # All the low words go first, so that no addition waits for the one before.
-            olds = kl.vector([words.atomic("add", 0, places[at], lows[at]) for at in lanes])
-            highs = (masses >> 32).to(u32) + (olds + lows < lows).to(u32)
-            for at in lanes:
-                words.atomic("add", 1, places[at], highs[at])
-    kl.barrier()
-    for place in kl.loop(thread, _BINS + WARP, _THREADS):
-        mass = words.load(0, place).to(i64) | words.load(1, place).to(i64) << 32
-        with kl.when(mass != 0):
-            nucleus.histograms.atomic("add", row.number, 0, kl.minimum(place, _DEEPEST), mass)
-
-
-def _tally_on_cpu(nucleus: Nucleus, depths: _Depths, part: kl.Value, parts: kl.Value) -> None:
-    """Vectors compute a tile's masses and bins, and then a scalar loop adds them."""
-    row, peaks, lanes = depths.row, nucleus.ranking.peaks, 16
-    bins = kl.local(i64, _BINS + lanes)
-    held = i64 if "masks" in kl.target().features else row.rows.real  # AVX2 converts one by one
-    places, masses = (kl.local(dtype, TILE, aligned=lanes) for dtype in (i32, held))
-    for start in kl.loop(0, _BINS + lanes, lanes):
-        bins.store(start, kl.zeros(i64, lanes))
-    share = kl.divmod(peaks.shape[1] + parts - 1, parts)[0]
-    for tile in kl.loop(part * share, kl.minimum((part + 1) * share, peaks.shape[1])):
-        with kl.when(row.keeps(peaks.load(row.number, tile), tile * TILE)):
-            near, scaled = _weighed(nucleus, depths, tile, kl.iota(i32, TILE) % lanes)
-            masses.store(0, scaled.to(held, saturate=False))
-            places.store(0, near)
-            for start in kl.loop(0, TILE, lanes):
-                for at in range(lanes):
-                    place = places.load(start + at).to(u32).to(i64)
-                    mass = masses.load(start + at).to(i64, saturate=False)
-                    bins.store(place, bins.load(place) + mass)
-    bins.store(_DEEPEST, kl.sum(bins.load(_BINS, lanes=lanes)))
-    for start in kl.loop(0, _BINS, lanes):
-        nucleus.histograms.store(row.number, part, start, bins.load(start, lanes=lanes))
-
-
-@kl.kernel
-def tally(nucleus: Nucleus, cuts: kl.In, parts: kl.Value) -> None:
-    number, part = kl.divmod(kl.task_id(), parts)
-    depths, good = _Depths(nucleus, number, cuts), nucleus.ranking.row(number).good
-    with kl.when(_has_nucleus(depths.row, good)):
-        (_tally_on_gpu if kl.thread_count() > 1 else _tally_on_cpu)(nucleus, depths, part, parts)
-
-
-@kl.kernel
-def choose_bin(nucleus: Nucleus) -> None:
-    """A row that keeps everything gets a bin past the last."""
-    number = kl.task_id()
-    row, histograms = Row(nucleus.ranking.rows, number), nucleus.histograms[number]
-    band, ends = kl.var(kl.constant([_BINS, 0], i64, 2)), kl.local(i64, _BINS)
-
-    def mass(place: kl.Value) -> kl.Value:
-        if kl.thread_count() > 1:
-            return histograms.load(0, place)  # type: ignore[no-any-return]
-        total = kl.var(kl.zeros(i64))
-        for copy in kl.loop(histograms.shape[0]):
-            total.add(histograms.load(copy, place))
-        return total.get()
-
-    with kl.when(_has_nucleus(row, nucleus.ranking.row(number).good)):
-        goal = selection.mass_to_keep(prefix.scan_into(ends, _BINS, mass), row.top_p.to(f64))
-        prefix.synchronise()
-        place = prefix.first_above(ends.load, 0, _DEEPEST, goal - 1)
-        band.set(kl.vector([place.to(i64), goal - ends.load(place - 1, mask=place > 0)]))
-    nucleus.bands.store(number, 0, band.get(), mask=prefix.thread() == 0)
 
 
 def _list_doubts(doubts: kl.Out, in_doubt: kl.Value, start: kl.Value) -> None:
@@ -217,58 +53,117 @@ def _list_doubts(doubts: kl.Out, in_doubt: kl.Value, start: kl.Value) -> None:
         chunk, lane = kl.divmod(exact.take_lowest_bit(waiting).to(start.dtype), run)
         place = doubts.atomic("add", 0, 1).to(start.dtype)
         index = (start + chunk * tiles.CHUNK + lane).to(i32)
-        doubts.store(place + 1, index, mask=place < _MOST_IN_DOUBT)
+        doubts.store(place + 1, index, mask=place < doubts.shape[0] - 1)
 
 
-def _sift_tile(depths: _Depths, edge: kl.Value, tile: kl.Value, doubts: kl.Out, counts: Any) -> Any:
-    """Its sum, or PENDING."""
-    row, values = depths.row, tiles.tile_values(depths.row, tile)
-    places = depths(values)
-    kept = kl.where(places < edge, values, row.empty)
-    if depths.least is not None:
-        kept = kl.where(kept >= depths.least, kept, row.empty)
-    dropped = tiles.over_chunks(kl.where(places < edge, math.inf, places), lesser)
-    has_doubts = kl.reduce(dropped, lesser) < edge + 1
+def _sift_tile(
+    nucleus: Nucleus,
+    row: Row,
+    band: Sequence[kl.Value],
+    tile: kl.Value,
+    peak: kl.Value,
+    counts: Any,
+) -> kl.Value:
+    """Its sum, or PENDING. The sum is `weigh_values`': what keeps anything keeps the peak."""
+    (sure, doubtful), doubts = band, nucleus.doubts[row.number]
 
     def in_doubt(values: kl.Value) -> kl.Value:
-        return (depths(values) >= edge) & (depths(values) < edge + 1) & (values > row.empty)
+        return (values >= doubtful) & ~(values >= sure)
 
+    values = tiles.tile_values(row, tile)
+    # As unsigned words, negative distances are the greatest. Rounding can only add a doubt.
+    distances = (values - doubtful).bitcast(exact.FORMATS[peak.dtype].word)
+    nearest = kl.reduce(tiles.over_chunks(distances, kl.minimum), kl.minimum)
+    has_doubts = (doubtful < sure) & (nearest <= (sure - doubtful).bitcast(nearest.dtype))
     with kl.when(has_doubts & counts):
         if kl.thread_count() > 1:
             _list_doubts(doubts, in_doubt(values), tiles.chunk_starts(tile)[0])
         else:
             for start in kl.loop(tile * TILE, (tile + 1) * TILE, tiles.CHUNK):
                 _list_doubts(doubts, in_doubt(row.values([start], tiles.CHUNK)), start)
-    total = tiles.weigh_values(row, kept)[1]
+    total = tiles.total_mass(row, kl.where(values >= sure, values, row.empty), peak)
     return kl.where(tiles.over_squad(has_doubts, operator.or_), PENDING, total)
 
 
 @kl.kernel
 def sift(nucleus: Nucleus, level: Level, cuts: kl.In) -> None:
+    rows = nucleus.ranking.rows
     for number, tile, counts in tiles.each_tile(*level.peaks.shape):
-        depths, leads = _Depths(nucleus, number, cuts), tiles.leads_squad() & counts
-        row, edge = depths.row, nucleus.bands.load(number, _GOAL).to(depths.row.rows.real)
-        peak, old = (array.load(number, tile, mask=leads) for array in level[:2])
-        is_reached = (old < 0) & row.keeps(peak, tile * TILE) & (depths(peak) < edge + 1)
+        row, band = Row(rows, number, cuts), [nucleus.bands.load(number, side) for side in (0, 1)]
+        if row.least is not None:  # where min_p is the stricter, nothing is in doubt
+            band = [kl.where(row.least >= band[0], row.least, edge) for edge in band]
+        row.cut, row.least = row.cut if rows.has_floor else None, None
+        peak = level.peaks.load(number, tile)
+        old = level.sums.load(number, tile, mask=tiles.leads_squad() & counts)
+        is_reached = (old < 0) & row.keeps(peak, tile * TILE) & (peak >= band[1])
         new = kl.var(kl.zeros(peak.dtype))
         with kl.when(tiles.any_in_warp(is_reached)):
-            new.set(_sift_tile(depths, edge, tile, nucleus.doubts[number], counts))
+            new.set(_sift_tile(nucleus, row, band, tile, peak, counts))
         level.sums.store(number, tile, new.get(), mask=old < 0)
 
 
-def _settle_listed(nucleus: Nucleus, number: kl.Value, listed: kl.Value, cuts: kl.Out) -> None:
+def _item(row: Row, index: kl.Value) -> kl.Value:
+    return row.weights.load(index.to(row.number.dtype)).to(row.rows.real)
+
+
+def _finalists(nucleus: Nucleus, depths: Depths, listed: kl.Value) -> tuple[kl.In, kl.Value, Any]:
+    """A finer histogram narrows the items in doubt to a few: their indices, count and mass owed."""
+    row, parts = depths.row, selection.BINS
+    doubts, histogram = nucleus.doubts[row.number], selection.Histogram(weighted=True, copies=1)
+
+    def each() -> Iterator[tuple[kl.Value, kl.Value]]:
+        for at in kl.loop(prefix.thread(), listed, kl.thread_count()):
+            index = doubts.load(at + 1)
+            yield index, _item(row, index)
+
+    first, differs = _item(row, doubts.load(1)), kl.var(False)
+    histogram.clear()
+    for _, value in each():
+        differs.set(differs.get() | (value != first))
+    is_tied = kl.block_reduce(differs.get().to(i32), operator.or_) == 0
+
+    def part_of(index: kl.Value, value: kl.Value) -> kl.Value:
+        """Equal items, as 16-bit logits often are, go by their indices."""
+        by_depth = (depths(value) * parts).to(i32, saturate=False) % parts
+        by_index = kl.divmod(index * parts, row.rows.length.to(i32))[0]
+        return kl.where(is_tied, by_index, by_depth).to(listed.dtype)
+
+    for index, value in each():
+        mass = row.whole_masses(value, depths.peak, nucleus.ranking.unit)
+        histogram.add(part_of(index, value), mass)
+    ends, found = kl.local(i64, parts), kl.local(i32, 1 + _MOST_FINALISTS)
+    found.store(0, 0, mask=prefix.thread() == 0)
+    prefix.synchronise()
+    prefix.scan_into(ends, parts, lambda part: histogram.read(part)[1])
+    prefix.synchronise()
+    owed = nucleus.owed.load(row.number)
+    chosen = prefix.first_above(ends.load, 0, parts - 1, owed - 1)
+    for index, value in each():
+        with kl.when(part_of(index, value) == chosen):
+            if kl.thread_count() > 1:
+                place = found.atomic("add", 0, 1).to(listed.dtype)
+            else:
+                place = found.load(0).to(listed.dtype)
+                found.store(0, found.load(0) + 1)
+            found.store(place + 1, index, mask=place < _MOST_FINALISTS)
+    prefix.synchronise()
+    owed -= ends.load(chosen - 1, mask=chosen > 0)
+    return found.at(1), found.load(0).to(listed.dtype), owed
+
+
+def _rank(
+    nucleus: Nucleus, depths: Depths, finalists: kl.In, listed: kl.Value, owed: Any, cuts: kl.Out
+) -> None:
     """Each item adds up the masses ahead of it, unless an earlier result has decided it."""
-    ranking, lanes = nucleus.ranking, 4 if kl.thread_count() > 1 else 8
-    assert ranking.whole is not None
-    row, peak = Row(ranking.rows, number), ranking.whole.peaks.load(number, 0)
-    word, owed = exact.FORMATS[peak.dtype].word, nucleus.bands.load(number, _OWED)
-    keys, indices, masses = (kl.local(t, _MOST_IN_DOUBT, aligned=lanes) for t in (word, i32, i64))
+    row, peak, lanes = depths.row, depths.peak, 4 if kl.thread_count() > 1 else 8
+    word, number, unit = exact.FORMATS[peak.dtype].word, row.number, nucleus.ranking.unit
+    keys, indices, masses = (kl.local(t, _MOST_FINALISTS, aligned=lanes) for t in (word, i32, i64))
     for at in kl.loop(prefix.thread(), (listed + lanes - 1) // lanes * lanes, kl.thread_count()):
-        index = nucleus.doubts.load(number, at + 1, mask=at < listed)
-        value = row.weights.load(index.to(at.dtype)).to(peak.dtype)
+        index = finalists.load(at, mask=at < listed)
+        value = _item(row, index)
         keys.store(at, row.keys(value))
         indices.store(at, index)
-        masses.store(at, kl.where(at < listed, row.whole_masses(value, peak, ranking.unit), 0))
+        masses.store(at, kl.where(at < listed, row.whole_masses(value, peak, unit), 0))
     prefix.synchronise()
 
     def entry(at: kl.Value, lanes: int = 1) -> tuple[kl.Value, kl.Value]:
@@ -298,16 +193,20 @@ def _settle_listed(nucleus: Nucleus, number: kl.Value, listed: kl.Value, cuts: k
 @kl.kernel
 def settle(nucleus: Nucleus, cuts: kl.Out, steps: kl.Value) -> None:
     number = kl.task_id()
-    listed = nucleus.doubts.load(number, 0).to(number.dtype)
-    with kl.when(listed <= _MOST_IN_DOUBT):
-        _settle_listed(nucleus, number, listed, cuts)
-    with kl.otherwise():
+    depths, listed = Depths(nucleus, number, cuts), nucleus.doubts.load(number, 0).to(number.dtype)
+    is_crowded = kl.var(listed > nucleus.most_in_doubt)
+    with kl.when((listed > 0) & ~is_crowded.get()):
+        finalists, count, owed = _finalists(nucleus, depths, listed)
+        is_crowded.set(count > _MOST_FINALISTS)
+        with kl.when(~is_crowded.get()):
+            _rank(nucleus, depths, finalists, count, owed, cuts)
+    with kl.when(is_crowded.get()):
         selection.cut_row(nucleus.ranking, number, cuts, steps, "mass")
 
 
 def serves(rows: Rows, target: Target) -> bool:
     has_room = target.model != "simt" or (
-        target.threads >= _THREADS and target.local_bytes >= _LOCAL_BYTES
+        target.threads >= THREADS and target.local_bytes >= _LOCAL_BYTES
     )
     return has_room and bool(_SHORTEST <= rows.length <= _LONGEST)
 
@@ -317,23 +216,26 @@ def find_nucleus(
 ) -> list[Launch]:
     """Set the cuts, and the tiles' sums without what they drop."""
     (count, per_row), on_gpu = level.peaks.shape, target.model == "simt"
-    parts, threads = ceil_div(per_row, _TILES_PER_CPU_TASK), _THREADS if on_gpu else 1
+    parts, threads = ceil_div(per_row, _TILES_PER_CPU_TASK), THREADS if on_gpu else 1
     if on_gpu:
-        turns = ceil_div(per_row * SQUAD, _THREADS)
+        turns = ceil_div(per_row * SQUAD, THREADS)
         most = max(_BLOCKS_PER_SM * target.processors // count, _FEWEST_PARTS)
         parts = ceil_div(turns, ceil_div(turns, most))
+    is_long = bool(rows.length >= _LONG)
+    bin_count = 2 * _BINS if is_long and not on_gpu else _BINS
     nucleus = Nucleus(
         ByWeight(rows, level.peaks, whole, unit_of(rows)),
         take(rows.real, count),
-        take(i64, count, 1 if on_gpu else parts, _BINS),
-        take(i64, count, 2),
-        take(i32, count, 1 + _MOST_IN_DOUBT),
+        take(i64, count, 1 if on_gpu else parts, bin_count).pin(sizes=[2]),
+        take(rows.real, count, 2),
+        take(i64, count),
+        take(i32, count, 1 + (_MOST_IN_DOUBT if is_long else _MOST_IN_DOUBT // 4)),
     )
     steps = selection.steps_for(nucleus.ranking, rows.length)
     return [
-        Launch(set_scales(nucleus, level, cuts), count, threads),
-        Launch(tally(nucleus, cuts, parts), count * parts, threads),
-        Launch(choose_bin(nucleus), count, threads),
+        Launch(bins.set_scales(nucleus, level, cuts), count, threads),
+        Launch(bins.tally(nucleus, cuts, parts), count * parts, threads),
+        Launch(bins.choose_bin(nucleus, cuts), count, threads),
         tiles.launch_tiles(sift(nucleus, level, cuts), level, target),
         Launch(settle(nucleus, cuts, steps), count, threads),
         tiles.weigh_few(rows, level, cuts, target),

@@ -61,10 +61,13 @@ class _RankedRow:
         return row.keys(values), lambda: row.whole_masses(values, self._peak, self._unit)
 
 
-def unit_of(rows: Rows) -> int:
-    """The mass of a row's peak, so that its total fits 62 bits."""
+def unit_of(rows: Rows) -> float:
+    """The mass of a row's peak, so that its total fits 62 bits.
+
+    As an integer, so large an argument would give a GPU's kernel 64-bit indices.
+    """
     bits: int = rows.length.bit_length()
-    return 1 << 62 - bits
+    return float(1 << 62 - bits)
 
 
 def _first_equal(array: kl.In, start: kl.Value, end: kl.Value, value: kl.Value) -> kl.Value:

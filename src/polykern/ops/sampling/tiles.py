@@ -31,6 +31,7 @@ CHUNK = 32
 SQUAD = 8
 _THREADS = 256
 _TILES_PER_CPU_TASK = 512
+_TILES_AHEAD, _LINE_BYTES = 4, 64
 
 
 class Level(NamedTuple):
@@ -105,11 +106,14 @@ def _peak(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
     return peak, row.options_valid() & (peak >= 0) & (peak < math.inf)
 
 
+def total_mass(row: Row, values: kl.Value, peak: kl.Value) -> kl.Value:
+    return kl.sum(over_squad(over_chunks(row.masses(values, peak), operator.add), operator.add))
+
+
 def weigh_values(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
     """A tile's peak and sum. On a GPU a squad shares the tile, and the whole warp takes part."""
     peak, valid = _peak(row, values)
-    sums = over_squad(over_chunks(row.masses(values, peak), operator.add), operator.add)
-    return peak, kl.where(valid, kl.sum(sums), math.nan)
+    return peak, kl.where(valid, total_mass(row, values, peak), math.nan)
 
 
 def _glance(row: Row, values: kl.Value) -> tuple[kl.Value, kl.Value]:
@@ -179,9 +183,30 @@ def weigh_pending_simt(rows: Rows, tiles: Level, cuts: kl.In) -> None:
         sums.store(number, tile, total, mask=leads_squad() & (owner >= 0))
 
 
+@kl.kernel
+def weigh_pending_simd(rows: Rows, tiles: Level, cuts: kl.In) -> None:
+    """List a task's pending tiles first, so that each can be prefetched."""
+    (count, per_row), size = tiles.sums.shape, _TILES_PER_CPU_TASK
+    listed = kl.var(kl.zeros(kl.task_id().dtype))
+    pending = kl.local(listed.get().dtype, size, 2)
+    for number, tile, _ in each_tile(count, per_row):
+        pending.store(listed.get(), 0, kl.vector([number, tile]))
+        listed.add((tiles.sums.load(number, tile) < 0).to(tile.dtype))
+    for at in kl.loop(-_TILES_AHEAD, listed.get()):
+        with kl.when(at + _TILES_AHEAD < listed.get()):
+            number, tile = (pending.load(at + _TILES_AHEAD, field) for field in (0, 1))
+            weights = Row(rows, number).weights
+            for start in range(0, TILE + 1, _LINE_BYTES // weights.dtype.itemsize):
+                weights.prefetch(tile * TILE + start)
+        with kl.when(at >= 0):
+            number, tile = (pending.load(at, field) for field in (0, 1))
+            row = Row(rows, number, cuts)
+            tiles.sums.store(number, tile, weigh_values(row, tile_values(row, tile))[1])
+
+
 def weigh_few(rows: Rows, tiles: Level, cuts: View, target: Target) -> Launch:
     """`weigh_kept`, where most tiles have their sums already."""
     if target.model != "simt":
-        return launch_tiles(weigh_kept(rows, tiles, cuts), tiles, target)
+        return launch_tiles(weigh_pending_simd(rows, tiles, cuts), tiles, target)
     kernel = weigh_pending_simt(rows, tiles, cuts)
     return Launch(kernel, ceil_div(tiles.peaks.size, _THREADS), _THREADS)
