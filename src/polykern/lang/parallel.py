@@ -67,11 +67,14 @@ def exchange(value: Value, lane: Index) -> Value:
     return apply("exchange", value, as_value(lane, i32).to(i32))
 
 
-def warp_reduce(value: Value, combine: vectors.Combine = operator.add) -> Value:
-    """Combine a value over the 32 threads of a warp. Each of them gets the result."""
+def warp_reduce(value: Value, combine: vectors.Combine = operator.add, width: int = WARP) -> Value:
+    """Combine a value over each `width` threads of a warp. Each of them gets the result."""
+    if width not in (1, 2, 4, 8, 16, WARP):
+        raise kernel_error(f"kl.warp_reduce needs a width that divides {WARP}, not {width}")
     lane = thread_id() & (WARP - 1)
     for distance in (16, 8, 4, 2, 1):
-        value = combine(value, exchange(value, lane ^ distance))
+        if distance < width:
+            value = combine(value, exchange(value, lane ^ distance))
     return value
 
 

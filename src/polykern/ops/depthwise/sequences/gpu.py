@@ -10,6 +10,7 @@ import operator
 from polykern import lang as kl
 from polykern.core.integers import ceil_div
 from polykern.core.targets import WARP
+from polykern.lang.scheduling import keep_resident
 from polykern.ops.depthwise.sequences.layer import Arithmetic, Arrays
 from polykern.ops.depthwise.sequences.packing import Masks, Pieces, Reach
 from polykern.ops.depthwise.sequences.tiles import (
@@ -149,20 +150,25 @@ def causal_token_threads(
     *,
     arithmetic: Arithmetic,
     width: int,
+    team: int,
     runs: int,
     ahead: int,
+    resident: int,
 ) -> None:
-    """A warp walks one channel through a group of pieces. Arrays are (N, C, T).
+    """A team of a warp's threads walks one channel through a group of pieces. Arrays are (N, C, T).
 
     Each thread takes eight consecutive tokens of a run, in accesses of `width`, and the loads of
     `runs` runs are in flight together, while those `ahead` turns on are prefetched. Going backward,
     what a thread owes to earlier tokens is passed to its neighbour, or from the first thread to the
-    last one of the run before.
+    last one of the run before. A warp's teams take the same tokens of consecutive channels, so the
+    smaller they are, the fewer of its turns meet the end of a sequence and need masks.
     """
     x, y, weight, _, dx, partials, *_ = arrays
     (_, channels, tokens), taps, own = x.shape, weight.shape[0], TOKENS_PER_THREAD
-    warp, lane = kl.divmod(kl.task_id() * kl.thread_count() + kl.thread_id(), WARP)
-    stride = WARP * own
+    warp, in_warp = kl.divmod(kl.task_id() * kl.thread_count() + kl.thread_id(), WARP)
+    if resident:
+        keep_resident(resident)
+    lane, stride, teams = in_warp % team, team * own, WARP // team
 
     def load(line: kl.In, first: kl.Value, start: int, stop: int) -> Values:
         found, size = [], min(width, 1 << max(-start - 1, 0).bit_length()) if start else width
@@ -176,13 +182,16 @@ def causal_token_threads(
     def store(line: kl.Out, first: kl.Value, values: Values) -> None:
         for at in range(0, own, width):
             part = kl.vector(values[at : at + width]).to(line.dtype)
-            line.store(first + at, part, mask=first + at < tokens)
+            line.store(first + at, part, mask=(first + at < tokens) & exists)
 
-    def masks_of(row: kl.Value, first: kl.Value) -> Masks:
-        is_whole, reaches = reach.of_tile(row, first, own, taps)
-        if reach.table is not None:  # a warp that diverged would run both forms
-            is_whole = kl.warp_reduce(is_whole.to(kl.i32), operator.and_) == 1
-        return is_whole, reaches
+    def masks_of(row: kl.Value, firsts: Values) -> list[Masks]:
+        masks = [reach.of_tile(row, first, own, taps) for first in firsts]
+        if reach.table is None:
+            return masks
+        # A warp that diverged would run both forms.
+        votes = [is_whole.to(kl.i32) << run for run, (is_whole, _) in enumerate(masks)]
+        agreed = kl.warp_reduce(sum(votes[1:], votes[0]), operator.and_, team)
+        return [(agreed & 1 << run != 0, reaches) for run, (_, reaches) in enumerate(masks)]
 
     def forward(row: kl.Value, first: kl.Value, inputs: Values, masks: Masks) -> None:
         def compute(reaches: Values | None) -> None:
@@ -200,13 +209,16 @@ def causal_token_threads(
         masked_if_needed(*masks, compute)
         dxs = read(results[taps - 1 :])
         for at, (held, debt) in enumerate(zip(owed, read(results), strict=False)):
-            passed = kl.exchange(debt, (lane + 1) % WARP)
-            dxs[at + own - len(owed)] += kl.where(lane == WARP - 1, held.get(), passed)
+            passed = kl.exchange(debt, in_warp - lane + (lane + 1) % team)
+            dxs[at + own - len(owed)] += kl.where(lane == team - 1, held.get(), passed)
             held.set(passed)
         store(dx[row, channel], first, dxs)
 
-    with kl.when(warp < channels * pieces.groups):
-        channel, group = kl.divmod(warp, pieces.groups)
+    with kl.when(warp < ceil_div(channels, teams) * pieces.groups):
+        slab, group = kl.divmod(warp, pieces.groups)
+        wanted = slab * teams + in_warp // team
+        # A spare team goes along, to keep its warp whole.
+        channel, exists = kl.minimum(wanted, channels - 1), teams == 1 or wanted < channels
         filters = Filter.load(arrays, kl.Span(channel, 1), arithmetic)
         sums, owed = variables(taps + 1, arithmetic), variables(taps - 1, arithmetic)
         for row, start, end in pieces.of_group(group, tokens):
@@ -225,13 +237,12 @@ def causal_token_threads(
                     later = base - lane * own + (-ahead if dx else ahead) * runs * stride
                     for array in (line, dy) if dx else (line,):
                         array.prefetch(kl.minimum(later + lane * runs * own, tokens - 1))
-                masks = [masks_of(row, first) for first in firsts]
+                masks = masks_of(row, firsts)
                 for first, inputs, dys, mask in zip(firsts, loaded, upstream, masks, strict=True):
                     if dx:
                         backward(row, first, inputs, dys, mask)
                     else:
                         forward(row, first, inputs, mask)
         for tap, total in enumerate(sums if dx else ()):
-            partials.store(
-                group, tap, channel, kl.warp_reduce(total.get(), operator.add), mask=lane == 0
-            )
+            whole = kl.warp_reduce(total.get(), operator.add, team)
+            partials.store(group, tap, channel, whole, mask=(lane == 0) & exists)

@@ -36,20 +36,33 @@ _MOST_EDGE_GROUPS = 32
 _MOST_TOKENS_FOR_EDGES_ALONE = 8
 
 
-class GpuTuning(NamedTuple):
-    """The best of a sweep over the rows of `polykern bench sequences`, on an H200."""
+class ChannelTuning(NamedTuple):
+    """For `causal_channel_threads`."""
 
     tile: int
     piece: int
-    tiles_ahead: int
-    """These three are for `causal_channel_threads`, and the next two for `causal_token_threads`."""
+    ahead: int
+
+
+class TokenTuning(NamedTuple):
+    """For `causal_token_threads`."""
+
+    team: int
+    piece: int
     runs: int
-    runs_ahead: int
+    ahead: int
+    resident: int = 0
 
 
-_VECTOR_BYTES, _LINE = 8, 4096
-_FORWARD = GpuTuning(tile=4, piece=64, tiles_ahead=4, runs=2, runs_ahead=1)
-_BACKWARD = GpuTuning(tile=4, piece=128, tiles_ahead=3, runs=2, runs_ahead=2)
+# The best of a sweep over the rows of `polykern bench sequences`, on an H200.
+_VECTOR_BYTES = 8
+_BY_CHANNELS = {"forward": ChannelTuning(4, 64, 4), "backward": ChannelTuning(4, 128, 3)}
+_BY_TOKENS = {
+    ("forward", "whole"): TokenTuning(32, 4096, 2, 1),
+    ("forward", "packed"): TokenTuning(8, 1024, 2, 1),
+    ("backward", "whole"): TokenTuning(32, 4096, 2, 2),
+    ("backward", "packed"): TokenTuning(8, 1024, 2, 2),
+}
 
 
 class Main(NamedTuple):
@@ -203,7 +216,8 @@ def _token_vectors(
 
 
 def _channel_threads(layer: Layer, target: Target) -> Main:
-    tuning, (rows, channels, tokens) = _BACKWARD if layer.dx else _FORWARD, layer.x.shape
+    rows, channels, tokens = layer.x.shape
+    tuning = _BY_CHANNELS["backward" if layer.dx else "forward"]
     widest = max(_VECTOR_BYTES // layer.arithmetic.result.itemsize, 1)
     widest = widest if layer.taps <= 4 else min(widest, 2) if layer.taps <= SHORT_TAPS else 1
     lanes, warps = common_factor(widest, channels), _THREADS // WARP
@@ -217,7 +231,7 @@ def _channel_threads(layer: Layer, target: Target) -> Main:
         "arithmetic": layer.arithmetic,
         "lanes": lanes,
         "tile": tuning.tile,
-        "ahead": tuning.tiles_ahead,
+        "ahead": tuning.ahead,
     }
     arrays = _arrays(layer, (0, 2, 1), lanes)
     if all(view.is_dense(2) for view in (arrays.x, arrays.y, arrays.dx) if view):
@@ -229,18 +243,21 @@ def _channel_threads(layer: Layer, target: Target) -> Main:
 
 
 def _token_threads(layer: Layer, target: Target) -> Main:
-    tuning, (_, channels, tokens) = _BACKWARD if layer.dx else _FORWARD, layer.x.shape
+    _, channels, tokens = layer.x.shape
+    packing = "packed" if layer.is_packed else "whole"
+    tuning = _BY_TOKENS["backward" if layer.dx else "forward", packing]
     width = gpu.TOKENS_PER_THREAD if tokens % gpu.TOKENS_PER_THREAD == 0 else 1
-    runs = tuning.runs if size_class(tokens or 1) > 2 * WARP * gpu.TOKENS_PER_THREAD else 1
-    runs = 1 if layer.dx and layer.is_packed else runs  # the masks take the registers
-    pieces = _pieces(layer, _LINE)
+    runs = tuning.runs if size_class(tokens or 1) > 2 * tuning.team * gpu.TOKENS_PER_THREAD else 1
+    pieces = _pieces(layer, tuning.piece)
     fixed = {
         "arithmetic": layer.arithmetic,
         "width": width,
+        "team": tuning.team,
         "runs": runs,
-        "ahead": tuning.runs_ahead,
+        "ahead": tuning.ahead,
+        "resident": tuning.resident,
     }
-    tasks = ceil_div(pieces.groups * channels * WARP, _THREADS)
+    tasks = ceil_div(pieces.groups * ceil_div(channels, WARP // tuning.team) * WARP, _THREADS)
     arrays = _arrays(layer, (0, 1, 2), width)
     return _one_launch(gpu.causal_token_threads, arrays, pieces, fixed, tasks, _THREADS)
 
