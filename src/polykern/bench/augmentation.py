@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import random
@@ -28,6 +29,7 @@ _DRAWS_A_TURN = 16
 _GREY = 114
 
 
+@functools.lru_cache(2)
 def photos(count: int, varied: bool = True) -> list[Image.Image]:
     """Smooth pictures of about 500x375."""
     rng = np.random.default_rng(0)
@@ -80,15 +82,18 @@ def _augment_row(count: int, name: str, device: str) -> dict[str, Any]:
     jobs["polykern"] = lambda: ours(tensors if on_gpu else pictures[0])
     if on_gpu:
         jobs["collated"] = lambda: ours(packed)
-        calls = {"torchvision": 1, "Kornia": 2}
-        times = {n: timing.synchronised_time(job, calls.get(n, 30)) for n, job in jobs.items()}
+        turns = {"torchvision": (1, 1), "Kornia": (2, 3)}
+        times = {
+            n: timing.synchronised_time(job, *turns.get(n, (30, 3))) for n, job in jobs.items()
+        }
+        times["collated, one call"] = timing.synchronised_time(jobs["collated"], 1, 30)
     else:  # a race keeps the least time, which for one image would be that of the smallest box
-        turns = {
+        batches = {
             n: lambda job=job: _seeded(lambda: [job() for _ in range(_DRAWS_A_TURN)])
             for n, job in jobs.items()
         }
-        times = {n: taken / _DRAWS_A_TURN for n, taken in timing.race(turns, 0.5).items()}
-    peers = [peer for peer in times if peer not in ("polykern", "collated")]
+        times = {n: taken / _DRAWS_A_TURN for n, taken in timing.race(batches, 0.5).items()}
+    peers = [peer for peer in times if not peer.startswith(("polykern", "collated"))]
     return {
         "images": count,
         "jitter": name,
@@ -112,6 +117,11 @@ def augment_table(settings: Settings) -> Table:
         "The times include the draws. torchvision is its v2 transforms on uint8 tensors. Kornia, "
         "where it is installed, is given a batch of one size, and does not antialias."
     )
+    if on_gpu:
+        table.notes.append(
+            "polykern is given a list of tensors. Calls are queued, as in a training loop, except "
+            "that one call starts on an idle GPU and is waited for."
+        )
     return table
 
 
@@ -143,10 +153,16 @@ def _with_pytorch(frames: torch.Tensor, stride: int | None) -> torch.Tensor:
     return boxed.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
 
 
-def _letterbox_row(shape: tuple[int, int, int], stride: int | None, device: str) -> dict[str, Any]:
+def _letterbox_row(
+    shape: tuple[int, int, int], stride: int | None, listed: bool, device: str
+) -> dict[str, Any]:
     frames = torch.randint(256, (*shape, 3), dtype=torch.uint8, device=device)
-    given = frames if frames.is_cuda else frames.numpy()
-    jobs: dict[str, timing.Job] = {"PyTorch": lambda: _with_pytorch(frames, stride)}
+    given: Any = (
+        [x.clone() for x in frames] if listed else frames if frames.is_cuda else frames.numpy()
+    )
+    jobs: dict[str, timing.Job] = {
+        "PyTorch": lambda: _with_pytorch(torch.stack(given) if listed else frames, stride)
+    }
     if not frames.is_cuda and importlib.util.find_spec("cv2"):
         jobs["OpenCV"] = lambda: _with_opencv(given, stride)
     jobs["polykern"] = lambda: api.letterbox(given, 640, stride=stride)[0]
@@ -156,8 +172,9 @@ def _letterbox_row(shape: tuple[int, int, int], stride: int | None, device: str)
             raise WrongResultError(f"letterbox and {name} disagree")
     times = timing.synchronised_race(jobs) if frames.is_cuda else timing.race(jobs, rounds=15)
     read = min(2 * _margins(frames, stride)[0] / shape[1], 1) * frames.nbytes
+    form = f", stride {stride}" * bool(stride) + ", list" * listed
     return {
-        "frames": f"{shape[0]} of {shape[2]}x{shape[1]}{f', stride {stride}' * bool(stride)}",
+        "frames": f"{shape[0]} of {shape[2]}x{shape[1]}{form}",
         "floor us": timing.memory_floor(int(read) + ours.nbytes, device),
         **{f"{name} us": taken for name, taken in times.items()},
         **{f"{n} speed-up": t / times["polykern"] for n, t in times.items() if n != "polykern"},
@@ -168,10 +185,12 @@ def letterbox_table(settings: Settings) -> Table:
     on_gpu = settings.device == "cuda"
     clock = "host clock, synchronised" if on_gpu else "one thread"
     table, count = Table(f"letterbox: uint8 to 640x640 float32, {clock}"), 32 if on_gpu else 1
-    rows = [((count, 1080, 1920), None), ((count, 1080, 1920), 32), ((count, 375, 500), None)]
-    for shape, stride in [((1, 90, 160), 32)] if settings.quick else rows:
+    video, photo = (count, 1080, 1920), (count, 375, 500)
+    rows = [(video, None, False), (video, 32, False), (photo, None, False)]
+    rows += [(video, None, True)] * on_gpu
+    for shape, stride, listed in [((1, 90, 160), 32, False)] if settings.quick else rows:
         settings.progress(f"letterbox {shape}")
-        table.rows.append(_letterbox_row(shape, stride, settings.device))
+        table.rows.append(_letterbox_row(shape, stride, listed, settings.device))
     if not on_gpu:
         table.notes.append("OpenCV does what ultralytics does, with its transpose and its scaling.")
     return table

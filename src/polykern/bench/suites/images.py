@@ -62,10 +62,11 @@ _WORKLOADS = {
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    with _one_thread():
-        makers = _preprocess_table, augmentation.augment_table, augmentation.letterbox_table
-        tables = [make(settings) for make in (*makers, _operator_table)]
-    yield from tables
+    makers = _preprocess_table, augmentation.augment_table, augmentation.letterbox_table
+    for make in (*makers, _operator_table):
+        with _one_thread():
+            table = make(settings)
+        yield table
 
 
 @contextmanager

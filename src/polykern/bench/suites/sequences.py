@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -70,11 +71,17 @@ def _stock(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.T
     return functional.silu(y[..., : x.shape[2]])
 
 
+def _fla(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, *, gluon: bool) -> Any:
+    os.environ["FLA_CONV_GLUON"] = str(int(gluon))  # which its backward pass reads too
+    convolve = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
+    return convolve(x.mT, weight, bias, activation="silu")[0].mT
+
+
 def _peers(device: str) -> dict[str, Convolve]:
     peers: dict[str, Convolve] = {"PyTorch": _stock}
     if device == "cuda" and importlib.util.find_spec("fla"):
-        fla = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
-        peers["fla-core"] = lambda x, w, b: fla(x.mT, w, b, activation="silu")[0].mT
+        peers["fla-core"] = functools.partial(_fla, gluon=False)
+        peers["fla-core Gluon"] = functools.partial(_fla, gluon=True)
     if device == "cuda" and importlib.util.find_spec("causal_conv1d_cuda"):
         real = importlib.import_module("causal_conv1d").causal_conv1d_fn
         peers["causal-conv1d"] = functools.partial(real, activation="silu")
