@@ -42,7 +42,7 @@ def is_sample(given: Any) -> bool:
 
 
 def refuse_annotations(caller: str, images: list[Any]) -> None:
-    for kind in {type(image) for image in images}:
+    for kind in {*map(type, images)}:
         if _is_annotation(kind):
             raise TypeError(
                 f"{caller}: a list is a batch of images, but this has a {kind.__name__}; "

@@ -204,6 +204,19 @@ def test_letterbox_of_a_list_of_other_sizes(engine):
     assert abs(batch[0] * 255 - _letterbox(IMAGES[0], (24, 24))[0]).max() < 1.001
 
 
+def test_letterbox_remembers_nothing_of_a_list_but_its_sizes():
+    for images, fill in (
+        ([IMAGES[0]] * 2, 114),
+        ([IMAGES[0][::-1], ~IMAGES[0]], 114),
+        ([IMAGES[0]] * 2, 7),
+    ):
+        found = pk.letterbox(images, 24, fill=fill)
+        expected = pk.letterbox(images, 24, fill=fill, flip=False)
+        for one, other in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(one, other)
+            one[...] = 0
+
+
 @pytest.mark.parametrize("name", ["cpu", "interpreter:avx2"])
 def test_unantialiased_lines_take_any_strides_and_boxes(name):
     """They are held to the float kernels, which share no code with them but the tables."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from polykern.core.options import is_last
+from polykern.core import options
 from polykern.ops.images import letterboxes, op, pictures, pipeline, pointwise, traced
 from polykern.ops.images.gathering import Reading, gather
 from polykern.ops.images.geometry import Request
@@ -125,7 +125,7 @@ def resize(
     resizer = functools.partial(op.resize, size=size, **longest)
     pixels = pictures.resized(image, resizer, request.method, request.convention)
     pixels = pixels != 0 if image.mode == "1" else pixels
-    if data_format is not None and not is_last("resize", data_format):
+    if data_format is not None and not options.is_last("resize", data_format):
         return pixels.transpose(2, 0, 1)
     return pixels[..., 0] if pixels.shape[2] == 1 else pixels
 
@@ -264,6 +264,7 @@ def letterbox(
         the result, before any flip, is `(point - offset) / scale` in the image, or in its box.
     """
     request = letterboxes.request(size, upscale, center, method, convention)
+    stride = None if stride is None else options.integer("letterbox", "stride", stride, 1)
     finish = _finish("letterbox", mean, std, scale, dtype, channels_last)
     found = gather(images, _reading(request, data_format, color, finish))
     fill = letterboxes.grey(found.dtype, scale) if fill is None else fill
@@ -275,9 +276,12 @@ def letterbox(
             each[0].copy() if found.single else each.repeat(found.count, 0) for each in mapping
         ]
     else:
-        own = {"boxes": boxes, "flip": flip, "sources": sources, "fill": fill}
-        placed = letterboxes.place(found, request, stride, **own)
-        mappings = letterboxes.mapping(placed.table[:: math.prod(found.frames)])
+        if alike and isinstance(fill, int | float) and found.count and not found.frames:
+            placed, mappings = letterboxes.place_whole(found, request, stride, fill)
+        else:
+            own = {"boxes": boxes, "flip": flip, "sources": sources, "fill": fill}
+            placed = letterboxes.place(found, request, stride, **own)
+            mappings = letterboxes.mapping(placed.table[:: math.prod(found.frames)])
         batch = pipeline.run(found, placed, color, finish)
         mappings = [each[0] if batch.ndim == 3 else each for each in mappings]
     scales, offsets = (found.front.from_host(each, batch, wait=False) for each in mappings)

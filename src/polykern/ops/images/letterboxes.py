@@ -17,9 +17,17 @@ from polykern.ops.images.placements import NDArray
 from polykern.ops.images.scaling import scale_of
 
 _GREY = 114
+_MOST_REMEMBERED = 1024
 
 
 def request(size: Any, upscale: Any, center: Any, method: Any, convention: Any) -> Request:
+    given = size, upscale, center, method, convention
+    is_plain = {*map(type, given)} <= {int, bool, str}
+    return (_request if is_plain else _request.__wrapped__)(*given)
+
+
+@functools.lru_cache(64, typed=True)
+def _request(size: Any, upscale: Any, center: Any, method: Any, convention: Any) -> Request:
     if upscale not in (False, True):
         raise TypeError(f"letterbox: upscale must be True or False, got {upscale!r}")
     size, fit = sides("letterbox", "size", size), "contain" if upscale else "shrink"
@@ -61,6 +69,29 @@ def place(images: Gathered, whole: Request, stride: Any, **parameters: Any) -> P
         return placed
     boxes = placed.table[:, column.BOX_SIZE : column.BOX_SIZE + 2]
     return place_all(images, trimmed(whole, boxes, stride), on_host=True, **parameters)
+
+
+def place_whole(
+    images: Gathered, whole: Request, stride: Any, fill: float
+) -> tuple[Placed, list[NDArray]]:
+    """`place` and `mapping` for whole images, remembered: cameras bring the same sizes again."""
+    find = _of_sizes if len(images.table) <= _MOST_REMEMBERED else _of_sizes.__wrapped__
+    sizes = images.sides.tobytes()
+    known, mappings = find(whole, sizes, stride, fill, images.front, images.dtype, images.channels)
+    table = known.table.copy()
+    table[:, : column.FACTS] = images.table[:, : column.FACTS]
+    return Placed(known.request, table, known.survey), [each.copy() for each in mappings]
+
+
+@functools.lru_cache(32, typed=True)
+def _of_sizes(
+    whole: Request, sizes: bytes, stride: Any, fill: float, front: Any, dtype: DType, channels: int
+) -> tuple[Placed, list[NDArray]]:
+    sides = np.frombuffer(sizes, np.int64).reshape(-1, 2)
+    images = Gathered(front, column.blank(len(sides)), dtype, channels, [None])
+    images.sides[:] = sides
+    placed = place(images, whole, stride, fill=fill)
+    return placed, mapping(placed.table)
 
 
 def mapping(table: NDArray) -> list[NDArray]:

@@ -195,7 +195,8 @@ class TensorFrontend(Frontend):
     def from_host(
         self, array: np.ndarray[Any, Any], like: torch.Tensor, *, wait: bool = True
     ) -> torch.Tensor:
-        array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+        if not (array.flags.carray and array.dtype.isnative):  # np.require takes microseconds
+            array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         if min(array.strides, default=0) < 0:  # possible on an axis of one element
             array = array.copy()
         if array.dtype.type.__name__ == bf16.name:
