@@ -88,7 +88,11 @@ def training_error(model, tokens, while_packed):
         "position_ids": positions[None],
         "cu_seq_lens_q": offsets,
     }
-    parts = [logits_of(tokens[:, start:end]) for start, end in itertools.pairwise(OFFSETS)]
+    # Each starts a row of the same length, since Triton would compile anew for other lengths.
+    parts = [
+        logits_of(tokens.roll(-start, 1))[:, : end - start]
+        for start, end in itertools.pairwise(OFFSETS)
+    ]
     with while_packed:
         packed = logits_of(tokens, **packing)
     return worst_error(results(packed), results(torch.cat(parts, 1)))
