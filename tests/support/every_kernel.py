@@ -30,6 +30,10 @@ _NOT_BY_ONE_CALL = {
     "images.placing.place_rows",
     "images.scaling.write_statistics",
     "images.tables.write_placement",
+    # The tests of the torch.compile back end reach these.
+    "pooling.kernels.pool_gradients",
+    "pooling.kernels.pool_windows",
+    "stages.copying.copies_simt",
 }
 _NEVER_ON_A_CPU = re.compile(
     r"simt|\.gpu\.|shortlist|cut_few|ordering|step_(staged|threads)|resample_(pixels|columns)"

@@ -129,6 +129,20 @@ def test_a_copy_outlives_a_change_of_its_original(copy):
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 1, 1]
 
 
+def test_a_buffer_that_changes_through_data_does_not_reach_the_backward_pass(device):
+    def function(x, mean, variance):
+        return F.silu((x - mean) * variance.rsqrt())
+
+    x, gradients = torch.randn(2, 3, device=device, requires_grad=True), []
+    for each in (function, compiled(function)):
+        buffers = [torch.ones(3, device=device) for _ in range(2)]
+        y = each(x, *buffers)
+        for buffer in buffers:
+            buffer.data.add_(1)
+        gradients.append(torch.autograd.grad(y.sum(), x))
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_target_may_come_from_inference_mode():
     x = torch.zeros(3, requires_grad=True)
     fast = compiled(lambda x, target: (x - target).square().sum())

@@ -6,10 +6,12 @@ import pytest
 import timm.models._efficientnet_blocks as blocks
 import torch
 import torch.nn.functional as F
+from timm.layers.grn import GlobalResponseNorm
 from timm.models.convnext import ConvNeXtBlock
 from torch import nn
 
 import polykern as pk
+from polykern.runtime import hooks
 from polykern.testing import Engine
 from tests.support.compiled_checks import assert_same_step, compiled, state_of, step
 
@@ -73,6 +75,38 @@ def test_inference_takes_one_call_for_each_convolution():
     ]
 
 
+def test_a_gate_takes_no_pass_in_inference_on_a_gpu():
+    block = gated_block().eval().bfloat16()
+    with torch.no_grad(), Engine("interpreter:sm_90").running():
+        report = pk.explain(compiled(block), image(2, 16, 12, 12, dtype=torch.bfloat16))
+    assert "stage" not in [group.operator for group in report.fused]
+
+
+def test_queries_keys_and_values_come_from_the_fused_node():
+    def function(x, weight):
+        heads = F.linear(x.tanh(), weight).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(heads[0], *heads[1:].unbind(0))
+
+    x, weight = (torch.randn(*s).double().requires_grad_() for s in ((2, 5, 4), (12, 4)))
+    assert_same_step(function, x, weight)
+    assert len(nodes_behind(compiled(function)(x, weight))) == 2
+
+
+def test_sums_for_each_image_and_over_the_batch_share_a_pass():
+    model = nn.Sequential(nn.GELU(), GlobalResponseNorm(8, channels_last=False)).double()
+    nn.init.normal_(model[1].weight)
+    x = image(3, 8, 4, 4)
+    assert_same_step(model, x)
+    y, calls = compiled(model)(x), []
+    with hooks.observe_calls(calls.append):
+        y.backward(torch.ones_like(y))
+    launches = (each.trace(call.target) for call in calls for each in call.plan.launches)
+    assert (
+        sum(any(getattr(it, "size", 0) == x.numel() for it in each.operands) for each in launches)
+        == 2
+    )
+
+
 def test_explain_says_what_is_left_and_why():
     def function(x):
         return F.dropout(x.cumsum(0).tanh().sort().values.exp() * 2, 0.5), x.relu_()
@@ -113,6 +147,22 @@ def test_the_gpu_kernels_under_autocast_are_as_exact_as_pytorch(make):
     with Engine("interpreter:sm_90").running():
         ours = run(torch.autocast("cpu")(compiled(block)), block, x)
     assert (ours - expected).norm() <= 1.25 * (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("width", [12, 1100])
+def test_a_gpu_gives_layer_norms_and_the_sums_beside_them_one_pass_each_way(width, device):
+    def function(x, branch, weight, bias):
+        stream = x + (branch + bias) * 0.5
+        normal = F.layer_norm(stream, [width], weight, bias)
+        return stream, F.rms_norm(normal, [width]).tanh()
+
+    shapes = (3, 7, width), (3, 7, width), (width,), (width,)
+    arguments = (torch.randn(it, device=device).double().requires_grad_() for it in shapes)
+    calls = []
+    with Engine("interpreter:sm_90").running(), hooks.observe_calls(calls.append):
+        assert_same_step(function, *arguments)
+    kernels = [each.kernel.kernel.name for call in calls for each in call.plan.launches]
+    assert kernels == ["stage_rows_simt", "stage_rows_simt", "stage_finish_simt"]
 
 
 def test_one_image_takes_a_gpu_kernel_for_each_convolution():

@@ -89,6 +89,31 @@ def test_convolutions_and_norms_of_each_rank(rank, device):
     assert {left.operation for left in report.left if left.reason != LIBRARY} == {"new_ones"}
 
 
+def test_padding_and_slices(device):
+    def function(x, depthwise, dense, bias):
+        y = F.conv2d(F.pad(x, (0, 1, 1, 2)), depthwise, None, 2, 1, groups=4)
+        first, second = F.batch_norm(y, None, None, bias, bias, True).relu().chunk(2, 1)
+        joined = torch.cat([F.conv2d(first, depthwise[:2], None, 1, 1, groups=2), second], 1)
+        return (
+            F.conv2d(F.pad(F.batch_norm(joined, None, None, training=True), [1] * 4), dense),
+            F.conv2d(F.pad(x, (1, 0)), dense) + F.conv2d(F.pad(x, (1, 0), value=2), dense),
+            F.pad(x.tanh(), (2, -1, 0, 0, -1, 1), value=-1.5) * 2,
+            *(F.pad(x, (0, 0)) * bias[:, None, None]).unbind(1),
+        )
+
+    shapes = (2, 4, 5, 5), (4, 1, 3, 3), (3, 4, 3, 3), (4,)
+    assert_all_taken(function, *(leaf(*shape, device=device) for shape in shapes))
+
+
+def test_pooling_after_a_norm(device):
+    def function(x, scale):
+        y = F.batch_norm(x, None, None, scale, scale, True).tanh()
+        pooled = F.max_pool2d(y, 3, 2, 1) + F.avg_pool2d(y, 2, ceil_mode=True)
+        return F.avg_pool2d(pooled, 3), F.max_pool1d(F.avg_pool2d(y, 3, 1, 1)[0], 2)
+
+    assert_all_taken(function, leaf(2, 4, 5, 5, device=device), leaf(4, device=device))
+
+
 def test_row_norms_and_linear_layers(device):
     def function(x, scale, matrix, bias):
         y = F.layer_norm(x.transpose(1, 2), x.shape[1:], scale, scale) + F.rms_norm(x, [4])

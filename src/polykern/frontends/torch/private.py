@@ -72,6 +72,7 @@ NAMES = {
     "inductor_call_writers": "torch._inductor.codegen.custom_extern_kernel_codegen",
     # The back end of torch.compile.
     "log_api_usage": "torch._C:_log_api_usage_once",
+    "pad": "torch._C:_nn.pad",
     "reinterpret": "torch._C:_dynamo.guards._reinterpret_tensor",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "without_autocast": "torch._C:_DisableAutocast",

@@ -40,6 +40,17 @@ def _power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
     )
 
 
+def _is_silu(formula: Formula, place: int) -> bool:
+    step = formula.steps[place]
+    gate = formula.steps[step.operands[-1]]
+    return step.op == "mul" and gate.op == "sigmoid" and gate.operands == step.operands[:1]
+
+
+def _silu(g: Any, y: Any, a: Any, gate: Any) -> tuple[Any, None]:
+    """Two instructions shorter than the chain rule, in kernels that are bound by those."""
+    return g * kl.fma(y, 1 - gate, gate), None
+
+
 # From the result's gradient g, the result y and the operands: a gradient for each operand.
 _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "convert": lambda g, y, a: (g,),
@@ -106,7 +117,8 @@ def differentiate(
                 found[step.detail] = _settled(total)
                 continue
             operands = [values[operand] for operand in step.operands]
-            parts = _RULES[step.op](total.gradient, values[place], *operands)
+            rule = _silu if _is_silu(formula, place) else _RULES[step.op]
+            parts = rule(total.gradient, values[place], *operands)
             for operand, part in zip(step.operands, parts, strict=True):
                 if part is not None and values[operand].dtype.is_float:
                     pending.setdefault(operand, []).append(_passed(part, total, values[operand]))

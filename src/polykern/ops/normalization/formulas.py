@@ -9,13 +9,13 @@ The mean is never folded into the bias, where a large one would cancel.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from polykern import lang
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.normalization.forms import Terms
-from polykern.ops.stages.recording import applied
+from polykern.ops.stages.recording import applied, row_mean
 
 kl: Any = lang  # its functions take elements while they are being recorded
 
@@ -67,3 +67,35 @@ def slope_and_offset(terms: Terms, moment: Any, total: Any, share: Any) -> list[
 def input_gradient(terms: Terms, g: Any, slope: Any, offset: Any) -> Any:
     rest = None if slope is None else _plus(deviation(terms), slope, offset)
     return _plus(g, times(inverse(terms), terms.weight), rest)
+
+
+class Row(NamedTuple):
+    """How a layer or RMS norm finds its statistics within a stage."""
+
+    axes: tuple[int, ...]
+    centred: bool
+    corrected: bool
+    """Whether to measure what rounding left of the mean. Sums of 16-bit floats leave too little."""
+
+    def normalised(self, terms: Terms) -> tuple[Any, Any]:
+        """d r, and r."""
+        d = terms.x - row_mean(terms.x, self.axes) if self.centred else terms.x
+        variance = row_mean(d * d, self.axes)
+        if self.corrected:
+            correction = row_mean(d, self.axes)
+            d, variance = d - correction, kl.maximum(kl.fma(-correction, correction, variance), 0)
+        r = kl.rsqrt(variance + terms.eps)
+        return d * r, r
+
+    def before_activation(self, terms: Terms) -> Any:
+        z = self.normalised(terms)[0]
+        if terms.weight is not None:
+            z = _plus(z, terms.weight, terms.bias)
+        elif terms.bias is not None:
+            z = z + terms.bias
+        return z if terms.residual is None else z + terms.residual
+
+    def input_gradient(self, terms: Terms, g: Any) -> Any:
+        (normal, r), pulled = self.normalised(terms), times(g, terms.weight)
+        rest = kl.fma(normal, -row_mean(pulled * normal, self.axes), pulled)
+        return (rest - row_mean(pulled, self.axes) if self.centred else rest) * r

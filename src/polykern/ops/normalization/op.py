@@ -17,9 +17,8 @@ from polykern.core.views import Scalar, View
 from polykern.ops.normalization import forms
 from polykern.ops.normalization.forms import Form, Gradients, Norm, Running, Terms
 from polykern.ops.normalization.rows_simd import rows_in_cache
-from polykern.ops.normalization.rows_simt import rows_in_registers
 from polykern.ops.normalization.second_order import second_order
-from polykern.ops.normalization.staged import stages
+from polykern.ops.normalization.staged import stages, whole_rows
 from polykern.ops.stages.activations import activation_formula
 from polykern.runtime.batching import Batched
 from polykern.runtime.operators import Backward, OneCall, Operator
@@ -181,7 +180,7 @@ def _operator(declare: Callable[..., Norm], name: str, kind: str, listed: bool =
     op = Operator(declare, listed=listed)
     if kind in _PER_ROW:
         op.planner("simd")(rows_in_cache)
-        op.planner("simt")(rows_in_registers)
+        op.planner("simt")(whole_rows)
     op.planner("simd", "simt")(stages)
     globals()[name] = op  # where pickle looks for it
     return op

@@ -1,4 +1,4 @@
-"""Layer and RMS norm over adjacent elements, in one pass: what the CPU's and GPU's kernels share.
+"""Layer and RMS norm over adjacent elements, in one pass: the rows, and a CPU's arithmetic.
 
 Backward finds the statistics again, which costs less than reading saved ones would.
 """
@@ -20,6 +20,7 @@ from polykern.ops.normalization.formulas import slope_of
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays, plain_sums
 from polykern.ops.stages.stage import Total
+from polykern.ops.stages.totals import mean_of
 from polykern.runtime.plans import Decline, Launch
 
 
@@ -70,18 +71,15 @@ class Maths(NamedTuple):
         return kl.splat(read(array, 0, span, mask).to(self.real), span.lanes)
 
     def statistics(
-        self, sums: Sequence[kl.Value], count: Count, eps: kl.Value
+        self, sums: Sequence[kl.Value], count: kl.Value, eps: kl.Value
     ) -> tuple[Any, kl.Value]:
         """A correction to the mean, and 1 / deviation, from the sums of d * d and perhaps of d."""
-        means = [count.mean(total) for total in sums]
+        means = [mean_of(total, count) for total in sums]
         variance, correction = means[0], means[1] if self.corrected else None
         if correction is not None:
             variance = kl.maximum(kl.fma(-correction, correction, variance), 0)
         root = kl.sqrt(variance + eps.to(self.real))
         return correction, kl.approximate_reciprocal(root) if self.real is kl.f32 else 1 / root
-
-    def parameters(self, row: Rows, span: kl.Span, mask: kl.Condition) -> list[Any]:
-        return [x and self.read(x, span, mask) for x in (row.weight, row.bias)]
 
     def activate(
         self,
@@ -90,12 +88,11 @@ class Maths(NamedTuple):
         mask: kl.Condition,
         normal: kl.Value,
         dy: Any = None,
-        parameters: Sequence[Any] = (),
     ) -> kl.Value:
         """From normalised elements, y. Given dy, the gradient before the activation instead."""
         if dy is not None and self.function is None:
             return kl.splat(dy, span.lanes)
-        weight, bias = parameters or self.parameters(row, span, mask)
+        weight, bias = (x and self.read(x, span, mask) for x in (row.weight, row.bias))
         z = normal
         if weight is not None:
             z = z * weight if bias is None else kl.fma(z, weight, bias)
@@ -108,24 +105,6 @@ class Maths(NamedTuple):
 
     def weighted(self, row: Rows, span: kl.Span, mask: kl.Condition, g: kl.Value) -> kl.Value:
         return g * self.read(row.weight, span, mask) if row.weight else g
-
-
-class Count(NamedTuple):
-    """The length of a row, as a float."""
-
-    value: kl.Value
-    inverse: kl.Value
-
-    @classmethod
-    def of(cls, columns: kl.Value, maths: Maths) -> Count:
-        return cls(columns.to(maths.real), 1 / columns.to(maths.real))
-
-    def mean(self, total: kl.Value) -> kl.Value:
-        """As exact as a division, so that equal elements leave no deviation, and much shorter."""
-        rough = total * self.inverse
-        return kl.where(
-            kl.isinf(rough), rough, kl.fma(kl.fma(-rough, self.value, total), self.inverse, rough)
-        )
 
 
 def input_gradient(

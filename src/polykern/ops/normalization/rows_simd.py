@@ -15,7 +15,6 @@ from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.normalization.forms import Norm
 from polykern.ops.normalization.rows import (
-    Count,
     Maths,
     Rows,
     as_rows,
@@ -24,6 +23,7 @@ from polykern.ops.normalization.rows import (
     row_count,
 )
 from polykern.ops.stages.loops import pinned
+from polykern.ops.stages.totals import mean_of
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _MOST_ROW_BYTES = 1 << 16  # which bounds local memory, and the error of a row's sums
@@ -55,7 +55,7 @@ class _Band:
     def __init__(self, arrays: Rows, first: kl.Value, end: kl.Value, maths: Maths) -> None:
         self.arrays, self.first, self.end, self.maths = arrays, first, end, maths
         self.columns = arrays.x.shape[-1]
-        self.count = Count.of(self.columns, maths)
+        self.count = self.columns.to(maths.real)
         self.lanes = _lanes(maths)
         tables = (kl.local(maths.real, _MOST_BAND).at(-first) for _ in range(3))
         self.means, self.corrections, self.inverses = tables
@@ -80,7 +80,7 @@ class _Band:
         for number, row in self.rows() if maths.centred else ():
             self.means.store(number, self.sums(1, functools.partial(self._elements, row)))
         if maths.centred:
-            self.means.store(band, self.count.mean(self.means.load(band)))
+            self.means.store(band, mean_of(self.means.load(band), self.count))
         tables = [self.inverses, self.corrections][: 1 + maths.corrected]
         for number, row in self.rows():
             squares = functools.partial(self._squares, row, self._centred(number, row))
@@ -186,7 +186,9 @@ def norm_rows_backward_simd(
         band.measure(eps)
         means, many = kl.local(maths.real, _MOST_BAND, 2).at(-band.first, 0), 1 + maths.centred
         for number, row in band.rows():
-            means.store(number, 0, band.count.mean(band.sums(many, summands(band, number, row))))
+            means.store(
+                number, 0, mean_of(band.sums(many, summands(band, number, row)), band.count)
+            )
         for number, row in band.rows() if arrays.result else ():
             normal, inverse = band.normalised(number, row), band.inverses.load(number)
             own = means.load(number, 0, lanes=many)

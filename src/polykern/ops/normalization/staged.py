@@ -14,13 +14,15 @@ from polykern.lang.formulas.promotion import Kind
 from polykern.lang.formulas.recording import record_function
 from polykern.ops.normalization import formulas
 from polykern.ops.normalization.forms import Axes, Norm, Running, Terms
-from polykern.ops.normalization.formulas import deviation, inverse, kl, pull, times
+from polykern.ops.normalization.formulas import Row, deviation, inverse, kl, pull, times
+from polykern.ops.normalization.rows import as_rows
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.passes import Application, Shape
 from polykern.ops.stages.plans import stage_launches
-from polykern.ops.stages.recording import kind_of, mean_over, sum_over, variance_over
+from polykern.ops.stages.recording import applied, kind_of, mean_over, sum_over, variance_over
+from polykern.ops.stages.rowwise import longest_row
 from polykern.ops.stages.stage import Result, Stage
-from polykern.runtime.plans import Launch, Plan
+from polykern.runtime.plans import Decline, Launch, Plan
 
 _TERMS = len(Terms._fields)
 
@@ -35,7 +37,30 @@ def stages(call: Norm, target: Target) -> Plan:
     else:
         terms = terms if call.form.frozen else _with_statistics(chain, terms)
         chain.run(_result, chain.by_channel(terms)[0], [], [call.y], activation=call.activation)
-    return Plan(chain.launches, [whole] if (whole := chain.scratch.whole()).size else [])
+    return chain.plan()
+
+
+def whole_rows(call: Norm, target: Target) -> Plan | Decline:
+    """A layer or RMS norm as one stage, whose threads hold a row in their registers."""
+    form, terms, gradients = call.form, call.terms, call.gradients
+    rows = as_rows(call, longest_row(call.real, target, sums=bool(gradients)))
+    if isinstance(rows, Decline):
+        return rows
+    chain = _Chain(call, target)
+    row = Row(form.reduced, form.centred, form.centred and not terms.x.dtype.is_half)
+    if gradients:
+        chain.run(
+            _row_gradients,
+            terms,
+            [],
+            gradients,
+            activation=call.activation,
+            row=row,
+            axes=form.kept,
+        )
+    else:
+        chain.run(_row_result, terms, [], [call.y], activation=call.activation, row=row)
+    return chain.plan()
 
 
 class _Chain:
@@ -43,6 +68,9 @@ class _Chain:
         self.call, self.form, self.target = call, call.form, target
         self.launches: list[Launch] = []
         self.scratch = Scratch()
+
+    def plan(self) -> Plan:
+        return Plan(self.launches, [whole] if (whole := self.scratch.whole()).size else [])
 
     def new(self, axes: Axes) -> View:
         """Scratch that moves along these axes, in x's order."""
@@ -203,6 +231,19 @@ def _tracked(terms: Terms, *more: Any, axes: Axes, is_empty: bool) -> list[Any]:
 
 def _result(terms: Terms, *, activation: Formula | None) -> list[Any]:
     return [formulas.result(terms, activation)]
+
+
+def _row_result(terms: Terms, *, activation: Formula | None, row: Row) -> list[Any]:
+    z = row.before_activation(terms)
+    return [z if activation is None else applied(activation, z)]
+
+
+def _row_gradients(terms: Terms, *, activation: Formula | None, row: Row, axes: Axes) -> list[Any]:
+    g = terms.dy
+    if activation is not None:
+        g = applied(formulas.slope_of(activation), row.before_activation(terms), g)
+    moment = sum_over(g * row.normalised(terms)[0], axes)
+    return [row.input_gradient(terms, g), moment, sum_over(g, axes), g]
 
 
 def _pixel_sums(terms: Terms, *, activation: Formula | None, axes: Axes) -> list[Any]:

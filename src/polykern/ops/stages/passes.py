@@ -8,7 +8,7 @@ from typing import Any
 
 from polykern.core.views import Scalar, View
 from polykern.lang.formulas.graph import Formula
-from polykern.ops.stages.stage import Reduction, Stage
+from polykern.ops.stages.stage import ROW_MEAN, Reduction, Stage
 
 Operand = View | Scalar | float | None
 Shape = tuple[int, ...]
@@ -38,6 +38,11 @@ class Pass:
     axes: tuple[int, ...] = ()
     finished: tuple[View, ...] = ()
     """For the results of the reduction's `finish`, and then those of its `once`."""
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        """Those that the body takes means along, if it does."""
+        return next((step.detail for step in self.body.steps if step.op == ROW_MEAN), ())
 
 
 def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:

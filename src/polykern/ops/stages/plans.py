@@ -14,7 +14,7 @@ from polykern.ops.elementwise import simd as elementwise_simd
 from polykern.ops.elementwise import simt as elementwise_simt
 from polykern.ops.elementwise.traversal import Traversal
 from polykern.ops.scratch import Scratch
-from polykern.ops.stages import simd, simt
+from polykern.ops.stages import rowwise, simd, simt
 from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays
 from polykern.ops.stages.loops import Loops
 from polykern.ops.stages.passes import Application, Pass, Shape, kept_shape
@@ -86,7 +86,7 @@ def pass_launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
         return [_of_nothing(work, work.reduction, target, scratch)]
     loops = Loops.of(work)
     turned = [at for at, x in enumerate(loops.inputs) if isinstance(x, View) and _is_turned(x)]
-    if not work.reduction and _suits_elementwise(loops, turned):
+    if not (work.reduction or work.row_axes) and _suits_elementwise(loops, turned):
         formula = work.body.approximated if work.approximate else work.body
         return [_elementwise(formula, work.operands, work.stored, work.shape, target)]
     operands: list[Any] = list(work.operands)
@@ -97,6 +97,11 @@ def pass_launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
         operands[at] = scratch.take(source.dtype, source.size).restride(dense.shape, dense.strides)
         formula = Formula.identity(source.dtype)
         copies.append(_elementwise(formula, [source], [operands[at]], source.shape, target))
+    if work.row_axes:
+        return [
+            *copies,
+            *rowwise.launches(replace(work, operands=tuple(operands)), target, scratch),
+        ]
     if turned:
         loops = Loops.of(replace(work, operands=tuple(operands)))
     return [*copies, *(simt if target.model == "simt" else simd).launches(loops, target, scratch)]

@@ -16,6 +16,9 @@ from polykern.lang.formulas.graph import REDUCTIONS, Formula
 from polykern.lang.formulas.promotion import Kind
 from polykern.lang.formulas.recording import record_function
 
+ROW_MEAN = "row_mean"
+"""A step that gives each element the mean along its row. Only a GPU runs it, with `rowwise`."""
+
 
 class Result(NamedTuple):
     dtype: DType

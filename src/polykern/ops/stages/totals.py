@@ -6,7 +6,7 @@ Chan's rule, so neither a large mean nor an outlier cancels any digits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from polykern import lang as kl
@@ -106,12 +106,8 @@ class Accumulator:
         self, values: Sequence[kl.Value], mask: kl.Condition = True, may_be_first: bool = True
     ) -> None:
         """One value for each total. Lanes where `mask` is false do not count."""
-
-        def masked(value: kl.Value) -> kl.Value:
-            return kl.where(mask, value, 0)
-
         for part, value in zip(self._parts, values, strict=True):
-            part.add(kl.splat(value, self._lanes), masked, may_be_first)
+            part.add(kl.splat(value, self._lanes), mask, may_be_first)
 
     def clear(self) -> None:
         for part in self._parts:
@@ -127,12 +123,36 @@ class Accumulator:
         return [slot for part in self._parts for slot in part.get()]
 
 
+def mean_of(total: kl.Value, count: kl.Value) -> kl.Value:
+    """As exact as a division, so that equal elements leave no deviation, and much shorter."""
+    inverse = 1 / count
+    rough = total * inverse
+    return kl.where(kl.isinf(rough), rough, kl.fma(kl.fma(-rough, count, total), inverse, rough))
+
+
+def plus(total: kl.Value, term: kl.Value) -> kl.Value:
+    """In one instruction, even if the term is a product."""
+    if term.node.op == "mul" and term.dtype.is_float:
+        left, right = map(kl.Value, term.node.args)
+        return kl.fma(left, right, total)
+    return total + term
+
+
+def _add_where(mask: kl.Condition, variable: kl.Variable, term: kl.Value) -> None:
+    """A GPU masks a multiply-add for nothing, but needs a further instruction to mask a sum."""
+    total = variable.get()
+    if mask is not True and term.dtype is kl.f32 and term.node.op != "mul":
+        variable.set(kl.where(mask, kl.fma(term, 1.0, total), total))
+    else:
+        variable.set(kl.where(mask, plus(total, term), total))
+
+
 class _Sum:
     def __init__(self, dtype: kl.DType, lanes: int) -> None:
         self.sum = kl.var(kl.zeros(dtype, lanes))
 
-    def add(self, value: kl.Value, masked: Callable[[kl.Value], kl.Value], first: bool) -> None:
-        self.sum.add(masked(value))
+    def add(self, value: kl.Value, mask: kl.Condition, first: bool) -> None:
+        _add_where(mask, self.sum, value)
 
     def get(self) -> Partial:
         return [self.sum.get()]
@@ -144,13 +164,13 @@ class _Moments(_Sum):
         self.count = kl.var(kl.zeros(dtype, lanes if ragged else 1))
         self.centre, self.squares = (kl.var(kl.zeros(dtype, lanes)) for _ in range(2))
 
-    def add(self, value: kl.Value, masked: Callable[[kl.Value], kl.Value], first: bool) -> None:
+    def add(self, value: kl.Value, mask: kl.Condition, first: bool) -> None:
         if first:
-            self.centre.set(kl.where(self.count.get() == 0, masked(value), self.centre.get()))
-        difference = masked(value - self.centre.get())
-        self.count.add(masked(kl.constant(1, value.dtype)))
-        self.sum.add(difference)
-        self.squares.set(kl.fma(difference, difference, self.squares.get()))
+            self.centre.set(kl.where((self.count.get() == 0) & mask, value, self.centre.get()))
+        difference = value - self.centre.get()
+        _add_where(mask, self.count, kl.constant(1, value.dtype, self.count.get().lanes))
+        _add_where(mask, self.sum, difference)
+        _add_where(mask, self.squares, difference * difference)
 
     def recentre(self) -> None:
         """What rounding leaves of the mean stays in the sum, so nothing drifts."""

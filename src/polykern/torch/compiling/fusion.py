@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from polykern.core.integers import typical
+from polykern.ops.stages.copying import MOST_COPIES
 from polykern.torch.compiling.placements import (
     Placed,
     Placement,
@@ -25,13 +27,17 @@ from polykern.torch.compiling.storing import MOST_OPERANDS, lazy_maps
 from polykern.torch.compiling.values import (
     Axes,
     Call,
+    Input,
     Map,
     Number,
     Reduction,
+    RowMap,
     StagedCall,
     Value,
     Write,
+    base_of,
     reachable,
+    reduced,
     same_places,
     through_axes,
 )
@@ -39,7 +45,9 @@ from polykern.torch.compiling.values import (
 # Joining an older stage would allocate a result long before its use. Smaller stages do not count.
 _STAGES_IN_REACH = 3
 _STEPS_IN_REACH = 24
-_MOST_RESULTS = 8
+_MOST_RESULTS, _MOST_RESULTS_OF_ROWS = 8, 16
+_MOST_SUMS_OF_ROWS = 5
+_MOST_ELEMENTS_COPIED_EARLY = 1 << 23
 
 
 @dataclass(eq=False)
@@ -51,6 +59,8 @@ class Group:
     """The convolution that runs it. The group's first value is then the convolution's result."""
     axes: tuple[int, ...] = ()
     """Those that its reductions run along."""
+    row_axis: int | None = None
+    """The one that its `RowMap`s take means along."""
     frames: dict[Value, Placement] = field(default_factory=dict)
     """For each result, the placement of the elements that it visits."""
     placements: dict[Value, Placement] = field(default_factory=dict)
@@ -63,8 +73,14 @@ class Group:
         self.frames[value], self.placements[value] = frame, placement or frame
 
 
+class Copies(NamedTuple):
+    """Small inputs in other dtypes, or their snapshots, which one launch stores."""
+
+    results: list[Value]
+
+
 class Schedule(NamedTuple):
-    steps: list[Group | Call]
+    steps: list[Group | Copies | Call]
     lazy: Collection[Value]
     """The maps that are computed again wherever they are read."""
     stored: set[Value]
@@ -78,6 +94,8 @@ def schedule(targets: Sequence[Value], given: set[Value], *, saves: bool = False
     """
     needed = reachable(targets, given)
     lazy = lazy_maps(needed, targets, given, saves=saves)
+    if _sum_in_two_steps(needed, lazy, given):
+        needed = reachable(targets, given)
     computed = [each for each in needed if each not in lazy and not isinstance(each, Axes)]
     readers = Counter(map(through_axes, targets))
     for value in computed:
@@ -87,7 +105,65 @@ def schedule(targets: Sequence[Value], given: set[Value], *, saves: bool = False
     for value in needed:
         scheduler.add(value)
     results = [each for call in computed if isinstance(call, Call) for each in call.results if each]
-    return Schedule(scheduler.finish(), lazy, {*given, *computed, *results})
+    return Schedule(_with_copies_together(scheduler.finish()), lazy, {*given, *computed, *results})
+
+
+def _sum_in_two_steps(
+    needed: Sequence[Value], lazy: dict[Value, set[Value]], given: set[Value]
+) -> bool:
+    """Where the same arrays are summed for each image and over the batch, one pass can do both.
+
+    Gives whether any sum has become one of partial sums.
+    """
+
+    def inputs_of(total: Value) -> set[Value]:
+        operand = through_axes(total.operands[0])
+        read = (each for each in lazy.get(operand, [operand]) if not isinstance(each, Number))
+        return {each for each in read if each not in given or each.size == operand.size}
+
+    sums = [each for each in needed if isinstance(each, Reduction) and each.kind == "sum"]
+    has_changed = False
+    for at, total in enumerate(sums):
+        (terms,) = total.operands
+        for other in sums[max(at - _STAGES_IN_REACH, 0) : at + _STAGES_IN_REACH + 1]:
+            is_part = other.operands[0].shape == terms.shape and {*other.axes} < {*total.axes}
+            if is_part and inputs_of(total) <= inputs_of(other):
+                partial = reduced("sum", terms, other.axes)
+                partial.turn, partial.origin = (total.turn[0] - 1, *partial.turn), total.origin
+                total.operands = (partial,)
+                total.axes = tuple(axis for axis in total.axes if axis not in other.axes)
+                has_changed = True
+                break
+    return has_changed
+
+
+def _with_copies_together(steps: Sequence[Group | Call]) -> list[Group | Copies | Call]:
+    """Under autocast each layer that a library runs would have a launch to round its weight."""
+    merged: list[Group | Copies | Call] = []
+    latest: list[Value] = []
+    for step in steps:
+        if not isinstance(step, Group) or not all(map(_copies_a_small_input, step.frames)):
+            merged.append(step)
+            continue
+        for value in step.frames:
+            held = sum(typical(each.size) for each in latest)
+            if len(latest) in (0, MOST_COPIES) or held > _MOST_ELEMENTS_COPIED_EARLY:
+                merged.append(Copies(latest := []))
+            latest.append(value)
+    return merged
+
+
+def _copies_a_small_input(value: Value) -> bool:
+    if not isinstance(value, Map) or [step.op for step in value.formula.steps] != ["input"]:
+        return False
+    (source,) = value.operands
+    return (
+        isinstance(base_of(source), Input)
+        and source.dtype.is_float
+        and source.shape == value.shape
+        and same_places(source.layout, value.layout)
+        and typical(value.size) <= _MOST_ELEMENTS_COPIED_EARLY // 4
+    )
 
 
 class _Scheduler:
@@ -164,11 +240,21 @@ class _Scheduler:
             placement = tuple(None if axis in axes else axis for axis in frame)
         if group.host and not is_finished and not self._suits_host(group, value, frame, moved):
             return False
+        row_axis = frame[value.axis] if isinstance(value, RowMap) else group.row_axis
+        if isinstance(value, RowMap) and is_finished:
+            return False
+        if (
+            row_axis is not None
+            and not is_finished
+            and not _suits_rows(group, value, frame, row_axis, axes)
+        ):
+            return False
         operands = group.operands | {pair: None for pair in moved if pair[0] not in group.frames}
-        is_full = len(group.frames) >= _MOST_RESULTS or len(operands) > 2 * MOST_OPERANDS
+        most = _MOST_RESULTS if row_axis is None else _MOST_RESULTS_OF_ROWS
+        is_full = len(group.frames) >= most or len(operands) > 2 * MOST_OPERANDS
         if group.frames and is_full:
             return False
-        group.axes, group.operands = axes, operands
+        group.axes, group.row_axis, group.operands = axes, row_axis, operands
         group.add(value, frame, placement)
         if is_finished or isinstance(value, Reduction):
             group.finished.add(value)
@@ -190,6 +276,26 @@ class _Scheduler:
             and same_places(stored, result.layout)
             and bool(socket and plugged(socket, result.layout, read))
         )
+
+
+def _suits_rows(
+    group: Group, value: Value, frame: Placement, row_axis: int, axes: tuple[int, ...]
+) -> bool:
+    """A stage that holds whole rows stores along them, and takes only sums of all the rows."""
+    others = moving_axes(own_placement(group.shape)) - {row_axis}
+    if group.host or group.row_axis not in (None, row_axis) or (axes and set(axes) != others):
+        return False
+    members = group.frames | {value: frame}
+    kinds = [each.kind for each in members if isinstance(each, Reduction)]
+    return (
+        set(kinds) <= {"sum"}
+        and len(kinds) <= _MOST_SUMS_OF_ROWS
+        and all(
+            seen_at(each.layout, at, len(group.shape)).strides[row_axis] == 1
+            for each, at in members.items()
+            if not isinstance(each, Reduction) and each not in group.finished
+        )
+    )
 
 
 def _frames(group: Group, shape: tuple[int, ...], read: Sequence[Placed]) -> Iterator[Placement]:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from polykern.core.views import Scalar, View
+from polykern.ops.stages.copying import copies
 from polykern.ops.stages.op import apply
 from polykern.runtime.operators import Operator
-from polykern.torch.compiling.fusion import Group, Schedule
+from polykern.torch.compiling.fusion import Copies, Group, Schedule
 from polykern.torch.compiling.placements import own_placement, placed_leaves, plugged
 from polykern.torch.compiling.stages import Operands, write_stage
 from polykern.torch.compiling.values import (
@@ -55,6 +56,10 @@ def listing(schedule: Schedule, kept: Collection[Value]) -> list[Line]:
     for step in reversed(schedule.steps):
         if isinstance(step, Call):
             line = _call_line(step, schedule.lazy)
+        elif isinstance(step, Copies):
+            if not (results := [each for each in step.results if each in wanted]):
+                continue
+            line = _copying_line(results)
         else:
             results = [each for each in step.frames if each in wanted or isinstance(each, Write)]
             if step.host:
@@ -73,6 +78,13 @@ def listing(schedule: Schedule, kept: Collection[Value]) -> list[Line]:
 
 def _new(results: Sequence[Value]) -> list[Value]:
     return [each for each in results if not isinstance(each, Write)]
+
+
+def _copying_line(results: Sequence[Value]) -> Line:
+    sources = (each.operands[0] for each in results)
+    arguments = [(base_of(each), each.layout.restride([each.size], [1])) for each in sources]
+    options = {"dtypes": tuple(each.dtype for each in results)}
+    return Line(copies, arguments, options, results, {it.origin for it in results if it.origin})
 
 
 def _call_line(call: Call, lazy: Collection[Value]) -> Line:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -31,13 +31,15 @@ _INDIFFERENT = frozenset(
     ]
     + "interpolate pad cat concat chunk split getitem size getattr".split()  # noqa: SIM905
 )
+_READERS = frozenset({"scaled_dot_product_attention", "matmul", "bmm", "normalize", "softmax"})
 
 
 def partition(graph: Graph) -> tuple[list[Span | Node], dict[Node, str]]:
     """Spans and nodes in the order that they run, and why PyTorch runs each of those nodes.
 
     A view that is used outside its span is taken again after it, so that it aliases as in eager
-    PyTorch. Such a node, and a node that is no call, has no reason.
+    PyTorch. Such a node, and a node that is no call, has no reason. But a part, such as attention's
+    queries, leaves as a copy if it is only read.
     """
     left = match(graph)
     stretches = list(_stretches(graph, left))
@@ -54,7 +56,11 @@ def partition(graph: Graph) -> tuple[list[Span | Node], dict[Node, str]]:
                 ordered.add(node)
             if outer and node in inside:
                 is_tuple = tensors_of(node) and not isinstance(example_of(node), torch.Tensor)
-                (repeated if is_tuple or is_view(node) else exits).add(node)
+                is_alias = is_view(node) and not (
+                    _is_part_with_gradient(node, members)
+                    and all(_only_reads(user, inside, repeated) for user in outer)
+                )
+                (repeated if is_tuple or is_alias else exits).add(node)
 
     pieces: list[Span | Node] = []
     for stretch in stretches:
@@ -69,6 +75,24 @@ def partition(graph: Graph) -> tuple[list[Span | Node], dict[Node, str]]:
         )
         pieces += [node for node in stretch if node in repeated]
     return pieces, left
+
+
+def _is_part_with_gradient(view: Node, span: Collection[Node]) -> bool:
+    """Autograd would put the gradient of each such part in zeros, and add up those arrays."""
+    whole = view
+    while whole in span and is_view(whole):
+        whole = whole.all_input_nodes[0]
+    if whole not in span or not tensors_of(view)[0].requires_grad:
+        return False
+    own, all_of_it = (examples.traced_layout(tensors_of(each)[0]).size for each in (view, whole))
+    return own < all_of_it
+
+
+def _only_reads(user: Node, inside: Collection[Node], repeated: Collection[Node]) -> bool:
+    """Whether it could not tell a view from a copy."""
+    if user in inside:
+        return user not in repeated
+    return operation_of(user) in _READERS and not examples.written_in_place(user)
 
 
 def _exit(node: Node, is_ordered: bool) -> Exit:

@@ -59,7 +59,7 @@ def lazy_maps(
         if isinstance(call, StagedCall) and call.after and len(call.results) == 1 and not saves
     }
     for value in needed:
-        if not isinstance(value, Map) or value in in_memory:
+        if not isinstance(value, Map) or value in in_memory or value.is_opaque:
             continue
         inside, read = {value}, set[Value]()
         for operand in map(through_axes, value.operands):
@@ -70,7 +70,8 @@ def lazy_maps(
         new = [each for each in large if base_of(each) not in given]
         cost = sum(each.formula.cost for each in inside if each.size == value.size)
         finishes = any(isinstance(each, Reduction) and each not in given for each in large)
-        sole = (it for it in map(through_axes, value.operands) if readers[it] == 1)
+        whole = (it for it in map(through_axes, value.operands) if it.size == value.size)
+        sole = (it for it in whole if readers[it] == 1)
         after = next((heirs[it] for it in sole if it in heirs and it not in in_memory), None)
         frame = own_placement(value.shape)
         placed = list(placed_leaves(value, frame, maps)) if sockets[value] or after else []

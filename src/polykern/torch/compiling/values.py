@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -87,6 +89,16 @@ class Map(Value):
     formula: Formula
     linear: int = 0
     """If it is a gradient: in how many of its last operands it is linear, taken together."""
+    is_opaque: bool = False
+    """Whether its readers must take it as it is, and not compute it again from its operands."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RowMap(Map):
+    """Its formula also takes means along one axis, as layer norm's does."""
+
+    axis: int
+    is_opaque: bool = True
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -107,6 +119,11 @@ class Axes(Value):
 @dataclass(eq=False, repr=False)
 class Window(Value):
     """Any other view of the memory of its first operand. Further operands write that memory."""
+
+
+@dataclass(eq=False, repr=False)
+class Reshape(Window):
+    """All the memory of an operand that has no gaps, with other axes."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -233,6 +250,12 @@ def mapped(formula: Formula, operands: Sequence[Value], layout: View) -> Map:
     return made
 
 
+def along_rows(function: Callable[..., Any], axis: int, *operands: Value, like: View) -> RowMap:
+    """As `compute`, for a function with a `row_mean`, whatever axes it gives that."""
+    made = compute(function, *operands, like=like)
+    return RowMap(made.layout, made.operands, formula=made.formula, axis=axis)
+
+
 def filled(layout: View, fill: float) -> Map:
     return compute(_itself, fill, like=layout)
 
@@ -243,6 +266,13 @@ def _itself(x: Any) -> Any:
 
 def copied(value: Value, layout: View) -> Map:
     return mapped(Formula.identity(value.dtype), [value], layout)
+
+
+def snapshot(value: Value) -> Map:
+    """A copy that is stored, so that a backward pass does not go back to the original."""
+    copy = copied(value, dense(value.dtype, value.shape, value.layout.order))
+    copy.is_opaque = True
+    return copy
 
 
 def same_places(left: View, right: View) -> bool:
@@ -260,6 +290,9 @@ def arranged(value: Value, order: Order | None, dtype: DType | None = None) -> V
     layout = dense(dtype or value.dtype, value.shape, order)
     if layout.dtype is value.dtype and same_places(layout, value.layout):
         return value
+    if isinstance(value, Reshape) and same_places(layout, value.layout):
+        converted = cast(value.operands[0], layout.dtype)  # which can join the original's stage
+        return Reshape(layout, (converted,))
     if layout not in value.copies:
         value.copies[layout] = copied(value, layout)
     return value.copies[layout]
@@ -293,22 +326,8 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
         strides = model.view(tuple(shape)).stride()
     except RuntimeError:  # no strides give that shape
         value, strides = arranged(value, None), dense(value.dtype, shape).strides
-    return Window(value.layout.restride(shape, strides), (value,))
-
-
-def sliced(value: Value, axis: int, start: int, stop: int) -> Value:
-    if (start, stop) == (0, value.shape[axis]):
-        return value
-    return Window(value.layout.slice(axis, start, stop), (value,))
-
-
-def joined(pieces: Sequence[Value], axis: int, layout: View) -> Value:
-    """The pieces end to end. Each is stored in its place by the stage that computes it."""
-    memory, writes, start = Blank(layout), [], 0
-    for piece in pieces:
-        place = sliced(memory, axis, start, start := start + piece.shape[axis])
-        writes.append(Write(place.layout, (piece, place)))
-    return Window(layout, (memory, *writes))
+    has_gaps = not same_places(value.layout, dense(value.dtype, value.shape, value.layout.order))
+    return (Window if has_gaps else Reshape)(value.layout.restride(shape, strides), (value,))
 
 
 def reduced(kind: str, value: Value, axes: Iterable[int], dtype: DType | None = None) -> Value:
@@ -316,9 +335,26 @@ def reduced(kind: str, value: Value, axes: Iterable[int], dtype: DType | None = 
     along = tuple(sorted(axis for axis in axes if value.shape[axis] != 1))
     shape = [1 if axis in along else size for axis, size in enumerate(value.shape)]
     layout = dense(dtype or compute_dtype(value.dtype), shape, value.layout.order)
+    if along and kind == "sum" and (term := _same_along(value, along)):
+        count = math.prod(value.shape[axis] for axis in along)
+        return compute(operator.mul, term, count, like=layout)
     if along:
         return Reduction(layout, (value,), kind=kind, axes=along)
     return filled(layout, 0.0) if kind == "variance" else copied(value, layout)
+
+
+def _same_along(value: Value, axes: Sequence[int], steps: int = 3) -> Value | None:
+    """The value with size 1 on these axes, if it is plain that it does not change along them."""
+    if isinstance(value, Number) or all(value.shape[axis] == 1 for axis in axes):
+        return value
+    if not isinstance(value, Map) or value.is_opaque or not steps:
+        return None
+    operands = [_same_along(each, axes, steps - 1) for each in value.operands]
+    if None in operands:
+        return None
+    shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
+    layout = dense(value.dtype, shape, value.layout.order)
+    return mapped(value.formula, list(filter(None, operands)), layout)
 
 
 def seen_by(op: Operator, position: int, value: Value, layout: View) -> View | Scalar:

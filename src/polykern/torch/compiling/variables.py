@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from polykern.core.dtypes import DType, compute_dtype
 from polykern.core.views import View
 from polykern.lang.formulas.derivatives import differentiate
-from polykern.torch.compiling import values
+from polykern.torch.compiling import pieces, values
 from polykern.torch.compiling.values import ORIGIN, Order, Value
 
 _serials = itertools.count()
@@ -117,14 +117,14 @@ def _linear(count: int, function: Callable[..., Any], *operands: Any, like: View
 
 
 def _padded(like: View, parts: Sequence[Part]) -> Value:
-    axis, pieces, reached = parts[0].axis, list[Value](), 0
+    axis, row, reached = parts[0].axis, list[Value](), 0
     for start, part in [*((part.start, part) for part in parts), (like.shape[axis], None)]:
         if reached < start:
-            pieces.append(values.filled(like.slice(axis, reached, start), 0.0))
+            row.append(values.filled(like.slice(axis, reached, start), 0.0))
         if part is not None:
-            pieces.append(part.value)
+            row.append(part.value)
             reached = part.stop
-    return values.joined(pieces, axis, values.dense(like.dtype, like.shape, like.order))
+    return pieces.joined(row, axis, values.dense(like.dtype, like.shape, like.order))
 
 
 def with_rank(x: Variable, rank: int) -> Variable:
@@ -195,20 +195,36 @@ def reshaped(x: Variable, shape: Sequence[int]) -> Variable:
 
 
 def sliced(x: Variable, axis: int, start: int, stop: int) -> Variable:
-    window = values.sliced(x.value, axis, start, stop)
+    window = pieces.sliced(x.value, axis, start, stop)
     return x if window is x.value else Variable(window, [x], lambda g: [Part(axis, start, g)])
 
 
-def joined(pieces: Sequence[Variable], axis: int, dtype: DType) -> Variable:
-    leading = max((piece.value for piece in pieces), key=lambda v: (v.has_chosen_order, v.size))
-    edges = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+def joined(parts: Sequence[Variable], axis: int, dtype: DType) -> Variable:
+    leading = max((part.value for part in parts), key=lambda v: (v.has_chosen_order, v.size))
+    edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
     shape = [edges[-1] if at == axis else size for at, size in enumerate(leading.shape)]
     layout = values.dense(dtype, shape, leading.layout.order)
-    whole = values.joined([piece.value for piece in pieces], axis, layout)
+    whole = pieces.joined([part.value for part in parts], axis, layout)
     whole.has_chosen_order = leading.has_chosen_order
-    return Variable(
-        whole, pieces, lambda g: [values.sliced(g, axis, *e) for e in itertools.pairwise(edges)]
-    )
+
+    def pullback(g: Value) -> list[Value]:
+        # The slices are all that reads g. It may be a norm's, which comes from two arrays.
+        return [pieces.sliced(g, axis, *pair, most_arrays=2) for pair in itertools.pairwise(edges)]
+
+    return Variable(whole, parts, pullback)
+
+
+class Padded(Variable):
+    """A layer that pads for itself can read `inner`, and then this is never stored."""
+
+    def __init__(self, inner: Variable, pads: pieces.Pads, fill: float) -> None:
+        def pullback(g: Value) -> list[Value]:
+            for axis, (before, _) in enumerate(pads):
+                g = pieces.sliced(g, axis, before, before + inner.shape[axis])
+            return [g]
+
+        super().__init__(pieces.padded(inner.value, pads, fill), [inner], pullback)
+        self.inner, self.pads, self.fill = inner, pads, fill
 
 
 def expanded(x: Variable, shape: Sequence[int]) -> Variable:

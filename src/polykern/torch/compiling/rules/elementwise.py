@@ -253,7 +253,8 @@ def _clone(site: Site, input: Variable, *, memory_format: Any = None) -> Variabl
     copy = apply(site, _rounding_to(site.dtype), input)
     if isinstance(values.base_of(input.value), values.Input):
         # The caller may overwrite the original, so a backward pass must not recompute from it.
-        site.effects.append(copy.value)
+        assert isinstance(copy.value, values.Map)
+        copy.value.is_opaque = True
     return copy
 
 

@@ -15,6 +15,7 @@ from polykern.core.dtypes import f32
 from polykern.ops.dense.gpu.small import is_small
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of, traced_value
+from polykern.torch.compiling.pieces import Pads
 from polykern.torch.compiling.rules import libraries, own_layers
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.values import Value, channels_last
@@ -32,19 +33,22 @@ def _convolution(
     groups: int = 1,
 ) -> Variable:
     rank = _rank(site, input, weight)
-    stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
+    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
     spans = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:], strict=True)]
     if padding == "same":
         pads = tuple((span // 2, span - span // 2) for span in spans)
     else:
-        pads = tuple((pad, pad) for pad in _per_axis(0 if padding == "valid" else padding, rank))
-    geometry = stride, pads, dilation
+        pads = tuple((pad, pad) for pad in per_axis(0 if padding == "valid" else padding, rank))
+    bare, with_zeros = _unpadded(input, pads)
+    geometry = stride, with_zeros, dilation
     if groups == input.shape[1] > 1:
-        return own_layers.depthwise(site, input, weight, bias, geometry)
+        return own_layers.depthwise(site, bare, weight, bias, geometry)
     # Our kernels could pad unevenly, but whether they suit a layer depends on its sizes.
     require(all(before == after for before, after in pads), "its padding is uneven")
-    if groups == 1 and own_layers.suits_dense(site, input, weight, geometry):
-        return _own_dense(site, input, weight, bias, geometry)
+    if groups == 1 and own_layers.suits_dense(site, bare, weight, geometry):
+        return _own_dense(site, bare, weight, bias, geometry)
+    if all(before == after for before, after in with_zeros):
+        input, pads = bare, with_zeros
 
     padding = tuple(before for before, _ in pads)
     is_pointwise = not any((*spans, *padding)) and set(stride) == {1} and groups == 1
@@ -60,6 +64,14 @@ def _convolution(
     return _with_bias(site, libraries.convolution(input, weight, layout, form), bias)
 
 
+def _unpadded(x: Variable, pads: Pads) -> tuple[Variable, Pads]:
+    """x from before any padding of its pixels with zeros, and the layer's padding with that."""
+    if not isinstance(x, variables.Padded) or x.fill != 0 or any(map(any, x.pads[:2])):
+        return x, pads
+    pairs = zip(x.pads[2:], pads, strict=True)
+    return x.inner, tuple((one[0] + other[0], one[1] + other[1]) for one, other in pairs)
+
+
 def _transposed_convolution(
     site: Site,
     input: Variable,
@@ -73,7 +85,7 @@ def _transposed_convolution(
 ) -> Variable:
     rank = _rank(site, input, weight)
     stride, padding, extra, dilation = (
-        _per_axis(each, rank) for each in (stride, padding, output_padding, dilation)
+        per_axis(each, rank) for each in (stride, padding, output_padding, dilation)
     )
     if groups == input.shape[1] > 1:
         geometry = stride, padding, dilation, "channels_first", extra
@@ -160,7 +172,7 @@ def _channels_first(x: Variable) -> Variable:
     return variables.with_axes(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
-def _per_axis(given: Any, rank: int) -> tuple[int, ...]:
+def per_axis(given: Any, rank: int) -> tuple[int, ...]:
     listed = [given] if isinstance(given, int) else list(given)
     return tuple(listed * rank if len(listed) == 1 else listed)
 

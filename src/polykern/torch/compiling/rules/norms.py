@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from torch.fx import Node
 from polykern import lang
 from polykern.core.dtypes import DType, as_dtype, compute_dtype
 from polykern.ops.normalization import op as norms
+from polykern.ops.normalization.forms import Terms
+from polykern.ops.normalization.formulas import Row
+from polykern.ops.stages.rowwise import longest_row
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of
 from polykern.torch.compiling.gates import channel_sums
@@ -115,6 +120,12 @@ def _normalise(
 ) -> Variable:
     require(x.dtype.is_float, "its input is not a float")
     parents = x, weight, bias
+    if (
+        family is not norms.GROUP
+        and len(form) == 1
+        and 1 < x.shape[-1] <= longest_row(compute_dtype(x.dtype), site.target, sums=True)
+    ):
+        return _in_a_stage(site, parents, eps, centred=family is norms.LAYER)
     terms = *(each.value if each else None for each in parents), None, values.number(float(eps))
     y, *statistics = values.call_kernel(family.forward, *terms, form=form, dtype=_read_as(site))
 
@@ -127,6 +138,40 @@ def _normalise(
         return found[:3]
 
     return Variable(y, parents, pullback)
+
+
+@functools.cache
+def _row_functions(row: Row, has_weight: bool, has_bias: bool) -> tuple[Callable[..., Any], ...]:
+    """y, dx and the terms of the weight's gradient, from x, the weight, the bias, eps and g."""
+
+    def terms(x: Any, weight: Any, bias: Any, eps: Any) -> Terms:
+        return Terms(x, weight if has_weight else None, bias if has_bias else None, None, eps)
+
+    return (
+        lambda *given: row.before_activation(terms(*given)),
+        lambda *given: row.input_gradient(terms(*given[:4]), given[4]),
+        lambda *given: given[4] * row.normalised(terms(*given[:4]))[0],
+    )
+
+
+def _in_a_stage(site: Site, parents: Sequence[Any], eps: float, centred: bool) -> Variable:
+    """A norm of the last axis, which shares its pass with the residual sums on either side."""
+    x = parents[0]
+    weight, bias = (each and variables.with_rank(each, x.ndim) for each in parents[1:])
+    row, last = Row((), centred, centred and not x.dtype.is_half), x.ndim - 1
+    result, input_gradient, moment = _row_functions(row, bool(weight), bool(bias))
+    parameters = (each.value if each else values.number(0.0) for each in (weight, bias))
+    terms, like = (x.value, *parameters, values.number(float(eps))), x.value.layout
+
+    def pullback(g: Value) -> list[Value]:
+        dx = values.along_rows(input_gradient, last, *terms, g, like=like)
+        moments = values.along_rows(
+            moment, last, *terms, g, like=replace(like, dtype=compute_dtype(x.dtype))
+        )
+        return [dx, *(values.reduced("sum", each, range(last)) for each in (moments, g))]
+
+    y = values.along_rows(result, last, *terms, like=replace(like, dtype=_read_as(site)))
+    return Variable(y, [x, weight, bias], pullback)
 
 
 def _read_as(site: Site) -> DType:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from polykern.core.views import ALIGNMENT
 from polykern.ops.dense import api as dense_family
 from polykern.ops.dense.op import is_pointwise
 from polykern.ops.depthwise import fused as depthwise_family
@@ -12,7 +13,7 @@ from polykern.ops.depthwise import transposed
 from polykern.torch.compiling import values
 from polykern.torch.compiling.examples import is_frozen
 from polykern.torch.compiling.rules.table import Site
-from polykern.torch.compiling.values import Socket, Value, channels_last
+from polykern.torch.compiling.values import Socket, Value, Window, channels_last
 from polykern.torch.compiling.variables import Variable, needs_gradient
 
 _MOST_TAPS_WITH_A_STAGE = 5
@@ -50,9 +51,19 @@ def depthwise(
         and set(geometry[2]) == {1}
     )
     on = Sockets(Socket("before") if is_common else None, Socket("after"), None, Socket("after"))
-    image = values.restrided(x.value, channels_last(x.ndim), site.dtype)
+    image = x.value
+    if not _is_slice_of_channels(image) or image.dtype is not site.dtype:
+        image = values.restrided(image, channels_last(x.ndim), site.dtype)
     form = *geometry, "channels_first"
     return _layer(site, depthwise_family, image, (x, weight, bias), form, on)
+
+
+def _is_slice_of_channels(x: Value) -> bool:
+    """Whether it is whole vectors of a channels-last array, which kernels can read in place."""
+    order = channels_last(len(x.shape))
+    pixels = x.layout.permute(*order)
+    is_aligned = pixels.alignment() * x.dtype.itemsize == ALIGNMENT
+    return isinstance(x, Window) and x.layout.order == order and is_aligned and all(pixels.strides)
 
 
 def suits_dense(site: Site, x: Variable, weight: Variable, geometry: Any) -> bool:

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from polykern.frontends.torch import private
 from polykern.torch.compiling import variables
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.variables import Variable
@@ -122,6 +124,11 @@ def _chunk(site: Site, input: Variable, chunks: int, dim: int = 0) -> tuple[Any,
     return _split(site, input, -(-input.shape[dim] // chunks), dim)
 
 
+@bookkeeping("unbind")
+def _unbind(site: Site, input: Variable, dim: int = 0) -> tuple[Any, ...]:
+    return tuple(_squeeze(site, each, dim) for each in _split(site, input, 1, dim))
+
+
 @bookkeeping(operator.getitem)
 def _getitem(site: Site, input: Any, index: Any) -> Any:
     if not isinstance(input, Variable):
@@ -154,6 +161,25 @@ def _concatenate(site: Site, tensors: Sequence[Variable], dim: int = 0) -> Varia
     require(site.dtype.is_float, "its result is not a float")
     require(all(each.dtype.is_float for each in tensors), "it does not join floats")
     return variables.joined(tensors, dim % tensors[0].ndim, site.dtype)
+
+
+@rule(Role.FUSIBLE, F.pad, private.pad)
+def _pad(
+    site: Site, input: Variable, pad: Sequence[int], mode: str = "constant", value: Any = None
+) -> Variable:
+    require(mode == "constant", "it does not pad with a constant")
+    require(site.dtype.is_float, "its result is not a float")
+    pads = [(0, 0)] * input.ndim
+    for number, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        axis = input.ndim - 1 - number
+        if before < 0 or after < 0:
+            start, stop = max(-before, 0), input.shape[axis] + min(after, 0)
+            require(start < stop, "it crops everything")
+            input = variables.sliced(input, axis, start, stop)
+            before, after = max(before, 0), max(after, 0)
+        pads[axis] = before, after
+    fill = 0.0 if value is None else float(value)
+    return variables.Padded(input, tuple(pads), fill) if any(map(any, pads)) else input
 
 
 @bookkeeping("size")

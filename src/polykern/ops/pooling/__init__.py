@@ -1,0 +1,1 @@
+"""Max and average pooling, for the torch.compile back end. They have no public names."""
