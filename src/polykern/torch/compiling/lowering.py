@@ -42,6 +42,7 @@ class Span(NamedTuple):
 def lower(span: Span, arguments: Sequence[Any]) -> tuple[list[Any], list[Value]]:
     """The result of each exit, and the effects."""
     known = dict(zip(span.inputs, arguments, strict=True))
+    ORIGIN.set(Origin(-1, "buffers"))
     known |= {node: Variable(snapshot(known[node].value)) for node in _buffers(span, known)}
     effects: list[Value] = []
     for place, node in enumerate(span.nodes):
