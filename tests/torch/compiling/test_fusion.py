@@ -113,12 +113,12 @@ def test_explain_says_what_is_left_and_why():
 
     assert repr(pk.explain(compiled(function), torch.ones(3))).splitlines() == [
         "fused by polykern:",
-        "    1 x stage: exp, mul",
+        "    1 x stage: exp, mul, dropout",
         "left to PyTorch:",
+        "    1 x dropout: its mask must be the one that PyTorch draws",
         "    1 x cumsum: no rule knows it",
         "    1 x tanh: it has no neighbour to be fused with",
         "    1 x sort: no rule knows it",
-        "    1 x dropout: its mask must be the one that PyTorch draws",
         "    1 x relu: it overwrites an input of the graph",
     ]
 
@@ -163,6 +163,16 @@ def test_a_gpu_gives_layer_norms_and_the_sums_beside_them_one_pass_each_way(widt
         assert_same_step(function, *arguments)
     kernels = [each.kernel.kernel.name for call in calls for each in call.plan.launches]
     assert kernels == ["stage_rows_simt", "stage_rows_simt", "stage_finish_simt"]
+
+
+def test_dense_layers_on_a_gpu_take_masks_of_bools():
+    def function(x, first, second, mask):
+        return F.linear(F.linear(x, first).relu() * mask, second) * mask + x
+
+    x, first, second = (torch.randint(-2, 3, (n, 16)).bfloat16() for n in (600, 16, 16))
+    arguments = x[None].requires_grad_(), first.requires_grad_(), second, x[None] > 0
+    with Engine("interpreter:sm_90").running():
+        assert_same_step(function, *arguments, tolerance=0.3)
 
 
 def test_one_image_takes_a_gpu_kernel_for_each_convolution():

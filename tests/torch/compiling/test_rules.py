@@ -80,6 +80,7 @@ def test_convolutions_and_norms_of_each_rank(rank, device):
     def function(x, stem, depthwise, grouped, scale, bias):
         x = F.batch_norm(conv(x, stem, bias, 2, 1), None, None, scale, bias, True).relu()
         x = F.group_norm(conv(x, depthwise, bias, padding="same", groups=4), 2, scale, bias)
+        x = x + F.instance_norm(x, weight=scale) + F.group_norm(x, 1)
         x = conv(x, grouped, None, 1, 2, 2, 2) + conv(x, stem.new_ones(4, 4, *[1] * rank), bias)
         return spread(x, depthwise, bias, 2, 1, 1, 4), spread(x, grouped, None, groups=2)
 
@@ -112,6 +113,17 @@ def test_pooling_after_a_norm(device):
         return F.avg_pool2d(pooled, 3), F.max_pool1d(F.avg_pool2d(y, 3, 1, 1)[0], 2)
 
     assert_all_taken(function, leaf(2, 4, 5, 5, device=device), leaf(4, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_dropout_has_the_masks_of_pytorch(dtype, device):
+    def function(x):
+        y = F.dropout(x.transpose(1, 2) * 2, 0.5)
+        return F.dropout(F.dropout(y * 2, 0.75, inplace=True) * 2, 0.5, training=False)
+
+    x = leaf(3, 8, 50, device=device).detach().to(dtype).requires_grad_()
+    report = assert_same_step(function, x)
+    assert [group.operations.count("dropout") for group in report.fused][:1] == [2]
 
 
 def test_row_norms_and_linear_layers(device):

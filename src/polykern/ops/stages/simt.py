@@ -20,7 +20,7 @@ from polykern.ops.stages.blocks import block_threads, channel_totals, shared_byt
 from polykern.ops.stages.loops import COLUMNS, ROWS, Body, Loops, pinned
 from polykern.ops.stages.sinks import Sink, sink_for
 from polykern.ops.stages.stage import Reduction
-from polykern.ops.stages.totals import Accumulator, merge_lanes
+from polykern.ops.stages.totals import Accumulator
 from polykern.runtime.plans import Launch
 
 # Chosen with `polykern bench norms` on an H200.
@@ -31,6 +31,8 @@ _MOST_LANES = 8
 _STORING_TURNS = 6
 _TURNS_WORTH_A_LAUNCH = 4
 _SPARE_REGISTERS = 36
+_MOST_RESIDENT = 4
+_ORDERED = False
 
 
 class Schedule(NamedTuple):
@@ -43,6 +45,7 @@ class Schedule(NamedTuple):
     resident: int
     """How many blocks are to fit an SM."""
     merges_columns: bool
+    order: str = ""
 
 
 class Sweep(NamedTuple):
@@ -61,6 +64,10 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         loops = loops.backwards()  # the end of what the last kernel wrote is still in L2
     body = loops.body(inner)
     schedule = _schedule(loops, body, inner, threads, target)
+    if _ORDERED and reduction and inner == COLUMNS:
+        schedule = schedule._replace(order="reversed")
+    if _ORDERED and not reduction and inner == ROWS and loops.outer:
+        schedule = schedule._replace(order="rows first")
     rows, vectors = loops.shape[ROWS], loops.shape[COLUMNS] // schedule.lanes
     planes, room = math.prod(loops.outer), target.processors * schedule.resident
 
@@ -128,12 +135,13 @@ def _schedule(loops: Loops, body: Body, inner: int, threads: int, target: Target
     unroll = clamp(2000 // (body.inside.cost * lanes + 1), 1, unroll)
 
     moving = [at for at in body.before.inputs if getattr(loops.inputs[at], "strides", [0])[-1]]
+    apart = 1 if merges_columns else lanes
     wide = body.before.along(moving)
     held = [(body.before.steps[at].dtype, lanes if at in wide else 1) for at in body.before.results]
-    held += [(total.dtype, lanes * (3 if total.moments else 1)) for total in totals]
+    held += [(total.dtype, apart * (3 if total.moments else 1)) for total in totals]
     registers = _SPARE_REGISTERS + sum(ceil_div(dtype.itemsize, 4) * n for dtype, n in held)
     registers += 2 * unroll * sum(ceil_div(size, 4) for size in sizes)
-    resident = clamp(target.resident_blocks(threads, min(registers, 255)), 1, 4)
+    resident = clamp(target.resident_blocks(threads, min(registers, 255)), 1, _MOST_RESIDENT)
     return Schedule(inner, lanes, unroll, resident, merges_columns)
 
 
@@ -213,7 +221,12 @@ def stage_simt(
 ) -> None:
     keep_resident(schedule.resident)
     (rows, vectors), lanes, goes_down = shape, schedule.lanes, schedule.inner == ROWS
-    *outer, row_tile, column_tile = kl.unravel(kl.task_id(), *grid)
+    if schedule.order == "reversed":
+        *outer, row_tile, column_tile = kl.unravel(math.prod(grid) - 1 - kl.task_id(), *grid)
+    elif schedule.order == "rows first":
+        row_tile, *outer, column_tile = kl.unravel(kl.task_id(), grid[-2], *grid[:-2], grid[-1])
+    else:
+        *outer, row_tile, column_tile = kl.unravel(kl.task_id(), *grid)
     inputs, stored = at_outer(inputs, outer), at_outer(stored, outer)
     height = kl.divmod(kl.thread_count(), width)[0]
     down, across = kl.divmod(kl.thread_id(), width)
@@ -234,7 +247,7 @@ def stage_simt(
         return [body.load(inputs, *place(at), at < stop) for at in positions]
 
     totals = reduction.totals if reduction else ()
-    sums = Accumulator(totals, lanes)
+    sums = Accumulator(totals, lanes, merged=schedule.merges_columns)
     with kl.when(is_busy & (down < height) & (start < stop)):
         coming = Lookahead(load(start))
         known = body.hoist(inputs, *place(0))
@@ -248,7 +261,7 @@ def stage_simt(
     if reduction is None or sink is None:
         return
 
-    partial = merge_lanes(totals, sums.get()) if schedule.merges_columns else sums.get()
+    partial = sums.get()
     if not goes_down:
         for row, total in channel_totals(totals, partial, across, width, down, height):
             with kl.when(row_tile * height + row < rows):

@@ -92,13 +92,16 @@ class Accumulator:
 
     Moments are sums of differences from a centre, which starts as the first element. Call
     `recentre` every few dozen elements, so that it follows the mean. With `ragged`, masks may
-    differ between lanes.
+    differ between lanes. If they are `merged`, all the lanes share their totals, which saves
+    registers.
     """
 
-    def __init__(self, totals: Sequence[Total], lanes: int, ragged: bool = False) -> None:
-        self._lanes = lanes
+    def __init__(
+        self, totals: Sequence[Total], lanes: int, ragged: bool = False, merged: bool = False
+    ) -> None:
+        self._lanes, held = lanes, 1 if merged else lanes
         self._parts = [
-            _Moments(total.dtype, lanes, ragged) if total.moments else _Sum(total.dtype, lanes)
+            _Moments(total.dtype, held, ragged) if total.moments else _Sum(total.dtype, held)
             for total in totals
         ]
 
@@ -141,6 +144,7 @@ def plus(total: kl.Value, term: kl.Value) -> kl.Value:
 def _add_where(mask: kl.Condition, variable: kl.Variable, term: kl.Value) -> None:
     """A GPU masks a multiply-add for nothing, but needs a further instruction to mask a sum."""
     total = variable.get()
+    term = kl.sum(term) if total.lanes == 1 else term
     if mask is not True and term.dtype is kl.f32 and term.node.op != "mul":
         variable.set(kl.where(mask, kl.fma(term, 1.0, total), total))
     else:
@@ -165,10 +169,13 @@ class _Moments(_Sum):
         self.centre, self.squares = (kl.var(kl.zeros(dtype, lanes)) for _ in range(2))
 
     def add(self, value: kl.Value, mask: kl.Condition, first: bool) -> None:
+        lanes = self.centre.get().lanes
         if first:
-            self.centre.set(kl.where((self.count.get() == 0) & mask, value, self.centre.get()))
+            is_first = (self.count.get() == 0) & mask
+            self.centre.set(kl.where(is_first, value[:lanes], self.centre.get()))
         difference = value - self.centre.get()
-        _add_where(mask, self.count, kl.constant(1, value.dtype, self.count.get().lanes))
+        each = kl.constant(value.lanes // lanes, value.dtype, self.count.get().lanes)
+        _add_where(mask, self.count, each)
         _add_where(mask, self.sum, difference)
         _add_where(mask, self.squares, difference * difference)
 

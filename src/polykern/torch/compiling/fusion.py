@@ -47,6 +47,7 @@ _STAGES_IN_REACH = 3
 _STEPS_IN_REACH = 24
 _MOST_RESULTS, _MOST_RESULTS_OF_ROWS = 8, 16
 _MOST_SUMS_OF_ROWS = 5
+_SMALL = 1 << 18  # elements
 _MOST_ELEMENTS_COPIED_EARLY = 1 << 23
 
 
@@ -204,7 +205,7 @@ class _Scheduler:
     def _place(self, value: Value) -> int:
         """Have a stage store the value. Gives that stage's place among the steps."""
         steps, ready = self._steps, self._ready
-        shape = value.operands[0].shape if isinstance(value, Reduction) else value.shape
+        shape = (walked := _walked(value)).shape
         read = list(placed_leaves(value, own_placement(shape), self._lazy))
         written = value.operands[1:] if isinstance(value, Write) else ()
         earliest = max((ready.get(each, -1) for each in [*dict(read), *written]), default=-1)
@@ -217,7 +218,7 @@ class _Scheduler:
             # What the stage stores can be read only as it is computed, and not through a window.
             if any(ready.get(leaf) == at and leaf not in group.frames for leaf, _ in read):
                 break
-            if any(self._join(group, value, frame, read) for frame in _frames(group, shape, read)):
+            if any(self._join(group, value, frame, read) for frame in _frames(group, walked, read)):
                 return at
         steps.append(group := Group(shape))
         self._join(group, value, own_placement(shape), read)
@@ -298,11 +299,23 @@ def _suits_rows(
     )
 
 
-def _frames(group: Group, shape: tuple[int, ...], read: Sequence[Placed]) -> Iterator[Placement]:
-    """Ways to lay a shape over the group's domain so that both visit some array together."""
+def _walked(value: Value) -> Value:
+    """The array whose elements are visited to compute the value."""
+    return value.operands[0] if isinstance(value, Reduction) else value
+
+
+def _frames(group: Group, walked: Value, read: Sequence[Placed]) -> Iterator[Placement]:
+    """Ways to lay an array over the group's domain so that both visit some array together.
+
+    A small stage takes no longer than its launch, so it need share nothing but the layout.
+    """
+    shape = walked.shape
     whole = moving_axes(own_placement(shape))
     shared = dict(list(group.operands)) | group.placements
     for leaf, placement in read:
         if leaf in shared and not isinstance(leaf, Number) and moving_axes(placement) == whole:
             pairs = dict(zip(placement, shared[leaf], strict=True))
             yield tuple(pairs.get(axis) for axis in range(len(shape)))
+    is_small = not group.host and typical(math.prod(shape)) <= _SMALL and shape == group.shape
+    if is_small and walked.layout.order == _walked(next(iter(group.frames))).layout.order:
+        yield own_placement(shape)

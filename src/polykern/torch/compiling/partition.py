@@ -150,6 +150,6 @@ def _settled(stretch: Sequence[Node], left: dict[Node, str]) -> Iterator[list[No
         yield list(stretch)
         return
     for node in stretch:
-        if role_of(node) is not Role.BOOKKEEPING:
+        if role_of(node) is not Role.BOOKKEEPING or operation_of(node) == "dropout":
             left[node] = "it has no neighbour to be fused with"
         yield node

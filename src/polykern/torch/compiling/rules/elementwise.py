@@ -14,7 +14,7 @@ from polykern import lang
 from polykern.core.dtypes import DType, as_dtype, boolean
 from polykern.ops.stages.activations import NAMED
 from polykern.torch.compiling import values, variables
-from polykern.torch.compiling.examples import example_of, tensors_of, traced_layout
+from polykern.torch.compiling.examples import example_of, tensors_of
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.variables import Variable
 
@@ -265,39 +265,3 @@ def _convert(site: Site, input: Variable, *arguments: Any, **options: Any) -> Va
     if options.get("copy"):
         return _clone(site, input)
     return apply(site, _rounding_to(site.dtype), input)
-
-
-@rule(Role.BOOKKEEPING, "dropout", F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
-def _dropout(
-    site: Site, input: Variable, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Variable:
-    keeps_all = not training or (site.has_fixed_options and p == 0)
-    require(keeps_all, "its mask must be the one that PyTorch draws")
-    return input
-
-
-@rule(Role.BOOKKEEPING, torch.empty, "new_empty", torch.empty_like)
-def _empty(site: Site, *arguments: Any, size: Any = None, **options: Any) -> Variable:
-    """Drop path draws its mask in one."""
-    require(all(user.target == "bernoulli_" for user in site.node.users), "no rule knows it")
-    if site.node.target is torch.empty_like:
-        size = arguments[0].shape
-    elif size is None:
-        sizes = [each for each in arguments if not isinstance(each, Variable)]
-        size = sizes if isinstance(sizes[0], int) else sizes[0]
-    order = traced_layout(example_of(site.node)).order
-    return Variable(values.Blank(values.dense(site.dtype, size, order)))
-
-
-@rule(Role.BOOKKEEPING, "bernoulli_")
-def _bernoulli(site: Site, input: Variable, p: float = 0.5) -> Variable:
-    require(isinstance(p, int | float) and not input.requires_grad, "no rule knows this form")
-    example, shape, device = example_of(site.node), input.shape, site.device
-    layout, dtype = values.dense(site.dtype, shape, traced_layout(example).order), example.dtype
-
-    def draw() -> torch.Tensor:
-        return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device).bernoulli_(p)
-
-    (mask,) = values.call_torch(draw, [], [layout], "its mask must be the one that PyTorch draws")
-    site.effects.append(mask)
-    return Variable(mask)

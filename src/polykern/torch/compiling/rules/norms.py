@@ -1,4 +1,4 @@
-"""Norms. Batch norm is written in lazy values, so its passes fuse with whatever surrounds them."""
+"""Norms. They are written in lazy values, so their passes fuse with whatever surrounds them."""
 
 from __future__ import annotations
 
@@ -120,21 +120,17 @@ def _normalise(
 ) -> Variable:
     require(x.dtype.is_float, "its input is not a float")
     parents = x, weight, bias
-    if (
-        family is not norms.GROUP
-        and len(form) == 1
-        and 1 < x.shape[-1] <= longest_row(compute_dtype(x.dtype), site.target, sums=True)
+    if len(form) == 1 and 1 < x.shape[-1] <= longest_row(
+        compute_dtype(x.dtype), site.target, sums=True
     ):
         return _in_a_stage(site, parents, eps, centred=family is norms.LAYER)
     terms = *(each.value if each else None for each in parents), None, values.number(float(eps))
-    y, *statistics = values.call_kernel(family.forward, *terms, form=form, dtype=_read_as(site))
+    (y,) = values.call_kernel(family.forward, *terms, form=form, dtype=_read_as(site))
 
     def pullback(g: Value) -> list[Any]:
         needed = *map(variables.needs_gradient, parents), False
         dy = values.arranged(g, y.layout.order)
-        found = values.call_kernel(
-            family.backward, dy, *terms, *statistics, form=form, needed=needed
-        )
+        found = values.call_kernel(family.backward, dy, *terms, form=form, needed=needed)
         return found[:3]
 
     return Variable(y, parents, pullback)
@@ -229,5 +225,71 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Variable:
-    x = variables.arranged(input, input.value.layout.order)
-    return _normalise(site, norms.GROUP, x, weight, bias, eps, (num_groups, "channels_first"))
+    require(input.dtype.is_float, "its input is not a float")
+    along = [0 if axis == 1 else None for axis in range(input.ndim)]
+    weight, bias = (each and variables.with_axes(each, along) for each in (weight, bias))
+    x, pixels = input.value, range(2, input.ndim)
+    groups, share = _Groups(x, num_groups), num_groups * x.shape[0] / x.size
+    mean, inverse = groups.statistics(eps)
+    centre, spread = groups.spread(mean), groups.spread(inverse)
+    factor = values.compute(operator.mul, spread, weight.value) if weight else spread
+    y = values.compute(
+        _normalised, x, centre, factor, bias.value if bias else 0.0, dtype=site.dtype
+    )
+
+    def pullback(g: Value) -> list[Value]:
+        terms = g, values.compute(_times_deviation, g, x, centre)
+        total, moment = (values.reduced("sum", each, pixels) for each in terms)
+        pulled = [groups.total(values.compute(operator.mul, it, factor)) for it in (total, moment)]
+        offset = values.compute(operator.mul, pulled[0], -share)
+        slope = values.compute(_slope, pulled[1], 1.0, inverse, -share)
+        constants = centre, factor, groups.spread(slope), groups.spread(offset)
+        dx = values.compute(_input_gradient, g, x, *constants, like=x.layout)
+        each_image = values.compute(operator.mul, moment, spread), total
+        return [dx, *(values.reduced("sum", each, [0]) for each in each_image)]
+
+    return Variable(y, [input, weight, bias], pullback)
+
+
+@rule(Role.KERNEL, F.instance_norm)
+def _instance_norm(
+    site: Site,
+    input: Variable,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Variable:
+    require(running_mean is None and running_var is None, "it has running statistics")
+    return _group_norm(site, input, input.shape[1], weight, bias, eps)
+
+
+class _Groups:
+    """Passes between values for each image and channel, and for each image and group.
+
+    So the passes over x know only channels, and can be a convolution's stages.
+    """
+
+    def __init__(self, x: Value, count: int) -> None:
+        self._x, self._pixels = x, range(2, len(x.shape))
+        self._shape = x.shape[0], count, x.shape[1] // count
+
+    def statistics(self, eps: float) -> tuple[Value, Value]:
+        kinds = "mean", "variance"
+        means, variances = (self._split(values.reduced(it, self._x, self._pixels)) for it in kinds)
+        mean, between = (values.reduced(kind, means, [2]) for kind in kinds)
+        variance = values.compute(operator.add, between, values.reduced("mean", variances, [2]))
+        return mean, values.compute(_inverse_deviation, variance, eps)
+
+    def total(self, channels: Value) -> Value:
+        return values.reduced("sum", self._split(channels), [2])
+
+    def spread(self, groups: Value) -> Value:
+        each = values.copied(groups, values.dense(groups.dtype, self._shape))
+        return values.reshaped(each, (*self._x.shape[:2], *[1] * len(self._pixels)))
+
+    def _split(self, channels: Value) -> Value:
+        return values.reshaped(values.arranged(channels, None), self._shape)
