@@ -9,6 +9,7 @@ scheduler's address in place of the LocalCluster; both folders must then be on a
 """
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
@@ -31,7 +32,10 @@ def find_photos(folder):
 
 def read_photo(path):
     with Image.open(path) as image:
-        return ImageOps.exif_transpose(image)
+        image.load()
+    with contextlib.suppress(Exception):  # damaged metadata leaves the pixels usable
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def preprocess_batch(folder, names, destination, size, crop):

@@ -8,7 +8,9 @@ and are augmented there. A tenth of them are kept back, to measure the accuracy 
 """
 
 import argparse
+import contextlib
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -28,9 +30,35 @@ def read_photo(path):
     """In its own mode: `collate` converts it, and keeps the range of a 16-bit one."""
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
+            image.load()
     except Exception as error:  # Pillow's decoders raise many kinds, and few name the file
         raise OSError(f"cannot read {path}: {error}") from None
+    if image.mode in ("I", "F"):
+        raise OSError(f"{path} has 32-bit pixels, of no fixed range; save it with 8 or 16 bits")
+    with contextlib.suppress(Exception):  # damaged metadata leaves the pixels usable
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+class Photos(ImageFolder):
+    """Hidden files and folders, such as macOS's ._NAME.jpg, are not photos or classes."""
+
+    def __init__(self, root):
+        self.passed_over = []
+        super().__init__(root, loader=read_photo, is_valid_file=self.is_photo)
+
+    def find_classes(self, directory):
+        names = [name for name in super().find_classes(directory)[0] if not name.startswith(".")]
+        return names, {name: number for number, name in enumerate(names)}
+
+    def is_photo(self, name):
+        path = Path(name).relative_to(self.root)
+        if any(part.startswith(".") for part in path.parts):
+            return False
+        if Image.registered_extensions().get(path.suffix.lower()) not in Image.OPEN:
+            self.passed_over.append(path)
+            return False
+        return True
 
 
 def loader(photos, arguments, training):
@@ -93,9 +121,11 @@ def main():
     if (output := arguments.output) and (output.exists() or not output.parent.is_dir()):
         parser.error(f"{output} must be a new file in a folder that exists")
     try:
-        folder = ImageFolder(arguments.photos, loader=read_photo)
-    except OSError as error:
+        folder = Photos(arguments.photos)
+    except (OSError, ValueError) as error:
         parser.error(str(error))
+    if others := folder.passed_over:
+        print(f"Pillow has no reader for {len(others)} files, such as {others[0]}", file=sys.stderr)
     if len(folder) < 3:
         parser.error(f"{arguments.photos} must hold at least three photos")
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import timm
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from tests.support import paths, small_models
 from tests.support.processes import LONG
@@ -49,3 +49,21 @@ def test_it_learns_and_saves(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run(monkeypatch, tmp_path, "--output", output)
     assert "must be a new file" in capsys.readouterr().err
+
+
+def test_it_reads_a_folder_as_people_keep_it(tmp_path):
+    for name in "cats", ".ipynb_checkpoints":
+        (tmp_path / name).mkdir()
+    photo, sideways = Image.new("RGB", (8, 6)), Image.Exif()
+    sideways[ExifTags.Base.Orientation] = 6
+    photo.save(tmp_path / "cats/a.JFIF", exif=sideways)
+    photo.save(tmp_path / "cats/b.png", exif=b"Exif\0\0damaged")
+    photo.convert("F").save(tmp_path / "cats/c.tif")
+    for name in "._a.jpg", "d.heic":
+        (tmp_path / "cats" / name).write_bytes(bytes(20))
+    folder = runpy.run_path(EXAMPLE)["Photos"](tmp_path)
+    assert (folder.classes, len(folder)) == (["cats"], 3)
+    assert [path.name for path in folder.passed_over] == ["d.heic"]
+    assert [folder[0][0].size, folder[1][0].size] == [(6, 8), (8, 6)]
+    with pytest.raises(OSError, match=r"c\.tif has 32-bit"):
+        folder[2]

@@ -1,5 +1,6 @@
 """Augment: the draws and bits of torchvision and timm, collating, and pickles."""
 
+import collections
 import pickle
 import random
 
@@ -105,6 +106,8 @@ def test_workers_collate_and_the_trainer_augments(device):
 def test_collate_takes_dictionaries_and_names_a_bad_image():
     batch = collate([{"label": n, "image": noise(4 + n, 5)} for n in range(2)])
     assert (batch["label"].tolist(), batch["image"][1].shape) == ([0, 1], (1, 5, 5))
+    sample = collections.namedtuple("Sample", "image label")(noise(4, 5), 7)
+    assert collate([sample]).label.tolist() == [7]
     for bad in noise(4, 5), np.zeros((4, 5, 3)), Image.new("F", (2, 2)), noise(3, 20, 30):
         with pytest.raises((TypeError, ValueError), match="image 1"):
             collate([noise(4, 5, 3), bad])

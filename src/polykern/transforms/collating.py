@@ -74,7 +74,9 @@ def collate(samples: Sequence[Any], mode: str = "RGB") -> Any:
         key: _packed(values, mode) if key == packed else default_collate(values)
         for key, values in fields.items()
     }
-    return collated if isinstance(first, Mapping) else [*collated.values()]
+    if isinstance(first, Mapping):
+        return collated
+    return getattr(first, "_make", list)(collated.values())  # a named tuple stays one
 
 
 def _is_image(given: Any) -> bool:
