@@ -11,7 +11,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polykern.core.dtypes import INTEGERS, KERNEL_DTYPES, DType, boolean, f32, f64, i32, i64, u32
+from polykern.core.dtypes import (
+    INTEGERS,
+    KERNEL_DTYPES,
+    DType,
+    bf16,
+    boolean,
+    f32,
+    f64,
+    i32,
+    i64,
+    u32,
+)
 from polykern.core.errors import KernelError
 from polykern.ir.nodes import Access, Type
 
@@ -40,7 +51,7 @@ class Operation:
     model: str | None = None
     """The one execution model that has this operation, if both do not."""
     feature: str | None = None
-    """What a GPU must list in `Target.features` to have this operation."""
+    """What a target must list in `Target.features` to have it. CPUs have all the shared ones."""
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -208,6 +219,12 @@ def _mma(types: Types, attr: None) -> Type:
     return rest[1]
 
 
+def _dot_pairs(types: Types, attr: None) -> Type:
+    wanted = [Type(bf16, 32), Type(bf16, 32), Type(f32, 16)]
+    _require(list(types) == wanted, f"needs two of {wanted[0]}, and {wanted[2]} to add")
+    return wanted[2]
+
+
 def _copy(types: Types, lanes: int) -> Type:
     dtype = _pointee(types[0])
     ends = [Type(dtype, 1, "local"), Type(dtype, 1, "global")]
@@ -242,6 +259,7 @@ OPERATIONS: dict[str, Operation] = {
         for name in ("approximate_exp2", "approximate_reciprocal")
     },
     "fma": Operation(_same(3, _REALS)),
+    "dot_pairs": Operation(_dot_pairs, model="simd", feature="bfloat16"),
     **{name: Operation(_comparison(_NUMBERS)) for name in ("lt", "le")},
     **{name: Operation(_comparison(_NUMBERS | _BITS)) for name in ("eq", "ne")},
     "select": Operation(_select),

@@ -47,8 +47,8 @@ def _verify_node(node: Node, visible: set[Node], parent: str, target: Target) ->
         raise KernelError(f"{node.op} does not yield {node.type}")
     if len(node.regions) != OPERATIONS[node.op].regions:
         raise KernelError(f"{node.op} has {len(node.regions)} regions")
-    feature = OPERATIONS[node.op].feature
-    if feature and target.model == "simt" and feature not in target.features:
+    feature, is_shared = OPERATIONS[node.op].feature, OPERATIONS[node.op].model is None
+    if feature and not (is_shared and target.model == "simd") and feature not in target.features:
         raise KernelError(f"{node.op} needs the feature {feature!r}, which {target.name} lacks")
     if node.op == "leave_unless" and parent != "repeat":
         raise KernelError("leave_unless must lie directly inside repeat")

@@ -35,6 +35,14 @@ def mma(left: Value, right: Value, addend: Value) -> Value:
     return apply("mma", left, right, addend)
 
 
+def dot_pairs(left: Value, right: Value, addend: Value) -> Value:
+    """For a CPU with the feature "bfloat16": each of 16 float32s, plus the products of two lanes.
+
+    Subnormal operands and results count as zero.
+    """
+    return apply("dot_pairs", left, right, addend)
+
+
 def transposed(word: Value) -> Value:
     """An 8x8 block of 16-bit elements, two to a uint32, turned. The whole warp must take part."""
     return apply("transpose", word)

@@ -14,6 +14,8 @@ from polykern.ops.dense.api import backward, forward
 from polykern.ops.stages.stage import Result
 from polykern.testing import Engine
 from tests.support import guard_pages
+from tests.support.dense_calls import POINTWISE, dense_layer, judge_of_layer, layer_call
+from tests.support.emulated import aarch64_engine
 from tests.support.processes import seeds
 from tests.support.stage_calls import mean, stage_of
 
@@ -91,6 +93,38 @@ def test_sums_over_many_blocks_and_groups_of_pixels(shape):
     (y,) = forward(x, weight, None, geometry=geometry)
     gradients = backward(y, x, weight, geometry=geometry, bias_dtype=kl.f32)
     assert_exact([y, *gradients], x, weight, None, y, geometry)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "features"), [(torch.float32, 34, 20), (torch.bfloat16, 18, 52)]
+)
+def test_steps_of_two_elements_beside_guard_pages(dtype, channels, features):
+    x = torch.randn(2, 9, 15, channels).to(dtype).movedim(-1, 1)
+    weight, bias = torch.randn(features, channels, 1, 1).to(dtype), torch.randn(features).to(dtype)
+    with guard_pages.GuardedEngine(machines.host_levels()[-1]).running():
+        (y,) = forward(x, weight, bias, geometry=POINTWISE)
+        gradients = backward(y, x, weight, geometry=POINTWISE, bias_dtype=as_dtype(dtype))
+    assert_exact([y, *gradients], x, weight, bias, y, POINTWISE)
+
+
+def test_the_interpreter_has_the_same_dot_products():
+    case = layer_call(kl.bf16, (2, 18, 3, 3), 16, before="nothing", after="nothing")
+    judge_of_layer(case)(
+        Engine("interpreter:avx512bf16")(dense_layer, *case.arguments, **case.options)
+    )
+
+
+def test_moments_over_groups_of_blocks_and_overlapping_vectors():
+    case = layer_call(kl.f32, (3, 6, 41, 43), 70, before="nothing", after="moments")
+    judge_of_layer(case)(Engine("cpu")(dense_layer, *case.arguments, **case.options))
+
+
+@pytest.mark.parametrize(
+    "layer", [((2, 34, 5, 7), 6), ((1, 3, 9, 11), 22, 3, 2)], ids=["1x1", "stem"]
+)
+def test_neon(layer, tmp_path):
+    case = layer_call(kl.f32, *layer, before="channel", after="moments")
+    judge_of_layer(case)(aarch64_engine(tmp_path)(dense_layer, *case.arguments, **case.options))
 
 
 @pytest.mark.parametrize("rank", [0, 2])

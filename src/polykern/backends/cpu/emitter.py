@@ -109,6 +109,10 @@ class CpuEmitter(Emitter):
         for_reading, into_level_two, as_data = (Operand("i32", flag) for flag in "021")
         self.call("void", "llvm.prefetch.p0", pointer, for_reading, into_level_two, as_data)
 
+    def emit_dot_pairs(self, node: Node, left: Operand, right: Operand, total: Operand) -> Operand:
+        factors = (self.cast("bitcast", side, vector_of("bfloat", 32)) for side in (left, right))
+        return self.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *factors)
+
     def emit_settle(self, node: Node, value: Operand) -> None:
         """Empty assembly that reads the value. Only a whole register can be its operand."""
         dtype, lanes, _ = node.args[0].type

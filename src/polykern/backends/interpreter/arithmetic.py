@@ -54,14 +54,22 @@ def _exact_fma(itemsize: int) -> Any:
     return ctypes.CFUNCTYPE(real, real, real, real)((name, library))
 
 
+def _flushed(values: Rows) -> Rows:
+    return np.where(abs(values) < 2.0**-126, values * 0, values)
+
+
+def _dot_pairs(node: Node, left: Rows, right: Rows, total: Rows) -> Any:
+    for lane in 1, 0:
+        factors = (_flushed(side[:, lane::2].astype(np.float32)) for side in (left, right))
+        total = _flushed(_fma(node, next(factors), next(factors), _flushed(total)))
+    return total
+
+
 def _approximate(function: Callable[[Rows], Rows]) -> Callable[..., Any]:
     """Subnormals count as zero, as on a GPU. Rounding toward zero stands for its error."""
 
-    def flushed(values: Rows) -> Rows:
-        return np.where(abs(values) < 2.0**-126, values * 0, values)
-
     def run(node: Node, operand: Rows) -> Any:
-        exact = flushed(function(flushed(operand).astype(np.float64)))
+        exact = _flushed(function(_flushed(operand).astype(np.float64)))
         return (exact.view(np.uint64) >> 29 << 29).view(np.float64).astype(np.float32)
 
     return run
@@ -93,6 +101,7 @@ PURE: dict[str, Callable[..., Any]] = {
     "abs": _plain(np.abs),
     "sqrt": _plain(np.sqrt),
     "fma": _fma,
+    "dot_pairs": _dot_pairs,
     "approximate_exp2": _approximate(np.exp2),
     "approximate_reciprocal": _approximate(np.reciprocal),
     "lt": _plain(np.less),

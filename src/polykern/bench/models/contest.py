@@ -32,8 +32,10 @@ STOCK = [Contender("PyTorch", layout) for layout in LAYOUT_NAMES]
 _GPU_BYTES_FOR_AN_IMAGE = {True: 110 << 20, False: 30 << 20}
 """What all the contenders of a workload hold together, in training and in inference."""
 _INDUCTOR = ("torch.compile", "max-autotune")
-_ROUNDS = {"cuda": 2, "cpu": 3}
-_GPU_CALLS, _GPU_CALLS_OF_ONE_IMAGE, _CPU_SECONDS = 10, 50, 0.25
+_ROUNDS = {"cuda": 2, "cpu": 8}
+"""A virtual machine's cores share a cache in some seconds and not in others, which changes the time
+of two threads by half. So contenders take many short turns, and all meet both conditions."""
+_GPU_CALLS, _GPU_CALLS_OF_ONE_IMAGE, _CPU_SECONDS = 10, 50, 0.08
 
 _networks: dict[tuple[Workload, Contender], Network] = {}
 """Those of this process."""

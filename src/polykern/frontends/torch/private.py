@@ -100,6 +100,7 @@ NAMES = {
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "parse_dispatch_key": "torch._C:_parse_dispatch_key",
     "set_key_included": "torch._C:_dispatch_tls_set_dispatch_key_included",
+    "cpu_has_amx": "torch.cpu:_is_amx_tile_supported",
     # Benchmarks.
     "onednn_has_bfloat16": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
 }

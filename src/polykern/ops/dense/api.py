@@ -21,7 +21,7 @@ _ALL = forward, op.grad_input, op.grad_weight
 
 # The passes, the devices, the planner, and the stages that its kernels take.
 FAMILIES: tuple[tuple[Any, ...], ...] = (
-    (_ALL[:2], CPU, cpu.register_tiles, Takes.AFTER | Takes.OPERAND),
+    (_ALL[:2], CPU, cpu.register_tiles, Takes.AFTER | Takes.OPERAND | Takes.SUMS),
     (_ALL[2:], CPU, cpu.weight_tiles, Takes.NOTHING),
     (_ALL, ANY, general, Takes.NOTHING),
 )

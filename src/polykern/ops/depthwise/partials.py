@@ -7,7 +7,6 @@ Partial sums are an array of (chunks, taps + 1, channels * multiplier). The extr
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple
 
@@ -18,9 +17,7 @@ from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.records import ArrayT, IntT
 from polykern.ops.depthwise.geometry import Convolution
-from polykern.ops.scratch import Scratch
-from polykern.ops.stages.finishing import finishing_launch, partial_arrays
-from polykern.ops.stages.fusion import KernelStage
+from polykern.ops.stages.finishing import finishing_launch
 from polykern.ops.stages.stage import Reduction, Total
 from polykern.ops.stages.totals import Partial
 from polykern.runtime.plans import Launch, Plan
@@ -95,18 +92,6 @@ class Sums(NamedTuple, Generic[ArrayT]):
         if self.partials.shape[0] == 1:
             return Plan([first], [self.partials])
         return plan_with_total(conv, target, self.partials, first)
-
-
-def stage_sums(conv: Convolution, target: Target, chunks: int) -> tuple[KernelStage[View], Plan]:
-    """`conv.after` with room for its partial totals, if it has any, and what then finishes them."""
-    reduction, scratch = conv.after.reduction, Scratch()
-    if not (reduction and conv.finish):
-        return conv.after, Plan([])
-    partials = partial_arrays(scratch, reduction.totals, chunks, math.prod(conv.finish.shape))
-    finishing = Plan(
-        [finishing_launch(reduction, partials, conv.finish, target)], [scratch.whole()]
-    )
-    return conv.after._replace(partials=tuple(each.aligned(8) for each in partials)), finishing
 
 
 def plan_with_total(conv: Convolution, target: Target, partials: View, first: Launch) -> Plan:

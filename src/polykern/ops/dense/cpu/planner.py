@@ -3,40 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from polykern.core.dtypes import bf16
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two, lesser, round_up
+from polykern.core.dtypes import DType, bf16
+from polykern.core.integers import ceil_div, divides, floor_power_of_two, greater, round_up
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.dense.cpu import kernels, weights
-from polykern.ops.dense.cpu.kernels import MOST_BLOCK_ROWS, Tile, Walk, Work
+from polykern.ops.dense.cpu import copies, kernels, schedules, weights
+from polykern.ops.dense.cpu.tiles import Depth, Tile, Walk
 from polykern.ops.dense.op import Dense, Geometry, is_pointwise
+from polykern.ops.stages.partial_sums import stage_sums
 from polykern.runtime.plans import Decline, Launch, Plan
 
-# Chosen with `polykern bench serving`.
-_TASK_PRODUCTS = 1 << 18
-_BLOCK_BYTES = 24 << 10
-"""Of a block's pixels and results, so that the first cache holds them while panels go by."""
-_LEAST_BLOCK_ROWS = 56
-"""Where the weights are too many for that cache, and each block reads them again."""
 _COPIED_IN_A_TASK = 1 << 14
-_CACHED_BYTES = 3 << 20
-"""Larger arrays are prefetched. Smaller ones are near, and another thread may get the block."""
 _ROWS_WORTH_PACKING, _QUICKLY_PACKED = 32, 1 << 16
-_FEW_ROWS = 3
-_LEAST_TASKS = 4
-_LEAST_ROWS_WORTH = 8
-"""Reading the weights takes as long as the products of so many rows."""
-_STEM_CHANNELS = 4
-_MOST_WEIGHT_TASKS, _LEAST_GROUP_PIXELS, _PANELS_IN_A_STRETCH = 32, 512, 3
+_STEM_CHANNELS, _MOST_UNROLLED_STEPS = 4, 12
 
 
 def is_faster(x: View, weight: View, geometry: Geometry, target: Target, training: bool) -> bool:
-    if x.dtype is bf16 and "bfloat16" in target.features:  # oneDNN multiplies those in pairs
-        return False
     return not training or is_pointwise(weight, geometry) or x.shape[1] <= _STEM_CHANNELS
 
 
@@ -45,8 +30,8 @@ def is_mostly_packing(x: View, weight: View) -> bool:
     return x.size // x.shape[1] < _ROWS_WORTH_PACKING and weight.size > _QUICKLY_PACKED
 
 
-class _Source(NamedTuple):
-    """An image as the kernels read it: flat, in the arithmetic's dtype, and with its padding."""
+class Source(NamedTuple):
+    """An image as the kernels read it: flat, in the dtype that they multiply, and padded."""
 
     array: View
     pixels: Walk
@@ -57,18 +42,18 @@ class _Source(NamedTuple):
     scratch: list[View]
 
 
-def _source(conv: Dense, target: Target, name: str = "padded") -> _Source:
+def source_of(conv: Dense, dtype: DType, target: Target, name: str = "padded") -> Source:
     image, launches, scratch = _channels_last(conv.image), [], []
-    if _needs_copy(conv):
-        launch, image = _padding(conv, target, name)
+    if _needs_copy(conv, dtype):
+        launch, image = _padding(conv, dtype, target, name)
         launches, scratch = [launch], [image]
     strides, gaps = (
         [a * b for a, b in zip(image.strides[1:], steps, strict=False)]
         for steps in conv.geometry[::2]
     )
-    pixels = _walk(_channels_last(conv.features).shape[:-1], [image.strides[0], *strides])
-    depths = _walk([*conv.weight.shape[2:], image.shape[-1]], [*gaps, 1])
-    return _Source(image.restride([image.extent[1]], [1]), pixels, depths, launches, scratch)
+    pixels = Walk.merged(_channels_last(conv.features).shape[:-1], [image.strides[0], *strides])
+    depths = Walk.merged([*conv.weight.shape[2:], image.shape[-1]], [*gaps, 1])
+    return Source(image.restride([image.extent[1]], [1]), pixels, depths, launches, scratch)
 
 
 def _on_dy(conv: Dense) -> Dense:
@@ -80,6 +65,38 @@ def _on_dy(conv: Dense) -> Dense:
     return replace(conv, image=conv.features, features=conv.image, weight=weight, geometry=geometry)
 
 
+class Product(NamedTuple):
+    """What `tiles.multiply` needs of a layer, and the plan that is to run `first`."""
+
+    source: Source
+    packed: View
+    depth: Depth
+    tile: Tile
+    """Its rows and panels are left to choose."""
+    first: Plan
+
+
+def product_of(conv: Dense, target: Target, *, whole_registers: bool = False) -> Product:
+    features, channels = conv.weight.shape[:2]
+    tile = schedules.vectors_of(features, channels, conv.rounding, conv.real, target)
+    is_dotted = tile.step == 2 and tile.lanes == target.lanes(conv.real)
+    if whole_registers and not is_dotted:
+        tile = Tile(0, (), target.lanes(conv.real))
+    source = source_of(conv, bf16 if is_dotted else conv.real, target)
+    depths = source.depths
+    if depths.steps[-1] != 1:  # one channel, in a filter that is dilated or has one column
+        depths = Walk((*depths.sizes, 1), (*depths.steps, 1))
+    runs = Walk(depths.sizes[:-1], depths.steps[:-1]) if len(depths.sizes) > 1 else None
+    steps = math.prod(conv.weight.shape[1:]) // tile.step
+    shape = ceil_div(features, tile.lanes), steps + 1, tile.lanes * tile.step
+    packed = View.dense("packed", source.array.dtype, shape)
+    first = Plan([_packing(conv, packed, tile), *source.launches], [packed, *source.scratch])
+    in_a_run = depths.sizes[-1] // tile.step
+    if runs and channels <= _STEM_CHANNELS and in_a_run <= _MOST_UNROLLED_STEPS:
+        tile = tile._replace(unrolled=int(in_a_run))
+    return Product(source, packed, Depth(runs, in_a_run), tile, first)
+
+
 def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
     if conv.role == "grad_input":
         if not conv.is_pointwise:
@@ -87,73 +104,84 @@ def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
         conv = _on_dy(conv)
     if not conv.features.size:
         return Plan([])
-    features, depth = conv.weight.shape[0], math.prod(conv.weight.shape[1:])
-    lanes = min(target.lanes(conv.real), floor_power_of_two(features))
-    vectors, source = ceil_div(features, lanes), _source(conv, target)
-    packed = View.dense("packed", conv.real, (vectors, depth + 1, lanes))
-    depths = source.depths
-    if depths.steps[-1] != 1:  # one channel, in a filter that is dilated or has one column
-        depths = Walk((*depths.sizes, 1), (*depths.steps, 1))
-    others = [_channels_last(it) for it in (conv.features, conv.operand) if it]
-    rows = source.pixels.count
-    tile = _tile(rows, vectors, lanes, target)
-    work = _work(tile, rows, vectors, depth, conv.real.itemsize)
+    it = product_of(conv, target)
+    others = [_channels_last(each) for each in (conv.features, conv.operand) if each]
+    (vectors, steps, _), rows = it.packed.shape, it.source.pixels.count
+    tile, depth = schedules.shaped(it.tile, rows, vectors, target), (steps - 1) * it.tile.step
+    has_sums = conv.after.reduction is not None
+    work = schedules.blocks_of(tile, rows, vectors, depth, it.packed.dtype.itemsize, has_sums)
+    groups = ceil_div(rows, work.rows_per_group)
+    after, last = stage_sums(conv, target, groups)
     bound = kernels.register_tiles(
-        source.array,
-        packed.pin(strides=[1]),
+        it.source.array,
+        it.packed.pin(strides=[1]),
         _spanning(others[1]) if conv.operand else None,
         _spanning(others[0]),
-        (source.pixels, *(_walk(it.shape[:-1], it.strides[:-1]) for it in others)),
-        Walk(depths.sizes[:-1], depths.steps[:-1]) if len(depths.sizes) > 1 else None,
-        depths.sizes[-1],
+        (it.source.pixels, *(Walk.merged(each.shape[:-1], each.strides[:-1]) for each in others)),
+        it.depth,
         work,
-        conv.after,
+        after,
         tile=tile,
     )
-    launch = Launch(bound, ceil_div(rows, work.rows_per_block) * work.stretches)
-    return Plan([_packing(conv, packed), *source.launches, launch], [packed, *source.scratch])
+    launches = [*it.first.launches, Launch(bound, groups * work.stretches.number), *last.launches]
+    return Plan(launches, [*it.first.scratch, *last.scratch])
 
 
 def weight_tiles(conv: Dense, target: Target) -> Plan | Decline:
     if not conv.features.size:
         return Decline("takes no empty batch")
-    dw, width = conv.weight, target.lanes(conv.real)
-    (features, channels), on_dy = dw.shape[:2], _on_dy(conv)
+    dw, width, on_dy = conv.weight, target.lanes(conv.real), _on_dy(conv)
+    pixels = conv.features.size // dw.shape[0]
+    can_pair = conv.is_pointwise and min(dw.shape[:2]) >= width
+    pairs = schedules.has_dot_products(conv.rounding, target) and can_pair and divides(2, pixels)
+    # Vectors along the channels store dw in order. But with pairs, the other side is copied.
+    costs = [(schedules.relative_cost(size, width), -size * pairs) for size in dw.shape[:2]]
+    along = int(conv.is_pointwise and costs[1] <= costs[0])  # the axis of dw that has vectors
+    dtype = bf16 if pairs else conv.real
     sources = [
-        _source(replace(on_dy, features=conv.features), target, "dy copy"),
-        _source(conv, target),
+        source_of(replace(on_dy, features=conv.features), dtype, target, "dy copy"),
+        source_of(conv, dtype, target),
     ]
-    by_channel, by_feature = (round_up(a, width) * b for a, b in (dw.shape[1::-1], dw.shape[:2]))
-    along = int(conv.is_pointwise and by_channel <= by_feature)  # the axis of dw that has vectors
+    sources = [sources[along], _paired(sources[1 - along]) if pairs else sources[1 - along]]
     rest = [*range(2, dw.ndim), 1 - along]
-    elements = _walk([dw.shape[axis] for axis in rest], [dw.strides[axis] for axis in rest])
-    lanes = min(width, floor_power_of_two((features, channels)[along]))
-    vectors, pixels = ceil_div(dw.shape[along], lanes), sources[0].pixels.count
-    tile = _tile(elements.count, vectors, lanes, target)
+    elements = Walk.merged([dw.shape[axis] for axis in rest], [dw.strides[axis] for axis in rest])
+    lanes = min(width, floor_power_of_two(dw.shape[along]))
+    vectors = ceil_div(dw.shape[along], lanes)
+    tile = schedules.shaped(Tile(0, (), lanes, 1 + pairs), elements.count, vectors, target)
 
-    counts = _panel_counts(vectors, tile.panels)
-    tasks = clamp(pixels * dw.size // (8 * _TASK_PRODUCTS), 1, _MOST_WEIGHT_TASKS)
-    stretches = lesser(tasks, max(1, counts[0] // _PANELS_IN_A_STRETCH))
-    most_groups = clamp(pixels // _LEAST_GROUP_PIXELS, 1, ceil_div(tasks, stretches))
-    per_group = round_up(ceil_div(pixels, most_groups), weights.BLOCK_PIXELS)
+    per_group, stretches = schedules.groups_of(tile, pixels, vectors, dw.size)
     groups = ceil_div(pixels, per_group)
     shape = groups, vectors, round_up(elements.count, tile.rows), lanes
     partials = View.dense("partials", conv.real, shape)
-    sides = [weights.Side(it.array, it.pixels, it.depths) for it in sources]
-    passes = max(1, sum(counts) // stretches) * ceil_div(elements.count, tile.rows)
-    sweeps = [ceil_div(it.pixels.steps[-1], passes) for it in sources]
-    pinned = partials.pin(strides=[2])
-    work = Work(per_group, stretches, counts, (sweeps[along], sweeps[1 - along]))
-    products = weights.weight_tiles(sides[along], sides[1 - along], pinned, work, tile=tile)
+    panels = greater(1, sum(stretches.panel_counts) // stretches.number)
+    passes = panels * ceil_div(elements.count, tile.rows)
+    moves = sources[0].pixels.steps[-1] * tile.step, sources[1].pixels.steps[-1]
+    work = weights.Work(per_group, stretches, tuple(ceil_div(move, passes) for move in moves))
+    sides, pinned = [weights.Side(*it[:3]) for it in sources], partials.pin(strides=[2])
+    products = weights.weight_tiles(*sides, pinned, work, tile=tile)
     per_task = ceil_div(_COPIED_IN_A_TASK, groups * dw.shape[along])
     line = dw.restride([dw.shape[along]], [dw.strides[along]])
     adding = weights.add_groups(pinned, line, elements, per_task, lanes=lanes)
     launches = [
         *(launch for it in sources for launch in it.launches),
-        Launch(products, groups * stretches),
+        Launch(products, groups * stretches.number),
         Launch(adding, ceil_div(elements.count, per_task)),
     ]
     return Plan(launches, [partials, *(view for it in sources for view in it.scratch)])
+
+
+def _paired(source: Source) -> Source:
+    pairs, channels = source.pixels.count // 2, source.depths.count
+    paired, per_task = (
+        View.dense("paired", bf16, (pairs, 2 * channels)),
+        ceil_div(_COPIED_IN_A_TASK, channels),
+    )
+    launch = Launch(
+        copies.pair_pixels(source.array, source.pixels, paired, per_task), ceil_div(pairs, per_task)
+    )
+    walks = Walk((pairs,), (2 * channels,)), Walk((channels,), (2,))
+    flat = paired.restride([paired.size], [1])
+    return Source(flat, *walks, [*source.launches, launch], [*source.scratch, paired])
 
 
 def _channels_last(array: View) -> View:
@@ -164,38 +192,26 @@ def _spanning(array: View) -> View:
     return array.restride(array.shape[-1:], array.strides[-1:])
 
 
-def _walk(sizes: Sequence[int], steps: Sequence[int]) -> Walk:
-    """With neighbouring axes as one, where they follow each other in memory."""
-    merged: list[tuple[int, int]] = []
-    for size, step in zip(sizes, steps, strict=True):
-        if merged and size == 1:
-            continue
-        if merged and (merged[-1][0] == 1 or merged[-1][1] == size * step):
-            size *= merged.pop()[0]
-        merged.append((size, step))
-    return Walk(*zip(*merged, strict=True))
-
-
-def _needs_copy(conv: Dense) -> bool:
+def _needs_copy(conv: Dense, dtype: DType) -> bool:
     image, is_padded = conv.image, any(any(pads) for pads in conv.geometry[1])
-    is_converted = not image.dtype is conv.rounding is conv.real
+    is_converted = not image.dtype is conv.rounding is dtype
     return is_padded or is_converted or not image.is_dense(1) or min(image.strides) < 0
 
 
-def _packing(conv: Dense, packed: View) -> Launch:
+def _packing(conv: Dense, packed: View, tile: Tile) -> Launch:
     weight = conv.weight
     matrix = weight.restride(weight.shape[1::-1], weight.strides[1::-1])
-    taps = _walk([1, *weight.shape[2:]], [0, *weight.strides[2:]])
-    bound = kernels.pack_features(
-        matrix, conv.bias, packed, taps, rounding=conv.rounding, lanes=packed.shape[2]
+    taps = Walk.merged([1, *weight.shape[2:]], [0, *weight.strides[2:]])
+    bound = copies.pack_features(
+        matrix, conv.bias, packed, taps, rounding=conv.rounding, lanes=tile.lanes, step=tile.step
     )
     return Launch(bound, packed.shape[0])
 
 
-def _padding(conv: Dense, target: Target, name: str) -> tuple[Launch, View]:
+def _padding(conv: Dense, dtype: DType, target: Target, name: str) -> tuple[Launch, View]:
     image, pads = _channels_last(conv.image), conv.geometry[1]
     sizes = [size + sum(pad) for size, pad in zip(image.shape[1:], pads, strict=False)]
-    padded = View.dense(name, conv.real, (image.shape[0], *sizes, image.shape[-1]))
+    padded = View.dense(name, dtype, (image.shape[0], *sizes, image.shape[-1]))
     source, dest, before = image, padded, tuple(pad[0] for pad in pads)
     if not pads:  # a linear layer's rows are the columns of one image
         source, dest = (it.restride((1, *it.shape), (0, *it.strides)) for it in (image, padded))
@@ -209,45 +225,5 @@ def _padding(conv: Dense, target: Target, name: str) -> tuple[Launch, View]:
         math.prod(dest.shape[:-2]),
         ceil_div(_COPIED_IN_A_TASK, math.prod(dest.shape[-2:])),
     )
-    bound = kernels.pad_pixels(source, dest, before, per_task, rounding=conv.rounding, lanes=lanes)
+    bound = copies.pad_pixels(source, dest, before, per_task, rounding=conv.rounding, lanes=lanes)
     return Launch(bound, ceil_div(lines, per_task)), padded
-
-
-def _tile(rows: int, vectors: int, lanes: int, target: Target) -> Tile:
-    """The sums fill most registers. Images are mostly multiples of seven or of eight pixels."""
-    many = target.registers >= 32
-    if vectors == 1:
-        return Tile(1 if rows <= _FEW_ROWS else 8, (1,), lanes)
-    if rows <= _FEW_ROWS:
-        return Tile(1, (6, 2, 3) if vectors >= 8 else (2, 3), lanes)
-    if not many:
-        return Tile(6, (2,), lanes) if vectors == 2 else Tile(4, (3, 2), lanes)
-    return Tile(7 if round_up(rows, 7) < round_up(rows, 8) or rows % 7 == 0 else 8, (3, 2), lanes)
-
-
-def _panel_counts(vectors: int, widths: tuple[int, ...]) -> tuple[int, ...]:
-    """As many of the first width as leave a remainder that the others can make up."""
-    first, *others = widths
-    if not others:
-        return (vectors // first,)
-    for count in range(vectors // first, -1, -1):
-        rest = _panel_counts(vectors - count * first, tuple(others))
-        if count * first + sum(a * b for a, b in zip(rest, others, strict=True)) == vectors:
-            return (count, *rest)
-    return (0,) * len(widths)
-
-
-def _work(tile: Tile, rows: int, vectors: int, depth: int, itemsize: int) -> Work:
-    counts, width = _panel_counts(vectors, tile.panels), vectors * tile.lanes
-    fitting = _BLOCK_BYTES // ((depth + width) * itemsize)
-    least = _LEAST_BLOCK_ROWS if depth * width * itemsize > _BLOCK_BYTES else 2 * tile.rows
-    wanted = clamp(max(fitting, _TASK_PRODUCTS // (2 * depth * width)), least, MOST_BLOCK_ROWS - 8)
-    tasks = max(1, max(rows, _LEAST_ROWS_WORTH) * depth * width // _TASK_PRODUCTS)
-    # Threads that share one small image get narrower panels, and failing that, shorter blocks.
-    blocks = ceil_div(rows, wanted)
-    if tile.panels == (3, 2) and blocks * sum(counts) < min(tasks, 2 * _LEAST_TASKS):
-        counts = _panel_counts(vectors, (2, 3))[::-1]
-    blocks = max(blocks, ceil_div(min(tasks, _LEAST_TASKS), sum(counts)))
-    block = round_up(ceil_div(rows, blocks), tile.rows)
-    sweep = tile.rows if rows * depth * itemsize > _CACHED_BYTES else 0
-    return Work(block, clamp(tasks // ceil_div(rows, block), 1, sum(counts)), counts, (sweep,))

@@ -2,6 +2,7 @@
 
 One of x and dy gives vectors and the other scalars. A task sums a group of pixels, a block at a
 time, into totals of its own, and a second kernel adds the groups in a fixed order.
+For dot products a step takes two pixels, and the scalars come with those already interleaved.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.ops.dense.cpu.kernels import Tile, Walk, Work, first_feature, panels_of
+from polykern.ops.dense.cpu.tiles import Stretches, Tile, Walk, accumulate, first_feature, repeated
 
 BLOCK_PIXELS = 128
 
@@ -22,22 +23,33 @@ class Side(NamedTuple):
     elements: Walk
 
 
+class Work(NamedTuple):
+    """A task has a group of pixels and a stretch of panels."""
+
+    pixels_per_group: Any
+    stretches: Stretches
+    sweeps: tuple[Any, ...]
+    """For each side, the elements by which its prefetch moves on at each step."""
+
+
 @kl.kernel
 def weight_tiles(vectors: Side, scalars: Side, partials: kl.Out, work: Work, *, tile: Tile) -> None:
     """`partials` is (groups, vectors, scalars rounded up to whole tiles, lanes)."""
-    group, stretch = kl.divmod(kl.task_id(), work.stretches)
-    top, lanes, count = group * work.rows_per_block, tile.lanes, scalars.elements.count
-    bottom = kl.minimum(top + work.rows_per_block, vectors.pixels.count)
-    offsets = kl.local(kl.i64, BLOCK_PIXELS, 2)
+    group, stretch = kl.divmod(kl.task_id(), work.stretches.number)
+    top, lanes, count = group * work.pixels_per_group, tile.lanes, scalars.elements.count
+    bottom = kl.minimum(top + work.pixels_per_group, vectors.pixels.count)
+    offsets = kl.local(kl.i64, 2, BLOCK_PIXELS)
     for start in kl.loop(top, bottom, BLOCK_PIXELS):
-        pixels = kl.minimum(BLOCK_PIXELS, bottom - start)
-        for pixel in kl.loop(pixels):
-            for at, side in enumerate((vectors, scalars)):
-                offsets.store(pixel, at, side.pixels.offset(start + pixel))
-        sides = vectors, scalars
-        next_blocks = [side.array.at(side.pixels.offset(start + pixels)) for side in sides]
+        pixels = kl.divmod(kl.minimum(BLOCK_PIXELS, bottom - start), tile.step)[0]
+        first_step = kl.divmod(start, tile.step)[0]
+        vectors.pixels.tabulate(start, pixels * tile.step, offsets[0])
+        scalars.pixels.tabulate(first_step, pixels, offsets[1])
+        next_blocks = [
+            vectors.array.at(vectors.pixels.offset(start + BLOCK_PIXELS)),
+            scalars.array.at(scalars.pixels.offset(first_step + pixels)),
+        ]
         steps = kl.var(0 * pixels)
-        for vector, width in panels_of(work, stretch, tile):
+        for vector, width in work.stretches.panels(stretch, tile):
             firsts = (
                 first_feature(vector + at, lanes, vectors.elements.count) for at in range(width)
             )
@@ -49,14 +61,16 @@ def weight_tiles(vectors: Side, scalars: Side, partials: kl.Out, work: Work, *, 
                 for pixel in kl.loop(pixels):
                     for block, sweep in zip(next_blocks, work.sweeps, strict=True):
                         block.prefetch((steps.get() + pixel) * sweep)
+                    others = [offsets.load(0, pixel * tile.step + at) for at in range(tile.step)]
                     loaded = [
-                        column.load(offsets.load(pixel, 0), lanes=lanes) for column in columns
+                        kl.interleave([column.load(other, lanes=lanes) for other in others])
+                        for column in columns
                     ]
-                    offset = offsets.load(pixel, 1)
+                    offset = offsets.load(1, pixel)
                     for row, own in zip(rows, sums, strict=True):
-                        value = kl.splat(row.load(offset), lanes)
+                        value = repeated(row.load(offset, lanes=tile.step), lanes)
                         for other, total in zip(loaded, own, strict=True):
-                            total.set(kl.fma(value, other, total.get()))
+                            accumulate(total, value, other)
                 steps.add(pixels)
                 for at in range(width):
                     totals = partials[group, vector + at].at(first)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from polykern.core.dtypes import bf16
 from polykern.core.views import ALIGNMENT
+from polykern.frontends.torch import private
 from polykern.ops.dense import api as dense_family
 from polykern.ops.dense.op import is_pointwise
 from polykern.ops.depthwise import fused as depthwise_family
@@ -69,6 +71,8 @@ def _is_slice_of_channels(x: Value) -> bool:
 def suits_dense(site: Site, x: Variable, weight: Variable, geometry: Any) -> bool:
     if x.requires_grad and not is_pointwise(weight.value.layout, geometry):
         return False  # only pointwise layers have tuned kernels for dx
+    if site.dtype is bf16 and site.target.model == "simd" and private.cpu_has_amx():
+        return False  # oneDNN has those matrix units, and we have only dot products
     image, trains = (
         replace(x.value.layout, dtype=site.dtype),
         x.requires_grad or weight.requires_grad,

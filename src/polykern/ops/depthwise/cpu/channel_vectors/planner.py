@@ -29,8 +29,9 @@ from polykern.ops.depthwise.cpu.packing import (
 )
 from polykern.ops.depthwise.geometry import Convolution
 from polykern.ops.depthwise.limits import MOST_STRIDE, beyond_tuning
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total, stage_sums
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
 from polykern.ops.depthwise.stencils import Stencil, has_adjacent_channels
+from polykern.ops.stages.partial_sums import stage_sums
 from polykern.runtime.plans import Decline, Launch, Plan
 
 # The usual image sizes are multiples of seven or of eight, and there are tiles for both.

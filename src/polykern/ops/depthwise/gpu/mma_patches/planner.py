@@ -20,7 +20,8 @@ from polykern.ops.depthwise.gpu.mma_patches.kernels import (
 from polykern.ops.depthwise.gpu.mma_patches.mosaic import PIECE, STRIP, Mosaic
 from polykern.ops.depthwise.gpu.tiling import Count
 from polykern.ops.depthwise.gpu.tiling_plans import Pass, is_tiny, tensor_core_refusal
-from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total, stage_sums
+from polykern.ops.depthwise.partials import most_chunks, partial_sums, plan_with_total
+from polykern.ops.stages.partial_sums import stage_sums
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _SIDES = range(2, 8)

@@ -28,9 +28,10 @@ from polykern.ops.depthwise.gpu.sliding.schedules import (
 from polykern.ops.depthwise.gpu.sliding.strips import Arrays, Layout, StripTile
 from polykern.ops.depthwise.limits import MOST_SLIDING_TAPS, beyond_tuning
 from polykern.ops.depthwise.op import Gradients, grad_input, grad_weight
-from polykern.ops.depthwise.partials import Sums, stage_sums
+from polykern.ops.depthwise.partials import Sums
 from polykern.ops.depthwise.stencils import has_adjacent_channels
 from polykern.ops.stages.chaining import Split, Takes
+from polykern.ops.stages.partial_sums import stage_sums
 from polykern.runtime.plans import Choice, Decline, Launch, Plan
 
 Binder = Callable[..., BoundKernel]
