@@ -83,6 +83,17 @@ def test_division_by_a_run_time_value_is_exact_at_every_edge(dtype):
             np.testing.assert_array_equal(both(x, int(divisor)), np.divmod(x, divisor))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+def test_every_narrow_integer_is_divided_exactly_by_any_number(dtype):
+    both, info = pk.elementwise(lambda x, n: (x // n, x % n)), np.iinfo(dtype)
+    x = np.arange(info.min, info.max + 1)
+    sizes = [*range(12), 127, 128, 255, 256, 32767, 32768, 65535, 65536, 2**17 + 1, 2**63 - 1]
+    for divisor in (sign * size for size in sizes for sign in (1, -1)):
+        with np.errstate(all="ignore"):
+            wanted = np.array(np.divmod(x, divisor)).astype(dtype)
+        np.testing.assert_array_equal(np.array(both(x.astype(dtype), divisor)), wanted, strict=True)
+
+
 def test_a_run_time_exponent_has_pows_special_cases(engine):
     power = pk.elementwise(operator.pow)
     x = np.float32([0, -0.0, 1, -1, 0.3, -2.5, 1e30, 1e-30, np.inf, -np.inf, np.nan])

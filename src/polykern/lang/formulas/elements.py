@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from polykern.core.dtypes import KERNEL_DTYPES, DType, as_dtype, boolean, f32, f64, i64, u64
+from polykern.core.dtypes import KERNEL_DTYPES, DType, as_dtype, boolean, f32, f64, i32, i64, u64
 from polykern.lang.formulas.graph import Builder, Step, computed_as
 from polykern.lang.formulas.promotion import Kind, Standing, promote
 from polykern.lang.symbols import Symbol
@@ -19,6 +19,8 @@ _PREDICATES = frozenset({"isnan", "isinf", "isfinite"})
 _LIMITS = frozenset({"minimum", "maximum", "at_least", "at_most"})
 _BITWISE = {"and_": "&", "or_": "|", "xor": "^", "invert": "~", "lshift": "<<", "rshift": ">>"}
 _SPOILED_BY_WRAPPING = frozenset({"floordiv", "mod", "pow", "lshift", "rshift"})
+_NARROW_BITS = 16
+_SHIFTER = 1.5 * 2.0**23  # adding it leaves the nearest integer in the lowest bits
 _ON_BOOLS = {"add": "or_", "mul": "and_"}
 _NOT_ON_BOOLS = {"sub": "-", "neg": "-", "floordiv": "//", "mod": "%", "pow": "**",
                  "lshift": "<<", "rshift": ">>"}  # fmt: skip
@@ -216,6 +218,8 @@ def record(builder: Builder, op: str, operands: Sequence[Any]) -> Element:
         op = _ON_BOOLS.get(op, op)
     if op in _LIMITS and kind.dtype.is_integer:
         elements = [_saturated(element, kind.dtype) for element in elements]
+    if op in ("floordiv", "mod") and _divides_in_float32(*elements, kind.dtype):
+        return _narrow_divmod(*elements, kind)[op == "mod"]
     may_wrap = op in _SPOILED_BY_WRAPPING and kind.dtype.is_integer and kind.dtype.bits < 64
     if may_wrap and any(_saturated(element, kind.dtype) is not element for element in elements):
         exact = _step(builder, op, Kind(i64), [held_as(_saturated(x, i64), i64) for x in elements])
@@ -224,6 +228,27 @@ def record(builder: Builder, op: str, operands: Sequence[Any]) -> Element:
     if op in _PREDICATES:
         return _step(builder, op, kind._replace(dtype=boolean), places)
     return _with_precise(_step(builder, op, kind, places), op, elements)
+
+
+def _divides_in_float32(top: Element, bottom: Element, dtype: DType) -> bool:
+    is_constant = bottom.builder.steps[bottom.place].op == "constant"
+    is_narrow = dtype.is_integer and dtype.bits <= _NARROW_BITS
+    return is_narrow and not is_constant and _saturated(top, dtype) is top
+
+
+def _narrow_divmod(top: Element, bottom: Element, kind: Kind) -> list[Element]:
+    """As `lang.division` does in float64, but for any divisor and with twice the lanes."""
+    builder, limit, is_zero = top.builder, 2.0 ** (_NARROW_BITS + 1), bottom == 0
+
+    def unless_zero(value: Element) -> Element:
+        return record(builder, "where", (is_zero, 0, value))
+
+    reciprocal = unless_zero(1 / record(builder, "clamp", (bottom.to(f32), -limit, limit)))
+    addend = unless_zero(abs(reciprocal) * 0.5 - 0.5)
+    shifted = record(builder, "fma", (top.to(f32), reciprocal, addend)) + _SHIFTER
+    quotient = shifted.bitcast(i32).to(kind.dtype)
+    remainder = unless_zero(top.to(kind.dtype) - quotient * bottom.to(kind.dtype))
+    return [Element(builder, each.place, kind) for each in (quotient, remainder)]
 
 
 def _saturated(element: Element, dtype: DType) -> Element:
