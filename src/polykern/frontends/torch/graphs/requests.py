@@ -114,11 +114,11 @@ def _declare(op: Operator, arguments: Sequence[Any], options: dict[str, Any]) ->
         FRONTEND.common_device(op, named)
     plain = [0 if isinstance(each, torch.SymInt) else each for each in arguments]
     described = tuple(FRONTEND.describe(op, plain))
-    if not sizes.is_symbolic((described, tuple(options.values()))):
-        return op.declare(*described, **options)
     try:
         return op.declare(*described, **options)
     except (TypeError, ValueError, AttributeError):
+        if not sizes.is_symbolic((described, tuple(options.values()))):
+            raise
         # Either it needs true integers, or the call is wrong and they make a clearer message.
         return op.declare(*_fixed(described), **{k: _fixed(v) for k, v in options.items()})
 
