@@ -53,6 +53,11 @@ class Target:
     most_local_bytes: int = 0
     """A GPU's task may take this much instead of `local_bytes`. An SM has little more."""
 
+    @property
+    def fuses_products(self) -> bool:
+        """Whether `kl.fma` rounds only once."""
+        return self.name != "sse2"
+
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register, or on a GPU the widest load."""
         return max(1, self.vector_bytes // dtype.itemsize)

@@ -9,11 +9,11 @@ from typing import Any
 
 from polykern.core.dtypes import f32, f64, signed, unsigned
 from polykern.lang import rounding
-from polykern.lang.arithmetic import FRACTION_BITS, copysign, real, sqrt
+from polykern.lang.arithmetic import FRACTION_BITS, copysign, fma, real, sqrt
 from polykern.lang.control import loop, loop_while, otherwise, var, when
 from polykern.lang.exponentials import EXP_RANGE, LN2, limited, scaled, split_exp, split_log
 from polykern.lang.polynomials import horner
-from polykern.lang.tracer import kernel_error, lanewise
+from polykern.lang.tracer import current, kernel_error, lanewise
 from polykern.lang.values import Operand, Value, constant, select, unify
 
 Pair = tuple[Value, Value]
@@ -102,9 +102,10 @@ def _precise_log(x: Value) -> Pair:
     """n log 2 + 2 atanh(s), where the terms 2 s and 2/3 s^3 need two floats each."""
     f, n = split_log(x)
     divisor, divisor_rest = _sum(constant(2, x.dtype), f)
-    s = f / divisor
+    reciprocal = 1 / divisor
+    s = f * reciprocal
     back, back_rest = _product(s, divisor)
-    s_rest = (f - back - back_rest - s * divisor_rest) / divisor
+    s_rest = (f - back - back_rest - s * divisor_rest) * reciprocal
 
     square, square_rest = _product(s, s)
     cube, cube_rest = _product(square, s)
@@ -125,7 +126,10 @@ def _sum(larger: Value, smaller: Value) -> Pair:
 
 
 def _product(left: Value, right: Value) -> Pair:
-    """Dekker's product, since `fma` is not fused on every device."""
+    if current().target.fuses_products:
+        product = left * right
+        return product, fma(left, right, -product)
+    # Dekker's product, since `fma` is not fused here.
     mask = -1 << FRACTION_BITS[left.dtype] // 2 + 1
     bits = signed(left.dtype.itemsize)
     a, b = ((side.bitcast(bits) & mask).bitcast(side.dtype) for side in (left, right))

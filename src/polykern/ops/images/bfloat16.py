@@ -113,7 +113,7 @@ def normalize_pairs(x: kl.In, y: kl.Out, table: kl.In, share: kl.Value, *, perio
 
 
 def in_bfloat16(call: Rescaling, target: Target) -> Plan | Decline:
-    if call.result.dtype is not kl.bf16 or target.name == "sse2":
+    if call.result.dtype is not kl.bf16 or not target.fuses_products:
         return Decline("it is for bfloat16 results, with fused multiply-adds")
     x, y = joined((call.source, call.result), 2)
     return (_of_levels if x.dtype is kl.u8 else _of_bfloat16)(call, x, y, target)

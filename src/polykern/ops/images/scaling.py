@@ -154,7 +154,7 @@ class Divisor(NamedTuple):
 
     def divide(self, dividend: kl.Value, bounded: bool) -> kl.Value:
         """The correctly rounded quotient. `bounded` promises no overflow, underflow or NaN."""
-        if not bounded or kl.target().name == "sse2":  # which has no fused multiply-add
+        if not bounded or not kl.target().fuses_products:
             return dividend / self.value
         # One step of Newton's method from a rounded reciprocal gives the same bits for less work.
         estimate = dividend * self.reciprocal
