@@ -68,7 +68,7 @@ class StandIn:
         self.launches.append((self.contexts[-1], described, attributes, extra[0:5:2], parameters))
         return self.status
 
-    def runner(self, overlaps=True):
+    def runner(self, overlaps=True, **options):
         """Its values are a float, an address and an integer."""
 
         def store(out, real, whole, constant):
@@ -80,7 +80,7 @@ class StandIn:
         addresses = [ctypes.cast(function, Pointer).value for function in self._functions]
         handles = 0, PRIMARY, FUNCTION, KERNEL, ctypes.addressof(self.captured)
         fixed = launches.Fixed(launches.Driver(*addresses), *handles, overlaps)
-        return runners.runner(launches.Kernel(fixed), step, fail)
+        return runners.runner(launches.Kernel(fixed), step, fail, **options)
 
 
 def fail(status):
@@ -99,6 +99,18 @@ def test_a_launch_runs_on_its_own_device_and_leaves_the_caller_s_context(current
     parameters = struct.pack("qdqqqd", 0x7F0000000040, -0.25, -3, 0, 5, 2.5)
     assert gpu.launches == [(context, described, attributes, [1, 2, 0], parameters)]
     assert gpu.contexts == [current]
+
+
+def test_a_launch_may_take_its_blocks_and_numbers_with_each_call():
+    gpu = StandIn()
+    run = gpu.runner(is_sized=True)
+    for blocks in (7, 2):
+        run([-0.25, 0x40, -3], 9, (blocks, -1, 6, 1.5))
+        _, described, _, _, parameters = gpu.launches.pop()
+        assert described[1:5] == [blocks, 1, 1, 64]
+        assert parameters == struct.pack("qdqqqd", 0x40, -0.25, -3, -1, 6, 1.5)
+    with pytest.raises(TypeError):
+        run([-0.25, 0x40, -3], 9)
 
 
 def test_a_launch_notes_whether_a_graph_records_it():

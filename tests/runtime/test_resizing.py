@@ -16,6 +16,7 @@ from polykern.core.targets import CPU_TARGETS, cuda_target
 from polykern.frontends.torch import FRONTEND
 from polykern.frontends.torch.eager import shortcuts
 from polykern.runtime import backend, calls, hooks
+from polykern.runtime.loose_tapes import LooseTape
 from polykern.runtime.preparing import plan_call
 from polykern.runtime.tapes import Tape
 from tests.support.processes import seeds
@@ -37,9 +38,9 @@ def outcome(function, inputs):
         return "an error"
 
 
-def served(function, inputs, grid):
+def served(function, inputs, grid, make=Tape):
     """How many of the grid a tape of these inputs serves. It must agree on each."""
-    tape = Tape(inputs, [True] * len(inputs))
+    tape = make(inputs, [True] * len(inputs))
     replay = tape.close([function(*tape.inputs)])
     alike = [other for other in grid if all(other[at] == inputs[at] for at in replay.fixed)]
     found = {other: replay.function(other) for other in alike}
@@ -79,12 +80,12 @@ STEPS = [
 ]
 
 
-def random_program(seed):
+def random_program(seed, steps=STEPS):
     def program(*inputs):
         rng, values = random.Random(seed), [*inputs]
         for _ in range(rng.randrange(3, 12)):
             pair = [rng.choice(values), rng.choice([rng.choice(values), rng.randrange(-3, 9)])]
-            values.append(rng.choice(STEPS)(*rng.sample(pair, 2)))
+            values.append(rng.choice(steps)(*rng.sample(pair, 2)))
         return values[-2:]
 
     return program
@@ -98,6 +99,28 @@ def test_random_arithmetic_is_replayed_exactly_or_not_at_all():
         if outcome(program, grid[0]) != "an error":
             total += served(program, grid[0], grid)
     assert total > 2000
+
+
+def test_a_loose_tape_replays_products_and_quotients_exactly_or_not_at_all():
+    steps, total = [*STEPS[:9], *STEPS[10:], *[operator.mul, operator.floordiv] * 5], 0
+    for seed in seeds(300, 20_000):
+        program, rng = random_program(seed, steps), random.Random(seed)
+        grid = rng.sample(GRID, 60)
+        if outcome(program, grid[0]) != "an error":
+            total += served(program, grid[0], grid, functools.partial(LooseTape, typical=grid[1]))
+    assert total > 2000
+
+
+def test_a_loose_tape_puts_no_condition_on_a_choice_or_on_equal_products():
+    tape = LooseTape([8, 12], [True, True], [20, 30])
+    n, m = tape.inputs
+    assert 6 * n * m == m * 2 * (n * 3) > m and (6 * n * m) % (2 * m) == 0
+    assert (size_class(n * m), common_factor(16, n), common_factor(16, 4 * n + 24 * m)) == (
+        768,
+        1,
+        4,
+    )
+    assert tape.replaying((6 * n * m // (2 * m),))([1001, 7]) == (3003,)
 
 
 def test_a_taped_number_that_a_cache_kept_is_only_its_value():
@@ -243,17 +266,6 @@ def test_a_planner_that_treats_taped_sizes_differently_is_always_asked(head, pla
     head.planner("cpu")(odd)
     assert {head(np.ones(n), count=2)[0] for n in range(3, 12)} == {2}
     assert len(planned) == 9
-
-
-def test_views_of_new_sizes_and_offsets_are_prepared_without_planning(head, planned):
-    memory = torch.arange(64.0)
-    for n in range(5, 25):
-        x = pk.View("x", kl.f32, (n,), (2,), byte_offset=4 * (n % 7 + 1))
-        prepared = FRONTEND.prepare_views(head, [x], {"count": n}, memory.device)
-        y = torch.empty(prepared.allocations[0][0])
-        prepared.run([memory.data_ptr(), y.data_ptr()], 0)
-        assert torch.equal(y, memory[n % 7 + 1 :: 2][:n])
-    assert len(planned) <= 4
 
 
 def test_changing_counts_are_seldom_planned(device, planned):

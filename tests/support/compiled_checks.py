@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import polykern as pk
+from polykern.torch.compiling import executables, sizes
 
 
 def compiled(function, **options):
@@ -49,3 +50,13 @@ def assert_same_step(function, *arguments, tolerance=1e-9, **options):
 
 def moving_strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def on_a_tape(function, monkeypatch, **options):
+    """Compiled so that all sizes after the first share what is lowered. Also a list of those."""
+    lowered, lower = [], executables.Executable.__init__
+    monkeypatch.setattr(sizes.Habits, "_ON_TRUST", 0)
+    monkeypatch.setattr(
+        executables.Executable, "__init__", lambda *given: lowered.append(lower(*given))
+    )
+    return compiled(function, **{"dynamic": True, **options}), lowered

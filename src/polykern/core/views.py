@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from polykern.core.dtypes import DType, as_dtype
-from polykern.core.integers import common_factor
+from polykern.core.integers import common_factor, typical
 
 ALIGNMENT = 16
 """Bytes. Addresses are told apart up to this alignment, and new device arrays have it."""
@@ -74,6 +74,12 @@ class View:
         moving = [axis for axis in range(self.ndim) if self.strides[axis] != 0]
         ranked = iter(sorted(moving, key=lambda a: (-abs(self.strides[a]), self.shape[a] == 1)))
         return tuple(next(ranked) if axis in moving else axis for axis in range(self.ndim))
+
+    @property
+    def typical(self) -> View:
+        """With `typical` sizes, to weigh a choice on."""
+        shape, strides = (tuple(map(typical, each)) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def is_dense(self, axis: int) -> bool:
         """Whether neighbours along `axis` are neighbours in memory."""

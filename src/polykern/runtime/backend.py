@@ -29,6 +29,8 @@ from polykern.runtime.plans import Launch
 
 Runner = Callable[[list[Any], int], None]
 """Runs a plan, given an address or number for each buffer, and a stream (0 on a CPU)."""
+SizedRunner = Callable[[list[Any], int, Any], None]
+"""It is also given a tuple for each launch: its tasks, and then its numbers."""
 
 
 class DeviceKind(NamedTuple):
@@ -146,6 +148,10 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
         """Do all that can be done before the data is known."""
+
+    def bind_any_size(self, steps: Sequence[Step]) -> SizedRunner:
+        """The back ends of compiled graphs have this. The steps' own numbers are not used."""
+        raise NotImplementedError
 
     def load_all(self, functions: Iterable[Function]) -> None:  # noqa: B027 - optional
         """Get ready to bind these kernels, which may be quicker than one by one."""

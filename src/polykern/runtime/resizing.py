@@ -44,7 +44,7 @@ class Template(NamedTuple):
     has_byte_strides: bool
 
     def filled(self, sizes: Sequence[Any]) -> tuple[Described, dict[str, Any]]:
-        """The arguments and the options. Any sizes after the last strides are byte offsets."""
+        """The arguments and the options."""
         given = iter(sizes)
         options = {name: with_sizes(value, given) for name, value in self.options.items()}
         layouts = {
@@ -57,9 +57,7 @@ class Template(NamedTuple):
             view = described[at]
             unit = view.dtype.itemsize if self.has_byte_strides else 1
             shape, strides = layout[: view.ndim], [each // unit for each in layout[view.ndim :]]
-            described[at] = replace(
-                view, shape=tuple(shape), strides=tuple(strides), byte_offset=next(given, 0)
-            )
+            described[at] = replace(view, shape=tuple(shape), strides=tuple(strides))
         return described, options
 
     def declare(self, sizes: Sizes) -> Declared:

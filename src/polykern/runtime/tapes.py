@@ -58,13 +58,50 @@ class Tape:
             taped = self._values[key] = Taped(self, len(self._values), value, sign, operands)
         return taped
 
+    def combine(self, value: Any, sign: str, left: Any, right: Any) -> Any:
+        """The result of arithmetic, where `value` is its present one."""
+        return self.compute(value, sign, left, right)
+
+    def require(self, left: Any, sign: str, right: Any) -> None:
+        """Make a condition of a comparison that now holds."""
+        one, other = _value(left), _value(right)
+        if sign == "!=" and type(one) is type(other) is int and type(left) is not type(right):
+            sign = "<" if one < other else ">"  # one side of the constant will do, and is a bound
+        self.note(left, sign, right)
+
+    def note(self, left: Any, sign: str, right: Any) -> None:
+        if type(left) is not Taped or (type(right) is Taped and right.number > left.number):
+            left, sign, right = right, _MIRRORED[sign], left
+        are_integers = type(left.value) is int and type(_value(right)) is int
+        if not are_integers or type(right) is Taped or sign == "!=":
+            if left is not right or not are_integers:
+                left.conditions[sign, _name(right)] = right
+            if are_integers and sign == "==" and left is not right and self.may_merge(left):
+                left.same_as = right
+            return
+        low = right + (sign == ">") if sign in (">", ">=", "==") else -math.inf
+        left.limit(low, right - (sign == "<") if sign in ("<", "<=", "==") else math.inf)
+
+    def may_merge(self, number: Taped) -> bool:
+        """Whether an earlier number that was found to equal it may take its place."""
+        return True
+
+    def typical(self, number: Taped) -> Any:
+        return number
+
+    def is_multiple(self, number: Taped, divisor: int) -> bool:
+        return Symbol.is_multiple(number, divisor)
+
     def close(self, result: Any) -> Replay:
         """`result` holds taped numbers in lists and plain tuples, beside whatever is fixed."""
         scope: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
         needed: set[int] = set()
 
+        def varies(part: Any) -> bool:
+            return any(map(varies, part)) if type(part) is tuple else type(part) in (list, Taped)
+
         def source(part: Any) -> str:
-            if type(part) in (list, tuple):
+            if type(part) in (list, tuple) and varies(part):
                 items = "".join(f"{source(item)}, " for item in part)
                 return f"[{items}]" if type(part) is list else f"({items})"
             if type(part) is Taped:
@@ -169,6 +206,12 @@ class Taped(Symbol):
             return which(left, right)
         return self.tape.compute(which(left.value, _value(right)), which.__name__, left, right)
 
+    def typical(self) -> Any:
+        return self.tape.typical(self)
+
+    def is_multiple(self, divisor: int) -> bool:
+        return self.tape.is_multiple(self, divisor)
+
     def __index__(self) -> int:
         return operator.index(self.fixed())
 
@@ -229,7 +272,7 @@ class Taped(Symbol):
         own, value = self.tape.resolve(self), getattr(self.value, method)()
         if type(own) is not Taped or type(self.value) is int:
             return own if type(own) is Taped else value
-        _compare(abs(own), "<", math.inf)
+        self.tape.note(abs(own), "<", math.inf)
         return self.tape.compute(value, method, own)
 
     def bit_length(self) -> Any:
@@ -271,7 +314,7 @@ def _arithmetic(function: Any, sign: str, *, reflected: bool) -> Callable[..., A
                 return left
             if (sign, right) in (("*", 0), ("%", 1)):
                 return 0
-        return self.tape.compute(value, sign, left, right)
+        return self.tape.combine(value, sign, left, right)
 
     return method
 
@@ -286,27 +329,10 @@ def _comparison(function: Any, sign: str) -> Callable[..., Any]:
             is_nan = _value(left) != _value(left) or _value(right) != _value(right)
             if is_nan:  # for which a comparison and its opposite both fail
                 return function(self.fixed(), other.fixed() if type(other) is Taped else other)
-            _compare(left, sign if holds else _OPPOSITES[sign], right)
+            self.tape.require(left, sign if holds else _OPPOSITES[sign], right)
         return holds
 
     return method
-
-
-def _compare(left: Any, sign: str, right: Any) -> None:
-    """Require a comparison that now holds."""
-    if type(left) is not Taped or (type(right) is Taped and right.number > left.number):
-        left, sign, right = right, _MIRRORED[sign], left
-    are_integers = type(left.value) is int and type(_value(right)) is int
-    if not are_integers or type(right) is Taped:
-        if left is not right or not are_integers:
-            left.conditions[sign, _name(right)] = right
-        if are_integers and sign == "==" and left is not right:
-            left.same_as = right
-        return
-    if sign == "!=":  # one side of the constant will do, and is a bound
-        sign = "<" if left.value < right else ">"
-    low = right + (sign == ">") if sign in (">", ">=", "==") else -math.inf
-    left.limit(low, right - (sign == "<") if sign in ("<", "<=", "==") else math.inf)
 
 
 def _checks(values: Sequence[Taped]) -> list[list[tuple[str, list[Taped]]]]:

@@ -8,13 +8,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import polykern as pk
-from polykern.core.dtypes import f32
-from polykern.core.views import View
-from polykern.frontends.torch import FRONTEND, private
+from polykern.frontends.torch import private
 from polykern.frontends.torch.eager import launches
-from polykern.ops.depthwise.op import forward
 from polykern.runtime import frontend
-from polykern.testing import Engine
 from polykern.torch import accelerate
 from tests.support.accelerated_models import image, mixed
 from tests.support.torch_calls import CASES, assert_agree, counts, every_case, results_and_gradients
@@ -159,20 +155,3 @@ def test_the_last_gpu_serves_while_the_first_is_current_and_on_a_new_thread():
         found = thread.submit(results_and_gradients, case.ours, arrays).result()
     assert_agree(found, results_and_gradients(case.reference, arrays))
     assert torch.cuda.current_device() == 0
-
-
-@pytest.mark.parametrize("name", ["cpu", "interpreter:sm_90"])
-def test_a_call_is_prepared_from_views_alone(name):
-    memory, weight = torch.randn(3 + 2 * 9), torch.randn(2, 1, 3)
-    x = View("x", f32, (1, 2, 9), (18, 9, 1), byte_offset=12)
-    described = [x, View.dense("weight", f32, weight.shape), None]
-    with Engine(name).running():
-        prepared = FRONTEND.prepare_views(
-            forward, described, {"geometry": (1, 1, 1, "channels_first")}, memory.device
-        )
-    assert prepared.choice.target.device == Engine(name).device
-    made = [torch.empty_strided(*layout, dtype=dtype) for *layout, dtype in prepared.allocations]
-    addresses = [memory.data_ptr(), weight.data_ptr(), None, *[each.data_ptr() for each in made]]
-    prepared.run(addresses + prepared.table_addresses, 0)
-    expected = torch.conv1d(memory[3:].view(1, 2, 9), weight, padding=1, groups=2)
-    torch.testing.assert_close(made[0], expected)

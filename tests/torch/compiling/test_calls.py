@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
 
-import polykern as pk
 from polykern.torch.compiling.rules import own_layers
 from tests.support.compiled_checks import assert_same_step, compiled, moving_strides
 
@@ -40,23 +39,6 @@ def test_changing_sizes_and_numbers(device):
     fast = compiled(function)
     for n, side, factor in [(2, 3, 1.5), (3, 5, 2.5), (4, 2, -0.5), (1, 1, 0.25), (3, 5, 3.5)]:
         assert_same_gradients(fast, function, *arguments(n, 4, side, 7, device=device), factor)
-
-
-def test_sizes_are_planned_only_if_they_recur():
-    def function(x, factor):
-        return (x * factor).exp()
-
-    fast = compiled(function, dynamic=True)
-
-    def is_fused(size, factor=2.0):
-        report = pk.explain(fast, x := torch.rand(size), factor)
-        assert bool(report.fused) != bool(report.left)
-        torch.testing.assert_close(fast(x, factor), function(x, factor))
-        return bool(report.fused)
-
-    assert [is_fused(size) for size in range(2, 12)] == [True] * 8 + [False] * 2
-    assert [is_fused(20) for _ in range(9)] == [False] * 8 + [True]
-    assert is_fused(2) and not is_fused(2, 3.0)
 
 
 def test_inputs_that_are_unaligned_broadcast_or_negated(device):

@@ -54,7 +54,7 @@ def assert_as_stock(served, model, *inputs, calls=1, **tolerances):
 
 
 def launchers(served):
-    return [it.forward for size in served._sizes.values() for it in size.plan.programs.values()]
+    return [it[0] for size in served._sizes.values() for it in size.plan.programs.values()]
 
 
 @pytest.fixture

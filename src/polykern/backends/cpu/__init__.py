@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from polykern.core.errors import DeviceError
 from polykern.core.targets import Target
 from polykern.ir.nodes import Function
 from polykern.runtime import stacks
-from polykern.runtime.backend import CompilingBackend, Memory, Runner, Step
+from polykern.runtime.backend import CompilingBackend, Memory, Runner, SizedRunner, Step, slot_codes
 
 _OTHER_STACK_BYTES = 48 << 10  # for spills, and the frames of the callers
 
@@ -68,6 +69,29 @@ class CpuBackend(CompilingBackend):
             records = b""
             for kernel, tasks, length, pack, pick, numbers in ready:
                 records += pack(kernel.value, tasks, length, *pick(values)) + numbers
+            teams.run(records + END, most_tasks)
+
+        return run
+
+    def bind_any_size(self, steps: Sequence[Step]) -> SizedRunner:
+        ready = [
+            (
+                self.entry(step.function),
+                len(step.function.params),
+                struct.Struct("q" * RECORD_SLOTS + slot_codes(step.function)).pack,
+                step.packing("")[1],
+            )
+            for step in steps
+        ]
+        stack = stack_bytes(steps)
+
+        def run(values: list[Any], stream: int, sizes: Any) -> None:
+            if stack > stacks.OWN.size:
+                raise lack_of_stack(stack)
+            records, most_tasks = b"", 0
+            for (kernel, length, pack, pick), (tasks, *numbers) in zip(ready, sizes, strict=False):
+                records += pack(kernel.value, tasks, length, *pick(values), *numbers)
+                most_tasks = max(most_tasks, tasks)
             teams.run(records + END, most_tasks)
 
         return run

@@ -9,7 +9,7 @@ from typing import Any
 from polykern.backends.cuda import driver, images, launches, ptx
 from polykern.core.errors import DeviceError, NoKernelError
 from polykern.ir.nodes import Function
-from polykern.runtime.backend import Memory, Runner, Step
+from polykern.runtime.backend import Memory, Runner, SizedRunner, Step
 
 
 class CudaBackend(images.ImageMaker):
@@ -42,13 +42,24 @@ class CudaBackend(images.ImageMaker):
         return launches.native(kernel.fixed, step)
 
     def bind(self, steps: Sequence[Step], memory: Memory) -> Runner:
-        launchers = [driver.launcher(self.entry(step.function), step) for step in steps]
+        launchers: list[Runner] = [
+            driver.launcher(self.entry(step.function), step) for step in steps
+        ]
         if len(launchers) == 1:
             return launchers[0]
 
         def run(values: list[Any], stream: int) -> None:
             for launch in launchers:
                 launch(values, stream)
+
+        return run
+
+    def bind_any_size(self, steps: Sequence[Step]) -> SizedRunner:
+        launchers = [driver.launcher(self.entry(s.function), s, is_sized=True) for s in steps]
+
+        def run(values: list[Any], stream: int, sizes: Any) -> None:
+            for launch, own in zip(launchers, sizes, strict=False):
+                launch(values, stream, own)
 
         return run
 

@@ -15,7 +15,7 @@ from polykern.backends.cuda.emitter import dynamic_bytes, entry_name
 from polykern.core.errors import DeviceError
 from polykern.core.targets import cuda_target
 from polykern.ir.nodes import Function
-from polykern.runtime.backend import Runner, Step
+from polykern.runtime.backend import Step
 
 _API_VERSION = 12000
 _CAPTURES_OVERLAP = 12030  # an older driver cannot put an overlapped launch in a graph
@@ -145,8 +145,9 @@ def _despite_captures() -> Iterator[None]:
         checked("cuThreadExchangeStreamCaptureMode", previous)
 
 
-def launcher(kernel: launches.Kernel, step: Step) -> Runner:
-    return runners.runner(kernel, step, functools.partial(_fail, step.function.name))
+def launcher(kernel: launches.Kernel, step: Step, *, is_sized: bool = False) -> Any:
+    fail = functools.partial(_fail, step.function.name)
+    return runners.runner(kernel, step, fail, is_sized=is_sized)
 
 
 def _fail(name: str, status: int) -> None:

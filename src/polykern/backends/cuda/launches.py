@@ -57,6 +57,7 @@ _SLOTS = dict.fromkeys((*Driver._fields, *Fixed._fields[1:]), "ptr")
 _SLOTS |= dict.fromkeys(("device", "overlaps", *_SIZES), "i32")
 FIXED_SLOTS = len(_SLOTS) + 1
 """The last holds the bytes of the parameters."""
+BLOCKS_SLOT = list(_SLOTS).index("blocks")
 _LOADS = "\n".join(
     f"  %{name}.slot = getelementptr i64, ptr %fixed, i64 {place}\n"
     f"  %{name} = load {held}, ptr %{name}.slot"

@@ -10,7 +10,15 @@ from typing import Literal, NamedTuple
 
 from polykern.core import options
 from polykern.core.dtypes import DType, compute_dtype
-from polykern.core.integers import are_round, ceil_div, greater, lesser, size_class
+from polykern.core.integers import (
+    are_round,
+    ceil_div,
+    divides,
+    greater,
+    lesser,
+    size_class,
+    typical,
+)
 from polykern.core.views import View
 from polykern.ops.stages.finishing import Finish
 from polykern.ops.stages.fusion import NO_STAGE, KernelStage
@@ -35,6 +43,11 @@ class Axis(NamedTuple):
     after: int
     usual_before: int
     """`before` for sizes that the stride divides. Unlike "same" padding, a layer fixes it."""
+
+    @property
+    def keeps_size(self) -> bool:
+        """Whether the result has a pixel for each whole stride of the image, and no more."""
+        return divides(self.stride, self.size) and self.size == self.out * self.stride
 
     @property
     def span(self) -> int:
@@ -218,8 +231,8 @@ class Convolution:
         A search for the best cut is made on this, so that the whole class shares its outcome. The
         views have the right shapes, but not strides that go with them.
         """
-        given = [axis.size for axis in self.axes]
-        bits = next(bits for least, bits in _CLASS_BITS if self.image.size >= least)
+        given = [typical(axis.size) for axis in self.axes]
+        bits = next(bits for least, bits in _CLASS_BITS if typical(self.image.size) >= least)
         longest = functools.reduce(greater, given)
         if bits < _MOST_CLASS_BITS and are_round(*given):
             bits = _MOST_CLASS_BITS

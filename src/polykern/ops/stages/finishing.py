@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp
+from polykern.core.integers import ceil_div, clamp, greater, typical
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula, Step
@@ -162,11 +162,11 @@ def finishing_launch(
         partials = [view.split(1, lines, width).permute(1, 0, 2) for view in partials]
     chunks = partials[0].shape[1]
     if target.model == "simd":
-        per_task = max(1, _PARTIALS_PER_CPU_TASK // (max(chunks, 1) * width))
+        per_task = greater(1, _PARTIALS_PER_CPU_TASK // (greater(chunks, 1) * width))
         kernel = stage_finish_simd(tuple(partials), arrays, per_task, reduction=reduction)
         return Launch(kernel, ceil_div(lines, per_task))
     threads = block_threads(reduction.totals, _THREADS, target)
-    wanted = clamp(ceil_div(chunks, _LOADS_IN_FLIGHT), 1, min(_MOST_SHARERS, threads))
+    wanted = clamp(ceil_div(typical(chunks), _LOADS_IN_FLIGHT), 1, min(_MOST_SHARERS, threads))
     sharers = 1 << (wanted - 1).bit_length()
     kernel = stage_finish_simt(tuple(partials), arrays, sharers, reduction=reduction)
     return Launch(kernel, ceil_div(lines * width, threads // sharers), threads)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import common_factor
+from polykern.core.integers import common_factor, typical
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise.access import read
@@ -137,7 +137,7 @@ class Loops:
 
         def merit(axis: int) -> tuple[Any, ...]:
             moving = sum(view.strides[axis] != 0 for view in self.views)
-            return self.shape[axis] >= 8, -moving, self.shape[axis]
+            return (size := typical(self.shape[axis])) >= 8, -moving, size
 
         axes = [a for a, flag in enumerate(self.reduced[:COLUMNS]) if reduced in (None, flag)]
         return max(axes, key=merit, default=None)

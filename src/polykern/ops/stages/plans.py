@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from polykern.core.integers import typical
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
@@ -109,7 +110,7 @@ def pass_launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
 
 def _is_turned(view: View) -> bool:
     """Whether a large array lies along another axis than the columns."""
-    return abs(view.strides[-1]) > 1 and 1 in view.strides and view.size >= _WORTH_TURNING
+    return abs(view.strides[-1]) > 1 and 1 in view.strides and typical(view.size) >= _WORTH_TURNING
 
 
 def _suits_elementwise(loops: Loops, turned: Sequence[int]) -> bool:

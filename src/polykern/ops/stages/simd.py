@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, greater, lesser, round_up, typical
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.elementwise.access import at_outer
 from polykern.ops.scratch import Scratch
@@ -75,7 +75,7 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         kernel, inner, extra = stage_down, ROWS, [band]
 
     counts = (*loops.outer, ceil_div(loops.shape[ROWS], rows), ceil_div(loops.shape[-1], columns))
-    per_task = max(1, elements // (rows * min(columns, loops.shape[COLUMNS])))
+    per_task = greater(1, elements // (rows * lesser(columns, loops.shape[COLUMNS])))
     tiles = Tiles(rows, columns, counts, math.prod(counts), per_task)
     sink, rest = sink_for(loops, counts[ROWS], counts[COLUMNS], target, scratch)
     bound = kernel(
@@ -114,12 +114,14 @@ def _tile_down(loops: Loops, elements: int, target: Target) -> tuple[int, int]:
     """A tile has all the rows where it can, so that its task finishes the reduction."""
     rows, columns = loops.shape[ROWS:]
     most = _most_columns(loops.work.reduction, target)
-    if loops.work.reduction and rows * min(columns, _LEAST_COLUMNS) <= 4 * elements:
-        wanted = round_up(max(elements // rows, _LEAST_COLUMNS), 16)
-        return rows, _even(columns, min(most, wanted), 16)
+    if loops.work.reduction and typical(rows * lesser(columns, _LEAST_COLUMNS)) <= 4 * typical(
+        elements
+    ):
+        wanted = round_up(greater(elements // rows, _LEAST_COLUMNS), 16)
+        return rows, _even(columns, lesser(most, wanted), 16)
     width = _even(columns, most, 16)
     least = _LEAST_REDUCED_ROWS if loops.work.reduction else _LEAST_BAND
-    return _even(rows, max(elements // min(width, columns), least), 1), width
+    return _even(rows, greater(elements // lesser(width, columns), least), 1), width
 
 
 def _each_tile(shape: Sequence[kl.Value], tiles: Tiles) -> Iterator[_Tile]:

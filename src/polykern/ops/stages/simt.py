@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, common_factor, size_class
+from polykern.core.integers import ceil_div, clamp, common_factor, greater, size_class, typical
 from polykern.core.targets import Target
 from polykern.lang.scheduling import Lookahead, keep_resident
 from polykern.ops.elementwise.access import at_outer
@@ -84,7 +84,7 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         sweep = Sweep(turn, length, chunks * turn)
     else:
         waves = ceil_div(planes * tiles * turns, room * _STORING_TURNS)
-        each = ceil_div(turns, max(waves * room // (planes * tiles), 1))
+        each = ceil_div(turns, greater(waves * room // (planes * tiles), 1))
         chunks, reach = ceil_div(turns, each), each * turn
         sweep = Sweep(reach, reach, turn)
 
@@ -110,7 +110,9 @@ def _arranged(loops: Loops, target: Target) -> tuple[int, Loops]:
     is_reducing = loops.work.reduction is not None
     axis = loops.best_rows(True if is_reducing else None)
     suits_along = loops.reduced[COLUMNS] if is_reducing else loops.has_planes or axis is None
-    if suits_along and (axis is None or loops.shape[COLUMNS] >= 64 * loops.shape[axis]):
+    if suits_along and (
+        axis is None or typical(loops.shape[COLUMNS]) >= 64 * typical(loops.shape[axis])
+    ):
         return COLUMNS, loops.with_rows(loops.best_rows(False))
     down = loops.with_rows(axis)
     return ROWS, down.folded(_widest(down, target))
@@ -184,7 +186,7 @@ def _width_down(loops: Loops, schedule: Schedule, threads: int, room: int) -> in
 
 def _chunks(turns: int, tiles: int, room: int) -> int:
     """Into how many a reduction cuts its loop: as many as make one wave of blocks."""
-    chunks = 1 if turns <= _TURNS_WORTH_A_LAUNCH else clamp(room // tiles, 1, turns)
+    chunks = 1 if typical(turns) <= _TURNS_WORTH_A_LAUNCH else clamp(room // tiles, 1, turns)
     return ceil_div(turns, ceil_div(turns, chunks))
 
 

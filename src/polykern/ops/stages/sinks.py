@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
+from polykern.core.integers import typical
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.scratch import Scratch
@@ -44,7 +45,7 @@ def sink_for(
     reduced = [axis for axis, flag in enumerate(loops.reduced) if flag]
     chunks = math.prod(tiles[axis] for axis in reduced)
     elements = math.prod(loops.work.shape[axis] for axis in loops.work.axes)
-    if chunks == 1 and loops.fold == 1:
+    if typical(chunks) == 1 == chunks and loops.fold == 1:
         return Sink(Finish(pinned(loops.finish_inputs), loops.finished, (), elements), None), []
 
     shape = tuple(tiles[axis] if axis in reduced else n for axis, n in enumerate(loops.shape))

@@ -1,7 +1,7 @@
 """The back end of `torch.compile(model, backend="polykern")`.
 
 graph -> matching -> partition -> spans, each a `Run`
-span and arguments -> lowering -> variables -> fusion -> listings -> launching
+span and sizes -> lowering -> variables -> fusion -> listings -> launching
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from torch.fx import GraphModule
 
 from polykern.torch.compiling.graphs import compile_graph
 from polykern.torch.compiling.replay import replayed
-from polykern.torch.compiling.sizes import for_sizes_that_recur
 
 _MODES = (None, "default", "reduce-overhead")
 
@@ -31,4 +30,4 @@ def backend(
     if options:
         raise ValueError(f"polykern takes no options, got {', '.join(options)}")
     run = compile_graph(graph).forward
-    return for_sizes_that_recur(replayed(run, graph) if mode == "reduce-overhead" else run, graph)
+    return replayed(run, graph) if mode == "reduce-overhead" else run

@@ -213,7 +213,9 @@ class _Scheduler:
         for at in range(len(steps) - 1, max(earliest - 1, len(steps) - _STEPS_IN_REACH, -1), -1):
             if not isinstance(group := steps[at], Group):
                 continue
-            if (reach := reach - (math.prod(group.shape) >= math.prod(shape))) < 0:
+            if (
+                reach := reach - (typical(math.prod(group.shape)) >= typical(math.prod(shape)))
+            ) < 0:
                 break
             # What the stage stores can be read only as it is computed, and not through a window.
             if any(ready.get(leaf) == at and leaf not in group.frames for leaf, _ in read):
@@ -316,6 +318,13 @@ def _frames(group: Group, walked: Value, read: Sequence[Placed]) -> Iterator[Pla
         if leaf in shared and not isinstance(leaf, Number) and moving_axes(placement) == whole:
             pairs = dict(zip(placement, shared[leaf], strict=True))
             yield tuple(pairs.get(axis) for axis in range(len(shape)))
-    is_small = not group.host and typical(math.prod(shape)) <= _SMALL and shape == group.shape
-    if is_small and walked.layout.order == _walked(next(iter(group.frames))).layout.order:
+    is_small = not group.host and typical(math.prod(shape)) <= _SMALL
+    # Sizes that keep changing should not be tied to each other because they are equal this once.
+    is_alike = [*map(typical, shape)] == [*map(typical, group.shape)]
+    if (
+        is_small
+        and is_alike
+        and shape == group.shape
+        and walked.layout.order == _walked(next(iter(group.frames))).layout.order
+    ):
         yield own_placement(shape)

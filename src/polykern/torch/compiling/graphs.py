@@ -16,7 +16,7 @@ from polykern.runtime import hooks
 from polykern.runtime.explanation import Left
 from polykern.torch.compiling.examples import operation_of, tensors_of
 from polykern.torch.compiling.lowering import Span
-from polykern.torch.compiling.matching import is_call, is_view
+from polykern.torch.compiling.matching import is_view
 from polykern.torch.compiling.partition import partition
 from polykern.torch.compiling.runs import Run
 
@@ -27,13 +27,6 @@ def compile_graph(module: GraphModule, runner: Callable[[Span], Any] = Run) -> G
     pieces, left = partition(source)
     region = functools.partial(compile_graph, runner=runner)
     return _assembled(module, pieces, left, runner, region)
-
-
-def uncompiled(module: GraphModule, reason: str) -> GraphModule:
-    """A new module in which PyTorch runs every node."""
-    nodes = list(_copied(module).nodes)
-    left = dict.fromkeys(filter(is_call, nodes), reason)
-    return _assembled(module, nodes, left, Run, lambda region: uncompiled(region, reason))
 
 
 def _copied(module: GraphModule) -> Graph:

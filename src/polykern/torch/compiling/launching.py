@@ -1,47 +1,66 @@
-"""Running a listing. All is prepared once, so that a warm line only allocates and launches."""
+"""Running a listing, so that a line only allocates and launches.
+
+A launcher holds what all sizes share. What changes with them is its `sizes`: plain tuples of
+numbers, which a tape can compute again. `sized` turns those into what a call takes.
+"""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
-from polykern.frontends.torch.eager.shortcuts import has_no_memory
-from polykern.runtime import hooks
-from polykern.runtime.frontend import Prepared
-from polykern.runtime.keys import frozen_options
+from polykern.ir.nodes import Function
+from polykern.runtime import backend, hooks
 from polykern.runtime.operators import Operator
-from polykern.runtime.plans import Choice
-from polykern.runtime.preloading import preload
+from polykern.runtime.patterns import Pattern, Sized, pattern_of
 from polykern.torch.compiling import pools
 from polykern.torch.compiling.listings import Line, described
-from polykern.torch.compiling.pools import Home
+from polykern.torch.compiling.pools import MOST_SCRATCH_BYTES, Home
+from polykern.torch.compiling.tensors import geometry_of, library_call, window_of
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
-
-Tensors = list[Any]
-Allocation = tuple[int, Callable[[], torch.Tensor]]
-Action = Callable[[Tensors, list[Any], int], None]
-"""Takes each slot's tensor, each slot's address or number, and the stream."""
 
 
 class _Step(NamedTuple):
-    allocations: list[Allocation]
-    action: Action
+    allocations: list[tuple[int, int]]
+    """Each slot, and which recipe makes its tensor."""
+    pick: Callable[[list[Any]], Sequence[Any]] | None
+    """Gives the addresses of the arguments and the results, if our kernels run the line."""
+    library: Any
+    """Otherwise, PyTorch's call."""
+    sizes: int
+    """Where its sizes stand among `Sizing.lines`."""
     releases: list[int]
+
+
+class Sizing(NamedTuple):
+    """All that a launcher needs for one size."""
+
+    lines: list[Any]
+    """A `Sized` for each distinct call of our kernels, and then PyTorch's windows."""
+    numbers: Sequence[Any]
+    recipes: Sequence[Any]
+    offsets: Sequence[int]
+    reshapes: Sequence[Any]
+    scratch_bytes: int
+
+
+def engine_of(device: torch.device) -> backend.Backend:
+    stand_in = hooks.host_backend() if device.type == "cpu" else None
+    return stand_in or backend.get(device.type, device.index or 0)
 
 
 class Launcher:
     """Turns the tensors of `inputs` into those of `outputs`, and then the memory of `kept`.
 
     Each array has a slot while it lives, and is let go after the last line that reads it. `homes`
-    places some arrays in pools, which are among the inputs or are kept.
+    places some arrays in pools, which are among the inputs or are kept. Nothing else holds the
+    inputs that are `freed`.
     """
 
     def __init__(
@@ -52,177 +71,161 @@ class Launcher:
         kept: Sequence[Value],
         device: torch.device,
         homes: Mapping[Value, Home] = MappingProxyType({}),
+        freed: Collection[Value] = (),
     ) -> None:
-        self._device, self._allocate = device, allocator(device)
+        self._gpu = device.index if device.type == "cuda" else None
+        self._allocate, self.engine = allocator(device), engine_of(device)
+        self._site = FRONTEND, self.engine, torch.empty(0, device=device)
+        self._count = len(inputs)
         self._slots = {value: slot for slot, value in enumerate(inputs) if value is not None}
-        self._constants: list[Any] = [0] * len(inputs)
-        self._prepared: dict[Hashable, Prepared] = {}
-        self._choices: list[Choice] = []
+        self._recipes: list[Any] = []
+        self._calls: dict[Any, tuple[int, Pattern, tuple[Any, ...]]] = {}
+        self._windows: list[Any] = []
 
+        reads = (value for line in lines for value in line.reads)
+        numbers = list(dict.fromkeys(each for each in reads if isinstance(each, Number)))
+        for number in numbers:
+            self._new_slot(number)
         lasting = {*(base_of(each) for each in outputs if each), *kept, *homes}
-        temporary = pools.small_results(lines, pools.MOST_TEMPORARY_BYTES, lasting)
-        self._homes = {**homes, **pools.housed(temporary)}
-        new = dict.fromkeys(pool for pool, _ in self._homes.values() if pool not in self._slots)
-        self._pools = [self._maker(self._new_slot(p), FRONTEND.recipe(p.layout)) for p in new]
+        pooled = {
+            **homes,
+            **pools.housed(pools.small_results(lines, pools.MOST_TEMPORARY_BYTES, lasting)),
+        }
+        shared = pools.successions(lines, {*self._slots}, freed, {*lasting, *pooled})
+        self._homes = {**pooled, **shared}
+        new = dict.fromkeys(pool for pool, _ in pooled.values() if pool not in self._slots)
+        self._pools = [self._allocation(pool) for pool in new]
         self._tenants = [
-            (self._new_slot(value), self._slots[pool], offset)
-            for value, (pool, offset) in self._homes.items()
+            (self._new_slot(it), self._slots[home.pool]) for it, home in pooled.items()
         ]
-        self._scratch, self._scratch_bytes = self._new_slot(), 0
-        self._steps = [self._step(line) for line in lines]
-        self._pools.append(self._maker(self._scratch, ((self._scratch_bytes,), (1,), torch.uint8)))
+        self._steps = [self._step(line, shared) for line in lines]
 
-        self._outputs = [self._slots[base_of(each)] if each else None for each in outputs]
-        self._reshapes = [
-            (self._slots[base_of(value)], (value.shape, value.layout.strides, 0))
+        reshaped = [
+            value
             for value in outputs
-            if value is not None and _geometry(value.layout) != _geometry(base_of(value).layout)
+            if value is not None and geometry_of(value.layout) != geometry_of(base_of(value).layout)
         ]
+        self._reshaped = [self._slots[base_of(value)] for value in reshaped]
         # What is saved must be the very tensor that is returned, for autograd to see it change.
-        self._outputs += [self._slots[value] for value in kept]
+        self._outputs = [self._slots[base_of(each)] if each else None for each in (*outputs, *kept)]
         returned = {base_of(each): each.layout for each in outputs if each}
         self.kept_layouts = [returned.get(value, value.layout) for value in kept]
         last_uses = {
             self._slots[value]: step
             for line, step in zip(lines, self._steps, strict=True)
             for value in (*line.reads, *line.results)
-            if value is not None and not isinstance(value, Number) and value not in self._homes
+            if value is not None and not isinstance(value, Number) and value not in pooled
         }
         for slot in last_uses.keys() - set(self._outputs):
             last_uses[slot].releases.append(slot)
 
-    def __call__(self, tensors: Tensors, addresses: list[int]) -> Tensors:
-        """Empties `tensors` as it goes, so the caller should hold no other reference to them."""
-        tensors += [None] * (len(self._constants) - len(tensors))
-        addresses = addresses + self._constants[len(addresses) :]
-        stream = private.current_stream(self._device.index) if self._device.type == "cuda" else 0
-        if hooks.active:
-            for choice in self._choices:
-                hooks.announce_call(choice)
-        for slot, allocate in self._pools:
-            tensors[slot] = allocate()
-            addresses[slot] = tensors[slot].data_ptr()
-        for slot, pool, offset in self._tenants:
-            addresses[slot] = addresses[pool] + offset
-        with private.without_autocast():
-            for allocations, action, releases in self._steps:
-                for slot, allocate in allocations:
-                    tensors[slot] = allocate()
-                    addresses[slot] = tensors[slot].data_ptr()
-                action(tensors, addresses, stream)
-                for slot in releases:
-                    tensors[slot] = None
-        for slot, geometry in self._reshapes:
-            tensors[slot] = private.reinterpret(tensors[slot], *geometry)
-        return [None if at is None else tensors[at] for at in self._outputs]
-
-    def _new_slot(self, value: Value | None = None, constant: Any = 0) -> int:
-        self._constants.append(constant)
-        if value is not None:
-            self._slots[value] = len(self._constants) - 1
-        return len(self._constants) - 1
-
-    def _maker(self, slot: int, recipe: Any) -> Allocation:
-        return slot, functools.partial(self._allocate, *recipe)
-
-    def _step(self, line: Line) -> _Step:
-        new = [each for each in line.reads if isinstance(each, Blank)]
-        for value in line.reads:
-            if isinstance(value, Number) and value not in self._slots:
-                self._new_slot(value, value.number)
-        made = [] if isinstance(line.callee, TorchCall) else list(filter(None, line.results))
-        makers = [
-            self._maker(self._new_slot(value), FRONTEND.recipe(value.layout))
-            for value in (*new, *made)
-            if value not in self._slots
-        ]
-        if isinstance(line.callee, TorchCall):
-            return _Step(makers, self._torch_action(line, line.callee.function), [])
-
-        prepared = self._prepare(line.callee, line)
-        slots = [self._slots[each[0]] if each else self._new_slot() for each in line.arguments]
-        slots += [self._slots[value] for value in made]
-        shared, releases = 0, []
-        for recipe in prepared.allocations[len(made) :]:
-            slots.append(slot := self._new_slot())
-            size = pools.padded(math.prod(recipe[0]) * recipe[2].itemsize)
-            if shared + size <= pools.MOST_SCRATCH_BYTES:
-                self._tenants.append((slot, self._scratch, shared))
-                shared += size
-            else:
-                makers.append(self._maker(slot, recipe))
-                releases.append(slot)
-        self._scratch_bytes = max(self._scratch_bytes, shared)
-        slots += [self._new_slot(None, address) for address in prepared.table_addresses]
-        run = prepared.run
-        return _Step(
-            makers, lambda _, known, stream: run([known[s] for s in slots], stream), releases
+        self._patterns = [pattern for _, pattern, _ in self._calls.values()]
+        self._spare = [0] * (self._count - len(inputs) - len(numbers))
+        self.sizes = (
+            tuple(unknowns for _, _, unknowns in self._calls.values()),
+            tuple(reversed(self._windows)),
+            tuple(each.number for each in numbers),
+            tuple(self._recipes),
+            tuple(home.byte_offset for home in pooled.values()),
+            tuple((*geometry_of(value.layout), 0) for value in reshaped),
         )
 
-    def _prepare(self, op: Operator, line: Line) -> Prepared:
-        arguments = described(op, line)
-        key = op, *arguments, *line.options.items()
-        if key not in self._prepared:
-            self._prepared[key] = FRONTEND.prepare_views(op, arguments, line.options, self._device)
-        self._choices.append(self._prepared[key].choice)
-        return self._prepared[key]
+    def sized(self, sizes: Any) -> Sizing:
+        """Plan whatever no earlier size has planned. Nothing is compiled."""
+        unknowns, windows, numbers, recipes, offsets, reshapes = sizes
+        calls = list(map(Pattern.sized, self._patterns, unknowns))
+        shared = [it.scratch_bytes for it in calls if it.scratch_bytes <= MOST_SCRATCH_BYTES]
+        lines = [*calls, *windows]
+        return Sizing(lines, numbers, recipes, offsets, reshapes, max(shared, default=0))
 
-    def _torch_action(self, line: Line, function: Callable[..., Any]) -> Action:
-        windows = []
+    def calls(self, sizing: Sizing) -> list[Sized]:
+        return sizing.lines[: len(self._patterns)]
+
+    def missing_kernels(self, sizing: Sizing) -> Iterable[Function]:
+        unbound = (it.variant for it in self.calls(sizing) if not it.variant.is_bound)
+        return [step.function for variant in unbound for step in variant.steps]
+
+    def __call__(self, tensors: list[Any], addresses: list[Any], sizing: Sizing) -> list[Any]:
+        """Empties `tensors` as it goes, so the caller should hold no other reference to them."""
+        lines, numbers, recipes, offsets, reshapes, scratch_bytes = sizing
+        tensors += [None] * (self._count - len(tensors))
+        addresses = [*addresses, *numbers, *self._spare]
+        stream = 0 if self._gpu is None else private.current_stream(self._gpu)
+        allocate = self._allocate
+        if hooks.active:
+            for step in self._steps:
+                if step.pick:
+                    hooks.announce_call(lines[step.sizes].variant.choice)
+        for slot, recipe in self._pools:
+            tensors[slot] = made = allocate(*recipes[recipe])
+            addresses[slot] = made.data_ptr()
+        for (slot, pool), offset in zip(self._tenants, offsets, strict=False):
+            addresses[slot] = addresses[pool] + offset
+        scratch = allocate((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+        shared = 0 if scratch is None else scratch.data_ptr()
+        with private.without_autocast():
+            for allocations, pick, library, at, releases in self._steps:
+                for slot, recipe in allocations:
+                    tensors[slot] = made = allocate(*recipes[recipe])
+                    addresses[slot] = made.data_ptr()
+                if pick is None:
+                    library(tensors, addresses, lines[at])
+                else:
+                    variant, sizes, nbytes, starts = lines[at]
+                    values, base = [*pick(addresses)], shared
+                    if nbytes > scratch_bytes:
+                        base = (made := allocate((nbytes,), (1,), torch.uint8)).data_ptr()
+                    for start in starts:
+                        values.append(base + start)
+                    values += variant.tables
+                    variant.run(values, stream, sizes)
+                made = None
+                for slot in releases:
+                    tensors[slot] = None
+        for slot, window in zip(self._reshaped, reshapes, strict=False):
+            tensors[slot] = private.reinterpret(tensors[slot], *window)
+        return [None if at is None else tensors[at] for at in self._outputs]
+
+    def _new_slot(self, value: Value | None = None) -> int:
+        if value is not None:
+            self._slots[value] = self._count
+        self._count += 1
+        return self._count - 1
+
+    def _allocation(self, value: Value) -> tuple[int, int]:
+        self._recipes.append(FRONTEND.recipe(value.layout))
+        return self._new_slot(value), len(self._recipes) - 1
+
+    def _step(self, line: Line, shared: Mapping[Value, Home]) -> _Step:
+        new = [each for each in line.reads if isinstance(each, Blank)]
+        made = [] if isinstance(line.callee, TorchCall) else list(filter(None, line.results))
+        allocations = []
+        for value in (*new, *made):
+            owner = shared[value].pool if value in shared else value
+            if owner not in self._slots:
+                allocations.append(self._allocation(owner))
+            self._slots[value] = self._slots[owner]
+        if isinstance(line.callee, TorchCall):
+            library = self._library_call(line, line.callee.function)
+            return _Step(allocations, None, library, -len(self._windows), [])
+        slots = [self._slots[each[0]] if each else self._new_slot() for each in line.arguments]
+        slots += [self._slots[value] for value in made]
+        pick = operator.itemgetter(*slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)])
+        return _Step(allocations, pick, None, self._kernel_call(line.callee, line), [])
+
+    def _kernel_call(self, op: Operator, line: Line) -> int:
+        pattern, unknowns = pattern_of(op, described(op, line), line.options, self._site)
+        key = pattern, *[each.number for each in unknowns]
+        return self._calls.setdefault(key, (len(self._calls), pattern, tuple(unknowns)))[0]
+
+    def _library_call(self, line: Line, function: Callable[..., Any]) -> Any:
+        slots, windows = [], []
         for value, view in filter(None, line.arguments):
             owner, start = self._homes.get(value, (value, 0))
-            offset = (start + view.byte_offset) // view.dtype.itemsize
-            windows.append((self._slots[owner], *_geometry(view), offset))
-        results = [
-            (number, self._new_slot(value), value.layout, value.layout.strides)
-            for number, value in enumerate(line.results)
-            if value is not None
-        ]
-        is_single, reinterpret = len(line.results) == 1, private.reinterpret
-
-        def action(tensors: Tensors, addresses: list[Any], stream: int) -> None:
-            given = function(*[reinterpret(tensors[at], *window) for at, *window in windows])
-            for number, slot, layout, strides in results:
-                made = given if is_single else given[number]
-                if made.stride() != strides:
-                    made = laid_out(made, layout)
-                tensors[slot], addresses[slot] = made, made.data_ptr()
-
-        return action
-
-
-def preload_lines(lines: Sequence[Line], device: torch.device) -> None:
-    """Compile their kernels side by side."""
-    ours = [(line.callee, line) for line in lines if isinstance(line.callee, Operator)]
-    calls = [(op, described(op, line), frozen_options(op, line.options)) for op, line in ours]
-    distinct = {
-        (op, *given, *options.items()): (op, given, options) for op, given, options in calls
-    }
-    preload(distinct.values(), device.type, device.index or 0)
-
-
-def _geometry(layout: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return layout.shape, layout.strides
-
-
-def laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
-    """The tensor as kernels that were planned for this layout can read it: itself, or a copy."""
-    strides = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
-    if (
-        all(size == 1 or wanted == own for size, wanted, own in strides)
-        and not has_no_memory(tensor, address := tensor.data_ptr())
-        and address % layout.buffer_alignment == 0
-        and not tensor.is_neg()
-    ):
-        return tensor
-    require_memory(tensor)
-    copy = tensor.new_empty_strided(layout.shape, layout.strides)
-    distinct = tuple(slice(None if stride else 1) for stride in layout.strides)
-    copy[distinct].copy_(tensor[distinct])
-    return copy
-
-
-def require_memory(tensor: torch.Tensor) -> None:
-    if has_no_memory(tensor, tensor.data_ptr()) and not private.is_zero_tensor(tensor):
-        shape = tuple(tensor.shape)
-        raise RuntimeError(f"polykern: a tensor of shape {shape} has had its storage freed")
+            slots.append(self._slots[owner])
+            windows.append(value.number if isinstance(value, Number) else window_of(view, start))
+        geometries = tuple(each and geometry_of(each.layout) for each in line.results)
+        self._windows.append((tuple(windows), geometries))
+        return library_call(
+            function, slots, [each and self._new_slot(each) for each in line.results]
+        )

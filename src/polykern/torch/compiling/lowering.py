@@ -28,6 +28,8 @@ class Exit(NamedTuple):
     """None unless it is a tensor."""
     order: Order | None
     """Eager PyTorch's memory order, or None if nothing that follows could tell."""
+    is_shape: bool = False
+    """Whether it is a `torch.Size`, which inside a span is a tuple."""
 
 
 class Span(NamedTuple):
@@ -37,6 +39,14 @@ class Span(NamedTuple):
     inputs: Sequence[Node]
     exits: Sequence[Exit]
     device: torch.device
+
+    def exiting(self, tensors: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
+        """The result of each exit. `constants` has None in the places of the tensors."""
+        given = iter(tensors)
+        return [
+            next(given) if each is None else torch.Size(each) if exit.is_shape else each
+            for each, exit in zip(constants, self.exits, strict=True)
+        ]
 
 
 def lower(span: Span, arguments: Sequence[Any]) -> tuple[list[Any], list[Value]]:

@@ -98,7 +98,7 @@ def _only_reads(user: Node, inside: Collection[Node], repeated: Collection[Node]
 def _exit(node: Node, is_ordered: bool) -> Exit:
     example = example_of(node)
     if not isinstance(example, torch.Tensor):
-        return Exit(node, None, None)
+        return Exit(node, None, None, isinstance(example, torch.Size))
     order = examples.traced_layout(example).order if is_ordered else None
     return Exit(node, as_dtype(example.dtype), order)
 

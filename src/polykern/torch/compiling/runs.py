@@ -6,7 +6,6 @@ import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ from polykern.frontends.torch import private
 from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS
 from polykern.runtime import hooks
 from polykern.torch.compiling import reports
-from polykern.torch.compiling.examples import example_of
-from polykern.torch.compiling.launching import require_memory
+from polykern.torch.compiling.executables import Instance
 from polykern.torch.compiling.lowering import Span
-from polykern.torch.compiling.programs import Program
+from polykern.torch.compiling.sizes import Executables, Signature
+from polykern.torch.compiling.tensors import require_memory
 
-MOST_PROGRAMS = 128
+_MOST_KINDS = 32
 _address_of = torch.Tensor.data_ptr
 
 
@@ -30,13 +29,10 @@ class Run:
 
     def __init__(self, span: Span) -> None:
         self.__name__ = "polykern_run"
-        self._span = span
-        is_tensor = [isinstance(example_of(node), torch.Tensor) for node in span.inputs]
-        self._tensors = [at for at, found in enumerate(is_tensor) if found]
-        self._numbers = [at for at, found in enumerate(is_tensor) if not found]
+        self._span, self._signature = span, Signature(span)
         self._gives_only_tensors = all(exit.dtype for exit in span.exits)
-        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
-        self._latest: tuple[Callable[..., bool], Any, Program] | None = None
+        self._kinds: OrderedDict[Hashable, Executables] = OrderedDict()
+        self._latest: tuple[Callable[..., bool], Any, Executables] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         if private.dual_level() >= 0:
@@ -44,53 +40,60 @@ class Run:
                 'torch.compile(backend="polykern") has no forward-mode derivatives; use the model '
                 "without compiling it"
             )
-        tensors = [arguments[at] for at in self._tensors] if self._numbers else list(arguments)
+        signature = self._signature
+        tensors = [arguments[at] for at in signature.tensors] if signature.numbers else [*arguments]
         addresses = list(map(_address_of, tensors))
         if min(addresses, default=LOW_ADDRESS) < LOW_ADDRESS:
             for tensor in tensors:
                 require_memory(tensor)
         is_aligned = not functools.reduce(operator.or_, addresses, 0) % ALIGNMENT
+        sizes, numbers = signature.read(arguments)
         context = (
             torch.is_grad_enabled(),
             hooks.host_backend(),
-            is_aligned or [address % ALIGNMENT for address in addresses],
-            [repr(arguments[at]) for at in self._numbers],  # tells 1 from 1.0, and 0.0 from -0.0
+            is_aligned or tuple([address % ALIGNMENT for address in addresses]),
+            *numbers,
         )
         latest = self._latest
         if latest and latest[1] == context and latest[0](*tensors):
-            program = latest[2]
+            executables = latest[2]
         elif unfit := _needing_copies(tensors):
             return self(*[each.clone() if id(each) in unfit else each for each in arguments])
         else:
-            program = self._find(arguments, tensors, context)
+            executables = self._of_kind(arguments, tensors, context)
+        instance = executables.find(sizes)
 
+        program = instance.program
         if hooks.active:
             reports.announce_lines(program.lines)
         if program.counters:
             torch.autograd.graph.increment_version([tensors[at] for at in program.counters])
         if any(program.differentiable):
-            results = _record((program, addresses), *tensors)
+            results = _record((instance, addresses), *tensors)
         else:
             with torch.no_grad():
-                results = program.forward(tensors, addresses)
+                results = instance.forward(tensors, addresses)
         if self._gives_only_tensors:
             return results
-        given = iter(results)
-        return [next(given) if each is None else each for each in program.constants]
+        return self._span.exiting(results, instance.constants)
 
-    def _find(self, arguments: Sequence[Any], tensors: list[Any], context: Any) -> Program:
-        layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
-        key = *context[:2], repr(context[2:]), *layouts
-        program = self._programs.pop(key, None)
-        if program is None:  # later sizes find most of their kernels loaded
-            make = functools.partial(Program, preloads=not self._programs)
-            program = copy_context().run(make, self._span, arguments)
-        self._programs[key] = program
-        if len(self._programs) > MOST_PROGRAMS:
-            self._programs.popitem(last=False)
-        guard = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._latest = guard.check, context, program
-        return program
+    def _of_kind(self, arguments: Sequence[Any], tensors: list[Any], context: Any) -> Executables:
+        signature = self._signature
+        shapes: list[Any] = [[*tensor.shape] for tensor in tensors]
+        strides: list[Any] = [[*tensor.stride()] for tensor in tensors]
+        for at in map(signature.tensors.index, signature.changing):
+            shapes[at] = strides[at] = [None] * tensors[at].ndim
+        kinds = [(it.dtype, it.device, it.requires_grad) for it in tensors]
+        key = context, *kinds, *map(tuple, shapes + strides)
+        found = self._kinds.pop(key, None) or Executables(self._span, signature, arguments)
+        self._kinds[key] = found
+        if len(self._kinds) > _MOST_KINDS:
+            self._kinds.popitem(last=False)
+        guard = private.TensorGuards(
+            *tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides
+        )
+        self._latest = guard.check, context, found
+        return found
 
 
 def _needing_copies(tensors: Sequence[torch.Tensor]) -> set[int]:
@@ -106,10 +109,10 @@ def _needing_copies(tensors: Sequence[torch.Tensor]) -> set[int]:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: tuple[Program, list[int]], *tensors: torch.Tensor) -> Any:
-        ctx.program, addresses = request
-        differentiable = ctx.program.differentiable
-        made = ctx.program.forward(list(tensors), addresses)
+    def forward(ctx: Any, request: tuple[Instance, list[int]], *tensors: torch.Tensor) -> Any:
+        ctx.instance, addresses = request
+        differentiable = ctx.instance.program.differentiable
+        made = ctx.instance.forward(list(tensors), addresses)
         results = made[: len(differentiable)]
         ctx.save_for_backward(*made[len(differentiable) :])
         ctx.set_materialize_grads(False)
@@ -127,7 +130,7 @@ class _Node(torch.autograd.Function):
             )
         tensors = [*ctx.saved_tensors, *gradients]
         ctx.maybe_clear_saved_tensors()
-        return None, *ctx.program.backward(tensors)
+        return None, *ctx.instance.backward(tensors)
 
 
 # Function.apply would first look at each tensor for torch.func, which is refused in any case.

@@ -7,6 +7,7 @@ Values are numbered as they are made, which is an order that they can be compute
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -15,9 +16,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
-
 from polykern.core.dtypes import DType, boolean, compute_dtype, f64, i64
+from polykern.core.integers import Symbol
 from polykern.core.views import Scalar, View
 from polykern.lang.formulas.graph import Formula
 from polykern.lang.formulas.promotion import Kind
@@ -196,7 +196,8 @@ def channels_last(rank: int) -> Order:
 
 def number(given: int | float) -> Number:
     is_whole = isinstance(given, int) and abs(given) < 1 << 63
-    held = int(given) if is_whole else float(given)
+    is_taped = isinstance(given, Symbol) and is_whole == isinstance(given, int)
+    held = given if is_taped else int(given) if is_whole else float(given)
     return Number(dense(i64 if is_whole else f64, ()), number=held)
 
 
@@ -293,9 +294,10 @@ def arranged(value: Value, order: Order | None, dtype: DType | None = None) -> V
     if isinstance(value, Reshape) and same_places(layout, value.layout):
         converted = cast(value.operands[0], layout.dtype)  # which can join the original's stage
         return Reshape(layout, (converted,))
-    if layout not in value.copies:
-        value.copies[layout] = copied(value, layout)
-    return value.copies[layout]
+    key = layout.dtype, layout.order
+    if key not in value.copies:
+        value.copies[key] = copied(value, layout)
+    return value.copies[key]
 
 
 def restrided(value: Value, order: Order | None, dtype: DType | None = None) -> Value:
@@ -321,13 +323,30 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
         kept = (axis for axis, size in enumerate(value.shape) if size != 1)
         same = tuple(shape) == value.shape
         return value if same else with_axes(value, [None if n == 1 else next(kept) for n in shape])
-    model = torch.empty_strided(value.shape, value.layout.strides, device="meta")
-    try:
-        strides = model.view(tuple(shape)).stride()
-    except RuntimeError:  # no strides give that shape
+    strides = _strides_for(value.layout, shape)
+    if strides is None:
         value, strides = arranged(value, None), dense(value.dtype, shape).strides
     has_gaps = not same_places(value.layout, dense(value.dtype, value.shape, value.layout.order))
     return (Window if has_gaps else Reshape)(value.layout.restride(shape, strides), (value,))
+
+
+def _strides_for(layout: View, shape: Sequence[int]) -> Shape | None:
+    """Those with which a view has another shape, if each run of adjoining axes can be cut so."""
+    runs: list[tuple[int, int]] = []  # the size and the stride of each, from the last axis back
+    for size, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
+        if size != 1 and runs and stride == math.prod(runs[-1]):
+            runs[-1] = runs[-1][0] * size, runs[-1][1]
+        elif size != 1:
+            runs.append((size, stride))
+    pending, strides = runs[::-1] or [(1, 1)], []
+    (whole, unit), taken = pending.pop(), 1
+    for size in reversed(shape):
+        if size != 1 and taken == whole:
+            (whole, unit), taken = pending.pop(), 1
+        strides.append(taken * unit)
+        if (taken := taken * size) > whole:
+            return None
+    return tuple(strides[::-1])
 
 
 def reduced(kind: str, value: Value, axes: Iterable[int], dtype: DType | None = None) -> Value:
@@ -391,12 +410,30 @@ def call_torch(
     layouts: Sequence[View | None],
     reason: str,
 ) -> list[Any]:
-    """`function` takes tensors, and gives a new tensor or a tuple of them and None."""
+    """`function` takes tensors and numbers, and gives a new tensor or a tuple of them and None.
+
+    A size that it holds in any other way can no longer change.
+    """
+    _fix_sizes(function)
     operands = tuple(each for each in arguments if each is not None)
     call = TorchCall(
         _NO_LAYOUT, operands, arguments=tuple(arguments), function=function, reason=reason
     )
     return _results(call, layouts)
+
+
+def _fix_sizes(held: Any) -> None:
+    if isinstance(held, Symbol):
+        held.fixed()
+    elif isinstance(held, View):
+        _fix_sizes((held.shape, held.strides, held.byte_offset))
+    elif isinstance(held, functools.partial):
+        _fix_sizes((held.func, held.args, *held.keywords.values()))
+    elif inspect.isfunction(held):
+        _fix_sizes([cell.cell_contents for cell in held.__closure__ or ()])
+    elif isinstance(held, tuple | list):
+        for each in held:
+            _fix_sizes(each)
 
 
 def _results(call: Call, layouts: Sequence[View | None]) -> list[Value | None]:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import DType, compute_dtype
+from polykern.core.integers import typical
 from polykern.core.views import View
 from polykern.lang.formulas.derivatives import differentiate
 from polykern.torch.compiling import pieces, values
@@ -200,7 +201,7 @@ def sliced(x: Variable, axis: int, start: int, stop: int) -> Variable:
 
 
 def joined(parts: Sequence[Variable], axis: int, dtype: DType) -> Variable:
-    leading = max((part.value for part in parts), key=lambda v: (v.has_chosen_order, v.size))
+    leading = max((it.value for it in parts), key=lambda v: (v.has_chosen_order, typical(v.size)))
     edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
     shape = [edges[-1] if at == axis else size for at, size in enumerate(leading.shape)]
     layout = values.dense(dtype, shape, leading.layout.order)

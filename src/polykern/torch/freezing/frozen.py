@@ -14,8 +14,8 @@ from torch import nn
 
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
-from polykern.torch.compiling.launching import laid_out
 from polykern.torch.compiling.replay import obstacles, policy
+from polykern.torch.compiling.tensors import laid_out
 from polykern.torch.freezing.arenas import Arena
 from polykern.torch.freezing.plans import Builder, Plan
 from polykern.torch.freezing.tracing import Tracer

@@ -29,8 +29,8 @@ from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Choice
 from polykern.runtime.preparing import Planned, plan_call
 from polykern.torch.compiling import listings
-from polykern.torch.compiling.launching import laid_out
 from polykern.torch.compiling.listings import Line
+from polykern.torch.compiling.tensors import laid_out
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
 from polykern.torch.freezing import arenas
 from polykern.torch.freezing.arenas import Arena, Tenant
@@ -310,6 +310,8 @@ def _relative(buffer: Buffer, shift: int) -> Relative | int | float:
 
 def _window(buffer: Buffer, view: View) -> Callable[[list[Any]], torch.Tensor]:
     """How to find a view of a buffer among a call's tensors."""
+    if isinstance(buffer, int | float):
+        return lambda tensors: buffer  # type: ignore[return-value]
     shape, strides, size = view.shape, view.strides, view.dtype.itemsize
     see: Any = functools.partial(_reinterpreted, shape, strides)
     if isinstance(buffer, _Own):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
@@ -18,6 +17,7 @@ from polykern.torch.compiling.examples import example_of, is_number, memory_of, 
 from polykern.torch.compiling.graphs import compile_graph
 from polykern.torch.compiling.lowering import Span
 from polykern.torch.compiling.programs import Program
+from polykern.torch.compiling.sizes import described
 from polykern.torch.freezing import folding
 from polykern.torch.freezing.arenas import Arena
 from polykern.torch.freezing.launching import FoldedCache, FrozenLauncher
@@ -54,7 +54,7 @@ class Plan:
 
     def __init__(self, graph: FrozenGraph, inputs: Sequence[Any], data: dict[int, int]) -> None:
         self.graph = graph
-        self.programs: dict[_SpanRunner, Program] = {}
+        self.programs: dict[_SpanRunner, Any] = {}
         self._arguments: list[Any] = []
         self._data = []
         for at, source in enumerate(graph.sources):
@@ -139,20 +139,22 @@ class _SpanRunner:
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         plan, arena = _CALL.get()
-        program: Any = plan.programs.get(self)
-        if program is None:
-            tensors = [(at, it) for at, it in enumerate(arguments) if isinstance(it, torch.Tensor)]
-            launcher: Any = functools.partial(
-                FrozenLauncher,
-                places=[at for at, _ in tensors],
-                constants=[it if id(it) in plan.graph.constants else None for _, it in tensors],
-                cache=plan.graph.weights.packed,
-            )
-            program = copy_context().run(Program, self._span, arguments, launcher)
-            plan.programs[self] = program
+        if self not in plan.programs:
+            plan.programs[self] = copy_context().run(self._launcher, arguments, plan.graph)
+        launcher, constants = plan.programs[self]
         if hooks.active:
-            reports.announce_lines(program.forward.lines)
-            for choice in program.forward.choices:
+            reports.announce_lines(launcher.lines)
+            for choice in launcher.choices:
                 hooks.announce_call(choice)
-        results = iter(program.forward(arguments, arena))
-        return [next(results) if each is None else each for each in program.constants]
+        return self._span.exiting(launcher(arguments, arena), constants)
+
+    def _launcher(self, arguments: Sequence[Any], graph: FrozenGraph) -> Any:
+        tensors = [(at, it) for at, it in enumerate(arguments) if isinstance(it, torch.Tensor)]
+        program = Program(self._span, list(map(described, arguments)))
+        launcher = FrozenLauncher(
+            *(program.lines, program.inputs, program.outputs, [], self._span.device, None),
+            places=[at for at, _ in tensors],
+            constants=[it if id(it) in graph.constants else None for _, it in tensors],
+            cache=graph.weights.packed,
+        )
+        return launcher, program.constants

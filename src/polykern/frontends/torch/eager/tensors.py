@@ -7,7 +7,6 @@ import math
 import operator
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from polykern.frontends.torch.eager import uploads
 from polykern.frontends.torch.eager.launches import launcher
 from polykern.frontends.torch.eager.mailboxes import Mailbox
 from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS, has_no_memory
-from polykern.runtime import hooks
 from polykern.runtime.frontend import (
     Frontend,
     Prepared,
@@ -29,7 +27,6 @@ from polykern.runtime.frontend import (
 )
 from polykern.runtime.keys import frozen_options, split_options
 from polykern.runtime.operators import Operator
-from polykern.runtime.preparing import Described
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (*KERNEL_DTYPES, c64, c128)}
 _NATIVE = {dtype: native for native, dtype in _DTYPES.items()}
@@ -85,36 +82,6 @@ class TensorFrontend(Frontend):
                 kinds.append(type(scalar))
                 values.append(slot_value(op, scalar) if type(scalar) is int else scalar)
         return values, tensors
-
-    def prepare_views(
-        self, op: Operator, described: Described, options: dict[str, Any], device: torch.device
-    ) -> Prepared:
-        """Prepare a call from metadata alone. Each view is named `op.argument_name(position)`.
-
-        The caller allocates the result's `allocations`, each a shape, strides and a dtype, and
-        calls `run([*addresses and numbers, *allocations' addresses, *table_addresses], stream)`.
-        A view's `byte_offset` counts from the address that is passed for it.
-        """
-        kinds, sizes = split_options(options)
-        offsets = []
-        for view in described:
-            if isinstance(view, View):
-                kinds += view.dtype, len(view.shape), view.buffer_alignment, view.vector
-                kinds += view.pinned_sizes, view.pinned_strides
-                sizes += view.shape
-                sizes += view.strides
-                offsets.append(view.byte_offset)
-            else:
-                kinds.append(view)
-        key = (*kinds, device, bool(hooks.active), hooks.host_backend()), (*sizes, *offsets)
-        try:
-            prepared: Prepared | None = op.calls.get(key)
-        except TypeError:
-            return self.prepare_views(op, described, frozen_options(op, options), device)
-        if prepared is None and (prepared := self.resized(op, key, options)) is None:
-            described = [replace(v, is_new=False) if isinstance(v, View) else v for v in described]
-            prepared = self.prepare(op, key, described, options, torch.empty(0, device=device))
-        return prepared
 
     def _materialised(self, op: Operator, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor whose memory holds its values, or an error saying why there is none."""

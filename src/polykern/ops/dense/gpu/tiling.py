@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from polykern.core.dtypes import DType
-from polykern.core.integers import ceil_div, clamp, size_class
+from polykern.core.integers import ceil_div, clamp, lesser, size_class
 from polykern.core.targets import WARP, Target
 from polykern.ops.dense.gpu import products, weights
 from polykern.ops.dense.gpu.feeds import bytes_per_turn
@@ -103,7 +103,7 @@ def for_product(
     per_image = ceil_div(tiles, run)
     runs = per_image * (work.images or 1)
     grid = products.Grid(
-        pixels, run, work.images and per_image, runs, min(room, runs), column_blocks
+        pixels, run, work.images and per_image, runs, lesser(room, runs), column_blocks
     )
     return tile._replace(ahead=ahead), grid, threads
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, round_up, typical
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.kernels import BoundKernel
@@ -100,4 +100,4 @@ def tensor_core_refusal(conv: Convolution, target: Target) -> Decline | None:
 
 
 def is_tiny(array: View) -> bool:
-    return array.shape[-2] <= 7 and array.shape[-1] <= 8
+    return typical(array.shape[-2]) <= 7 and typical(array.shape[-1]) <= 8

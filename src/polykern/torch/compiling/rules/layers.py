@@ -131,7 +131,7 @@ def _linear(site: Site, input: Variable, weight: Variable, bias: Any = None) -> 
 def _own_dense(
     site: Site, x: Variable, weight: Variable, bias: Variable | None, geometry: Any
 ) -> Variable:
-    if is_small(x.value.layout, weight.value.layout, geometry, site.target):
+    if is_small(x.value.layout.typical, weight.value.layout, geometry, site.target):
         return own_layers.dense(site, x, weight, bias, geometry)  # whose one kernel sums dy too
     y = own_layers.dense(site, x, weight, bias and Variable(bias.value), geometry)
     return _holding_bias(y, bias, 1)

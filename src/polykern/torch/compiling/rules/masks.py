@@ -78,12 +78,15 @@ def _empty(site: Site, *arguments: Any, size: Any = None, **options: Any) -> Var
 @rule(Role.BOOKKEEPING, "bernoulli_")
 def _bernoulli(site: Site, input: Variable, p: float = 0.5) -> Variable:
     require(isinstance(p, int | float) and not input.requires_grad, "no rule knows this form")
-    example, shape, device = example_of(site.node), input.shape, site.device
-    layout, dtype = values.dense(site.dtype, shape, traced_layout(example).order), example.dtype
+    example, rank, device = example_of(site.node), input.ndim, site.device
+    layout = values.dense(site.dtype, input.shape, traced_layout(example).order)
+    dtype = example.dtype
 
-    def draw() -> torch.Tensor:
-        return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device).bernoulli_(p)
+    def draw(p: float, *sizes: int) -> torch.Tensor:
+        mask = torch.empty_strided(sizes[:rank], sizes[rank:], dtype=dtype, device=device)
+        return mask.bernoulli_(p)
 
-    (mask,) = values.call_torch(draw, [], [layout], _REASON)
+    numbers = [*map(values.number, (p, *layout.shape, *layout.strides))]
+    (mask,) = values.call_torch(draw, numbers, [layout], _REASON)
     site.effects.append(mask)
     return Variable(mask)

@@ -74,7 +74,7 @@ def suits_dense(site: Site, x: Variable, weight: Variable, geometry: Any) -> boo
     if site.dtype is bf16 and site.target.model == "simd" and private.cpu_has_amx():
         return False  # oneDNN has those matrix units, and we have only dot products
     image, trains = (
-        replace(x.value.layout, dtype=site.dtype),
+        replace(x.value.layout.typical, dtype=site.dtype),
         x.requires_grad or weight.requires_grad,
     )
     frozen = any(is_frozen(each) for each in site.node.all_input_nodes[1:2])

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from polykern.core.integers import ceil_div, clamp
 from polykern.frontends.torch import private
 from polykern.torch.compiling import variables
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
@@ -113,7 +114,7 @@ def _split(site: Site, input: Variable, *given: Any, dim: int = 0, **named: Any)
     axis = (rest[0] if rest else dim) % input.ndim
     whole = input.shape[axis]
     if isinstance(sizes, int):
-        edges = [*range(0, whole, sizes), whole]
+        edges = [*(piece * sizes for piece in range(ceil_div(whole, sizes))), whole]
     else:
         edges = [0, *itertools.accumulate(sizes)]
     return tuple(variables.sliced(input, axis, *pair) for pair in itertools.pairwise(edges))
@@ -134,26 +135,32 @@ def _getitem(site: Site, input: Any, index: Any) -> Any:
     if not isinstance(input, Variable):
         return input[index]
     items = list(index) if isinstance(index, tuple) else [index]
-    is_basic = all(type(item) in (int, slice, type(None), type(...)) for item in items)
+    is_basic = all(item.__class__ in (int, slice, type(None), type(...)) for item in items)
     require(is_basic, "it indexes with a tensor or a list")
     written: Any = site.node.args[1]  # a step that is computed from sizes may be 1 only for now
     slices = written if isinstance(written, tuple) else [written]
     require(all(getattr(it, "step", 1) in (None, 1) for it in slices), "it slices with a step")
-    whole = [slice(None)] * (input.ndim - sum(type(item) in (int, slice) for item in items))
-    at = items.index(...) if ... in items else len(items)
+    whole = [slice(None)] * (input.ndim - sum(item.__class__ in (int, slice) for item in items))
+    at = next((at for at, item in enumerate(items) if item is ...), len(items))
     items[at : at + 1] = whole
     kept: list[int | None] = []
     axes = iter(range(input.ndim))
     for item in items:
         axis = None if item is None else next(axes)
         if axis is not None:
-            picked = range(input.shape[axis])[item]
-            if isinstance(picked, int):
-                input = variables.sliced(input, axis, picked, picked + 1)
+            size = input.shape[axis]
+            if not isinstance(item, slice):
+                start = _position(item, size, 0)
+                input = variables.sliced(input, axis, start, start + 1)
                 continue
-            input = variables.sliced(input, axis, picked.start, picked.stop)
+            start, stop = _position(item.start, size, 0), _position(item.stop, size, size)
+            input = variables.sliced(input, axis, start, stop)
         kept.append(axis)
     return variables.with_axes(input, kept)
+
+
+def _position(index: int | None, size: int, default: int) -> int:
+    return default if index is None else clamp(index + size if index < 0 else index, 0, size)
 
 
 @rule(Role.FUSIBLE, torch.cat, torch.concat)
@@ -184,7 +191,7 @@ def _pad(
 
 @bookkeeping("size")
 def _size(site: Site, input: Variable, dim: int | None = None) -> Any:
-    return torch.Size(input.shape) if dim is None else input.shape[dim]
+    return input.shape if dim is None else input.shape[dim]
 
 
 @bookkeeping("numel")
@@ -195,4 +202,4 @@ def _numel(site: Site, input: Variable) -> int:
 @bookkeeping(getattr)
 def _attribute(site: Site, input: Variable, name: str) -> Any:
     require(name == "shape" and isinstance(input, Variable), f"no rule knows .{name}")
-    return torch.Size(input.shape)
+    return input.shape

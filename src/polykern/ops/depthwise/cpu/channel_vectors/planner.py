@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from polykern.core.dtypes import bf16
-from polykern.core.integers import ceil_div, clamp, greater, lesser, round_up
+from polykern.core.integers import ceil_div, clamp, greater, lesser, round_up, typical
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.ops.depthwise.cpu.channel_vectors import buffered, direct
@@ -81,7 +81,7 @@ def _tile(
     *outer, columns = (Stencil.of(axis, 1, conv.transposed) for axis in conv.axes)
     spare, steps = columns.dest_step > 1, columns.place(conv.axes[-1]).steps
     each = (falling(*[(n + spare) // columns.dest_step for n in pixels]) for pixels in choices)
-    sizes = min(each, key=lambda sizes: swept(steps, sizes, exact))
+    sizes = min(each, key=lambda sizes: swept(typical(steps), sizes, exact))
     width = register_width(conv, target) * parts
     return ChannelTile(tuple(outer), columns, sizes, width, conv.multiplier, (0, 0), parts)
 
@@ -115,12 +115,12 @@ def _reads_pixels_often(conv: Convolution) -> bool:
 def _direct_tile(conv: Convolution, target: Target) -> ChannelTile:
     """All the sizes of image share three tiles, buffered ones included, to bound the compiling."""
     across, may_pair = conv.axes[-1], _may_pair(conv, target)
-    is_leftover = _reads_pixels_often(conv) and across.out < _FEWEST_BUFFERED_COLUMNS
+    is_leftover = _reads_pixels_often(conv) and typical(across.out) < _FEWEST_BUFFERED_COLUMNS
     is_plain = conv.multiplier == 1 and conv.operand is None and not is_leftover
     is_bfloat16 = conv.image.dtype is conv.features.dtype is bf16
     dealt = is_plain and is_bfloat16 and _pairs_fit(conv, target)
     always_paired = dealt or (may_pair and _crowds_the_cache(conv))
-    is_long = (conv.transposed or across.stride == 1) and across.out > 2 * _PIXELS
+    is_long = (conv.transposed or across.stride == 1) and typical(across.out) > 2 * _PIXELS
     paired = always_paired or (may_pair and is_long)
     is_tight = paired and target.registers < 32
     choices = [(4, 2, 1), (4, 3, 1)] if is_tight else [(7, 2, 1), (8, 4, 1)]
@@ -150,13 +150,13 @@ def _buffered_tile(conv: Convolution, target: Target) -> ChannelTile:
 def _gains_from_buffering(conv: Convolution) -> bool:
     (down, across), (source, dest) = conv.axes[-2:], conv.source_and_dest(conv.transposed)
     if has_adjacent_channels(source):
-        is_worth_it = (
-            _reads_pixels_often(conv) or bool(conv.before)
-        ) and across.out >= _FEWEST_BUFFERED_COLUMNS
+        is_worth_it = (_reads_pixels_often(conv) or bool(conv.before)) and typical(
+            across.out
+        ) >= _FEWEST_BUFFERED_COLUMNS
         return is_worth_it or not has_adjacent_channels(dest)
     # Vectors along a row do as well once they are nearly full, and a plane is worth starting.
     widest = 128 if down.size == 1 else 28 if across.taps >= 5 else 20
-    return conv.channels >= FEWEST_TRANSPOSED_CHANNELS and across.out <= widest
+    return conv.channels >= FEWEST_TRANSPOSED_CHANNELS and typical(across.out) <= widest
 
 
 def _schedule(conv: Convolution, target: Target) -> _Schedule | Decline:
@@ -231,7 +231,9 @@ def _share_out(
         is_buffered
     ):  # each task buffers its first rows afresh, so it takes whole planes or long bands
         per_task = clamp(per_task, 4 * conv.axes[-2].span - 3, _MOST_BUFFERED_PIXELS // pixels)
-        per_task = per_task // height * height or ceil_div(height, height // per_task)
+        per_task = greater(
+            per_task // height * height, ceil_div(height, greater(height // per_task, 1))
+        )
     if conv.for_weights:
         most = ceil_div(MOST_TILES_IN_A_SUM, ceil_div(pixels, _PIXELS))
         per_task = clamp(per_task, ceil_div(_FEWEST_PIXELS_IN_A_CHUNK, pixels), most)

@@ -58,8 +58,7 @@ def sliding_gradients(call: Gradients, target: Target) -> Plan | Decline:
     # At stride 2 one kernel pays only if both gradients would read x, as they do with stages.
     may_stride = call.for_input.stages[1] and has_adjacent_channels(conv.image)
     stride = min(conv.axes[-1].stride, 2) if may_stride and len(conv.axes) == 2 else 1
-    wanted = [(stride, 1, axis.size) for axis in conv.axes]
-    if [(a.stride, a.dilation, a.out * a.stride) for a in conv.axes] != wanted:
+    if not all((a.stride, a.dilation) == (stride, 1) and a.keeps_size for a in conv.axes):
         return Decline("takes stride 1, dilation 1, and padding that keeps the size")
     # Memory order decides how sequences become images, and a broadcast x has another than dx.
     orders = {has_adjacent_channels(each.image) for each in (conv, call.for_input)}

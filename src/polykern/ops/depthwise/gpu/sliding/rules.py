@@ -111,7 +111,7 @@ def _planar_shapes(job: Job, target: Target) -> list[Schedule]:
     pieces = {1: [widest, min(widest, 4)], 2: [widest]}.get(across.stride, [])
     if job.rank == 2 and not job.filtering:
         pieces = pieces[-1:]  # the adding of partial sums is a kernel too
-    keeps_size = across.size == across.out * across.stride and not job.folded
+    keeps_size = across.keeps_size and not job.folded
 
     def shapes(columns: int, piece: int) -> list[Schedule]:
         shape = Schedule(1, columns, ahead=4, far=0, piece=piece)

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from polykern.core.integers import are_round, ceil_div, lesser
+from polykern.core.integers import are_round, ceil_div, divides, lesser
 from polykern.core.targets import WARP
 from polykern.core.views import ALIGNMENT, View
 from polykern.ops.depthwise.geometry import Axis, Convolution
@@ -166,17 +166,18 @@ class Schedule(NamedTuple):
 def suits(job: Job, schedule: Schedule) -> bool:
     """Whether the rows are as the schedule needs them."""
     across = job.conv.axes[-1]
-    strips, rest = divmod(across.out, schedule.columns)
-    if schedule.fit and (job.folded or rest or across.size != across.out * across.stride):
+    if schedule.fit and (
+        job.folded or not divides(schedule.columns, across.out) or not across.keeps_size
+    ):
         return False
-    if schedule.fit == Fit.WHOLE and strips != 1:
+    if schedule.fit == Fit.WHOLE and across.out != schedule.columns:
         return False
     if (schedule.fit or schedule.piece > 1) and across.before != across.usual_before:
         return False
     return all(
         piece == 1
         or (
-            array.shape[-1] % piece == 0
+            divides(piece, array.shape[-1])
             and array.alignment() % math.gcd(piece, ALIGNMENT // array.dtype.itemsize) == 0
         )
         for array, piece in zip(
