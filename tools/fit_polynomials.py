@@ -2,6 +2,7 @@
 
 import mpmath as mp
 import numpy as np
+from scipy.optimize import linprog
 
 mp.mp.dps = 80
 NODES = 120
@@ -15,6 +16,25 @@ def fit(function, weight, low, high, terms):
     wanted = mp.matrix([weight(x) * function(x) for x in nodes])
     solution = mp.lu_solve(system.T * system, system.T * wanted)
     return list(solution), max(abs(error) for error in system * solution - wanted)
+
+
+def minimax(function, weight, high, terms):
+    """The least largest error from 0 to `high`, as a linear program."""
+    nodes = np.linspace(0, high, 8 * NODES)
+    weights, wanted = (np.array([float(f(x)) for x in nodes]) for f in (weight, function))
+    system = np.vander(nodes / high, terms, increasing=True) * weights[:, None]
+    limits = np.c_[np.r_[system, -system], -np.ones(2 * len(nodes))]
+    goal, bounds = np.r_[wanted * weights, -wanted * weights], (None, None)
+    *solution, error = linprog([0] * terms + [1], limits, goal, bounds=bounds).x
+    return list(solution / high ** np.arange(terms)), error
+
+
+def in_half_units(x):
+    """The weight of an error in log2 of the root of the tail. GELU's slope cancels at -0.75."""
+    gelu = max(x, 1) * mp.ncdf(-x)
+    allowed = min(max(2**-12, 2**-25 / gelu), max(2**-9, 2**-134 / gelu), 0.3)
+    for_slope = (6e-6 + 2**-12 * abs(mp.ncdf(-x) - x * mp.npdf(x))) / mp.ncdf(-x)
+    return 2 * mp.log(2) / min(allowed, for_slope)
 
 
 def erf_tail(least):
@@ -52,11 +72,10 @@ for name, fits in FITS.items():
     print("}")
 
 SINGLE_FITS = {
-    "NORMAL_TAIL": (*normal, 9),
-    "ROUGH_NORMAL_TAIL": (*normal, 6),
-    "ROUGH_EXP2": (lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, -0.5, 0.5, 4),
+    "NORMAL_TAIL": fit(*normal, 9),
+    "ROUGH_NORMAL_TAIL": minimax(lambda x: mp.log(mp.ncdf(-x), 4), in_half_units, 13.8, 8),
+    "ROUGH_EXP2": fit(lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, -0.5, 0.5, 4),
 }
-for name, arguments in SINGLE_FITS.items():
-    coefficients, error = fit(*arguments)
+for name, (coefficients, error) in SINGLE_FITS.items():
     listed = ", ".join(str(np.float32(float(c))) for c in coefficients)
     print(f"{name} = ({listed})  # {float(error):.1e}")

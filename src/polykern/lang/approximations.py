@@ -69,16 +69,12 @@ def tanh(x: Value) -> Value:
     return select(abs(x) < _TANH_IS_LINEAR, x, far)
 
 
-def _gaussian(x: Value) -> Value:
-    root = approximate_exp2(x * x * (-_LOG2_E / 4))
-    return root * root
-
-
 def normal_cdf(x: Value) -> Value:
-    t = approximate_reciprocal(fma(abs(x), polynomials.NORMAL_TAIL_SCALE, 1.0))
-    tail = horner(t, polynomials.ROUGH_NORMAL_TAIL) * t * _gaussian(x)
+    root = approximate_exp2(horner(abs(x), polynomials.ROUGH_NORMAL_TAIL))
+    tail = root * root
     return select(x < 0, tail, 1 - tail)
 
 
 def normal_pdf(x: Value) -> Value:
-    return _gaussian(x) * NORMAL_PEAK
+    root = approximate_exp2(fma(x * x, -_LOG2_E / 4, math.log2(NORMAL_PEAK) / 2))
+    return root * root

@@ -63,11 +63,13 @@ ERF_TAIL = {
           1.4288405173970051e-11),
 }
 # The rest are for float32. P(X > x) exp(x^2 / 2) / t for a standard normal X, in
-# t = 1 / (1 + 0.3 x), for x from 0 to 14.45: to 1e-7, and to 1.1e-5.
+# t = 1 / (1 + 0.3 x), for x from 0 to 14.45, to 1e-7.
 NORMAL_TAIL_SCALE = 0.3
 NORMAL_TAIL = (0.11964674, 0.1204246, 0.102509074, 0.11740638, -0.025045263, 0.16128261,
                -0.11462601, 0.013537919, 0.0048639877)
-ROUGH_NORMAL_TAIL = (0.12008616, 0.1135666, 0.14509489, -0.018995136, 0.21814936, -0.0779003)
+# log2(P(X > x)) / 2, for x from 0 to 13.8, to half a unit of either 16-bit float. It falls beyond.
+ROUGH_NORMAL_TAIL = (-0.5001592, -0.57394487, -0.23280363, -0.024157682, 0.0032067243,
+                     -0.000267834, 1.2395784e-05, -2.401077e-07)
 # (2^r - 1) / r, for |r| <= 1 / 2.
 ROUGH_EXP2 = (0.69312197, 0.24023719, 0.055916894, 0.009600395)
 # fmt: on
