@@ -7,7 +7,7 @@ import importlib.util
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ WARM_UP_SIZES, _NEW_SIZES = 20, 9
 _STEPS = random.Random(0).sample(
     range(1, WARM_UP_SIZES + _NEW_SIZES + 1), WARM_UP_SIZES + _NEW_SIZES
 )
-_SECONDS = 0.015
+_SECONDS, _CALLS_UNTIL_WARM = 0.015, 3
 
 Row = dict[str, Any]
 
@@ -69,20 +69,21 @@ class Trial:
         self._is_new = is_new
         self._sides = [_finishing(each, library) for each in (call.ours, call.peers[library])]
         self._check()
-        if is_new:
-            list(self._times_of(_STEPS[:WARM_UP_SIZES]))
+        for side in self._sides if is_new else ():
+            self._times(side, _STEPS[:WARM_UP_SIZES])
 
     def row(self) -> Row:
-        first, device = self._arguments(0), self._device
-        jobs = {str(at): functools.partial(side, *first) for at, side in enumerate(self._sides)}
         over_warm = None
         if self._is_new:
-            warm = [times[0] for times in self._times_of([0] * _NEW_SIZES)]
-            times = zip(*self._times_of(_STEPS[WARM_UP_SIZES:]), strict=True)
-            ours, peer = map(statistics.median, times)
-            over_warm = ours / statistics.median(warm)
+            steps = _STEPS[WARM_UP_SIZES:]
+            own = self._times(self._sides[0], steps, _CALLS_UNTIL_WARM)
+            ours = statistics.median(times[0] for times in own)
+            peer = statistics.median(times[0] for times in self._times(self._sides[1], steps))
+            over_warm = statistics.median(times[0] / times[-1] for times in own)
         else:
-            race = timing.race if device == "cpu" else timing.synchronised_race
+            first = self._arguments(0)
+            race = timing.race if self._device == "cpu" else timing.synchronised_race
+            jobs = {str(at): functools.partial(side, *first) for at, side in enumerate(self._sides)}
             ours, peer = race(jobs, _SECONDS).values()
         return {
             **{"kind": self._kind, "call": self._call.label, "library": self._library},
@@ -103,12 +104,12 @@ class Trial:
         if not _agree(call, found, peer(*wide)):
             raise WrongResultError(f"polykern disagrees with its peer on {call.label}")
 
-    def _times_of(self, steps: Sequence[int]) -> Iterator[list[float]]:
-        """Ours and the peer's, for one call at each step."""
-        for turn, step in enumerate(steps):
-            arguments = self._arguments(step)
-            order = slice(None, None, (-1) ** turn)  # whoever goes second finds the arrays in cache
-            yield [_once(side, arguments, self._device) for side in self._sides[order]][order]
+    def _times(self, side: Function, steps: Sequence[int], calls: int = 1) -> list[list[float]]:
+        """Of so many calls at each step."""
+        return [
+            [_once(side, arguments, self._device) for _ in range(calls)]
+            for arguments in map(self._arguments, steps)
+        ]
 
 
 def _once(function: Function, arguments: Sequence[Any], device: str) -> float:
