@@ -53,7 +53,7 @@ class _Line(NamedTuple):
         """The instructions for each product, those of idle threads included."""
         grid = self.grid(strip)
         each = grid.pieces * COSTS["piece"] + self.factors * (strip + COSTS["factor"])
-        return float(grid.segments * self.factor_step * WARP * each / self.results / self.factors)
+        return grid.segments * self.factor_step * WARP * each / self.results / self.factors
 
 
 def _refusal(conv: Convolution, target: Target) -> Decline | None:
