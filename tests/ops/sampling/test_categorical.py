@@ -200,6 +200,7 @@ def test_options_for_each_row(fast):
 CALLS = [
     ((70, 9), 3, {"replacement": True}),
     ((70, 9), 3, {"logits": True, "top_k": 7, "top_p": 0.99}),
+    ((5, 7, 9), 2, {"logits": True, "top_k": np.arange(2, 9), "top_p": [[0.9]] * 4 + [[1.0]]}),
     ((2, 100), 50, {"replacement": True}),
     ((2, 1000), 200, {"replacement": True, "temperature": 0.7}),
 ]
@@ -216,6 +217,13 @@ def test_one_seed_gives_the_same_draws_everywhere(engine, shape, samples, option
     expected = oldest(pk.categorical, weights, samples, seed=2**63 + 5, **options)
     found = engine(pk.categorical, weights, samples, seed=2**63 + 5, **options)
     np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_the_draws_of_a_very_long_row_are_in_order(fast):
+    """Each weight is so far below the one before that the order is certain."""
+    weights, places = np.zeros(2**20 + 9), [2**20 + 8, 3, 2**20, 70_000, 2**20 - 1, 0]
+    weights[places] = 1e-15 ** np.arange(6)
+    np.testing.assert_array_equal(fast(pk.categorical, weights, 6, seed=0), places)
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from polykern.core.dtypes import INTEGERS, f32, i64, u8, u16
 from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.sampling import draws, one_tile, short
+from polykern.ops.sampling import draw_vectors, draws, short
 from polykern.ops.sampling.arguments import (
     declare_rows,
     row_option,
@@ -106,7 +106,8 @@ def short_rows(call: Call, target: Target) -> Plan | Decline:
     method = (
         short.draw_short_without_replacement if call.race else short.draw_short_with_replacement
     )
-    launches = [draws.launch_items(count * batches, method(rows, call.results), target)]
+    items = count * batches if target.model == "simt" else count if samples else 0
+    launches = [draws.launch_items(items, method(rows, call.results), target)]
     if call.logprobs is not None:
         kernel = short.score_short(rows, call.results.indices, call.logprobs)
         launches.append(draws.launch_items(count, kernel, target))
@@ -124,7 +125,8 @@ def score(rows: Rows, whole: Level, indices: kl.In, logprobs: kl.Out) -> None:
 
 def _by_tiles(call: Call, target: Target, by_bins: bool) -> Plan:
     rows, results, (count, samples) = call.rows, call.results, call.results.indices.shape
-    few = samples <= _FEW_DRAWS and not call.race
+    in_vectors = target.model != "simt" and draw_vectors.repays(rows.length, samples)
+    few = samples <= _FEW_DRAWS and not call.race and not in_vectors
     weighing = Weighing(
         rows,
         target,
@@ -136,8 +138,8 @@ def _by_tiles(call: Call, target: Target, by_bins: bool) -> Plan:
     levels, cuts, take, launches = weighing.levels, weighing.cuts, weighing.scratch.take, []
     if call.race:
         launches += draw_by_race(rows, levels, cuts, results, take, target)
-    elif not few and rows.length <= TILE and target.model != "simt":
-        launches.append(one_tile.draw_vectors(rows, levels[0], levels[-1], cuts, results))
+    elif in_vectors:
+        launches.append(draw_vectors.launch(rows, levels, cuts, results))
     elif not few:
         shortcuts, tiles = None, levels[0].peaks.shape[1]
         if samples >= _DRAWS_PER_TILE_FOR_SHORTCUTS * tiles:

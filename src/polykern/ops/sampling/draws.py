@@ -145,7 +145,7 @@ def make_shortcuts(rows: Rows, tiles: Level, cuts: kl.In | None, shortcuts: Shor
         number, tile = kl.divmod(item, tiles.peaks.shape[1])
         masses = _group_masses(Row(rows, number, cuts), tile, tiles.peaks.load(number, tile))
         shortcuts.groups.store(number, tile, 0, masses)
-        section = _Section(tiles.ends[number], tile // SECTION)
+        section = Section(tiles.ends[number], tile // SECTION)
         reaching = prefix.first_above(
             lambda at, section=section: section.slot(section.ends.load(at)),  # type: ignore[misc]
             0,
@@ -155,12 +155,12 @@ def make_shortcuts(rows: Rows, tiles: Level, cuts: kl.In | None, shortcuts: Shor
         shortcuts.guide.store(number, tile, reaching.to(kl.u16))
 
 
-def each_item(items: kl.Index) -> Iterator[kl.Value]:
+def each_item(items: kl.Index, cpu_step: int = 1) -> Iterator[kl.Value]:
     """`kl.each` for `launch_items`, whose items take longer than most."""
     if kl.target().model == "simt":
         return kl.each(items)
     first = kl.task_id() * _DRAWS_PER_CPU_TASK
-    return kl.loop(first, kl.minimum(first + _DRAWS_PER_CPU_TASK, items))
+    return kl.loop(first, kl.minimum(first + _DRAWS_PER_CPU_TASK, items), cpu_step)
 
 
 def launch_items(items: int, kernel: Any, target: Target) -> Launch:
@@ -169,7 +169,7 @@ def launch_items(items: int, kernel: Any, target: Target) -> Launch:
     return Launch(kernel, ceil_div(items, _DRAWS_PER_CPU_TASK))
 
 
-class _Section:
+class Section:
     def __init__(self, ends: kl.In, number: kl.Value) -> None:
         self.first = number * SECTION
         self.size = kl.minimum(ends.shape[0] - self.first, SECTION)
@@ -181,9 +181,11 @@ class _Section:
         slot = (point.to(f64) * slots_per_unit).to(self.size.dtype, saturate=False)
         return kl.minimum(slot, self.size - 1)
 
+    def point(self, uniform: kl.Value) -> kl.Value:
+        return kl.minimum((uniform * self.total.to(f64)).to(i64, saturate=False), self.total - 1)
+
     def choose(self, uniform: kl.Value, guide: kl.In | None) -> kl.Value:
-        point = kl.minimum((uniform * self.total.to(f64)).to(i64, saturate=False), self.total - 1)
-        low, high = kl.zeros(self.size.dtype), self.size - 1
+        point, low, high = self.point(uniform), kl.zeros(self.size.dtype), self.size - 1
         if guide is not None:
             slot, guide = self.slot(point), guide.at(self.first)
             low = guide.load(slot).to(low.dtype)
@@ -223,7 +225,7 @@ def _draw(
         tile = kl.zeros(sample.dtype)
         for level in levels[-2::-1]:
             guide = shortcuts.guide[number] if shortcuts and level is levels[0] else None
-            tile = _Section(level.ends[number], tile).choose(next(uniforms), guide)
+            tile = Section(level.ends[number], tile).choose(next(uniforms), guide)
         peak = levels[0].peaks.load(number, tile)
         if shortcuts is None:
             groups = _group_masses(row, tile, peak)

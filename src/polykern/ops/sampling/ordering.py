@@ -99,7 +99,7 @@ def _merge_pair(race: Any, number: kl.Value, row: kl.Out, *comparator: kl.Value)
 
 def put_in_order(race: Any, cuts: View, results: Results, target: Target) -> list[Launch]:
     rows, samples = results.indices.shape
-    if target.model != "simt" and race.length <= 1 << quicksort.INDEX_BITS:
+    if target.model != "simt" and race.length <= 1 << max(quicksort.INDEX_BITS):
         return [Launch(quicksort.sort_row_simd(race, cuts, results), rows)]
     large = min(_LARGE_BLOCK, floor_power_of_two(target.local_bytes // (2 * i64.itemsize)))
     block = _SMALL_BLOCK if samples <= _SMALL_BLOCK else large

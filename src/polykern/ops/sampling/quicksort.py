@@ -9,12 +9,10 @@ from polykern.core.dtypes import i64, u64
 from polykern.ops.sampling.draws import Results
 from polykern.ops.sampling.rows import NO_DRAW
 
-INDEX_BITS = 20
-"""A longer row would leave too few bits of the key."""
+INDEX_BITS = 20, 24
+"""The fewer serve where they can. A longer row would leave too few bits of the key."""
 
 _LEFT_UNSORTED = 12
-_DROPPED_BITS = 48 + INDEX_BITS - 63
-_INDEX_MASK = (1 << INDEX_BITS) - 1
 _SCRAMBLER = 0x9E3779B97F4A7C15
 
 
@@ -36,7 +34,7 @@ def _partition(words: kl.Out, low: kl.Value, high: kl.Value) -> kl.Value:
 
 def _sort_roughly(words: kl.Out) -> None:
     """The shorter side goes first, so few ranges ever wait."""
-    waiting, depth = kl.local(i64, INDEX_BITS + 2, 2), kl.var(1)
+    waiting, depth = kl.local(i64, max(INDEX_BITS) + 2, 2), kl.var(1)
     waiting.store(0, 0, kl.vector([kl.zeros(i64), words.shape[0]]))
     for _ in kl.loop_while(lambda: depth.get() > 0):
         depth.add(-1)
@@ -52,14 +50,14 @@ def _sort_roughly(words: kl.Out) -> None:
             high.set(shorter[1])
 
 
-def _insert_each(race: Any, number: kl.Value, words: kl.Out) -> None:
+def _insert_each(race: Any, number: kl.Value, words: kl.Out, bits: kl.Value) -> None:
     """Words that are alike in what they hold of their keys go by the whole keys."""
 
     def passes(word: kl.Value, place: kl.Value) -> kl.Value:
         other = words.load(kl.maximum(place - 1, 0))
         is_earlier = kl.var(word < other)
-        with kl.when(word >> INDEX_BITS == other >> INDEX_BITS):
-            own, its = (race.key(number, each & _INDEX_MASK) for each in (word, other))
+        with kl.when(word >> bits == other >> bits):
+            own, its = (race.key(number, each & (1 << bits) - 1) for each in (word, other))
             is_earlier.set(kl.where(own == its, word < other, own > its))
         return is_earlier.get() & (place > 0)
 
@@ -76,15 +74,18 @@ def sort_row_simd(race: Any, cuts: kl.In, results: Results) -> None:
     number = kl.task_id()
     words = results.indices[number]
     good = cuts.load(number, 2) == words.shape[0]
+    bits = kl.where(
+        race.length <= 1 << INDEX_BITS[0], kl.constant(INDEX_BITS[0], i64), INDEX_BITS[1]
+    )
     results.report(number, good, True)
     with kl.when(good):
         for at in kl.loop(words.shape[0]):
             index = words.load(at)
-            lateness = (race.key(number, index) ^ (1 << 48) - 1) >> _DROPPED_BITS
-            words.store(at, lateness << INDEX_BITS | index)
+            lateness = (race.key(number, index) ^ (1 << 48) - 1) >> 48 + bits - 63
+            words.store(at, lateness << bits | index)
         _sort_roughly(words)
-        _insert_each(race, number, words)
+        _insert_each(race, number, words, bits)
     for at in kl.loop(words.shape[0]):
         words.store(
-            at, words.load(at, mask=good) & _INDEX_MASK | kl.where(good, 0, NO_DRAW).to(i64)
+            at, words.load(at, mask=good) & (1 << bits) - 1 | kl.where(good, 0, NO_DRAW).to(i64)
         )

@@ -64,13 +64,13 @@ class Cut(NamedTuple):
         return (keys > key) | ((keys == key) & (kl.iota(kl.i32, keys.lanes) <= tied))
 
 
-def seed_value(seed: Any) -> kl.Value:
+def seed_value(seed: Any, *row: kl.Value) -> kl.Value:
     """64 bits from a number, from an array of one integer, or from two words, high one first."""
     if isinstance(seed, kl.Value):
         return seed
-    if seed.shape[0] == 1:
-        return seed.load(0).to(i64)  # type: ignore[no-any-return]
-    high, low = (seed.load(word).to(u32).to(i64) for word in range(2))
+    if seed.shape[-1] == 1:
+        return seed.load(*row, 0).to(i64)  # type: ignore[no-any-return]
+    high, low = (seed.load(*row, word).to(u32).to(i64) for word in range(2))
     return high << 32 | low  # type: ignore[no-any-return]
 
 
@@ -148,7 +148,7 @@ class Row:
     def __init__(self, rows: Rows, number: kl.Value, cuts: kl.In | None = None) -> None:
         self._place = place = tuple(kl.unravel(number, *rows.weights.shape[:-1]))
         self.rows, self.number = rows, number
-        self.weights: kl.In = rows.weights[place]
+        self.weights = self._find_weights()
         self.empty = -math.inf if rows.logits else 0.0
         self.temperature, self.top_k, self.top_p, self.min_p, self.offset = (
             option.load(*place) if isinstance(option, kl.Array) else option
@@ -159,6 +159,9 @@ class Row:
         """The least value that min_p keeps."""
         if cuts is not None and rows.min_p is not None:
             self.least = cuts.load(number, 3).bitcast(f64).to(rows.real)
+
+    def _find_weights(self) -> kl.In:
+        return self.rows.weights[self._place]  # type: ignore[no-any-return]
 
     def options_valid(self) -> kl.Value:
         valid = kl.constant(True, kl.boolean)
@@ -272,13 +275,12 @@ class Row:
     def uniforms(self, index: kl.Value) -> list[kl.Value]:
         """Two float64 numbers between 0 and 1, for each index of each row."""
         seed, stream, period = self.rows.seed, self.number, self.rows.period
-        if isinstance(seed, kl.Array) and seed.ndim > 1:
-            seed = seed[self._place]
+        row = self._place if isinstance(seed, kl.Array) and seed.ndim > 1 else ()
         if period is not None:
             stream = kl.divmod(stream, period)[1]
         if self.offset is not None:
             stream = stream.to(u64) + self.offset.to(u64) * _OFFSET_STEP
-        bits = kl.random_bits(seed_value(seed), index, stream)
+        bits = kl.random_bits(seed_value(seed, *row), index, stream)
         return [kl.uniform(each, f64) for each in bits]
 
 
