@@ -31,6 +31,7 @@ _NOT_BY_ONE_CALL = {
     "images.scaling.write_statistics",
     "images.tables.write_placement",
     # The tests of the torch.compile back end reach these.
+    "expansions.kernel.expansion_rings",
     "pooling.kernels.pool_gradients",
     "pooling.kernels.pool_windows",
     "stages.copying.copies_simt",

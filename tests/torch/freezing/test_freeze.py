@@ -232,6 +232,20 @@ def test_large_layers_take_the_batch_in_chunks(batch, monkeypatch):
     assert counts == [2 if batch == 4 else 3]
 
 
+def test_an_expansion_is_stored_only_if_something_else_reads_it():
+    def blocks(self, x):
+        y = F.silu(self.depthwise(F.silu(self.expand(x))))
+        shared = self.expand(-x)
+        return y * y.mean((2, 3), keepdim=True), self.depthwise(shared), shared.sum(1)
+
+    layers = {"expand": nn.Conv2d(3, 20, 1), "depthwise": nn.Conv2d(20, 20, 3, 2, 1, groups=20)}
+    model, x = Function(blocks, **layers).double(), images()
+    served = freeze(model, x)
+    assert_as_stock(served, model, x)
+    calls = [line.callee.name for it in launchers(served) for line in it.lines]
+    assert calls.count("expanded_depthwise_conv") == calls.count("dense_conv") == 1
+
+
 def test_deleting_it_frees_its_weights(mobile, device):
     served = freeze(mobile, images(device))
     tensors = [

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from polykern.core.views import ALIGNMENT, View
 from polykern.ops.dense import op as dense
 from polykern.ops.depthwise import fused as depthwise
+from polykern.ops.expansions import op as expansions
 from polykern.ops.stages.op import apply
 from polykern.ops.stages.stage import Stage
 from polykern.torch.compiling.listings import Line
@@ -19,8 +20,8 @@ from polykern.torch.compiling.values import Number, Value
 
 _CACHED_BYTES = 3 << 20
 """An array of this size stays in one core's share of the last cache, beside its neighbours."""
-_PARAMETERS = {dense.forward: (1, 2), depthwise.forward: (1, 2), apply: ()}
-"""The operators whose other arrays all have the batch as their first axis."""
+_BATCHED = dense.forward, depthwise.forward, expansions.forward, apply
+"""The operators whose arrays, but for parameters, all have the batch as their first axis."""
 
 
 class Loop(NamedTuple):
@@ -36,7 +37,7 @@ def in_loops(lines: Sequence[Line], constants: set[Value], outputs: set[Value]) 
     constants, varying = set(constants), []
     for line in lines:
         is_fixed = all(each in constants or isinstance(each, Number) for each in line.reads)
-        if is_fixed and line.callee is apply and not _overwrites(line):
+        if is_fixed and line.callee is apply and not overwrites(line):
             constants.update(filter(None, line.results))
             yield Loop([line])
         else:
@@ -61,16 +62,28 @@ def in_loops(lines: Sequence[Line], constants: set[Value], outputs: set[Value]) 
 
 
 def _stages(line: Line) -> list[Stage]:
-    return [option for option in line.options.values() if isinstance(option, Stage)]
+    options = [
+        *line.options.items(),
+        *line.options.get("first", ()),
+        *line.options.get("second", ()),
+    ]
+    return [option for _, option in options if isinstance(option, Stage)]
 
 
-def _overwrites(line: Line) -> bool:
+def overwrites(line: Line) -> bool:
     return any(result.into is not None for stage in _stages(line) for result in stage.results)
+
+
+def _parameters(line: Line) -> tuple[int, ...]:
+    """The positions of weights and biases."""
+    if line.callee is expansions.forward:
+        return 1, 2, line.options["count"], line.options["count"] + 1
+    return () if line.callee is apply else (1, 2)
 
 
 def _has_batch(line: Line, position: int) -> bool:
     argument = line.arguments[position]
-    if argument is None or position in _PARAMETERS[line.callee]:  # type: ignore[index]
+    if argument is None or position in _parameters(line):
         return False
     return argument[1].shape[:1] not in ((), (1,))
 
@@ -82,7 +95,7 @@ def _batched(line: Line) -> list[tuple[Value, View]]:
 
 def _batch(line: Line, constants: set[Value]) -> int:
     """How many parts of its arrays the line treats apart, each a stretch of memory. Else 1."""
-    if line.callee not in _PARAMETERS or _overwrites(line):
+    if line.callee not in _BATCHED or overwrites(line):
         return 1
     arrays = _batched(line)
     if any(0 in stage.axes for stage in _stages(line)) or not all(it.ndim for _, it in arrays):

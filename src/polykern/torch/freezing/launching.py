@@ -35,6 +35,7 @@ from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, bas
 from polykern.torch.freezing import arenas
 from polykern.torch.freezing.arenas import Arena, Tenant
 from polykern.torch.freezing.chunks import Loop, in_loops
+from polykern.torch.freezing.pairs import joined
 
 _ARENA = 0
 """The slot that holds the arena, among those of a call's tensors."""
@@ -121,7 +122,8 @@ class FrozenLauncher:
         loops = [Loop(list(lines))]
         if device.type == "cpu":
             fixed = {value for value, buffer in buffers.items() if isinstance(buffer, torch.Tensor)}
-            loops = list(in_loops(lines, fixed, self._leaving))
+            self.lines = joined(lines, self._leaving, self._engine.target)
+            loops = list(in_loops(self.lines, fixed, self._leaving))
         self._engine.load_all(self._functions(loops))
         work = []
         for loop in loops:

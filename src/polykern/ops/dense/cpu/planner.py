@@ -40,6 +40,8 @@ class Source(NamedTuple):
     """From there to each tap and channel."""
     launches: list[Launch]
     scratch: list[View]
+    steps: tuple[int, ...] = ()
+    """Those of `pixels`, with no axes merged."""
 
 
 def source_of(conv: Dense, dtype: DType, target: Target, name: str = "padded") -> Source:
@@ -51,9 +53,10 @@ def source_of(conv: Dense, dtype: DType, target: Target, name: str = "padded") -
         [a * b for a, b in zip(image.strides[1:], steps, strict=False)]
         for steps in conv.geometry[::2]
     )
-    pixels = Walk.merged(_channels_last(conv.features).shape[:-1], [image.strides[0], *strides])
+    steps, flat = (image.strides[0], *strides), image.restride([image.extent[1]], [1])
+    pixels = Walk.merged(_channels_last(conv.features).shape[:-1], steps)
     depths = Walk.merged([*conv.weight.shape[2:], image.shape[-1]], [*gaps, 1])
-    return Source(image.restride([image.extent[1]], [1]), pixels, depths, launches, scratch)
+    return Source(flat, pixels, depths, launches, scratch, steps)
 
 
 def _on_dy(conv: Dense) -> Dense:

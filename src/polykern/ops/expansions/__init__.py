@@ -1,0 +1,1 @@
+"""A dense layer and the depthwise layer after it as one CPU kernel, for frozen models."""

@@ -1,0 +1,55 @@
+"""Joining each dense layer to a depthwise layer that alone reads it, for a CPU."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import cast
+
+from polykern.core.integers import ceil_div
+from polykern.core.targets import Target
+from polykern.ops.dense import op as dense
+from polykern.ops.depthwise import fused as depthwise
+from polykern.ops.expansions import op as expansions
+from polykern.ops.expansions.planner import suits
+from polykern.runtime.threads import get_num_threads
+from polykern.torch.compiling.listings import Line, described
+from polykern.torch.compiling.values import Value
+from polykern.torch.freezing.chunks import overwrites
+
+
+def joined(lines: Sequence[Line], outputs: Collection[Value], target: Target) -> list[Line]:
+    """A pair takes the place of its second line."""
+    readers = Counter([*outputs, *(value for line in lines for value in line.reads)])
+    waiting: dict[Value | None, int] = {}
+    kept: dict[int, Line] = {}
+    for at, line in enumerate(lines):
+        kept[at] = line
+        if overwrites(line):  # perhaps what an earlier layer has to read first
+            waiting.clear()
+        elif line.callee is dense.forward and len(line.results) == 1:
+            waiting[line.results[0]] = at
+        elif line.callee is depthwise.forward and line.arguments[0]:
+            image, seen = line.arguments[0]
+            is_whole = (seen.shape, seen.strides) == (image.shape, image.layout.strides)
+            if image in waiting and readers[image] == 1 and is_whole:
+                pair, op = _pair(lines[waiting[image]], line), expansions.forward
+                if suits(op.declare(*described(op, pair), **pair.options), target):
+                    kept[at] = pair
+                    del kept[waiting[image]]
+    return list(kept.values())
+
+
+def _pair(first: Line, second: Line) -> Line:
+    batch = cast(Value, first.results[0]).shape[0]
+    options = {
+        "count": len(first.arguments),
+        "first": tuple(first.options.items()),
+        "second": tuple(second.options.items()),
+        "threads": ceil_div(get_num_threads(), max(batch, 1)),
+    }
+    arguments, origins = (
+        [*first.arguments, *second.arguments[1:]],
+        {*first.origins, *second.origins},
+    )
+    return Line(expansions.forward, arguments, options, second.results, origins)
