@@ -100,10 +100,16 @@ def tanh(value: Operand) -> Value:
 
 @lanewise
 def sigmoid(value: Operand) -> Value:
-    """1 / (1 + exp(-value))."""
+    """1 / (1 + exp(-value)). Both terms are lowered, so that the second never overflows."""
     x = real(value)
-    small = _raised_exp(limited(-abs(x), EXP_RANGE[x.dtype][0], None))
-    return select(x < 0, small, 2.0**_RAISED) / (small + 2.0**_RAISED)
+    dtype, fraction, one = x.dtype, FRACTION_BITS[x.dtype], 2.0**-_RAISED
+    x = limited(x, EXP_RANGE[dtype][0], _SATURATED[dtype])
+    shift = 1.5 * 2.0**fraction + _BIAS[dtype] - _RAISED  # leaves the power's bits at the low end
+    shifted = fma(x, -_LOG2_E, shift)
+    n, (high, low) = shifted - shift, LN2[dtype]
+    r = fma(n, -low, fma(n, -high, -x))
+    power = (shifted.bitcast(signed(dtype.itemsize)) << fraction).bitcast(dtype)
+    return one / fma(horner(r, (1.0, 1.0, *polynomials.EXP[dtype])), power, one)
 
 
 def _raised_exp(x: Value) -> Value:
