@@ -1,6 +1,8 @@
 """Integer arithmetic that planners need."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 
@@ -91,6 +93,13 @@ def lesser(one: int, other: int) -> int:
 def greater(one: int, other: int) -> int:
     """`max`, which ties no `Symbol` to the outcome."""
     return cast(int, _extreme(max, one, other))
+
+
+def best_of(choices: Sequence[int], score: Callable[[int], int], limit: int) -> int:
+    """`max(choices, key=score)` of numbers in [0, limit], which ties no `Symbol` to the outcome."""
+    ranked = [score(each) * len(choices) - rank for rank, each in enumerate(choices)]
+    packed = [rank * (limit + 1) + each for rank, each in zip(ranked, choices, strict=True)]
+    return functools.reduce(greater, packed) % (limit + 1)
 
 
 def _extreme(which: Any, one: Any, other: Any) -> Any:

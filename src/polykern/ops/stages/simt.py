@@ -11,7 +11,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, common_factor, greater, size_class, typical
+from polykern.core.integers import (
+    best_of,
+    ceil_div,
+    clamp,
+    common_factor,
+    greater,
+    lesser,
+    size_class,
+    typical,
+)
 from polykern.core.targets import Target
 from polykern.lang.scheduling import Lookahead, keep_resident
 from polykern.ops.elementwise.access import at_outer
@@ -197,14 +206,14 @@ def _fitting(vectors: int, most: int, threads: int) -> int:
         return most
     fewest = ceil_div(vectors, most)
     widths = [vectors] * (fewest == 1)
-    widths += [min(most, ceil_div(vectors, 2 * tiles) * 2) for tiles in range(fewest, fewest + 4)]
-    widths = [width for width in widths if width >= min(vectors, most // 2, 16)] or [most]
+    widths += [lesser(most, ceil_div(vectors, 2 * (fewest + more)) * 2) for more in range(4)]
+    widths = [width for width in widths if width >= lesser(vectors, min(most // 2, 16))] or [most]
 
     def busy(width: int) -> int:
         share = vectors * 16 // ceil_div(vectors, width) * (threads // width)
         return share // threads
 
-    return max(widths, key=busy)
+    return best_of(widths, busy, most)
 
 
 @kl.kernel
