@@ -387,6 +387,21 @@ def test_jax_follows_at_each_call_and_each_new_trace():
     assert function(x)[0] == jax.jit(function)(x)[0] == 3
 
 
+def test_under_jit_a_value_is_kept_just_as_a_plain_function_keeps_it():
+    jax = pytest.importorskip("jax")
+    x = jax.numpy.ones(3)
+
+    def results(wrap):
+        globals().update(K=2.0)
+        compiled = jax.jit(wrap(lambda x: x * x * K))
+        compiled(x)
+        globals().update(K=3.0)
+        slope = jax.grad(lambda x: compiled(x).sum())
+        return [float(y[0]) for y in (compiled(x), compiled(x[:2]), slope(x), slope(x[:2]))]
+
+    assert results(pk.elementwise) == results(lambda plain: plain) == [2, 3, 4, 6]
+
+
 Pair = collections.namedtuple("Pair", "slope shift")
 
 
