@@ -98,7 +98,8 @@ def _launch_filter(conv: Convolution, arrays: list[Any], line: _Line, strip: int
 
 def _every(array: View, first: int, step: int) -> View:
     """array[..., first::step]."""
-    count, stride = len(range(array.shape[-1])[first::step]), array.strides[-1]
+    left, stride = array.shape[-1] - first if step > 0 else first + 1, array.strides[-1]
+    count = ceil_div(left, abs(step))
     shape, strides = (*array.shape[:-1], count), (*array.strides[:-1], step * stride)
     return array.restride(shape, strides, first * stride)
 
