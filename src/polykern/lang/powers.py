@@ -7,7 +7,7 @@ import math
 import numbers
 from typing import Any
 
-from polykern.core.dtypes import f32, f64, signed, unsigned
+from polykern.core.dtypes import f32, f64, signed, u32, unsigned
 from polykern.lang import rounding
 from polykern.lang.arithmetic import FRACTION_BITS, copysign, fma, real, sqrt
 from polykern.lang.control import loop, loop_while, otherwise, var, when
@@ -22,6 +22,7 @@ Pair = tuple[Value, Value]
 SHORT_POWERS = (2, 3, 0.5, 1, 4, -1, -0.5, -2, 0)
 """Exponents that take a few instructions, the commonest first."""
 
+_MOST_FACTORS = 64
 _TWO_THIRDS = {f32: (0.6666666865348816, -1.9868214925130207e-08),
                f64: (0.6666666666666666, 3.700743415417188e-17)}  # fmt: skip
 _ATANH_TERMS = {f32: 5, f64: 11}
@@ -39,6 +40,8 @@ def pow(base: Operand, exponent: Operand) -> Value:
         raise kernel_error(f"** is for numbers, not {x.dtype}; convert with .to(dtype)")
     x, y = real(x), real(y)
     if known not in SHORT_POWERS:
+        if known is not None and _multiplies_widely(x) and known in range(_MOST_FACTORS + 1):
+            return _by_squaring(x.to(f64), int(known)).to(f32)
         return _general(x, y)
     if known in (0.5, -0.5):
         root = select(x == -math.inf, math.inf, sqrt(x + 0.0))  # pow differs at -inf and -0.0
@@ -48,20 +51,36 @@ def pow(base: Operand, exponent: Operand) -> Value:
 
 def uniform_pow(base: Value, exponent: Value) -> Value:
     """`pow` for a scalar exponent that all elements share, so that branching on it costs little."""
-    result = var(constant(1, base.dtype, base.lanes))
     if base.dtype.is_integer:
-        square, rest = var(base), var(exponent.bitcast(unsigned(exponent.dtype.itemsize)))
-        for _ in loop_while(lambda: rest.get() != 0):
-            result.set(select(rest.get() & 1 != 0, result.get() * square.get(), result.get()))
-            square.set(square.get() * square.get())
-            rest.set(rest.get() >> 1)
-        return select((exponent < 0) & (abs(base) != 1), 0, result.get())
+        power = _by_squaring_loop(base, exponent.bitcast(unsigned(exponent.dtype.itemsize)))
+        return select((exponent < 0) & (abs(base) != 1), 0, power)
+    result = var(constant(1, base.dtype, base.lanes))
     with contextlib.ExitStack() as branches:
         for known in SHORT_POWERS:
             with when(exponent == known):
                 result.set(pow(base, known))
             branches.enter_context(otherwise())
+        if _multiplies_widely(base):
+            is_small = (exponent > 0) & (exponent <= _MOST_FACTORS)
+            with when(is_small & (rounding.round(exponent) == exponent)):
+                result.set(_by_squaring_loop(base.to(f64), exponent.to(u32)).to(f32))
+            branches.enter_context(otherwise())
         result.set(pow(base, exponent))
+    return result.get()
+
+
+def _multiplies_widely(x: Value) -> bool:
+    """Whether a whole power is a product in float64, which many GPUs are slow at."""
+    return x.dtype is f32 and current().target.model == "simd"
+
+
+def _by_squaring_loop(x: Value, exponent: Value) -> Value:
+    result, square, rest = var(constant(1, x.dtype, x.lanes)), var(x), var(exponent)
+    for _ in loop_while(lambda: rest.get() != 0):
+        with when(rest.get() & 1 != 0):
+            result.set(result.get() * square.get())
+        square.set(square.get() * square.get())
+        rest.set(rest.get() >> 1)
     return result.get()
 
 

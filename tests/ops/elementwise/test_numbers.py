@@ -97,7 +97,7 @@ def test_every_narrow_integer_is_divided_exactly_by_any_number(dtype):
 def test_a_run_time_exponent_has_pows_special_cases(engine):
     power = pk.elementwise(operator.pow)
     x = np.float32([0, -0.0, 1, -1, 0.3, -2.5, 1e30, 1e-30, np.inf, -np.inf, np.nan])
-    for n in (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 5, 2.5, np.nan):
+    for n in (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 5, 12, 64, 65, 2.5, np.nan):
         with np.errstate(all="ignore"):
             wanted = np.float_power(x, np.full(len(x), n)).astype(np.float32)
         found = engine(power, x, float(n))
