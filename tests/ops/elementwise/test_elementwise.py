@@ -110,8 +110,9 @@ def test_rows_as_short_as_a_pixel_are_vectorised(engine, width):
     assert "elementwise_short_rows" in str(choice_for("avx2", axpy, scale, image, shade))
 
 
-def test_many_short_transposed_axes_are_gathered():
-    draw, shape = testing.Draw(kl.f32, 0), (5, 7, 4, 3, 5, 3)
+@pytest.mark.parametrize("shape", [(5, 7, 4, 3, 5, 3), (1403, 3), (17, 37, 3, 3)])
+def test_short_transposed_axes_are_gathered(shape):
+    draw = testing.Draw(kl.f32, 0)
     x, y = draw(*shape), draw(*shape[::-1], dtype="bfloat16").T[::-1, ..., ::-1]
     for name in ("cpu", "interpreter:avx2"):
         np.testing.assert_array_equal(Engine(name)(axpy, 2, x, y), 2 * x + y.astype(np.float32))

@@ -72,7 +72,7 @@ def launch(loops: Traversal, target: Target) -> Launch:
             lanes=lanes.rest,
             width=columns,
         )
-    elif _has_tiny_planes(loops) and (by_blocks := gathered.launch(loops)):
+    elif _has_tiny_planes(loops) and (by_blocks := gathered.launch(loops, target)):
         return by_blocks
     else:
         kernel = elementwise_rows(
@@ -142,9 +142,7 @@ def _has_short_rows(loops: Traversal, lanes: Lanes) -> bool:
 def _has_tiny_planes(loops: Traversal) -> bool:
     """Whether moving to the next row or plane would cost more than its elements do."""
     is_strided = any(view.strides[-1] not in (0, 1) for view in loops.views)
-    return (
-        len(loops.shape) > 3 and loops.shape[-1] < (32 if is_strided else 6) and loops.size > 4096
-    )
+    return loops.shape[-1] < (32 if is_strided else 6) and loops.size > 4096
 
 
 def _pinned_for_short_rows(operand: Any) -> Any:

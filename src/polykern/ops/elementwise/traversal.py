@@ -118,6 +118,10 @@ class Traversal:
                 apart += [at] * (any(x.strides) and x.strides != dense)
         return Traversal(self.formula, tuple(operands), shape), tuple(apart)
 
+    def permuted(self, axes: Sequence[int]) -> Traversal:
+        operands = tuple(x.permute(*axes) if isinstance(x, View) else x for x in self.operands)
+        return Traversal(self.formula, operands, tuple(self.shape[axis] for axis in axes))
+
     def _with_best_rows(self) -> Traversal:
         def merit(axis: int) -> tuple[int, ...]:
             sums = sum(self.is_summed(output, axis) for output in self.outputs)
@@ -127,9 +131,7 @@ class Traversal:
 
         *outer, columns = range(len(self.shape))
         rows = max(outer, key=merit)
-        axes = [*(axis for axis in outer if axis != rows), rows, columns]
-        operands = tuple(x.permute(*axes) if isinstance(x, View) else x for x in self.operands)
-        return Traversal(self.formula, operands, tuple(self.shape[axis] for axis in axes))
+        return self.permuted([*(axis for axis in outer if axis != rows), rows, columns])
 
 
 def _lies_along(view: View, axis: int) -> bool:
