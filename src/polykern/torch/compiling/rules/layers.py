@@ -42,6 +42,8 @@ def _convolution(
     bare, with_zeros = _unpadded(input, pads)
     geometry = stride, with_zeros, dilation
     if groups == input.shape[1] > 1:
+        if weight.value.size == groups and set(stride) == {1} and not any(map(any, pads)):
+            return _scaled_by_channel(site, input, weight, bias)
         return own_layers.depthwise(site, bare, weight, bias, geometry)
     # Our kernels could pad unevenly, but whether they suit a layer depends on its sizes.
     require(all(before == after for before, after in pads), "its padding is uneven")
@@ -62,6 +64,13 @@ def _convolution(
     layout = values.dense(site.dtype, (input.shape[0], weight.shape[0], *out))
     form = stride, padding, dilation, False, (0,) * rank, groups
     return _with_bias(site, libraries.convolution(input, weight, layout, form), bias)
+
+
+def _scaled_by_channel(site: Site, x: Variable, weight: Variable, bias: Any) -> Variable:
+    """A depthwise layer of one tap, as re-parameterised blocks have, needs no pass of its own."""
+    factor = variables.with_axes(weight, [0 if axis == 1 else None for axis in range(x.ndim)])
+    x = variables.arranged(x, channels_last(x.ndim))
+    return _with_bias(site, variables.compute(operator.mul, x, factor, dtype=site.dtype), bias)
 
 
 def _unpadded(x: Variable, pads: Pads) -> tuple[Variable, Pads]:

@@ -18,7 +18,7 @@ from polykern.torch.compiling.rules.table import Site
 from polykern.torch.compiling.values import Socket, Value, Window, channels_last
 from polykern.torch.compiling.variables import Variable, needs_gradient
 
-_MOST_TAPS_WITH_A_STAGE = 5
+_MOST_TAPS_WITH_A_STAGE, _MOST_TAPS_WITH_A_BRANCH = 5, 3
 _MOST_STEM_CHANNELS = 4
 
 
@@ -52,7 +52,9 @@ def depthwise(
         and weight.shape[0] == x.shape[1]
         and set(geometry[2]) == {1}
     )
-    on = Sockets(Socket("before") if is_common else None, Socket("after"), None, Socket("after"))
+    # Only the kernels of small filters can add another branch as they store.
+    after = Socket("after", int(is_common and max(weight.shape[2:]) <= _MOST_TAPS_WITH_A_BRANCH))
+    on = Sockets(Socket("before") if is_common else None, after, None, Socket("after"))
     image = x.value
     if not _is_slice_of_channels(image) or image.dtype is not site.dtype:
         image = values.restrided(image, channels_last(x.ndim), site.dtype)
