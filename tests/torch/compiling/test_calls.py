@@ -125,6 +125,42 @@ def test_a_buffer_that_changes_through_data_does_not_reach_the_backward_pass(dev
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_parameters_that_change_through_data_do_not_reach_the_backward_pass(autocast, device):
+    """PyTorch itself reads a layer's weight again, unless it has cast that."""
+    layers = torch.nn.Conv2d(8, 8, 3, groups=8), torch.nn.Conv2d(8, 8, 1), torch.nn.SiLU()
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.ReLU(), *layers).to(device)
+    x, gradients = torch.randn(2, 8, 6, 6, device=device, requires_grad=True), []
+    changed = [it for name, it in model.named_parameters() if autocast or "bias" in name]
+    fast = compiled(model)
+    for change in (0, 1):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            y = fast(x)
+        for parameter in changed:
+            parameter.data.add_(change)
+        gradients.append(torch.autograd.grad(y.sum(), [x, *model.parameters()]))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_a_large_buffer_with_gaps_may_change_through_data():
+    class Shifted(torch.nn.Module):
+        def forward(self, x):
+            y = (x + self.shift).sin()
+            self.shift.data.add_(1)
+            return y
+
+    class Unchanged(Shifted):
+        def forward(self, x):
+            return (x + self.shift).sin()
+
+    for model in (Shifted(), Unchanged()):
+        model.register_buffer("shift", torch.zeros(1 << 20, 2)[:, 1])
+        x = torch.zeros(1 << 20, requires_grad=True)
+        y = compiled(model)(x)
+        model.shift.data.add_(1)
+        assert torch.autograd.grad(y.sum(), x)[0].eq(1).all()
+
+
 def test_a_target_may_come_from_inference_mode():
     x = torch.zeros(3, requires_grad=True)
     fast = compiled(lambda x, target: (x - target).square().sum())

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from timm.layers.grn import GlobalResponseNorm
 from timm.models.convnext import ConvNeXtBlock
+from timm.models.repvit import RepVggDw
 from torch import nn
 
 import polykern as pk
@@ -89,7 +90,18 @@ def test_queries_keys_and_values_come_from_the_fused_node():
 
     x, weight = (torch.randn(*s).double().requires_grad_() for s in ((2, 5, 4), (12, 4)))
     assert_same_step(function, x, weight)
-    assert len(nodes_behind(compiled(function)(x, weight))) == 2
+    y = compiled(function)(x, weight)
+    assert len(nodes_behind(y)) == 2
+    parts = y.grad_fn._saved_query, y.grad_fn._saved_key, y.grad_fn._saved_value
+    assert len({each.untyped_storage().data_ptr() for each in parts}) == 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_reparameterised_block_needs_one_depthwise_call(training, device):
+    block = RepVggDw(8, 3).to(device, torch.float64).train(training).requires_grad_(training)
+    x = image(2, 8, 5, 5).to(device).detach().requires_grad_(training)
+    operators = [group.operator for group in assert_same_step(block, x).fused]
+    assert operators.count("depthwise_conv_fused") == 1 and (training or len(operators) == 1)
 
 
 def test_sums_for_each_image_and_over_the_batch_share_a_pass():
@@ -162,7 +174,7 @@ def test_a_gpu_gives_layer_norms_and_the_sums_beside_them_one_pass_each_way(widt
     with Engine("interpreter:sm_90").running(), hooks.observe_calls(calls.append):
         assert_same_step(function, *arguments)
     kernels = [each.kernel.kernel.name for call in calls for each in call.plan.launches]
-    assert kernels == ["stage_rows_simt", "stage_rows_simt", "stage_finish_simt"]
+    assert kernels == ["copies_simt", "stage_rows_simt", "stage_rows_simt", "stage_finish_simt"]
 
 
 def test_dense_layers_on_a_gpu_take_masks_of_bools():

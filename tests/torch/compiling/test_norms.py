@@ -84,7 +84,7 @@ def test_padding_is_zero_after_the_norm(device):
     x = x.contiguous(memory_format=torch.channels_last)
     assert_is(run(x), [13, 19, 13] * 16)
     assert [group.operations for group in pk.explain(run, x).fused] == [
-        ("buffers",),
+        ("snapshots",),
         ("batch_norm", "relu", "conv2d"),
     ]
 

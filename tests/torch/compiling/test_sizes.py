@@ -186,7 +186,7 @@ def test_a_first_call_plans_each_line_once():
         compiled(lambda x: (x * 3).sin())(
             torch.randn(7, 1, 13, requires_grad=True)
         ).sum().backward()
-    assert len(planned) == 2
+    assert [op.name for op in planned] == ["copies", "stage", "stage"]
 
 
 @pytest.mark.parametrize("training", [False, True][: 1 + LONG])

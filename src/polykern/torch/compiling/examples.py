@@ -26,6 +26,12 @@ def is_frozen(node: Node) -> bool:
     return bool(node.meta.get("is_frozen"))
 
 
+def is_state(node: Node) -> bool:
+    """Whether it is a parameter or a buffer, which dynamo expects to stay where it is."""
+    marks = node.meta.get("tensor_dict", {})
+    return isinstance(example_of(node), torch.nn.Parameter) or "_dynamo_static_input_type" in marks
+
+
 def tensors_of(node: Node) -> list[torch.Tensor]:
     return [each for each in tree_leaves(example_of(node)) if isinstance(each, torch.Tensor)]
 

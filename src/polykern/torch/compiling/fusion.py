@@ -87,6 +87,13 @@ class Schedule(NamedTuple):
     stored: set[Value]
     """All that is in memory at some time, including what was given."""
 
+    def after_copying(self, copies: Sequence[Value]) -> Schedule:
+        """With these copies of inputs stored first."""
+        groups = [Group(each.shape) for each in copies]
+        for group, value in zip(groups, copies, strict=True):
+            group.add(value, own_placement(value.shape))
+        return self._replace(steps=_with_copies_together([*groups, *self.steps]))
+
 
 def schedule(targets: Sequence[Value], given: set[Value], *, saves: bool = False) -> Schedule:
     """The steps that bring the targets into memory, where `given` already is.
@@ -138,15 +145,19 @@ def _sum_in_two_steps(
     return has_changed
 
 
-def _with_copies_together(steps: Sequence[Group | Call]) -> list[Group | Copies | Call]:
+def _with_copies_together(steps: Sequence[Group | Copies | Call]) -> list[Group | Copies | Call]:
     """Under autocast each layer that a library runs would have a launch to round its weight."""
     merged: list[Group | Copies | Call] = []
     latest: list[Value] = []
     for step in steps:
-        if not isinstance(step, Group) or not all(map(_copies_a_small_input, step.frames)):
+        if isinstance(step, Copies):
+            results = step.results
+        elif isinstance(step, Group) and all(map(_copies_a_small_input, step.frames)):
+            results = [*step.frames]
+        else:
             merged.append(step)
             continue
-        for value in step.frames:
+        for value in results:
             held = sum(typical(each.size) for each in latest)
             if len(latest) in (0, MOST_COPIES) or held > _MOST_ELEMENTS_COPIED_EARLY:
                 merged.append(Copies(latest := []))

@@ -100,15 +100,17 @@ class Launcher:
         ]
         self._steps = [self._step(line, shared) for line in lines]
 
-        reshaped = [
+        views = [
             value
             for value in outputs
             if value is not None and geometry_of(value.layout) != geometry_of(base_of(value).layout)
         ]
-        self._reshaped = [self._slots[base_of(value)] for value in reshaped]
         # What is saved must be the very tensor that is returned, for autograd to see it change.
-        self._outputs = [self._slots[base_of(each)] if each else None for each in (*outputs, *kept)]
-        returned = {base_of(each): each.layout for each in outputs if each}
+        returned = {base_of(it): it.layout for it in outputs if it and it.size == base_of(it).size}
+        parts = {each: self._new_slot() for each in views if base_of(each) not in returned}
+        owners = {each: self._slots[base_of(each)] for each in (*outputs, *kept) if each}
+        self._views = [(owners[each], parts.get(each, owners[each])) for each in views]
+        self._outputs = [each and parts.get(each, owners[each]) for each in (*outputs, *kept)]
         self.kept_layouts = [returned.get(value, value.layout) for value in kept]
         last_uses = {
             self._slots[value]: step
@@ -116,7 +118,7 @@ class Launcher:
             for value in (*line.reads, *line.results)
             if value is not None and not isinstance(value, Number) and value not in pooled
         }
-        for slot in last_uses.keys() - set(self._outputs):
+        for slot in last_uses.keys() - set(owners.values()):
             last_uses[slot].releases.append(slot)
 
         self._patterns = [pattern for _, pattern, _ in self._calls.values()]
@@ -127,7 +129,7 @@ class Launcher:
             tuple(each.number for each in numbers),
             tuple(self._recipes),
             tuple(home.byte_offset for home in pooled.values()),
-            tuple((*geometry_of(value.layout), 0) for value in reshaped),
+            tuple(window_of(value.layout) for value in views),
         )
 
     def sized(self, sizes: Any) -> Sizing:
@@ -182,8 +184,8 @@ class Launcher:
                 made = None
                 for slot in releases:
                     tensors[slot] = None
-        for slot, window in zip(self._reshaped, reshapes, strict=False):
-            tensors[slot] = private.reinterpret(tensors[slot], *window)
+        for (owner, slot), window in zip(self._views, reshapes, strict=False):
+            tensors[slot] = private.reinterpret(tensors[owner], *window)
         return [None if at is None else tensors[at] for at in self._outputs]
 
     def _new_slot(self, value: Value | None = None) -> int:

@@ -10,14 +10,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from polykern.core.dtypes import DType
-from polykern.core.integers import typical
-from polykern.torch.compiling.examples import example_of, is_arithmetic, operation_of
+from polykern.torch.compiling.examples import is_arithmetic, operation_of
 from polykern.torch.compiling.rules import RULES
-from polykern.torch.compiling.rules.table import Role, Site
-from polykern.torch.compiling.values import ORIGIN, Order, Origin, Value, snapshot
-from polykern.torch.compiling.variables import Variable
-
-_MOST_BUFFER_BYTES = 1 << 22
+from polykern.torch.compiling.rules.table import Site
+from polykern.torch.compiling.values import ORIGIN, Order, Origin, Value
 
 
 class Exit(NamedTuple):
@@ -30,6 +26,8 @@ class Exit(NamedTuple):
     """Eager PyTorch's memory order, or None if nothing that follows could tell."""
     is_shape: bool = False
     """Whether it is a `torch.Size`, which inside a span is a tuple."""
+    is_part: bool = False
+    """Whether it is a part of a larger array that is only read, so that it may stay in that."""
 
 
 class Span(NamedTuple):
@@ -52,35 +50,12 @@ class Span(NamedTuple):
 def lower(span: Span, arguments: Sequence[Any]) -> tuple[list[Any], list[Value]]:
     """The result of each exit, and the effects."""
     known = dict(zip(span.inputs, arguments, strict=True))
-    ORIGIN.set(Origin(-1, "buffers"))
-    known |= {node: Variable(snapshot(known[node].value)) for node in _buffers(span, known)}
     effects: list[Value] = []
     for place, node in enumerate(span.nodes):
         ORIGIN.set(Origin(place, operation_of(node)))
         known[node] = lower_node(Site(node, span.device, effects), known)
     ORIGIN.set(None)
     return [known[exit.node] for exit in span.exits], effects
-
-
-def _buffers(span: Span, known: Mapping[Node, Any]) -> list[Node]:
-    """The inputs to copy, since a backward pass may recompute from them where PyTorch would not.
-
-    Autograd would miss a change through `.data`, which is how buffers are often updated.
-    """
-    tensors = {node: each for node, each in known.items() if isinstance(each, Variable)}
-    if not any(each.requires_grad for each in tensors.values()):
-        return []
-    exempt = set[Node]()
-    for node in span.nodes:
-        if rule := RULES.get(node.target):
-            exempt.update(node.all_input_nodes if rule.role is Role.DENSE else rule.writes(node))
-    return [
-        node
-        for node, each in tensors.items()
-        if node.op in ("placeholder", "get_attr") and node not in exempt
-        if not each.requires_grad and not isinstance(example_of(node), torch.nn.Parameter)
-        if typical(each.value.layout.nbytes) <= _MOST_BUFFER_BYTES
-    ]
 
 
 def lower_node(site: Site, known: Mapping[Node, Any]) -> Any:

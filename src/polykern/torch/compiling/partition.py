@@ -39,7 +39,7 @@ def partition(graph: Graph) -> tuple[list[Span | Node], dict[Node, str]]:
 
     A view that is used outside its span is taken again after it, so that it aliases as in eager
     PyTorch. Such a node, and a node that is no call, has no reason. But a part, such as attention's
-    queries, leaves as a copy if it is only read.
+    queries, leaves by itself if it is only read.
     """
     left = match(graph)
     stretches = list(_stretches(graph, left))
@@ -100,7 +100,7 @@ def _exit(node: Node, is_ordered: bool) -> Exit:
     if not isinstance(example, torch.Tensor):
         return Exit(node, None, None, isinstance(example, torch.Size))
     order = examples.traced_layout(example).order if is_ordered else None
-    return Exit(node, as_dtype(example.dtype), order)
+    return Exit(node, as_dtype(example.dtype), order, is_part=is_view(node))
 
 
 def _device(node: Node) -> torch.device | None:

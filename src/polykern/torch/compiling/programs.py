@@ -10,6 +10,7 @@ from polykern.torch.compiling import pools, values, variables
 from polykern.torch.compiling.fusion import schedule
 from polykern.torch.compiling.listings import Line, listing
 from polykern.torch.compiling.lowering import Exit, Span, lower
+from polykern.torch.compiling.snapshots import Snapshots
 from polykern.torch.compiling.values import Input, Number, Value, Write, base_of
 from polykern.torch.compiling.variables import Variable
 
@@ -43,7 +44,7 @@ class Program:
         owned = _Owner()
         exits = [pair for pair in zip(results, span.exits, strict=True) if pair[1].dtype]
         self._results: list[Variable] = [result for result, _ in exits]
-        self.outputs = [owned(result.value, _leaving(result, exit)) for result, exit in exits]
+        self.outputs = [owned(it.value, _leaving(it, exit), exit.is_part) for it, exit in exits]
         self.differentiable: Present = tuple(result.requires_grad for result in self._results)
         self.inputs = [each.value for each in self._variables]
         self.counters = [
@@ -56,11 +57,17 @@ class Program:
         forward = schedule([*self.outputs, *effects], set(self.inputs), saves=saves)
         self._known = forward.stored
         self._passes: dict[Present, BackwardPass] = {}
-        differentiated = self.backward(self.differentiable).lines if saves else []
-        read = (each for line in differentiated for each in line.reads if each in self._known)
-        saved = dict.fromkeys(each for each in read if not isinstance(each, Number))
+        if saves:
+            self._passes[self.differentiable] = self._differentiated(self.differentiable)
+        differentiated = self._passes[self.differentiable].lines if saves else []
+        pairs = zip(given, span.inputs, strict=True)
+        nodes = {each.value: node for each, node in pairs if isinstance(each, Variable)}
+        self._snapshots = snapshots = Snapshots(nodes, differentiated)
+        known = {*self._known, *snapshots.copies}
+        read = (each for line in snapshots.read_by(differentiated) for each in line.reads)
+        saved = dict.fromkeys(it for it in read if it in known and not isinstance(it, Number))
         leaving = set(map(base_of, self.outputs))
-        self.lines = listing(forward, {*leaving, *saved})
+        self.lines = listing(forward.after_copying(snapshots.copies), {*leaving, *saved})
         small = pools.small_results(self.lines, pools.MOST_SAVED_BYTES, leaving)
         self.homes = homes = pools.housed(each for each in small if each in saved)
         self.saved = list(dict.fromkeys(homes[it].pool if it in homes else it for it in saved))
@@ -72,7 +79,8 @@ class Program:
         """
         if present not in self._passes:
             self._passes[present] = self._differentiated(present)
-        return self._passes[present]
+        found = self._passes[present]
+        return found._replace(lines=self._snapshots.read_by(found.lines))
 
     def _differentiated(self, present: Present) -> BackwardPass:
         seeds: list[Value | None] = [
@@ -97,10 +105,17 @@ class _Owner:
     """Gives each value that leaves a program memory of its own, in the layout that is due."""
 
     def __init__(self, others: set[Value] | None = None) -> None:
-        self._taken = set(others or ())
+        self._taken, self._shared = set(others or ()), set[Value]()
 
-    def __call__(self, value: Value, layout: View) -> Value:
+    def __call__(self, value: Value, layout: View, is_part: bool = False) -> Value:
+        """Parts that nothing will write may share their memory with each other."""
         base = base_of(value)
+        is_free = base in self._shared or not (base in self._taken or isinstance(base, Input))
+        is_alike = value.dtype is layout.dtype and value.layout.order == layout.order
+        if is_part and is_free and is_alike and base.size > value.size:
+            self._taken.add(base)
+            self._shared.add(base)
+            return value
         is_whole = base.size == value.size and value.dtype is layout.dtype
         is_own = base not in self._taken and not isinstance(base, Input)
         if not (is_whole and is_own and values.same_places(value.layout, layout)):

@@ -269,13 +269,6 @@ def copied(value: Value, layout: View) -> Map:
     return mapped(Formula.identity(value.dtype), [value], layout)
 
 
-def snapshot(value: Value) -> Map:
-    """A copy that is stored, so that a backward pass does not go back to the original."""
-    copy = copied(value, dense(value.dtype, value.shape, value.layout.order))
-    copy.is_opaque = True
-    return copy
-
-
 def same_places(left: View, right: View) -> bool:
     """Whether two views of one shape put each element in the same place."""
     strides = zip(left.shape, left.strides, right.strides, strict=True)
