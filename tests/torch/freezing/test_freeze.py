@@ -207,8 +207,10 @@ def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
             served(wrong)
 
 
-@pytest.mark.parametrize("batch", [4, 3])
-def test_large_layers_take_the_batch_in_chunks(batch, monkeypatch):
+@pytest.mark.parametrize(
+    ("batch", "shares"), [(4, {1: (2, 1), 2: (2, 2), 4: (4, 4), 5: (1, 1)}), (3, {1: (3, 1)})]
+)
+def test_large_layers_take_the_batch_in_chunks(batch, shares, monkeypatch):
     """With a gate, a residual, an early output, and a mean over the batch that ends the chunks."""
 
     def block(self, x):
@@ -223,13 +225,25 @@ def test_large_layers_take_the_batch_in_chunks(batch, monkeypatch):
     counts, in_loops = [], chunks.in_loops
 
     def watched(*given):
-        counts.extend(loop.turns for loop in in_loops(*given) if len(loop.lines) >= 4)
+        counts.extend(
+            (loop.turns, loop.strands) for loop in in_loops(*given) if len(loop.lines) >= 4
+        )
         return in_loops(*given)
 
     monkeypatch.setattr(launching, "in_loops", watched)
     monkeypatch.setattr(chunks, "_CACHED_BYTES", 2 * 8 * 14 * 14 * 8)
-    assert_as_stock(freeze(model, x), model, torch.randn_like(x))
-    assert counts == [2 if batch == 4 else 3]
+    served, other, results = freeze(model, x), torch.randn_like(x), []
+    served._sizes.clear()
+    try:
+        for threads, expected in shares.items():
+            pk.set_num_threads(threads)
+            counts.clear()
+            assert_as_stock(served, model, other)
+            results.append(served(other))
+            assert counts[0] == expected
+    finally:
+        pk.set_num_threads(None)
+    assert all(all(map(torch.equal, each, results[0])) for each in results)
 
 
 def test_an_expansion_is_stored_only_if_something_else_reads_it():

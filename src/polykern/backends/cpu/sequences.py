@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polykern.backends.cpu import CpuBackend, lack_of_stack, stack_bytes, teams
-from polykern.backends.cpu.sharing import END, RECORD_SLOTS
+from polykern.backends.cpu.sharing import END, LOOP, RECORD_SLOTS, STRANDS, header
 from polykern.runtime import stacks
 from polykern.runtime.backend import Step
 
@@ -20,25 +21,59 @@ class Relative(NamedTuple):
     offset: int
 
 
-class LaunchSequence:
-    """Each step comes with a value for each of its call's buffers, as `Step.places` counts them."""
+Placed = tuple[Step, Sequence[Any]]
+"""A step, with a value for each of its call's buffers, as `Step.places` counts them."""
 
-    def __init__(self, backend: CpuBackend, launches: Sequence[tuple[Step, Sequence[Any]]]) -> None:
-        self._kernels = [backend.entry(step.function) for step, _ in launches]  # keeps them loaded
-        self._tasks = max(step.tasks for step, _ in launches)
-        self._stack = stack_bytes([step for step, _ in launches])
-        records, positions, bases = bytearray(), [], []
-        for kernel, (step, values) in zip(self._kernels, launches, strict=True):
-            pack, pick, numbers = step.packing("q" * RECORD_SLOTS)
-            picked = list(pick(values))
-            for at, value in enumerate(picked):
-                if isinstance(value, Relative):
-                    positions.append(len(records) // 8 + RECORD_SLOTS + at)
-                    bases.append(value.base)
-                    picked[at] = value.offset
-            records += pack(kernel.value, step.tasks, len(step.function.params), *picked) + numbers
-        self._slots = np.frombuffer(records + END, np.int64)
-        self._positions, self._bases = np.array(positions, np.intp), np.array(bases, np.intp)
+
+class Strands(NamedTuple):
+    """Independent lists of launches. One thread runs a whole list, and waits for no other."""
+
+    lists: Sequence[Sequence[Placed]]
+
+
+class LaunchSequence:
+    def __init__(self, backend: CpuBackend, launches: Sequence[Placed | Strands]) -> None:
+        self._backend, self._records = backend, bytearray()
+        self._steps: list[Step] = []
+        self._kernels: list[object] = []  # to keep them loaded
+        self._relative: list[tuple[int, int]] = []
+        self._tasks = max(
+            self._add_strands(it) if isinstance(it, Strands) else self._add(*it) for it in launches
+        )
+        self._stack = stack_bytes(self._steps)
+        self._slots = np.frombuffer(self._records + END, np.int64)
+        self._positions, self._bases = np.array(self._relative, np.intp).reshape(-1, 2).T.copy()
+        del self._records, self._relative
+
+    def _add(self, step: Step, values: Sequence[Any]) -> int:
+        """Gives the record's tasks."""
+        kernel = self._backend.entry(step.function)
+        self._steps.append(step)
+        self._kernels.append(kernel)
+        pack, pick, numbers = step.packing("q" * RECORD_SLOTS)
+        picked = list(pick(values))
+        for at, value in enumerate(picked):
+            if isinstance(value, Relative):
+                self._relative.append((len(self._records) // 8 + RECORD_SLOTS + at, value.base))
+                picked[at] = value.offset
+        self._records += (
+            pack(kernel.value, step.tasks, len(step.function.params), *picked) + numbers
+        )
+        return step.tasks
+
+    def _add_strands(self, strands: Strands) -> int:
+        records, tasks, starts = self._records, len(strands.lists), []
+        own, first = len(records), len(records) // 8 + RECORD_SLOTS
+        records += bytes(8 * (RECORD_SLOTS + 1 + tasks))
+        for launches in strands.lists:
+            starts.append(len(records) // 8 - first)
+            records += header(1, give_way=0)
+            for launch in launches:
+                self._add(*launch)
+            records += END
+        slots = STRANDS.address, tasks, len(records) // 8 - first, LOOP.address, *starts
+        struct.pack_into(f"{len(slots)}q", records, own, *slots)
+        return tasks
 
     def __call__(self, bases: list[int], stream: int) -> None:
         if self._stack > stacks.OWN.size:

@@ -145,6 +145,30 @@ declare i64 @llvm.smax.i64(i64, i64)
 """
 LOOP = linker.Stub("polykern_team", _SOURCE)
 
+STRANDS = linker.Stub(
+    "polykern_strands",
+    """
+define void @polykern_strands(ptr %parameters, i64 %first, i64 %stop) nounwind {
+start:
+  %loop = load ptr, ptr %parameters
+  br label %run
+run:
+  %task = phi i64 [%first, %start], [%next, %run]
+  %next = add i64 %task, 1
+  %slot = getelementptr i64, ptr %parameters, i64 %next
+  %offset = load i64, ptr %slot
+  %block = getelementptr i64, ptr %parameters, i64 %offset
+  call void %loop(ptr %block)
+  %is.last = icmp sge i64 %next, %stop
+  br i1 %is.last, label %leave, label %run
+leave:
+  ret void
+}
+""",
+)
+"""A kernel each of whose tasks is a whole block for one thread. Its parameters are the address of
+`LOOP`, the slot among them at which each block starts, and the blocks."""
+
 
 def header(threads: int, give_way: int, rank: int = 0) -> bytes:
     """The last two are the addresses of `sched_yield` and of `omp_get_thread_num`.

@@ -58,7 +58,9 @@ class _Tile(NamedTuple):
 
 def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
     reduction, is_reducing = loops.work.reduction, any(loops.reduced)
-    elements = clamp(loops.size // 32, _LEAST_TASK, _MOST_TASK)
+    # An image's own sums come out the same in a batch of any size.
+    is_apart = reduction is not None and 0 not in loops.work.axes
+    elements = clamp(math.prod(loops.work.shape[is_apart:]) // 32, _LEAST_TASK, _MOST_TASK)
     lanes = _lanes(loops, target)
     if loops.reduced[COLUMNS] or (not reduction and (loops.has_planes or len(loops.shape) == 1)):
         nearest = len(loops.shape) - 2 if len(loops.shape) > 1 else None

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
+from polykern.runtime.threads import get_num_threads
 from polykern.torch.compiling.replay import obstacles, policy
 from polykern.torch.compiling.tensors import laid_out
 from polykern.torch.freezing.arenas import Arena
@@ -82,7 +83,8 @@ class FrozenModel:
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._lock = policy.lock_of(self._device) if kind == "cuda" else threading.RLock()
 
-        self._sizes: OrderedDict[tuple[torch.Size, ...], _Size] = OrderedDict()
+        self._sizes: OrderedDict[Hashable, _Size] = OrderedDict()
+        """By the inputs' shapes, and on a CPU also by the number of threads."""
         self._serials, self._spare_arenas = itertools.count(), list[Arena]()
         self._builder = Builder()
         self._replayed: Any = None
@@ -104,7 +106,7 @@ class FrozenModel:
         shapes = tuple([tensor.shape for tensor in tensors])
         if self._device.type == "cpu":
             with self._modes():
-                return self._serve(shapes, tensors)
+                return self._serve((*shapes, get_num_threads()), tensors)
         with self._lock:  # a plan must outlive the launches that use its constants
             self._latest, is_known = None, shapes in self._sizes
             with self._modes():
@@ -116,7 +118,7 @@ class FrozenModel:
                 self._latest = private.TensorGuards(*inputs, **fixed).check, size
             return result
 
-    def _serve(self, shapes: tuple[torch.Size, ...], tensors: list[torch.Tensor]) -> Any:
+    def _serve(self, shapes: Hashable, tensors: list[torch.Tensor]) -> Any:
         with self._lock:
             size = self._sizes.get(shapes)
             if size is None:
@@ -175,7 +177,7 @@ class FrozenModel:
                 with torch.autocast(kind, dtype, dtype is not None, cache_enabled=False):
                     yield
 
-    def _add_size(self, shapes: tuple[torch.Size, ...], given: list[torch.Tensor]) -> Any:
+    def _add_size(self, shapes: Hashable, given: list[torch.Tensor]) -> Any:
         """Its first call is made through dynamo, which also builds the result from the outputs."""
         layouts = [
             View.dense("", FRONTEND.view("", tensor).dtype, tensor.shape, order)

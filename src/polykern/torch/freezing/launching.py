@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from polykern.backends.cpu import CpuBackend
-from polykern.backends.cpu.sequences import LaunchSequence, Relative
+from polykern.backends.cpu.sequences import LaunchSequence, Placed, Relative, Strands
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
 from polykern.frontends.torch.eager.launches import allocator
@@ -28,6 +28,7 @@ from polykern.runtime.keys import frozen_options
 from polykern.runtime.operators import Operator
 from polykern.runtime.plans import Choice
 from polykern.runtime.preparing import Planned, plan_call
+from polykern.runtime.threads import get_num_threads
 from polykern.torch.compiling import listings
 from polykern.torch.compiling.listings import Line
 from polykern.torch.compiling.tensors import laid_out
@@ -68,7 +69,18 @@ class _Turns:
     """How often some launches run, and the bytes by which each turn moves on in some buffers."""
 
     count: int
+    strands: int
     steps: dict[Buffer, int] = field(default_factory=dict)
+    strand_bytes: int = 0
+    """From one strand's copy of the other intermediates to the next strand's."""
+
+    def shift(self, buffer: Buffer, turn: int) -> int:
+        if buffer in self.steps:
+            return turn * self.steps[buffer]
+        return self.strand_of(turn) * self.strand_bytes if isinstance(buffer, Tenant) else 0
+
+    def strand_of(self, turn: int) -> int:
+        return turn * self.strands // self.count
 
 
 class _Launch(NamedTuple):
@@ -123,11 +135,11 @@ class FrozenLauncher:
         if device.type == "cpu":
             fixed = {value for value, buffer in buffers.items() if isinstance(buffer, torch.Tensor)}
             self.lines = joined(lines, self._leaving, self._engine.target)
-            loops = list(in_loops(self.lines, fixed, self._leaving))
+            loops = list(in_loops(self.lines, fixed, self._leaving, get_num_threads()))
         self._engine.load_all(self._functions(loops))
         work = []
         for loop in loops:
-            turns = _Turns(loop.turns)
+            turns = _Turns(loop.turns, loop.strands)
             work += [it for line in loop.lines for it in self._read(line, buffers, loop, turns)]
             turns.steps = {buffers[it]: it.layout.nbytes // loop.turns for it in loop.whole}
         self._count = next(self._slots)
@@ -251,13 +263,7 @@ class FrozenLauncher:
         return [step for step in steps if not varying.isdisjoint(step.places)]
 
     def _settle(self, work: list[_Launch | _TorchCall], outputs: list[Buffer]) -> None:
-        tenants: dict[Tenant, None] = {}
-        for at, action in enumerate(work):
-            for buffer in _touched(action):
-                if isinstance(buffer, Tenant):
-                    tenants[buffer] = None
-                    buffer.touch(at)
-        self.arena_bytes = arenas.settle(list(tenants))
+        self.arena_bytes = _place_tenants(work)
         self._actions: list[tuple[Any, list[int]]] = []
         last_uses: dict[Any, list[int]] = {}
         for is_launch, group in itertools.groupby(work, lambda it: isinstance(it, _Launch)):
@@ -271,11 +277,13 @@ class FrozenLauncher:
             last_uses[buffer].append(buffer.slot)
 
     def _launches(self, launches: list[_Launch]) -> Any:
-        placed = []
+        placed: list[Any] = []
         for turns, group in itertools.groupby(launches, lambda it: it.turns):
+            lists: list[list[Placed]] = [[] for _ in range(turns.strands)]
             for turn, it in itertools.product(range(turns.count), list(group)):
-                moved = [_relative(each, turn * turns.steps.get(each, 0)) for each in it.buffers]
-                placed.append((it.step, moved))
+                moved = [_relative(each, turns.shift(each, turn)) for each in it.buffers]
+                lists[turns.strand_of(turn)].append((it.step, moved))
+            placed += lists[0] if turns.strands == 1 else [Strands(lists)]
         if isinstance(self._engine, CpuBackend):
             sequence = LaunchSequence(self._engine, placed)
             return lambda tensors, addresses, stream: sequence(addresses, stream)
@@ -286,6 +294,31 @@ class FrozenLauncher:
                 run([addresses[v[0]] + v[1] if type(v) is Relative else v for v in values], stream)
 
         return launch
+
+
+def _place_tenants(work: list[_Launch | _TorchCall]) -> int:
+    """Gives the arena's size. A loop's strands have their own intermediates, side by side."""
+    shared: dict[Tenant, None] = {}
+    private: dict[_Turns, dict[Tenant, None]] = {}
+    for at, action in enumerate(work):
+        turns = action.turns if isinstance(action, _Launch) else None
+        for buffer in _touched(action):
+            if isinstance(buffer, Tenant):
+                buffer.touch(at)
+                if turns and turns.strands > 1 and buffer not in turns.steps:
+                    private.setdefault(turns, {})[buffer] = None
+                else:
+                    shared[buffer] = None
+    homes = {}
+    for turns, own in private.items():
+        turns.strand_bytes = arenas.settle(list(own))
+        life = min(it.first for it in own), max(it.last for it in own)
+        homes[turns] = Tenant(turns.strands * turns.strand_bytes, *life)
+    size = arenas.settle([*shared, *homes.values()])
+    for turns, own in private.items():
+        for tenant in own:
+            tenant.offset += homes[turns].offset
+    return size
 
 
 def _touched(action: _Launch | _TorchCall) -> list[Buffer]:

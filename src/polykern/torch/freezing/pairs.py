@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import cast
 
-from polykern.core.integers import ceil_div
 from polykern.core.targets import Target
 from polykern.ops.dense import op as dense
 from polykern.ops.depthwise import fused as depthwise
 from polykern.ops.expansions import op as expansions
 from polykern.ops.expansions.planner import suits
-from polykern.runtime.threads import get_num_threads
 from polykern.torch.compiling.listings import Line, described
 from polykern.torch.compiling.values import Value
 from polykern.torch.freezing.chunks import overwrites
@@ -41,12 +38,10 @@ def joined(lines: Sequence[Line], outputs: Collection[Value], target: Target) ->
 
 
 def _pair(first: Line, second: Line) -> Line:
-    batch = cast(Value, first.results[0]).shape[0]
     options = {
         "count": len(first.arguments),
         "first": tuple(first.options.items()),
         "second": tuple(second.options.items()),
-        "threads": ceil_div(get_num_threads(), max(batch, 1)),
     }
     arguments, origins = (
         [*first.arguments, *second.arguments[1:]],
