@@ -55,6 +55,7 @@ CHOICES = {
     "31x31": ((8, 32, 56, 56), (31, 31), {}, "planes", "buffered"),
     "small map": ((8, 960, 7, 7), (3, 3), {}, "buffered", "in_place"),
     "small map, few channels": ((8, 3, 7, 7), (3, 3), {}, "planes", "in_place"),
+    "blur of two channels": ((1, 2, 480, 640), (7, 7), {}, "planes", "planes"),
     "5x5, stride 2": ((8, 144, 112, 112), (5, 5), {"stride": 2}, "planes", "in_place"),
     "dilation 12": ((2, 512, 33, 33), (3, 3), {"dilation": 12}, "planes", "in_place"),
     "multiplier 2": (

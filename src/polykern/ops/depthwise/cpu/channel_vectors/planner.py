@@ -159,6 +159,18 @@ def _gains_from_buffering(conv: Convolution) -> bool:
     return conv.channels >= FEWEST_TRANSPOSED_CHANNELS and typical(across.out) <= widest
 
 
+def _suits_rows(conv: Convolution, target: Target) -> bool:
+    """Whether pulling a few adjacent channels apart, as a picture's are, repays its shuffles."""
+    (down, across), lanes = conv.axes[-2:], target.lanes(conv.real)
+    is_plain = conv.multiplier == 1 and not conv.before and not conv.after.reduction
+    is_compact = max(down.span, across.span) <= MOST_UNROLLED_TAPS and across.stride <= MOST_STRIDE
+    if not (is_plain and is_compact and 2 * conv.channels <= lanes):
+        return False
+    if _reads_pixels_often(conv):
+        return typical(across.out) >= lanes
+    return conv.transposed and conv.channels < 4 and typical(across.out) >= 4 * lanes
+
+
 def _schedule(conv: Convolution, target: Target) -> _Schedule | Decline:
     most_stride = _MOST_DIRECT_STRIDE if has_adjacent_channels(conv.image) else MOST_STRIDE
     if (declined := beyond_tuning(conv, most_stride=most_stride)) is not None:
@@ -173,6 +185,8 @@ def _schedule(conv: Convolution, target: Target) -> _Schedule | Decline:
         return Decline("takes a vertical stride or dilation, but not both")
     if conv.after.reduction and not has_adjacent_channels(conv.source_and_dest(conv.transposed)[1]):
         return Decline("takes a stage's sums only where channels are adjacent")
+    if _suits_rows(conv, target):
+        return Decline("so few channels would leave most of a vector idle")
     if _gains_from_buffering(conv):
         schedule = _schedule_buffered(conv, target)
         if schedule is not None:
