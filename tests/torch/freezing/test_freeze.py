@@ -260,6 +260,15 @@ def test_an_expansion_is_stored_only_if_something_else_reads_it():
     assert calls.count("expanded_depthwise_conv") == calls.count("dense_conv") == 1
 
 
+def test_wide_3x3_layers_and_grouped_ones_have_kernels_of_their_own():
+    layers = nn.Conv2d(48, 48, 3, padding=1), nn.ReLU(), nn.Conv2d(48, 32, 3, 2, groups=2)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(2, 48, 12, 10)
+    served = freeze(model, x)
+    assert_as_stock(served, model, x)
+    calls = {line.callee.name for it in launchers(served) for line in it.lines}
+    assert {"dense_conv_winograd", "grouped_conv"} <= calls
+
+
 def test_deleting_it_frees_its_weights(mobile, device):
     served = freeze(mobile, images(device))
     tensors = [

@@ -36,7 +36,7 @@ from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, bas
 from polykern.torch.freezing import arenas
 from polykern.torch.freezing.arenas import Arena, Tenant
 from polykern.torch.freezing.chunks import Loop, in_loops
-from polykern.torch.freezing.pairs import joined
+from polykern.torch.freezing.rewriting import rewritten
 
 _ARENA = 0
 """The slot that holds the arena, among those of a call's tensors."""
@@ -134,7 +134,7 @@ class FrozenLauncher:
         loops = [Loop(list(lines))]
         if device.type == "cpu":
             fixed = {value for value, buffer in buffers.items() if isinstance(buffer, torch.Tensor)}
-            self.lines = joined(lines, self._leaving, self._engine.target)
+            self.lines = rewritten(lines, self._leaving, self._engine.target)
             loops = list(in_loops(self.lines, fixed, self._leaving, get_num_threads()))
         self._engine.load_all(self._functions(loops))
         work = []

@@ -16,14 +16,20 @@ def pack_features(
     bias: kl.In | None,
     packed: kl.Out,
     taps: Walk,
+    groups: kl.Value,
     *,
     rounding: kl.DType,
     lanes: int,
     step: int,
 ) -> None:
     """From (channels, features) at each tap, to (vectors, steps and then a bias, a register)."""
-    vector, (channels, features) = kl.task_id(), weight.shape
-    first, own = first_feature(vector, lanes, features), packed[vector]
+    channels, features, own = (
+        weight.shape[0],
+        kl.divmod(weight.shape[1], groups)[0],
+        packed[kl.task_id()],
+    )
+    group, vector = kl.divmod(kl.task_id(), kl.divmod(packed.shape[0], groups)[0])
+    first = group * features + first_feature(vector, lanes, features)
     steps = kl.divmod(channels, step)[0]
 
     def store(place: kl.Value, elements: list[kl.Value]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
@@ -28,6 +28,36 @@ class Work(NamedTuple):
     """1 if each block is to fetch the next one's pixels and results, and otherwise 0."""
 
 
+class Parts(NamedTuple):
+    """The groups of a grouped convolution, and the size of each. Stretches divide them, whole."""
+
+    count: Any
+    channels: Any
+    features: Any
+    vectors: Any
+
+
+def _panels(
+    work: Work, stretch: kl.Value, parts: Parts | None, features: kl.Index, tile: Tile
+) -> Iterator[tuple[kl.Value, list[kl.Value], kl.Index]]:
+    """Each one's first vector, the first feature of each of its vectors, and its first channel."""
+    stretches = work.stretches
+    if parts is None:
+        for vector, width in stretches.panels(stretch, tile):
+            yield (
+                vector,
+                [first_feature(vector + at, tile.lanes, features) for at in range(width)],
+                0,
+            )
+        return
+    edges = (kl.divmod(edge * parts.count, stretches.number)[0] for edge in (stretch, stretch + 1))
+    whole = work._replace(stretches=stretches._replace(number=1))
+    for part in kl.loop(*edges):
+        for vector, firsts, _ in _panels(whole, 0 * stretch, None, parts.features, tile):
+            moved = [part * parts.features + first for first in firsts]
+            yield part * parts.vectors + vector, moved, part * parts.channels
+
+
 @kl.kernel
 def register_tiles(
     source: kl.In,
@@ -37,6 +67,7 @@ def register_tiles(
     pixels: Sequence[Walk],
     depth: Depth,
     work: Work,
+    parts: Parts | None,
     after: KernelStage,
     *,
     tile: Tile,
@@ -73,12 +104,13 @@ def register_tiles(
         next_blocks = [
             array.restride([1], [1]).at(walk.offset(top + count * work.prefetches))
             for array, walk in zip((dest, operand), pixels[1:], strict=False)
+            if array is not None
         ]
-        for vector, width in work.stretches.panels(stretch, tile):
-            features = [first_feature(vector + at, lanes, dest.shape[0]) for at in range(width)]
+        for vector, features, channel in _panels(work, stretch, parts, dest.shape[0], tile):
+            width, own_channels = len(features), source.at(channel)
             panel = [packed[vector + at] for at in range(width)]
             for first in kl.loop(0, count, tile.rows):
-                rows = [source.at(offsets.load(0, first + row)) for row in range(tile.rows)]
+                rows = [own_channels.at(offsets.load(0, first + row)) for row in range(tile.rows)]
                 with kl.when(work.prefetches > 0):  # this tile's share, in address order
                     for block in next_blocks:
                         share = block.at((vector * count + first * width) * lanes)
@@ -107,10 +139,9 @@ def register_tiles(
                 # LLVM would carry sums of three registers round the loop lane by lane.
                 writers = [Writer(after, feature, lanes) for feature in features]
                 for place in kl.loop(count):
-                    for at, own in enumerate(writers):
-                        finish(
-                            held.load(place, at * lanes, lanes=lanes), place, [features[at]], own
-                        )
+                    for at, each in enumerate(writers):
+                        total = held.load(place, at * lanes, lanes=lanes)
+                        finish(total, place, [features[at]], each)
                 _add_sums(writers, after, group, features, top > start)
             elif waits:
                 writer = Writer(after, features, lanes)

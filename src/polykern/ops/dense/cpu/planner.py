@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from polykern.core.dtypes import DType, bf16
-from polykern.core.integers import ceil_div, divides, floor_power_of_two, greater, round_up
+from polykern.core.integers import ceil_div, divides, floor_power_of_two, greater, lesser, round_up
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.dense.cpu import copies, kernels, schedules, weights
-from polykern.ops.dense.cpu.tiles import Depth, Tile, Walk
+from polykern.ops.dense.cpu.tiles import Depth, Stretches, Tile, Walk
 from polykern.ops.dense.op import Dense, Geometry, is_pointwise
 from polykern.ops.stages.partial_sums import stage_sums
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -55,7 +55,7 @@ def source_of(conv: Dense, dtype: DType, target: Target, name: str = "padded") -
     )
     steps, flat = (image.strides[0], *strides), image.restride([image.extent[1]], [1])
     pixels = Walk.merged(_channels_last(conv.features).shape[:-1], steps)
-    depths = Walk.merged([*conv.weight.shape[2:], image.shape[-1]], [*gaps, 1])
+    depths = Walk.merged([*conv.weight.shape[2:], conv.weight.shape[1]], [*gaps, 1])
     return Source(flat, pixels, depths, launches, scratch, steps)
 
 
@@ -79,9 +79,16 @@ class Product(NamedTuple):
     first: Plan
 
 
+def _parts(conv: Dense) -> int:
+    """The groups of a grouped convolution."""
+    return conv.image.shape[1] // conv.weight.shape[1]
+
+
 def product_of(conv: Dense, target: Target, *, whole_registers: bool = False) -> Product:
-    features, channels = conv.weight.shape[:2]
-    tile = schedules.vectors_of(features, channels, conv.rounding, conv.real, target)
+    parts = _parts(conv)
+    features, (channels, *taps) = conv.weight.shape[0] // parts, conv.weight.shape[1:]
+    depth = channels * math.prod(taps)
+    tile = schedules.vectors_of(features, channels, depth, conv.rounding, conv.real, target)
     is_dotted = tile.step == 2 and tile.lanes == target.lanes(conv.real)
     if whole_registers and not is_dotted:
         tile = Tile(0, (), target.lanes(conv.real))
@@ -90,12 +97,11 @@ def product_of(conv: Dense, target: Target, *, whole_registers: bool = False) ->
     if depths.steps[-1] != 1:  # one channel, in a filter that is dilated or has one column
         depths = Walk((*depths.sizes, 1), (*depths.steps, 1))
     runs = Walk(depths.sizes[:-1], depths.steps[:-1]) if len(depths.sizes) > 1 else None
-    steps = math.prod(conv.weight.shape[1:]) // tile.step
-    shape = ceil_div(features, tile.lanes), steps + 1, tile.lanes * tile.step
+    shape = parts * ceil_div(features, tile.lanes), depth // tile.step + 1, tile.lanes * tile.step
     packed = View.dense("packed", source.array.dtype, shape)
     first = Plan([_packing(conv, packed, tile), *source.launches], [packed, *source.scratch])
     in_a_run = depths.sizes[-1] // tile.step
-    if runs and channels <= _STEM_CHANNELS and in_a_run <= _MOST_UNROLLED_STEPS:
+    if runs and (channels <= _STEM_CHANNELS or parts > 1) and in_a_run <= _MOST_UNROLLED_STEPS:
         tile = tile._replace(unrolled=int(in_a_run))
     return Product(source, packed, Depth(runs, in_a_run), tile, first)
 
@@ -110,9 +116,17 @@ def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
     it = product_of(conv, target)
     others = [_channels_last(each) for each in (conv.features, conv.operand) if each]
     (vectors, steps, _), rows = it.packed.shape, it.source.pixels.count
-    tile, depth = schedules.shaped(it.tile, rows, vectors, target), (steps - 1) * it.tile.step
-    has_sums = conv.after.reduction is not None
+    count, depth, parts = _parts(conv), (steps - 1) * it.tile.step, None
+    tile, has_sums = (
+        schedules.shaped(it.tile, rows, vectors // count, target),
+        bool(conv.after.reduction),
+    )
     work = schedules.blocks_of(tile, rows, vectors, depth, it.packed.dtype.itemsize, has_sums)
+    if count > 1:
+        features, channels = conv.weight.shape[:2]
+        parts = kernels.Parts(count, channels, features // count, vectors // count)
+        panels = schedules.panel_counts(parts.vectors, tile.panels)
+        work = work._replace(stretches=Stretches(lesser(work.stretches.number, count), panels))
     groups = ceil_div(rows, work.rows_per_group)
     after, last = stage_sums(conv, target, groups)
     bound = kernels.register_tiles(
@@ -123,6 +137,7 @@ def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
         (it.source.pixels, *(Walk.merged(each.shape[:-1], each.strides[:-1]) for each in others)),
         it.depth,
         work,
+        parts,
         after,
         tile=tile,
     )
@@ -206,7 +221,14 @@ def _packing(conv: Dense, packed: View, tile: Tile) -> Launch:
     matrix = weight.restride(weight.shape[1::-1], weight.strides[1::-1])
     taps = Walk.merged([1, *weight.shape[2:]], [0, *weight.strides[2:]])
     bound = copies.pack_features(
-        matrix, conv.bias, packed, taps, rounding=conv.rounding, lanes=tile.lanes, step=tile.step
+        matrix,
+        conv.bias,
+        packed,
+        taps,
+        _parts(conv),
+        rounding=conv.rounding,
+        lanes=tile.lanes,
+        step=tile.step,
     )
     return Launch(bound, packed.shape[0])
 

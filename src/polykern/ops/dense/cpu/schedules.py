@@ -43,13 +43,15 @@ def relative_cost(features: int, lanes: int) -> float:
     return vectors * lanes / features * {1: 1.5, 2: 1.05}.get(vectors, 1)
 
 
-def vectors_of(features: int, channels: int, rounding: DType, real: DType, target: Target) -> Tile:
+def vectors_of(
+    features: int, channels: int, depth: int, rounding: DType, real: DType, target: Target
+) -> Tile:
     """A tile with only its lanes and its step."""
     register, is_even = target.lanes(real), channels % 2 == 0
     lanes = min(register, floor_power_of_two(features))
     if is_even and lanes == register and has_dot_products(rounding, target):
         return Tile(0, (), lanes, 2)
-    if is_even and real is f32 and channels >= _LEAST_PAIRED_DEPTH and lanes >= register // 2:
+    if is_even and real is f32 and depth >= _LEAST_PAIRED_DEPTH and lanes >= register // 2:
         unpaired = relative_cost(features, lanes) * register / lanes
         if relative_cost(features, register // 2) * 1.08 < unpaired:
             return Tile(0, (), register // 2, 2)
@@ -80,7 +82,7 @@ def panel_counts(vectors: int, widths: tuple[int, ...]) -> tuple[int, ...]:
     return (0,) * len(widths)
 
 
-def _even_counts(vectors: int, tile: Tile) -> tuple[int, ...]:
+def even_counts(vectors: int, tile: Tile) -> tuple[int, ...]:
     """An even number of panels if that can be, since a few tasks must divide among threads."""
     counts = panel_counts(vectors, tile.panels)
     if tile.panels == (3, 2) and sum(counts) % 2 and counts[0] >= 2:
@@ -101,7 +103,7 @@ def blocks_of(tile: Tile, rows: int, vectors: int, depth: int, itemsize: int, su
     if tile.panels == (3, 2) and is_few:
         counts = panel_counts(vectors, (2, 3))[::-1]
     if typical(blocks) == 1:
-        counts = _even_counts(vectors, tile) if not is_few else counts
+        counts = even_counts(vectors, tile) if not is_few else counts
         if sum(counts) % 2 and sum(counts) < 2 * _LEAST_TASKS <= typical(tasks):
             blocks = greater(blocks, 2)
     blocks = greater(blocks, ceil_div(lesser(tasks, _LEAST_TASKS), sum(counts)))
@@ -115,7 +117,7 @@ def blocks_of(tile: Tile, rows: int, vectors: int, depth: int, itemsize: int, su
 
 def groups_of(tile: Tile, pixels: int, vectors: int, weights: int) -> tuple[int, Stretches]:
     """For a weight gradient: the pixels that one task sums, which is an even number."""
-    counts = _even_counts(vectors, tile)
+    counts = even_counts(vectors, tile)
     tasks = floor_power_of_two(clamp(typical(pixels) * weights // (4 * _TASK_PRODUCTS), 1, 32))
     most_groups = floor_power_of_two(max(typical(pixels) // _LEAST_GROUP_PIXELS, 1))
     stretches = min(tasks, floor_power_of_two(max(counts[0] // _PANELS_IN_A_STRETCH, 1)))

@@ -130,7 +130,7 @@ def multiply(
     panel: Sequence[kl.Array],
     depth: Depth,
     tile: Tile,
-    each_step: Callable[[kl.Value], None] = lambda _: None,
+    each_step: Callable[[Any], None] = lambda _: None,
 ) -> list[list[kl.Value]]:
     """For each row and each vector of the panel, the totals with their bias."""
     register, biases = tile.lanes * tile.step, []

@@ -49,6 +49,8 @@ def _convolution(
     require(all(before == after for before, after in pads), "its padding is uneven")
     if groups == 1 and own_layers.suits_dense(site, bare, weight, geometry):
         return _own_dense(site, bare, weight, bias, geometry)
+    if groups > 1 and own_layers.suits_grouped(site, bare, weight, bias):
+        return own_layers.grouped(site, bare, weight, bias, geometry)
     if all(before == after for before, after in with_zeros):
         input, pads = bare, with_zeros
 

@@ -9,6 +9,7 @@ from polykern.core.dtypes import bf16
 from polykern.core.views import ALIGNMENT
 from polykern.frontends.torch import private
 from polykern.ops.dense import api as dense_family
+from polykern.ops.dense.cpu import groups as grouped_family
 from polykern.ops.dense.op import is_pointwise
 from polykern.ops.depthwise import fused as depthwise_family
 from polykern.ops.depthwise import transposed
@@ -92,6 +93,25 @@ def dense(
     else:
         image = values.arranged(image, channels_last(x.ndim), site.dtype)
     return _layer(site, dense_family, image, (x, weight, bias), geometry, on)
+
+
+def suits_grouped(site: Site, x: Variable, weight: Variable, bias: Variable | None) -> bool:
+    if any(map(needs_gradient, (x, weight, bias))) or (
+        site.dtype is bf16 and private.cpu_has_amx()
+    ):
+        return False
+    image = replace(x.value.layout, dtype=site.dtype)
+    return grouped_family.is_faster(image, weight.value.layout, site.target)
+
+
+def grouped(
+    site: Site, x: Variable, weight: Variable, bias: Variable | None, geometry: Any
+) -> Variable:
+    image, on = (
+        values.arranged(x.value, channels_last(x.ndim), site.dtype),
+        Sockets(y=Socket("after", 1)),
+    )
+    return _layer(site, grouped_family, image, (x, weight, bias), geometry, on)
 
 
 def _layer(

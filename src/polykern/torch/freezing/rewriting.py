@@ -1,4 +1,4 @@
-"""Joining each dense layer to a depthwise layer that alone reads it, for a CPU."""
+"""Putting the CPU operators that serve only frozen models in the place of some lines."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from polykern.core.targets import Target
 from polykern.ops.dense import op as dense
+from polykern.ops.dense.cpu import winograd
 from polykern.ops.depthwise import fused as depthwise
 from polykern.ops.expansions import op as expansions
 from polykern.ops.expansions.planner import suits
@@ -15,8 +16,21 @@ from polykern.torch.compiling.values import Value
 from polykern.torch.freezing.chunks import overwrites
 
 
-def joined(lines: Sequence[Line], outputs: Collection[Value], target: Target) -> list[Line]:
-    """A pair takes the place of its second line."""
+def rewritten(lines: Sequence[Line], outputs: Collection[Value], target: Target) -> list[Line]:
+    return _joined([_by_winograd(line, target) for line in lines], outputs, target)
+
+
+def _by_winograd(line: Line, target: Target) -> Line:
+    op = dense.forward
+    if line.callee is op and winograd.suits(
+        op.declare(*described(op, line), **line.options), target
+    ):
+        return line._replace(callee=winograd.forward)
+    return line
+
+
+def _joined(lines: Sequence[Line], outputs: Collection[Value], target: Target) -> list[Line]:
+    """A dense layer joins a depthwise one that alone reads it, and moves down to there."""
     readers = Counter([*outputs, *(value for line in lines for value in line.reads)])
     waiting: dict[Value | None, int] = {}
     kept: dict[int, Line] = {}
