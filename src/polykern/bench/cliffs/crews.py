@@ -60,7 +60,8 @@ def _prepared(
         progress(f"preparing call {at + 1} of {len(tickets)}")
         if not idle:
             idle = wait(workers)
-            [*map(_answer, idle)]
+            for worker in idle:
+                _answer(worker)
         holders[at] = idle.pop()
         holders[at].send(tickets[at])
     for worker in set(workers) - set(idle):
