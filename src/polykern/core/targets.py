@@ -40,7 +40,8 @@ class Target:
     local_bytes: int
     """The most memory that one task may take with `kl.local`."""
     features: frozenset[str] = frozenset()
-    """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses.
+    """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses, and
+    "moves" a quick instruction that copies any number of bytes.
     On a GPU, "matrices" marks `kl.mma`, and "copies" cp.async, and "prefetch" prefetches to L2.
     "approximations" marks instructions for an approximate exp2 and reciprocal.
     With "overlap", a launch is under way before the kernel ahead of it has ended."""
@@ -82,8 +83,8 @@ CPU_TARGETS = {
     for target in (
         _cpu("sse2", 16, 16),
         _cpu("avx2", 32, 16, "float16"),
-        _cpu("avx512", 64, 32, "float16", "masks"),
-        _cpu("avx512bf16", 64, 32, "float16", "bfloat16", "masks"),
+        _cpu("avx512", 64, 32, "float16", "masks", "moves"),
+        _cpu("avx512bf16", 64, 32, "float16", "bfloat16", "masks", "moves"),
         _cpu("neon", 16, 32, "float16"),
     )
 }

@@ -159,6 +159,12 @@ def _prefetch(types: Types, attr: None) -> Type:
     return NOTHING
 
 
+def _move(types: Types, attr: None) -> Type:
+    _require(_pointee(types[0]) is _pointee(types[1]), "needs two arrays of one dtype")
+    _require(list(types[2:]) == [Type(i64)], "needs an int64 count")
+    return NOTHING
+
+
 def _settle(types: Types, attr: None) -> Type:
     _same(1, _ANY)(types, attr)
     return NOTHING
@@ -276,6 +282,8 @@ OPERATIONS: dict[str, Operation] = {
     # Lanes that a mask or count leaves out are not touched, and load as zero.
     "load": Operation(lambda types, access: _accessed(types[0], types[1:], access), pure=False),
     "store": Operation(_store, pure=False),
+    # operands: where to, where from, and a count of elements that is not negative
+    "move": Operation(_move, pure=False, model="simd", feature="moves"),
     "prefetch": Operation(_prefetch, pure=False, feature="prefetch"),
     # keeps the computation of its operand ahead of later instructions
     "settle": Operation(_settle, pure=False, model="simd"),

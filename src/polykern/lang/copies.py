@@ -1,9 +1,10 @@
-"""Asynchronous copies into shared memory (cp.async), which use no registers, and their pipeline."""
+"""Copies that use no registers: a GPU's cp.async with its pipeline, and a CPU's string moves."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from polykern.core.dtypes import i64
 from polykern.lang.control import loop
 from polykern.lang.memory import Array
 from polykern.lang.parallel import barrier
@@ -11,6 +12,16 @@ from polykern.lang.tracer import current
 from polykern.lang.values import Condition, Index, Value, as_value
 
 _FEWEST_BYTES = 4
+
+
+def move(dest: Array, source: Array, count: Value) -> None:
+    """Copy adjacent elements between two origins, on a target with "moves". They must be apart.
+
+    It writes whole cache lines without reading them first, which no store does.
+    """
+    ends = [array.pointer(*[0] * array.ndim) for array in (dest, source)]
+    current().function.written.add(ends[0].root)
+    current().emit("move", *ends, count.to(i64).node)
 
 
 def _has_copies() -> bool:

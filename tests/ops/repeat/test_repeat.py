@@ -380,6 +380,17 @@ def test_a_short_last_axis_under_many_rows(name):
     np.testing.assert_array_equal(faulty, x[:, :1].repeat(7, 1))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("cpu", (17, 4200)), ("cpu", (2, 5, 1031)), ("interpreter:avx512", (2, 5, 1031))],
+)
+def test_long_axes_are_gathered_and_long_rows_are_moved(name, shape):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    counts = np.resize([0, 3, 0, 1, 1], shape[1])
+    found = Engine(name)(pk.repeat_interleave, x, counts, 1)
+    np.testing.assert_array_equal(found, x.repeat(counts, 1))
+
+
 def test_rows_of_every_short_width_share_a_few_kernels():
     kernels, counts = set(), np.array([2, 0, 1])
     for width in range(3, 32, 2):

@@ -109,6 +109,12 @@ class CpuEmitter(Emitter):
         for_reading, into_level_two, as_data = (Operand("i32", flag) for flag in "021")
         self.call("void", "llvm.prefetch.p0", pointer, for_reading, into_level_two, as_data)
 
+    def emit_move(self, node: Node, dest: Operand, source: Operand, count: Operand) -> None:
+        size = self.assign("i64", f"mul {count}, {node.args[0].type.dtype.itemsize}")
+        registers = "={di},={si},={cx},0,1,2,~{memory}"
+        move = f'call {{ptr, ptr, i64}} asm sideeffect "rep movsb", "{registers}"'
+        self.assign("{ptr, ptr, i64}", f"{move}({dest}, {source}, {size})")
+
     def emit_dot_pairs(self, node: Node, left: Operand, right: Operand, total: Operand) -> Operand:
         factors = (self.cast("bitcast", side, vector_of("bfloat", 32)) for side in (left, right))
         return self.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *factors)

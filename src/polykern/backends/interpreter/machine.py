@@ -220,6 +220,12 @@ class Machine:
         touch, lanes = self._access(node.attr, pointer, guard)
         pointer.space.write(touch, self._for_every_thread(value)[touch.rows, lanes])
 
+    def run_move(self, node: Node, dest: Pointer, source: Pointer, count: Rows) -> None:
+        counts = self._column(count) * self._active
+        rows, lanes = self._rows.repeat(counts), np.concatenate([*map(np.arange, counts)])
+        values = source.space.read(self._touch(source, rows, lanes))
+        dest.space.write(self._touch(dest, rows, lanes), values)
+
     def run_copy(
         self, node: Node, dest: Pointer, source: Pointer, guard: Rows | None = None
     ) -> None:

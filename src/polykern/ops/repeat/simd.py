@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, floor_power_of_two, lesser
+from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser
 from polykern.core.targets import CACHE_LINE, Target
+from polykern.lang.copies import move
 from polykern.ops.repeat.counts import Counts
 from polykern.ops.repeat.layout import Layout, Share, load, slab, this_task
 from polykern.ops.repeat.op import forward, to_index, with_counts
@@ -23,9 +24,10 @@ _TASK_BYTES = 256 << 10
 _WIDEST_BYTES = 64 << 10
 """A row is cut here, so that its further copies are read from the second-level cache."""
 _HELD_ROW_VECTORS = 4
+_FEWEST_MOVED_BYTES = 4096
 _BATCH = 16
-_LONGEST_INDEXED, _FEWEST_INDEXED_OUTERS = 512, 16
-_LONGEST_INDEXED_BY_MEAN = (2, _LONGEST_INDEXED), (5, 128), (math.inf, 16)
+_LONGEST_INDEXED, _FEWEST_INDEXED_OUTERS = 4096, 16
+_LONGEST_INDEXED_BY_MEAN = (1.25, math.inf), (2, 512), (5, 128), (math.inf, 16)
 """Up to each mean count, the longest result for which gathering beats storing whole vectors."""
 _PREFETCH_BYTES, _FILL_PREFETCH_BYTES = 4096, 1024
 
@@ -123,16 +125,17 @@ def repeat_by_shuffles(
 
 @kl.kernel
 def repeat_by_index(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
-    """A short axis, many times over: a task finds each position's slice once, and then gathers."""
+    """An axis many times over: a task finds the slices of its stretch once, and then gathers."""
     task, index = this_task(share, y, depth), kl.local(kl.u32, _LONGEST_INDEXED)
-    zero = kl.zeros(counts.size.dtype)
-    for source, start, end in _runs(counts, counts.seek(zero), zero, counts.size):
-        for position in kl.loop(start, kl.minimum(end, counts.size)):
-            index.store(position, source.to(kl.u32))
+    low = task.stretch * share.span
+    high = kl.minimum(low + share.span, counts.size)
+    for source, start, end in _runs(counts, counts.seek(low), low, high):
+        for position in kl.loop(start, kl.minimum(end, high)):
+            index.store(position - low, source.to(kl.u32))
     for outer in task.each_outer():
         sources, row = slab(x, outer, depth), slab(y, outer, depth)
-        for position in kl.loop(counts.size):
-            row.store(position, load(sources, index.load(position).to(counts.size.dtype)))
+        for position in kl.loop(low, high):
+            row.store(position, load(sources, index.load(position - low).to(counts.size.dtype)))
 
 
 @kl.kernel
@@ -161,6 +164,19 @@ def repeat_rows(
 
 
 def _copy(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
+    are_dense = all(
+        isinstance(it.strides[-1], int) and it.strides[-1] == 1 for it in (source, destination)
+    )
+    if are_dense and "moves" in kl.target().features:
+        with kl.when(size >= _FEWEST_MOVED_BYTES // source.dtype.itemsize):
+            move(destination, source, size)
+        with kl.otherwise():
+            _copy_vectors(source, destination, size)
+    else:
+        _copy_vectors(source, destination, size)
+
+
+def _copy_vectors(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
     step, line, ahead = (n // source.dtype.itemsize for n in (128, 64, _PREFETCH_BYTES))
     with kl.when(size >= step):
         for at in kl.loop(0, size - step, step):
@@ -198,11 +214,13 @@ def indexed(call: Call, target: Target) -> Plan | Decline:
     (x, y, depth), counts = call.layout, call.counts
     if call.layout.has_columns or call.layout.outers < _FEWEST_INDEXED_OUTERS:
         return Decline("needs the repeated axis to be the innermost, under many others")
-    mean = ceil_div(counts.size, counts.length)
+    mean = counts.size / counts.length
     longest = next(size for copies, size in _LONGEST_INDEXED_BY_MEAN if mean <= copies)
     if counts.size > longest or counts.length >= 1 << 32:
-        return Decline("needs a short axis, with few copies of each slice")
-    share = cpu_share(call.layout, counts.size)
+        return Decline("needs few copies of each slice, or a short axis")
+    share = cpu_share(call.layout, lesser(counts.size, _LONGEST_INDEXED))
+    outers = greater(share.outers, 4 * _FEWEST_INDEXED_OUTERS)  # to repay the finding
+    share = share._replace(outers=outers, stretches=ceil_div(counts.size, share.span))
     kernel = repeat_by_index(x, y, counts, share, depth=depth)
     return with_counts(call, target, Launch(kernel, share.tasks))
 
