@@ -21,7 +21,7 @@ def published_suites(device):
 def measure(device, suite):
     """Each suite gets a new process, so that none inherits another's heap or compiled code."""
     command = [sys.executable, "-m", "polykern", "bench", suite, "--device", device, "--json"]
-    if device == "cpu" and not suite.startswith(("models", "serving")):  # they try two counts
+    if device == "cpu" and not suite.startswith(("models", "serving", "sizes")):  # they choose
         command += ["--threads", "1"]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if done.returncode == 0:

@@ -63,7 +63,7 @@ class Outcome:
     """Of the contenders that were not timed."""
 
 
-class _Here(Executor):
+class Here(Executor):
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **_: Any) -> Future[Any]:
         future: Future[Any] = Future()
         try:
@@ -89,13 +89,13 @@ def hold(teams: Mapping[Workload, Teams], settings: Settings) -> Generator[Outco
                 for team in (*teams[workload], STOCK):
                     is_slow = workload.device == "cuda" or team[0].engine in _INDUCTOR
                     is_apart = is_slow and not settings.quick
-                    home = ProcessPoolExecutor(1, spawn) if is_apart else _Here()
+                    home = ProcessPoolExecutor(1, spawn) if is_apart else Here()
                     homes[workload] |= dict.fromkeys(team, home)
-            stack.callback(_shut_down, {home for each in homes.values() for home in each.values()})
+            stack.callback(shut_down, {home for each in homes.values() for home in each.values()})
             yield from _hold_wave(homes, helpers, settings)
 
 
-def _shut_down(homes: set[Executor]) -> None:
+def shut_down(homes: set[Executor]) -> None:
     """All at once, since a process that holds a GPU takes seconds to end."""
     with ThreadPoolExecutor(len(homes)) as waiters:
         for home in homes:

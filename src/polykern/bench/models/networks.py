@@ -40,6 +40,7 @@ ENGINES: dict[str, Callable[[nn.Module, torch.Tensor], Any]] = {
     "max-autotune": _compiled(mode="max-autotune"),
     "accelerate": lambda model, batch: accelerate(model),
     "polykern": _compiled(backend=compiling.backend),
+    "polykern, any size": lambda model, batch: torch.compile(model, backend=compiling.backend),
     "polykern replay": _compiled(backend=compiling.backend, mode="reduce-overhead"),
     "polykern freeze": freeze,
     "ONNX Runtime": runtimes.onnx_runtime,
@@ -85,9 +86,10 @@ class Network:
         self._autocast = task.autocast and task.dtype.itemsize == 2
         stored = torch.float32 if self._autocast else task.dtype
         self.model = copy.deepcopy(task.model).to(task.device, stored)
-        self.batch = task.batch.to(task.device, stored).contiguous()
-        if contender.layout == "NHWC" and (order := _CHANNELS_LAST.get(self.batch.ndim)):
-            self.batch = self.batch.contiguous(memory_format=order)
+        order = _CHANNELS_LAST.get(task.batch.ndim) if contender.layout == "NHWC" else None
+        self._stored, self._order = stored, order
+        self.feed(task.batch)
+        if order:
             for weight in self.model.parameters():
                 if weight.ndim == self.batch.ndim:
                     weight.data = weight.data.to(memory_format=order)
@@ -96,6 +98,12 @@ class Network:
         self._reserved = self._reserved_bytes()
         self._started = time.perf_counter()
         self._call = ENGINES[contender.engine](self.model, self.batch)
+
+    def feed(self, batch: torch.Tensor) -> None:
+        """The steps that follow take this batch."""
+        self.batch = batch.to(self.task.device, self._stored).contiguous()
+        if self._order:
+            self.batch = self.batch.contiguous(memory_format=self._order)
 
     def step(self) -> list[torch.Tensor]:
         """Inference, or the forward pass, a loss and the backward pass. Gives the outputs."""

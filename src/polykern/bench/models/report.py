@@ -111,14 +111,18 @@ def with_means(rows: list[Row]) -> list[Row]:
     return [*rows, means]
 
 
-def tables(models: Sequence[str], settings: Settings) -> Iterator[Table]:
+def works(settings: Settings) -> list[bool]:
+    """True for training, and False for inference."""
     if settings.only not in (None, *_WORKS):
         raise BadSettingError(f"--only takes training or inference, got {settings.only!r}")
-    works = [training for name, training in _WORKS.items() if settings.only in (None, name)]
+    return [training for name, training in _WORKS.items() if settings.only in (None, name)]
+
+
+def tables(models: Sequence[str], settings: Settings) -> Iterator[Table]:
     rivals = peers(settings, PEERS, *([] if settings.quick else ["torch.compile"]))
     ours = _OURS[settings.device]
     teams = [*([rival] for rival in rivals.values()), list(ours.values())]
-    for outcomes in by_table(workloads(models, settings, *works), teams, settings):
+    for outcomes in by_table(workloads(models, settings, *works(settings)), teams, settings):
         yield _times(outcomes, rivals, ours)
         if outcomes[0].workload.training:
             yield _costs(outcomes, rivals, ours)

@@ -1,0 +1,225 @@
+"""Models that get a size they have never seen at every call, as in speech and detection."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import multiprocessing
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from polykern.bench.models import agreement, contest, report, zoo
+from polykern.bench.models.networks import Contender, Network, Results, Task
+from polykern.bench.suites.models import QUICK_MODEL
+from polykern.bench.tables import Settings, Table, WrongResultError
+from polykern.runtime import hooks
+from polykern.torch import accelerate
+
+_MODELS = "efficientnet_b0", zoo.CONFORMER
+_OURS = {
+    True: {"accelerated": Contender("accelerate"), "compiled": Contender("polykern, any size")},
+    False: {"accelerated": Contender("accelerate"), "frozen": Contender("polykern freeze", "NCHW")},
+}
+_BATCH_SIZES = {"cuda": 64, "cpu": 2}
+_SIDES, _LENGTHS, _QUICK_SIZES = range(160, 289), range(100, 501), range(33, 49)
+_WARM_UPS, _QUICK_WARM_UPS = 20, 3
+_TIMED = {"cuda": 20, "cpu": 8}
+_LAYER_CHANNELS, _LAYER_TAPS, _LAYER_BATCH, _LAYER_LENGTHS = 512, 31, 8, range(200, 1001)
+
+Shape = tuple[int, ...]
+
+
+class _Series(NamedTuple):
+    """A workload, and the shapes of its batches. The last to warm up is the one that is checked."""
+
+    workload: zoo.Workload
+    warming: tuple[Shape, ...]
+    timed: tuple[Shape, ...]
+
+
+class _Times(NamedTuple):
+    new: list[float]
+    again: list[float]
+    compiles: int
+
+
+_networks: dict[tuple[_Series, Contender], Network] = {}
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    works = report.works(settings)
+    models = [QUICK_MODEL] if settings.quick else _MODELS
+    workloads = report.workloads(models, settings, *works)
+    most_threads = max(each.threads for each in workloads)
+    series = [_series(each, settings) for each in workloads if each.threads == most_threads]
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.compiler.reset)
+        stack.callback(_networks.clear)
+        yield Table(
+            "Models, with a new size at each call", _rows(series, settings, stack), _notes()
+        )
+    if not settings.models:
+        yield _layer_table(settings, workloads[0].dtype)
+
+
+def _notes() -> list[str]:
+    return [
+        f"Each contender first sees {_WARM_UPS} other sizes. Sides are {_SIDES[0]} to {_SIDES[-1]} "
+        f"pixels, and lengths {_LENGTHS[0]} to {_LENGTHS[-1]}. Times are means from the call to a "
+        "finished result, and PyTorch is eager, in its faster layout.",
+        '"Again" is a second pass over the same sizes, for which cuDNN and oneDNN may have kept '
+        "their plans. Compiles are those of our kernels in the timed calls.",
+    ]
+
+
+def _series(workload: zoo.Workload, settings: Settings) -> _Series:
+    if not settings.batch_sizes and not settings.quick:
+        batch_size = _BATCH_SIZES[workload.device] if workload.training else 1
+        workload = workload._replace(batch_size=batch_size)
+    sizes: Sequence[Shape]
+    if workload.model == zoo.CONFORMER:
+        sizes = [(length,) for length in (_QUICK_SIZES if settings.quick else _LENGTHS)]
+    else:
+        sizes = list(itertools.product(_QUICK_SIZES if settings.quick else _SIDES, repeat=2))
+    first = _QUICK_WARM_UPS if settings.quick else _WARM_UPS
+    drawn = random.Random(settings.seed).sample(sizes, first + _TIMED[workload.device])
+    return _Series(workload, tuple(drawn[:first]), tuple(drawn[first:]))
+
+
+@functools.lru_cache(1)
+def _task(workload: zoo.Workload) -> Task:
+    return workload.task()
+
+
+def _batch(task: Task, sizes: Shape) -> torch.Tensor:
+    count, *others = task.batch.shape
+    shape = (count, others[0], *sizes) if len(others) == 3 else (count, *sizes, others[-1])
+    generator = torch.Generator(task.device).manual_seed(0)
+    draw = functools.partial(torch.randn, generator=generator, device=task.device)
+    return draw(shape) + draw(*shape[:2], *[1] * (len(shape) - 2))
+
+
+def _rows(series: list[_Series], settings: Settings, stack: contextlib.ExitStack) -> list[Any]:
+    """On a GPU each contender has a process, so that none finds another's cuDNN plans."""
+    homes: dict[tuple[_Series, Contender], Executor] = {}
+    for each in series:
+        for team in (_stock(each), *([it] for it in _OURS[each.workload.training].values())):
+            is_apart = settings.device == "cuda" and not settings.quick
+            spawn = multiprocessing.get_context("spawn")
+            home = ProcessPoolExecutor(1, spawn) if is_apart else contest.Here()
+            homes |= {(each, contender): home for contender in team}
+    stack.callback(contest.shut_down, set(homes.values()))
+    settings.progress("warming up")
+    preparing = {key: home.submit(_prepare, *key) for key, home in homes.items()}
+    for each in series:
+        task = _task(each.workload)
+        exact = agreement.reference(task._replace(batch=_batch(task, each.warming[-1])))
+        stock = preparing[each, _stock(each)[-1]].result()
+        for name, contender in _OURS[each.workload.training].items():
+            found = preparing[each, contender].result()
+            if fault := agreement.judge(found, stock, exact, task.dtype).fault:
+                raise WrongResultError(f"{each.workload.model}, {name}, {fault}")
+    for future in preparing.values():  # only then is the machine quiet
+        future.result()
+    rows = []
+    for each in series:
+        settings.progress(f"timing {each.workload.model}")
+        stock_times = [homes[each, it].submit(_time, each, it).result() for it in _stock(each)]
+        for name, contender in _OURS[each.workload.training].items():
+            times = homes[each, contender].submit(_time, each, contender).result()
+            rows.append(_row(each.workload, name, stock_times, times))
+    return rows
+
+
+def _stock(series: _Series) -> Sequence[Contender]:
+    return contest.STOCK[-1:] if series.workload.model == zoo.CONFORMER else contest.STOCK
+
+
+def _row(workload: zoo.Workload, name: str, stock: list[_Times], ours: _Times) -> report.Row:
+    new = min(statistics.mean(it.new) for it in stock)
+    work = "training" if workload.training else "inference"
+    return {
+        "model": workload.model,
+        "use": f"{name} {work}, batch {workload.batch_size}",
+        "PyTorch ms": new,
+        "polykern ms": statistics.mean(ours.new),
+        "speed-up": new / statistics.mean(ours.new),
+        "slowest call ms": max(ours.new),
+        "compiles": ours.compiles,
+        "again, PyTorch ms": min(statistics.mean(it.again) for it in stock),
+        "again, polykern ms": statistics.mean(ours.again),
+    }
+
+
+def _prepare(series: _Series, contender: Contender) -> Results:
+    torch.set_num_threads(series.workload.threads)
+    task = _task(series.workload)
+    first = task._replace(batch=_batch(task, series.warming[0]))
+    network = _networks[series, contender] = Network(first, contender)
+    # On a CPU PyTorch has nothing to learn from other sizes, and they take a while.
+    is_quick = task.device == "cpu" and contender in contest.STOCK
+    for sizes in series.warming[-2 if is_quick else 0 : -1]:
+        network.feed(_batch(task, sizes))
+        network.step()
+    network.feed(_batch(task, series.warming[-1]))
+    return network.results()
+
+
+def _time(series: _Series, contender: Contender) -> _Times:
+    network, compiles = _networks.pop((series, contender)), list[str]()
+    torch.set_num_threads(series.workload.threads)
+
+    def milliseconds(sizes: Shape) -> float:
+        network.feed(_batch(network.task, sizes))
+        return 1e3 * _seconds(network.step, network.task.device)
+
+    with hooks.observe_compiles(compiles.append):
+        new, again = ([*map(milliseconds, series.timed)] for _ in range(2))
+    return _Times(new, again, len(compiles))
+
+
+def _seconds(job: Callable[[], object], device: str) -> float:
+    finish = torch.cuda.synchronize if device == "cuda" else lambda: None
+    finish()
+    start = time.perf_counter()
+    job()
+    finish()
+    return time.perf_counter() - start
+
+
+@torch.no_grad()
+def _layer_table(settings: Settings, dtype: torch.dtype) -> Table:
+    channels, device = _LAYER_CHANNELS // (16 if settings.quick else 1), settings.device
+    stock = nn.Conv1d(channels, channels, _LAYER_TAPS, padding="same", groups=channels)
+    layers = {"PyTorch": stock.to(device, dtype), "polykern": accelerate(copy.deepcopy(stock))}
+    lengths = random.Random(settings.seed).sample(_LAYER_LENGTHS, 30 if settings.quick else 220)
+    batches = [torch.randn(_LAYER_BATCH, channels, n, device=device).to(dtype) for n in lengths]
+    for x in batches[:_WARM_UPS]:
+        exact = copy.deepcopy(stock).double()(x.double())
+        errors = [agreement.relative_error(layer(x), exact) for layer in layers.values()]
+        if not errors[1] <= agreement.ERROR_OVER_STOCK * errors[0] + 8 * torch.finfo(dtype).eps:
+            raise WrongResultError(f"Conv1d at a length of {x.shape[2]} is off by {errors[1]:.2g}")
+
+    def all_lengths(layer: nn.Module) -> None:
+        for x in batches[_WARM_UPS:]:
+            layer(x)
+
+    row: report.Row = {"layer": f"depthwise Conv1d({channels}, k={_LAYER_TAPS}), accelerated"}
+    for name, layer in layers.items():
+        taken = _seconds(functools.partial(all_lengths, layer), device)
+        row[f"{name} us"] = 1e6 * taken / (len(batches) - _WARM_UPS)
+    row["speed-up"] = row["PyTorch us"] / row["polykern us"]
+    note = (
+        f"Batches of {_LAYER_BATCH}, with lengths of {_LAYER_LENGTHS[0]} to {_LAYER_LENGTHS[-1]}."
+    )
+    return Table("One layer, with a new length at each call", [row], [note])
