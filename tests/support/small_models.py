@@ -1,5 +1,7 @@
 """Models for the command line, as MODULE:NAME. They compile in a fraction of a second."""
 
+import torch
+from timm.models import _efficientnet_blocks as blocks
 from torch import nn
 
 
@@ -35,3 +37,14 @@ class Flattener(nn.Module):
 
     def forward(self, x):
         return self.layer(x).view(len(x), -1)
+
+
+def gated():
+    """A stem, gates, a stride, drop path and both sizes of filter."""
+    torch.manual_seed(0)
+    options = {"exp_ratio": 2, "se_layer": blocks.SqueezeExcite, "act_layer": nn.SiLU}
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, 2, 1),
+        blocks.InvertedResidual(16, 16, drop_path_rate=0.3, **options),
+        blocks.InvertedResidual(16, 24, 5, stride=2, **options),
+    )

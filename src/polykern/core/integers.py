@@ -12,6 +12,11 @@ class Symbol:
     Turning it into an `int` ties the traced program to its present value.
     """
 
+    @property
+    def keeps_changing(self) -> bool:
+        """Whether one plan is to serve all its values."""
+        return False
+
     def fixed(self) -> Any:
         """Its value as a plain number."""
         return int(self)  # type: ignore[call-overload]
@@ -67,6 +72,8 @@ def size_class(size: int, bits: int = 2) -> int:
 
 def are_round(*sizes: int) -> bool:
     """Whether each is at most 7 times a power of two, as models' usual sizes are."""
+    if any(isinstance(size, Symbol) and size.keeps_changing for size in sizes):
+        return False
     return not sum(size % (1 << greater(size.bit_length() - 3, 0)) for size in sizes)
 
 

@@ -29,6 +29,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 class LooseTape(Tape):
     """`typical` has a value for each input."""
 
+    is_loose = True
+
     def __init__(
         self, inputs: Sequence[Any], varying: Sequence[bool], typical: Sequence[Any]
     ) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -41,6 +41,12 @@ class Sized(NamedTuple):
     scratch_bytes: int
     scratch_offsets: Sequence[int]
 
+    def steps(self) -> list[Step]:
+        """With this size's numbers. A back end that stands in has other `sizes`."""
+        pairs = zip(self.variant.steps, self.sizes, strict=False)
+        resized = [Step(it.function, tasks, it.places, numbers) for it, (tasks, *numbers) in pairs]
+        return resized or self.variant.steps
+
 
 @dataclass(frozen=True)
 class _Product:
@@ -49,13 +55,30 @@ class _Product:
 
 
 class Variant:
-    """One sequence of kernels. Its steps have the numbers of the size that was planned."""
+    """One sequence of kernels. Its steps have the numbers of the size that was planned.
 
-    def __init__(self, planned: Planned, described: Described, site: Site, varies: bool) -> None:
+    Its `preparations` read only the arguments that are `constant`. The caller runs those once, and
+    gives the scratch that they have `prepared` after the tables.
+    """
+
+    def __init__(
+        self,
+        planned: Planned,
+        described: Described,
+        site: Site,
+        varies: bool,
+        constant: Collection[int],
+    ) -> None:
         front, self._engine, like = site
-        self.choice, self.steps, plan = planned.choice, planned.steps, planned.choice.plan
-        buffers = [*described, *planned.allocated, *plan.tables]
+        self.choice, plan = planned.choice, planned.choice.plan
+        buffers: list[Any] = [*described, *planned.allocated, *plan.tables]
         self.memory = Memory(buffers, len(described), len(planned.fresh), len(plan.scratch))
+        self.preparations, steps = _apart(planned.steps, self.memory, constant)
+        written = sorted({at for step in self.preparations for at in step.places} - {*constant})
+        self.prepared: dict[int, View] = {place: buffers[place] for place in written}
+        moved = {place: at for at, place in enumerate(written, len(buffers))}
+        self.steps = [it._replace(places=[moved.get(at, at) for at in it.places]) for it in steps]
+        buffers += self.prepared.values()
         self._tables = [front.from_host(table, like) for table in planned.tables]
         self.tables = [front.address(table) for table in self._tables]
         self._varies, self._is_checked = varies, hooks.host_backend() is self._engine
@@ -75,8 +98,10 @@ class Variant:
         for step in self.steps:  # so that a launch that is too large is planned, and refused
             bool(step.tasks <= MAX_BLOCKS)
         edges = [0]
-        for view in self.choice.plan.scratch:
-            edges.append(edges[-1] + round_up(view.nbytes, ALLOCATION_ALIGNMENT))
+        first = self.memory.arguments + self.memory.outputs
+        for place, view in enumerate(self.choice.plan.scratch, first):
+            nbytes = 0 if place in self.prepared else view.nbytes
+            edges.append(edges[-1] + round_up(nbytes, ALLOCATION_ALIGNMENT))
         return self, sizes, edges.pop(), tuple(edges)
 
     @functools.cached_property
@@ -100,6 +125,34 @@ class Variant:
         self._engine.bind(steps, self.memory._replace(buffers=views))(values, stream)
 
 
+def are_plain(*sizes: Any) -> bool:
+    """Whether no tape can change these numbers and views."""
+    return all(
+        are_plain(*it.shape, *it.strides, it.byte_offset)
+        if type(it) is View
+        else type(it) is not Taped
+        for it in sizes
+    )
+
+
+def _apart(
+    steps: list[Step], memory: Memory, constant: Collection[int]
+) -> tuple[list[Step], list[Step]]:
+    """The steps that fill scratch from constants alone, whatever the sizes, and then the others."""
+    if not constant:
+        return [], steps
+    first = memory.arguments + memory.outputs
+    scratch = range(first, first + memory.scratch)
+    steady = {*constant, *(place for place in scratch if are_plain(memory.buffers[place]))}
+
+    def is_steady(step: Step) -> bool:
+        return steady.issuperset(step.places) and are_plain(step.tasks, *step.numbers)
+
+    for _ in steps:
+        steady -= {place for step in steps if not is_steady(step) for place in step.written}
+    return list(filter(is_steady, steps)), [step for step in steps if not is_steady(step)]
+
+
 class Pattern:
     def __init__(
         self,
@@ -108,7 +161,9 @@ class Pattern:
         options: dict[str, Any],
         typical: Sequence[Any],
         site: Site,
+        constant: Collection[int],
     ) -> None:
+        self._constant = constant
         self._op, self._described, self._options = op, described, options
         self._typical, self._site = typical, site
         self._replays: list[Callable[[Sequence[Any]], Any]] = []
@@ -141,16 +196,24 @@ class Pattern:
             described, options = _with_sizes(filled, described, options)
         try:
             planned = plan_call(op, described, options, engine, choose)
-            outcome = Variant(planned, described, self._site, bool(unknowns)).outcome()
+            variant = Variant(planned, described, self._site, bool(unknowns), self._constant)
+            outcome = variant.outcome()
             return tape.replaying(outcome) if unknowns else lambda _: outcome
         finally:
             tape.is_open = False
 
 
 def pattern_of(
-    op: Operator, described: Described, options: dict[str, Any], site: Site
+    op: Operator,
+    described: Described,
+    options: dict[str, Any],
+    site: Site,
+    constant: frozenset[int] = frozenset(),
 ) -> tuple[Pattern, list[Taped]]:
-    """And its unknowns. Sizes may be on a loose tape. Calls that are alike share a pattern."""
+    """And its unknowns. Sizes may be on a loose tape. Calls that are alike share a pattern.
+
+    `constant` has the positions of the arguments whose values will never change.
+    """
     places: dict[int, int] = {}
     unknowns: list[Taped] = []
 
@@ -167,9 +230,9 @@ def pattern_of(
 
     described, options = _with_sizes(product, described, options)
     typical = tuple(each.typical() for each in unknowns)
-    key = site[1], typical, *described, *options.items()
+    key = site[1], typical, constant, *described, *options.items()
     if (pattern := op.families.get(key)) is None:
-        pattern = Pattern(op, described, options, typical, site)
+        pattern = Pattern(op, described, options, typical, site, constant)
         op.families.keep(key, pattern, options.values())
     return pattern, unknowns
 

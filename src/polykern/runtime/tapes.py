@@ -38,6 +38,8 @@ class Replay(NamedTuple):
 
 
 class Tape:
+    is_loose = False
+
     def __init__(self, inputs: Sequence[Any], varying: Sequence[bool]) -> None:
         self.is_open = True
         self._values: dict[tuple[Any, ...], Taped] = {}
@@ -205,6 +207,10 @@ class Taped(Symbol):
         if type(left) is not Taped:
             return which(left, right)
         return self.tape.compute(which(left.value, _value(right)), which.__name__, left, right)
+
+    @property
+    def keeps_changing(self) -> bool:
+        return self.tape.is_loose and type(self.tape.resolve(self)) is Taped
 
     def typical(self) -> Any:
         return self.tape.typical(self)

@@ -8,27 +8,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from timm.models import _efficientnet_blocks as blocks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from polykern.runtime import hooks
 from polykern.testing import Engine
 from polykern.torch.compiling import sizes
-from tests.support import architectures
+from tests.support import architectures, small_models
 from tests.support.compiled_checks import compiled, on_a_tape, state_of, step
 from tests.support.processes import LONG
-
-
-def network():
-    """A stem, gates, a stride, drop path and both sizes of filter."""
-    torch.manual_seed(0)
-    gated = {"exp_ratio": 2, "se_layer": blocks.SqueezeExcite, "act_layer": nn.SiLU}
-    return nn.Sequential(
-        nn.Conv2d(3, 16, 3, 2, 1),
-        blocks.InvertedResidual(16, 16, drop_path_rate=0.3, **gated),
-        blocks.InvertedResidual(16, 24, 5, stride=2, **gated),
-    )
 
 
 def assert_same(fast, function, *arguments, state=((), ()), tolerance=1e-9):
@@ -39,7 +27,7 @@ def assert_same(fast, function, *arguments, state=((), ()), tolerance=1e-9):
 
 
 def test_a_network_is_lowered_and_compiled_for_no_further_size(device, monkeypatch):
-    stock = network().to(device, torch.float64)
+    stock = small_models.gated().to(device, torch.float64)
     fast, lowered = on_a_tape(model := copy.deepcopy(stock), monkeypatch)
     draw, state = random.Random(0), (state_of(model), state_of(stock))
     shapes = [(4, 3, 30, 40), (5, 3, 41, 31)]
@@ -56,7 +44,7 @@ def test_a_network_is_lowered_and_compiled_for_no_further_size(device, monkeypat
 @pytest.mark.parametrize("training", [True, False][: 1 + LONG])
 def test_gpu_kernels_serve_sizes_far_from_the_typical_one(training, device, monkeypatch):
     """Without a GPU, on the interpreter, which checks each access against the size's own arrays."""
-    model = network().to(device).train(training)
+    model = small_models.gated().to(device).train(training)
     model[1].drop_path = nn.Identity()
     exact, stock = copy.deepcopy(model).double(), copy.deepcopy(model)
     fast, _ = on_a_tape(model, monkeypatch, dynamic=None)

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import random
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,8 +55,8 @@ def assert_as_stock(served, model, *inputs, calls=1, **tolerances):
         torch.testing.assert_close(served(*inputs), expected, **tolerances)
 
 
-def launchers(served):
-    return [it[0] for size in served._sizes.values() for it in size.plan.programs.values()]
+def instances(served):
+    return [it for size in served._sizes.values() for _, it in size.plan.instances.values()]
 
 
 @pytest.fixture
@@ -180,13 +182,87 @@ def test_threads_and_changing_sizes_with_few_plans(mobile, device, monkeypatch):
     assert len(served._spare_arenas) <= 4
 
 
-def test_many_image_sizes_come_to_share_a_graph(monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_CONSTANT_SIZES", 2)
-    model = Function(lambda self, x: (x.relu() / x.shape[3]).reshape(len(x), -1).sum(1))
-    served = freeze(model, images())
-    for side in range(3, 9):
-        assert_as_stock(served, model, images(height=side, width=side + 7))
-    assert served._tracer._graphs == 3
+def test_any_run_of_sizes_is_traced_once_more_and_gives_stock_s_results(device, monkeypatch):
+    """Packed weights, a library's layer, a constant that is sliced by a size, and two spans."""
+
+    def network(self, x):
+        y = self.blocks(x).sort(1).values
+        y = self.grouped(y) + self.table[: y.shape[3]].exp() * self.table.mean()
+        return {"map": F.max_pool2d(y.relu(), 2), "scores": (y / y.shape[2]).sum((2, 3))}
+
+    parts = {"blocks": small_models.gated(), "grouped": nn.Conv2d(24, 8, 3, padding=1, groups=2)}
+    model = trained(Function(network, table=torch.randn(40), **parts), images(device))
+    monkeypatch.setattr(frozen, "MOST_PLANS", 4)
+    served, traces, trace = freeze(model, images(device, 2, 32, 32)), [], tracing.Tracer.run
+    monkeypatch.setattr(tracing.Tracer, "run", lambda *given: traces.append(1) or trace(*given))
+
+    def check(count, height, width):
+        assert_as_stock(served, model, images(device, count, height, width), calls=2)
+
+    check(3, 40, 32)
+    sides = st.integers(17, 70)
+    settings(max_examples=25)(given(st.integers(2, 5), sides, sides)(check))()
+    assert len(traces) == 1
+
+
+def test_sizes_that_the_graph_does_not_see_are_still_heeded():
+    """A size among the results, and one of a tensor that is never read."""
+    x = torch.randn(9, 3)
+    for function in (
+        lambda self, x, other: (x.sin() * 2, x.shape[0] + 1),
+        lambda self, x, other: x.sin() * other.shape[0],
+        lambda self, x, other: x.sin() * (2 if other.shape[0] > 5 else 3),
+        lambda self, x, other: x.sin() * (2 if x.shape[0] % 3 else 3),
+    ):
+        served = freeze(model := Function(function), x[:2], x[:2].clone())
+        for rows, others in (4, 3), (5, 3), (5, 4), (6, 8), (1, 7), (7, 2):
+            assert_as_stock(served, model, x[:rows], x[:others])
+
+
+def test_memory_is_flat_over_changing_sizes(device):
+    layers = nn.Conv1d(4, 8, 1), nn.Conv1d(8, 8, 3, groups=8), nn.SiLU(), nn.Conv1d(8, 4, 1)
+    x = torch.randn(1, 4, 3000, device=device)
+    served, draw = freeze(nn.Sequential(*layers).to(device).eval(), x), random.Random(0)
+
+    def held_after(calls):
+        for _ in range(calls):
+            served(x[..., : draw.randint(10, 2999)])
+        gc.collect()
+        return sys.getallocatedblocks(), torch.cuda.memory_allocated() if x.is_cuda else 0
+
+    (blocks, memory), (later_blocks, later_memory) = held_after(2000), held_after(10_000)
+    assert later_blocks - blocks < 5000
+    assert later_memory - memory < 1 << 16
+
+
+def test_the_arena_is_at_most_twice_what_is_alive(monkeypatch):
+    model, peaks, settle = trained(small_models.gated(), images()), [], arenas.settle
+
+    def watched(tenants):
+        nbytes, times = settle(tenants), range(max(it.last for it in tenants) + 1)
+        alive = ([it.nbytes for it in tenants if it.first <= time <= it.last] for time in times)
+        peaks.append(max(map(sum, alive)))
+        return nbytes
+
+    monkeypatch.setattr(arenas, "settle", watched)
+    served = freeze(model, images(height=64, width=64))
+    assert max(it.arena_bytes for it in instances(served)) <= 2 * max(peaks)
+
+
+def test_it_can_stand_in_for_a_module(mobile, device):
+    x = images(device)
+    served = freeze(mobile, x)
+    whole = nn.Sequential(served, nn.Linear(5, 2)).to(device, torch.float64).train()
+    assert served.eval() is served.to(device) is served.requires_grad_(False) is served.double()
+    assert not served.training
+    assert next(served.parameters()).device == x.device
+    whole(x).sum().backward()
+    assert list(whole.state_dict()) == [
+        name for name, it in whole.named_parameters() if it.grad.any()
+    ]
+    assert torch.equal(served.forward(x), copy.deepcopy(whole)[0](x))
+    with pytest.raises(ValueError, match=r"cannot become torch\.float16"):
+        whole.half()
 
 
 def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
@@ -195,9 +271,9 @@ def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
     model = trained(nn.Sequential(*(copy.deepcopy(it) for it in layers * 6)), x)
     served = freeze(model, x)
     assert_as_stock(served, model, x)
-    (launcher,) = launchers(served)
-    assert len(launcher._actions) == 1
-    assert launcher.arena_bytes <= 2.2 * x.nbytes
+    (instance,) = instances(served)
+    assert device != "cpu" or len(instance._sizing.tasks) == 1
+    assert instance.arena_bytes <= 2.2 * x.nbytes
     assert device == "cpu" or served._replayed.replays == 5
     assert pk.explain(served, x).fused
     for other in x[:1], x + 1, x.contiguous(memory_format=torch.channels_last), x[:1]:
@@ -232,9 +308,9 @@ def test_large_layers_take_the_batch_in_chunks(batch, shares, monkeypatch):
 
     monkeypatch.setattr(launching, "in_loops", watched)
     monkeypatch.setattr(chunks, "_CACHED_BYTES", 2 * 8 * 14 * 14 * 8)
-    served, other, results = freeze(model, x), torch.randn_like(x), []
-    served._sizes.clear()
     try:
+        pk.set_num_threads(7)
+        served, other, results = freeze(model, x), torch.randn_like(x), []
         for threads, expected in shares.items():
             pk.set_num_threads(threads)
             counts.clear()
@@ -256,7 +332,7 @@ def test_an_expansion_is_stored_only_if_something_else_reads_it():
     model, x = Function(blocks, **layers).double(), images()
     served = freeze(model, x)
     assert_as_stock(served, model, x)
-    calls = [line.callee.name for it in launchers(served) for line in it.lines]
+    calls = [line.callee.name for it in instances(served) for line in it.executable.lines]
     assert calls.count("expanded_depthwise_conv") == calls.count("dense_conv") == 1
 
 
@@ -265,7 +341,7 @@ def test_wide_3x3_layers_and_grouped_ones_have_kernels_of_their_own():
     model, x = nn.Sequential(*layers).eval(), torch.randn(2, 48, 12, 10)
     served = freeze(model, x)
     assert_as_stock(served, model, x)
-    calls = {line.callee.name for it in launchers(served) for line in it.lines}
+    calls = {line.callee.name for it in instances(served) for line in it.executable.lines}
     assert {"dense_conv_winograd", "grouped_conv"} <= calls
 
 

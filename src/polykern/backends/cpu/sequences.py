@@ -42,7 +42,9 @@ class LaunchSequence:
         )
         self._stack = stack_bytes(self._steps)
         self._slots = np.frombuffer(self._records + END, np.int64)
-        self._positions, self._bases = np.array(self._relative, np.intp).reshape(-1, 2).T.copy()
+        self._positions, bases = np.array(self._relative, np.intp).reshape(-1, 2).T.copy()
+        used, self._bases = np.unique(bases, return_inverse=True)
+        self._used = used.tolist()
         del self._records, self._relative
 
     def _add(self, step: Step, values: Sequence[Any]) -> int:
@@ -75,9 +77,9 @@ class LaunchSequence:
         struct.pack_into(f"{len(slots)}q", records, own, *slots)
         return tasks
 
-    def __call__(self, bases: list[int], stream: int) -> None:
+    def __call__(self, bases: Sequence[int]) -> None:
         if self._stack > stacks.OWN.size:
             raise lack_of_stack(self._stack)
         slots = self._slots.copy()
-        slots[self._positions] += np.array(bases, np.int64)[self._bases]
+        slots[self._positions] += np.array([bases[at] for at in self._used], np.int64)[self._bases]
         teams.run(slots.tobytes(), self._tasks)

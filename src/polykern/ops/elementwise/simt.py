@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, common_factor, floor_power_of_two, round_up
+from polykern.core.integers import (
+    ceil_div,
+    clamp,
+    common_factor,
+    floor_power_of_two,
+    lesser,
+    round_up,
+    typical,
+)
 from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
@@ -97,7 +105,7 @@ def _launch_flat(loops: Traversal, target: Target) -> Launch | None:
 def _launch_rows(loops: Traversal, outputs: Sequence[View], target: Target) -> Launch:
     *outer, rows, columns = loops.shape
     lanes = common_factor(_lanes(loops, target), columns)
-    unroll = min(_unroll(loops, lanes), floor_power_of_two(rows))
+    unroll = min(_unroll(loops, lanes), floor_power_of_two(lesser(typical(rows), _MOST_VECTORS)))
     bands, group = ceil_div(rows, _SUMMED_ROWS if loops.has_sums else unroll), _group(loops, lanes)
     grid = (*outer, bands, round_up(columns // lanes, group))
     kernel = elementwise_rows(

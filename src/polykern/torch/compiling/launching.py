@@ -7,7 +7,7 @@ numbers, which a tape can compute again. `sized` turns those into what a call ta
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -21,12 +21,14 @@ from polykern.runtime.operators import Operator
 from polykern.runtime.patterns import Pattern, Sized, pattern_of
 from polykern.torch.compiling import pools
 from polykern.torch.compiling.listings import Line, described
-from polykern.torch.compiling.pools import MOST_SCRATCH_BYTES, Home
+from polykern.torch.compiling.pools import Home
 from polykern.torch.compiling.tensors import geometry_of, library_call, window_of
 from polykern.torch.compiling.values import Blank, Number, TorchCall, Value, base_of
 
 
-class _Step(NamedTuple):
+class Task(NamedTuple):
+    """What a launcher does for one line."""
+
     allocations: list[tuple[int, int]]
     """Each slot, and which recipe makes its tensor."""
     pick: Callable[[list[Any]], Sequence[Any]] | None
@@ -41,6 +43,7 @@ class _Step(NamedTuple):
 class Sizing(NamedTuple):
     """All that a launcher needs for one size."""
 
+    tasks: Sequence[Task]
     lines: list[Any]
     """A `Sized` for each distinct call of our kernels, and then PyTorch's windows."""
     numbers: Sequence[Any]
@@ -63,6 +66,8 @@ class Launcher:
     inputs that are `freed`.
     """
 
+    _MOST_SCRATCH_BYTES: float = pools.MOST_SCRATCH_BYTES
+
     def __init__(
         self,
         lines: Sequence[Line],
@@ -76,7 +81,7 @@ class Launcher:
         self._gpu = device.index if device.type == "cuda" else None
         self._allocate, self.engine = allocator(device), engine_of(device)
         self._site = FRONTEND, self.engine, torch.empty(0, device=device)
-        self._count = len(inputs)
+        self._count = self._first_number = len(inputs)
         self._slots = {value: slot for slot, value in enumerate(inputs) if value is not None}
         self._recipes: list[Any] = []
         self._calls: dict[Any, tuple[int, Pattern, tuple[Any, ...]]] = {}
@@ -98,7 +103,7 @@ class Launcher:
         self._tenants = [
             (self._new_slot(it), self._slots[home.pool]) for it, home in pooled.items()
         ]
-        self._steps = [self._step(line, shared) for line in lines]
+        self._tasks = [self._task(line, shared) for line in lines]
 
         views = [
             value
@@ -113,8 +118,8 @@ class Launcher:
         self._outputs = [each and parts.get(each, owners[each]) for each in (*outputs, *kept)]
         self.kept_layouts = [returned.get(value, value.layout) for value in kept]
         last_uses = {
-            self._slots[value]: step
-            for line, step in zip(lines, self._steps, strict=True)
+            self._slots[value]: task
+            for line, task in zip(lines, self._tasks, strict=True)
             for value in (*line.reads, *line.results)
             if value is not None and not isinstance(value, Number) and value not in pooled
         }
@@ -136,37 +141,46 @@ class Launcher:
         """Plan whatever no earlier size has planned. Nothing is compiled."""
         unknowns, windows, numbers, recipes, offsets, reshapes = sizes
         calls = list(map(Pattern.sized, self._patterns, unknowns))
-        shared = [it.scratch_bytes for it in calls if it.scratch_bytes <= MOST_SCRATCH_BYTES]
+        shared = [it.scratch_bytes for it in calls if it.scratch_bytes <= self._MOST_SCRATCH_BYTES]
         lines = [*calls, *windows]
-        return Sizing(lines, numbers, recipes, offsets, reshapes, max(shared, default=0))
+        return Sizing(
+            self._tasks, lines, numbers, recipes, offsets, reshapes, max(shared, default=0)
+        )
 
     def calls(self, sizing: Sizing) -> list[Sized]:
         return sizing.lines[: len(self._patterns)]
 
-    def missing_kernels(self, sizing: Sizing) -> Iterable[Function]:
+    def missing_kernels(self, sizing: Sizing) -> list[Function]:
         unbound = (it.variant for it in self.calls(sizing) if not it.variant.is_bound)
-        return [step.function for variant in unbound for step in variant.steps]
+        return [step.function for it in unbound for step in (*it.preparations, *it.steps)]
 
     def __call__(self, tensors: list[Any], addresses: list[Any], sizing: Sizing) -> list[Any]:
         """Empties `tensors` as it goes, so the caller should hold no other reference to them."""
-        lines, numbers, recipes, offsets, reshapes, scratch_bytes = sizing
+        if not sizing.scratch_bytes:
+            return self.run(tensors, addresses, sizing, 0)
+        scratch = self._allocate((sizing.scratch_bytes,), (1,), torch.uint8)
+        return self.run(tensors, addresses, sizing, scratch.data_ptr())
+
+    def run(
+        self, tensors: list[Any], addresses: list[Any], sizing: Sizing, shared: int
+    ) -> list[Any]:
+        """`shared` is the address of the scratch that most lines use in turn."""
+        tasks, lines, numbers, recipes, offsets, reshapes, scratch_bytes = sizing
         tensors += [None] * (self._count - len(tensors))
         addresses = [*addresses, *numbers, *self._spare]
         stream = 0 if self._gpu is None else private.current_stream(self._gpu)
         allocate = self._allocate
         if hooks.active:
-            for step in self._steps:
-                if step.pick:
-                    hooks.announce_call(lines[step.sizes].variant.choice)
+            for task in self._tasks:
+                if task.pick:
+                    hooks.announce_call(lines[task.sizes].variant.choice)
         for slot, recipe in self._pools:
             tensors[slot] = made = allocate(*recipes[recipe])
             addresses[slot] = made.data_ptr()
         for (slot, pool), offset in zip(self._tenants, offsets, strict=False):
             addresses[slot] = addresses[pool] + offset
-        scratch = allocate((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
-        shared = 0 if scratch is None else scratch.data_ptr()
         with private.without_autocast():
-            for allocations, pick, library, at, releases in self._steps:
+            for allocations, pick, library, at, releases in tasks:
                 for slot, recipe in allocations:
                     tensors[slot] = made = allocate(*recipes[recipe])
                     addresses[slot] = made.data_ptr()
@@ -198,7 +212,7 @@ class Launcher:
         self._recipes.append(FRONTEND.recipe(value.layout))
         return self._new_slot(value), len(self._recipes) - 1
 
-    def _step(self, line: Line, shared: Mapping[Value, Home]) -> _Step:
+    def _task(self, line: Line, shared: Mapping[Value, Home]) -> Task:
         new = [each for each in line.reads if isinstance(each, Blank)]
         made = [] if isinstance(line.callee, TorchCall) else list(filter(None, line.results))
         allocations = []
@@ -209,11 +223,11 @@ class Launcher:
             self._slots[value] = self._slots[owner]
         if isinstance(line.callee, TorchCall):
             library = self._library_call(line, line.callee.function)
-            return _Step(allocations, None, library, -len(self._windows), [])
+            return Task(allocations, None, library, -len(self._windows), [])
         slots = [self._slots[each[0]] if each else self._new_slot() for each in line.arguments]
         slots += [self._slots[value] for value in made]
         pick = operator.itemgetter(*slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)])
-        return _Step(allocations, pick, None, self._kernel_call(line.callee, line), [])
+        return Task(allocations, pick, None, self._kernel_call(line.callee, line), [])
 
     def _kernel_call(self, op: Operator, line: Line) -> int:
         pattern, unknowns = pattern_of(op, described(op, line), line.options, self._site)

@@ -15,9 +15,9 @@ from polykern.frontends.torch import private
 from polykern.frontends.torch.eager.shortcuts import LOW_ADDRESS
 from polykern.runtime import hooks
 from polykern.torch.compiling import reports
-from polykern.torch.compiling.executables import Instance
+from polykern.torch.compiling.executables import Executable, Instance
 from polykern.torch.compiling.lowering import Span
-from polykern.torch.compiling.sizes import Executables, Signature
+from polykern.torch.compiling.sizes import Executables, Habits, Signature
 from polykern.torch.compiling.tensors import require_memory
 
 _MOST_KINDS = 32
@@ -31,8 +31,8 @@ class Run:
         self.__name__ = "polykern_run"
         self._span, self._signature = span, Signature(span)
         self._gives_only_tensors = all(exit.dtype for exit in span.exits)
-        self._kinds: OrderedDict[Hashable, Executables] = OrderedDict()
-        self._latest: tuple[Callable[..., bool], Any, Executables] | None = None
+        self._kinds: OrderedDict[Hashable, Executables[Instance]] = OrderedDict()
+        self._latest: tuple[Callable[..., bool], Any, Executables[Instance]] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         if private.dual_level() >= 0:
@@ -77,7 +77,9 @@ class Run:
             return results
         return self._span.exiting(results, instance.constants)
 
-    def _of_kind(self, arguments: Sequence[Any], tensors: list[Any], context: Any) -> Executables:
+    def _of_kind(
+        self, arguments: Sequence[Any], tensors: list[Any], context: Any
+    ) -> Executables[Instance]:
         signature = self._signature
         shapes: list[Any] = [[*tensor.shape] for tensor in tensors]
         strides: list[Any] = [[*tensor.stride()] for tensor in tensors]
@@ -85,7 +87,9 @@ class Run:
             shapes[at] = strides[at] = [None] * tensors[at].ndim
         kinds = [(it.dtype, it.device, it.requires_grad) for it in tensors]
         key = context, *kinds, *map(tuple, shapes + strides)
-        found = self._kinds.pop(key, None) or Executables(self._span, signature, arguments)
+        found = self._kinds.pop(key, None) or Executables(
+            self._span, signature, arguments, Executable, Habits()
+        )
         self._kinds[key] = found
         if len(self._kinds) > _MOST_KINDS:
             self._kinds.popitem(last=False)

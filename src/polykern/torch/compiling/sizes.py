@@ -14,7 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -24,7 +24,7 @@ from polykern.core.views import ALIGNMENT, View
 from polykern.runtime.keys import split, with_sizes
 from polykern.runtime.loose_tapes import LooseTape
 from polykern.torch.compiling.examples import example_of
-from polykern.torch.compiling.executables import Describe, Executable, Instance, Sizes
+from polykern.torch.compiling.executables import Describe, Sizes
 from polykern.torch.compiling.lowering import Span
 from polykern.torch.compiling.programs import Argument
 
@@ -36,20 +36,25 @@ _MOST_REMEMBERED = 1 << 16
 _MOST_GROWTH = 8
 """Beyond so many times an input's typical size, other kernels may be much faster."""
 
+_Instance = TypeVar("_Instance")
+_Instance_co = TypeVar("_Instance_co", covariant=True)
+
 
 class Habits:
     """Tells from a run of calls whether a new size is likely to stay."""
 
     _ON_TRUST, _REPEATS_FOR_ANOTHER = 2, 16
 
-    def __init__(self) -> None:
-        self._credit: float = self._ON_TRUST
+    def __init__(self, on_trust: int | None = None) -> None:
+        """`on_trust` is how many of the first sizes are taken to stay."""
+        self._credit: float = self._ON_TRUST if on_trust is None else on_trust
         self._fixed: set[Any] = set()
         self._changing: set[int] = set()
 
     def note_repeat(self) -> None:
         """Of the size of the call before."""
-        self._credit = min(self._credit + 1 / self._REPEATS_FOR_ANOTHER, self._ON_TRUST)
+        if self._credit < self._ON_TRUST:
+            self._credit += 1 / self._REPEATS_FOR_ANOTHER
 
     def stays(self, sizes: Any) -> bool:
         """The answer for some sizes never changes, unless very many others come in between."""
@@ -125,7 +130,11 @@ def described(argument: Any) -> Any:
     return Argument(layout, argument.requires_grad and torch.is_grad_enabled())
 
 
-class Executables:
+class _Resizable(Protocol[_Instance_co]):
+    def sized(self, sizes: Sizes) -> _Instance_co | None: ...
+
+
+class Executables(Generic[_Instance]):
     """Those of a span, for calls that differ from `arguments` only in their sizes."""
 
     def __init__(
@@ -133,20 +142,21 @@ class Executables:
         span: Span,
         signature: Signature,
         arguments: Sequence[Any],
-        make: Callable[[Span, Describe, Sizes], Executable] = Executable,
+        make: Callable[[Span, Describe, Sizes], _Resizable[_Instance]],
+        habits: Habits,
     ) -> None:
         self._make, self._signature = functools.partial(make, span), signature
         self._arguments = list(map(described, arguments))
         self._names = signature.names_of(arguments)
         self._first = self._largest = self._factors = signature.read(arguments)[0]
         self._varying = [type(each) is float for each in self._first]
-        self._habits, self._lock = Habits(), threading.RLock()
-        self._fixed: dict[Sizes, list[Executable]] = {}
-        self._taped: list[Executable] = []
-        self._instances: OrderedDict[Sizes, Instance] = OrderedDict()
-        self._latest: tuple[Sizes, Instance] | None = None
+        self._habits, self._lock = habits, threading.RLock()
+        self._fixed: dict[Sizes, list[_Resizable[_Instance]]] = {}
+        self._taped: list[_Resizable[_Instance]] = []
+        self._instances: OrderedDict[Sizes, _Instance] = OrderedDict()
+        self._latest: tuple[Sizes, _Instance] | None = None
 
-    def find(self, sizes: Sizes) -> Instance:
+    def find(self, sizes: Sizes) -> _Instance:
         if (latest := self._latest) is not None and latest[0] == sizes:
             self._habits.note_repeat()
             return latest[1]
@@ -170,7 +180,7 @@ class Executables:
         changes = zip(self._varying, self._first, sizes, strict=True)
         self._varying = [varies or first != size for varies, first, size in changes]
 
-    def instance(self, sizes: Sizes, fixed: Sizes | None = None) -> Instance:
+    def instance(self, sizes: Sizes, fixed: Sizes | None = None) -> _Instance:
         """`fixed` has the integers among the sizes, if those are to have their own executable."""
         alike = self._taped if fixed is None else self._fixed.setdefault(fixed, [])
         for executable in alike:

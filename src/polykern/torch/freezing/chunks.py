@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, cast
 
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, round_up, typical
 from polykern.core.views import View
 from polykern.ops.dense import op as dense
 from polykern.ops.dense.cpu import groups, winograd
@@ -51,16 +51,8 @@ class Loop(NamedTuple):
 def in_loops(
     lines: Sequence[Line], constants: set[Value], outputs: set[Value], threads: int
 ) -> Iterator[Loop]:
-    constants, varying = set(constants), []
-    for line in lines:
-        is_fixed = all(each in constants or isinstance(each, Number) for each in line.reads)
-        if is_fixed and line.callee is apply and not overwrites(line):
-            constants.update(filter(None, line.results))
-            yield Loop([line])
-        else:
-            varying.append(line)
-    readers = Counter([*outputs, *(value for line in varying for value in line.reads)])
-    for batch, group in itertools.groupby(varying, lambda line: _batch(line, constants)):
+    readers = Counter([*outputs, *(value for line in lines for value in line.reads)])
+    for batch, group in itertools.groupby(lines, lambda line: _batch(line, constants)):
         run = list(group)
         large = [at for at, line in enumerate(run) if batch > 1 and _largest(line) > _CACHED_BYTES]
         start, stop = (large[0], large[-1] + 1) if len(large) > 1 else (0, 0)
@@ -69,6 +61,11 @@ def in_loops(
             fitting = batch * _CACHED_BYTES // max(map(_largest, part)) if is_large else batch
             images, strands = _shares(_worthy_chunks(part, batch), max(fitting, 1), threads)
             yield _loop(part, batch, images, strands, threads, readers)
+
+
+def at_once(lines: list[Line], threads: int) -> Loop:
+    """For sizes that keep changing."""
+    return _loop(lines, 1, 1, 1, threads, Counter())
 
 
 def _worthy_chunks(lines: list[Line], batch: int) -> list[int]:
@@ -96,7 +93,7 @@ def _loop(
         if line.callee is not expansions.forward:
             return line
         present = images if images < batch else cast(Value, line.results[0]).shape[0]
-        sharing = ceil_div(threads, present) if strands == 1 else 1
+        sharing = ceil_div(threads, max(typical(present), 1)) if strands == 1 else 1
         return line._replace(options=line.options | {"threads": sharing})
 
     if images == batch:

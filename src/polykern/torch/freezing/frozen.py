@@ -6,20 +6,20 @@ import contextlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, private
-from polykern.runtime.threads import get_num_threads
 from polykern.torch.compiling.replay import obstacles, policy
 from polykern.torch.compiling.tensors import laid_out
 from polykern.torch.freezing.arenas import Arena
-from polykern.torch.freezing.plans import Builder, Plan
-from polykern.torch.freezing.tracing import Tracer
+from polykern.torch.freezing.plans import Builder, FrozenGraph, Plan
+from polykern.torch.freezing.snapshots import Snapshot
+from polykern.torch.freezing.tracing import MOST_GRAPHS, Tracer
 
 MOST_PLANS = policy.MOST_RECORDED
 
@@ -47,6 +47,8 @@ class _Size(NamedTuple):
     """Each finds a leaf of the result, given the graph's outputs and the call's tensors."""
     structure: Any
     """None for a lone tensor."""
+    has_numbers: bool
+    """Dynamo may compute those among the results from the sizes, outside the graph."""
 
     def result(self, outputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
         leaves = [leaf(outputs, tensors) for leaf in self.leaves]
@@ -55,12 +57,14 @@ class _Size(NamedTuple):
         )
 
 
-class FrozenModel:
+class FrozenModel(Snapshot):
     """What `freeze` gives. It cannot be pickled: freeze the model again in each process."""
 
     def __init__(self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self._count, self._keywords = len(inputs), list(keywords)
         given = [*inputs, *keywords.values()]
+        arrays = [it for it in (*model.parameters(), *given) if isinstance(it, torch.Tensor)]
+        super().__init__(arrays[0] if arrays else torch.empty(0))
+        self._count, self._keywords = len(inputs), list(keywords)
         self._names = [*(f"input {at}" for at in range(len(inputs))), *keywords]
         for name, value in zip(self._names, given, strict=True):
             if not isinstance(value, torch.Tensor) and not obstacles.is_constant(value):
@@ -83,8 +87,9 @@ class FrozenModel:
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._lock = policy.lock_of(self._device) if kind == "cuda" else threading.RLock()
 
-        self._sizes: OrderedDict[Hashable, _Size] = OrderedDict()
-        """By the inputs' shapes, and on a CPU also by the number of threads."""
+        self._sizes: OrderedDict[tuple[torch.Size, ...], _Size] = OrderedDict()
+        self._traced: dict[FrozenGraph, _Size] = {}
+        """For each graph, a size that dynamo found it to serve."""
         self._serials, self._spare_arenas = itertools.count(), list[Arena]()
         self._builder = Builder()
         self._replayed: Any = None
@@ -95,7 +100,7 @@ class FrozenModel:
         for _ in range(1 + (policy.WARM_UPS + 1) * (kind == "cuda")):
             self(*inputs, **keywords)
 
-    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if self._latest is not None and not keywords and len(inputs) == self._count:
             with self._lock:  # the GPU idles until the launch, so a repeated size has a short way
                 if self._latest is not None and self._latest[0](*inputs):
@@ -106,7 +111,7 @@ class FrozenModel:
         shapes = tuple([tensor.shape for tensor in tensors])
         if self._device.type == "cpu":
             with self._modes():
-                return self._serve((*shapes, get_num_threads()), tensors)
+                return self._serve(shapes, tensors)
         with self._lock:  # a plan must outlive the launches that use its constants
             self._latest, is_known = None, shapes in self._sizes
             with self._modes():
@@ -118,11 +123,17 @@ class FrozenModel:
                 self._latest = private.TensorGuards(*inputs, **fixed).check, size
             return result
 
-    def _serve(self, shapes: Hashable, tensors: list[torch.Tensor]) -> Any:
+    def _serve(self, shapes: tuple[torch.Size, ...], tensors: list[torch.Tensor]) -> Any:
         with self._lock:
             size = self._sizes.get(shapes)
             if size is None:
-                return self._add_size(shapes, tensors)
+                layouts = [
+                    View.dense("", tensor.dtype, tensor.shape, order)
+                    for tensor, order in zip(tensors, self._orders, strict=True)
+                ]
+                if (size := self._resized(layouts)) is None:
+                    return self._add_size(shapes, tensors, layouts)
+                self._keep(shapes, size)
             self._sizes.move_to_end(shapes)
         tensors = list(map(laid_out, tensors, size.layouts))
         if size.plan.graph.overwrites_inputs:
@@ -177,12 +188,28 @@ class FrozenModel:
                 with torch.autocast(kind, dtype, dtype is not None, cache_enabled=False):
                     yield
 
-    def _add_size(self, shapes: Hashable, given: list[torch.Tensor]) -> Any:
+    def _resized(self, layouts: list[View]) -> _Size | None:
+        """A new size, if a graph that has been traced serves it."""
+        for graph, known in self._traced.items():
+            if layouts == known.layouts:
+                return known
+            if (
+                not known.has_numbers
+                and (numbers := graph.symbols.numbers(layouts, known.layouts)) is not None
+            ):
+                plan = Plan(graph, numbers)
+                return known._replace(serial=next(self._serials), plan=plan, layouts=layouts)
+        return None
+
+    def _keep(self, shapes: tuple[torch.Size, ...], size: _Size) -> None:
+        self._sizes[shapes] = size
+        if len(self._sizes) > MOST_PLANS:
+            self._sizes.popitem(last=False)
+
+    def _add_size(
+        self, shapes: tuple[torch.Size, ...], given: list[torch.Tensor], layouts: list[View]
+    ) -> Any:
         """Its first call is made through dynamo, which also builds the result from the outputs."""
-        layouts = [
-            View.dense("", FRONTEND.view("", tensor).dtype, tensor.shape, order)
-            for tensor, order in zip(given, self._orders, strict=True)
-        ]
         with torch.inference_mode(False), torch.no_grad():
             tensors = [
                 torch.empty_strided(
@@ -208,21 +235,14 @@ class FrozenModel:
             torch.cuda.synchronize(self._device)  # other streams may use the new constants
             if self._replayed is None:
                 self._replayed = policy.replayed(self._builder.run_current, plan.graph.module)
-        is_bare = isinstance(result, torch.Tensor)
-        self._sizes[shapes] = _Size(
-            next(self._serials), plan, layouts, leaves, None if is_bare else structure
-        )
-        if len(self._sizes) > MOST_PLANS:
-            self._sizes.popitem(last=False)
-        return self._sizes[shapes].result(outputs, tensors)
-
-    def __deepcopy__(self, memo: object) -> FrozenModel:
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a frozen model cannot be pickled; save the model itself, and freeze it again"
-        )
+        structure = None if isinstance(result, torch.Tensor) else structure
+        has_numbers = not all(each is None or torch.is_tensor(each) for each in found)
+        size = _Size(next(self._serials), plan, layouts, leaves, structure, has_numbers)
+        self._keep(shapes, size)
+        self._traced[plan.graph] = size
+        if len(self._traced) > MOST_GRAPHS:
+            del self._traced[next(iter(self._traced))]
+        return size.result(outputs, tensors)
 
     def __repr__(self) -> str:
         return f"<frozen model on {self._device}, with {len(self._sizes)} sizes planned>"

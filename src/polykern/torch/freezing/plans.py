@@ -1,70 +1,89 @@
-"""All that a frozen model needs in order to run one size."""
+"""A frozen model's graphs, and all that one needs in order to run one size."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from polykern.runtime import hooks
+from polykern.runtime.threads import get_num_threads
 from polykern.torch.compiling import reports
-from polykern.torch.compiling.examples import example_of, is_number, memory_of, traced_value
+from polykern.torch.compiling.examples import (
+    example_of,
+    is_frozen,
+    is_number,
+    memory_of,
+    traced_value,
+)
 from polykern.torch.compiling.graphs import compile_graph
 from polykern.torch.compiling.lowering import Span
-from polykern.torch.compiling.programs import Program
-from polykern.torch.compiling.sizes import described
-from polykern.torch.freezing import folding
+from polykern.torch.compiling.sizes import Executables, Habits, Signature
+from polykern.torch.freezing import folding, packing
 from polykern.torch.freezing.arenas import Arena
-from polykern.torch.freezing.launching import FoldedCache, FrozenLauncher
+from polykern.torch.freezing.launching import FrozenExecutable, FrozenInstance
+from polykern.torch.freezing.symbols import Symbols
 
+_BATCH_SIZES_ON_TRUST = 16
 _CALL: ContextVar[tuple[Plan, Arena]] = ContextVar("frozen call")
 
 
-class Weights:
+class Shared:
     """The constants that all of a frozen model's graphs and plans share."""
 
     def __init__(self) -> None:
         self.with_norms: dict[Hashable, Any] = {}
-        self.packed = FoldedCache()
+        self.packed = packing.Cache()
 
 
 class FrozenGraph:
+    """For each of dynamo's inputs that is a tensor, `constants` has it or `data` has its place."""
+
     def __init__(
-        self, module: GraphModule, constants: dict[int, torch.Tensor], weights: Weights
+        self,
+        module: GraphModule,
+        constants: dict[int, torch.Tensor],
+        data: dict[int, int],
+        shared: Shared,
     ) -> None:
-        self.weights = weights
-        self.module, self.sources = folding.folded(module, constants, weights.with_norms)
-        self.constants = {id(it) for it in self.sources if isinstance(it, torch.Tensor)}
-        self.forward = compile_graph(self.module, _SpanRunner).forward
+        self.data, self.symbols = data, Symbols(module, data, constants)
+        self.module, self.sources = folding.folded(module, constants, shared.with_norms)
+        # A server has few batch sizes, and a CPU takes a batch in chunks only if it knows its size.
+        has_few_sizes = self.symbols.are_batches and self.symbols.are_on_cpu
+        runner = functools.partial(
+            _SpanRunner, shared.packed, _BATCH_SIZES_ON_TRUST if has_few_sizes else 1
+        )
+        self.forward = compile_graph(self.module, runner).forward
         written = folding.written_memory(module.graph)
         inputs = module.graph.find_nodes(op="placeholder")
         self.overwrites_inputs = any(memory_of(node) & written for node in inputs)
         examples = [example_of(node) for node in module.graph.nodes]
         self.reads_values = any(is_number(it) and traced_value(it) is None for it in examples)
         """Whether it turns the contents of a tensor into a Python number."""
+        self.arguments = [it if isinstance(it, torch.Tensor) else None for it in self.sources]
+        self.variables = [(at, it) for at, it in enumerate(self.sources) if isinstance(it, int)]
 
 
 class Plan:
-    """`inputs` are those of dynamo's graph, and `data` says which are the caller's tensors."""
+    """`numbers` has those inputs of dynamo's graph that are not tensors, by place."""
 
-    def __init__(self, graph: FrozenGraph, inputs: Sequence[Any], data: dict[int, int]) -> None:
+    def __init__(self, graph: FrozenGraph, numbers: Any) -> None:
         self.graph = graph
-        self.programs: dict[_SpanRunner, Any] = {}
-        self._arguments: list[Any] = []
+        self.instances: dict[_SpanRunner, tuple[Any, FrozenInstance]] = {}
+        """Each with its sizes. They hold what a recording of this plan reads."""
+        self._arguments: list[Any] = graph.arguments.copy()
         self._data = []
-        for at, source in enumerate(graph.sources):
-            if isinstance(source, torch.Tensor):
-                self._arguments.append(source)
-            elif source in data:
-                self._arguments.append(None)
-                self._data.append((at, data[source]))
+        for at, source in graph.variables:
+            if source in graph.data:
+                self._data.append((at, graph.data[source]))
             else:
-                self._arguments.append(inputs[source])
+                self._arguments[at] = numbers[source]
 
     def __call__(self, tensors: Sequence[torch.Tensor], arena: Arena) -> Sequence[Any]:
         arguments = self._arguments.copy()
@@ -86,7 +105,7 @@ class Builder:
         """The snapshot of each tensor that a graph may read, by that tensor's id."""
         self.current: Any = None
         """The plan that `run_current` runs."""
-        self._weights, self._originals = Weights(), list[torch.Tensor]()
+        self._shared, self._originals = Shared(), list[torch.Tensor]()
         self._graphs = weakref.WeakKeyDictionary[GraphModule, FrozenGraph]()
         self._tensors: Sequence[torch.Tensor] = ()
         self._built: list[tuple[Plan, Sequence[Any]]] = []
@@ -113,8 +132,8 @@ class Builder:
                 for at, it in enumerate(inputs)
                 if isinstance(it, torch.Tensor) and at not in data
             }
-            self._graphs[module] = FrozenGraph(module, constants, self._weights)
-        plan = Plan(self._graphs[module], inputs, data)
+            self._graphs[module] = FrozenGraph(module, constants, data, self._shared)
+        plan = Plan(self._graphs[module], inputs)
         outputs = plan(self._tensors, Arena(self._tensors[0].device))
         self._built.append((plan, outputs))
         return outputs
@@ -132,29 +151,35 @@ class Builder:
 
 
 class _SpanRunner:
-    """Stands for a span in the graph, and runs the program that the current plan has for it."""
+    """Stands for a span in the graph, and runs the instance that the current plan has for it."""
 
-    def __init__(self, span: Span) -> None:
-        self.__name__, self._span = "polykern_frozen", span
+    def __init__(self, cache: packing.Cache, on_trust: int, span: Span) -> None:
+        self.__name__, self._span, self._signature = "polykern_frozen", span, Signature(span)
+        self._cache, self._on_trust, self._is_on_cpu = cache, on_trust, span.device.type == "cpu"
+        self._data = [at for at in self._signature.tensors if not is_frozen(span.inputs[at])]
+        self._kinds: dict[Hashable, Executables[FrozenInstance]] = {}
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         plan, arena = _CALL.get()
-        if self not in plan.programs:
-            plan.programs[self] = copy_context().run(self._launcher, arguments, plan.graph)
-        launcher, constants = plan.programs[self]
+        sizes, numbers = self._signature.read(arguments)
+        kind = get_num_threads() if self._is_on_cpu else 1, *numbers
+        known = plan.instances.get(self)
+        if known is None or known[0] != (kind, sizes):
+            instance = self._of_kind(arguments, kind).find(sizes)
+            known = plan.instances[self] = (kind, sizes), instance
+        instance = known[1]
         if hooks.active:
-            reports.announce_lines(launcher.lines)
-            for choice in launcher.choices:
-                hooks.announce_call(choice)
-        return self._span.exiting(launcher(arguments, arena), constants)
+            reports.announce_lines(instance.executable.lines)
+        results = instance([arguments[at] for at in self._data], arena)
+        return self._span.exiting(results, instance.constants)
 
-    def _launcher(self, arguments: Sequence[Any], graph: FrozenGraph) -> Any:
-        tensors = [(at, it) for at, it in enumerate(arguments) if isinstance(it, torch.Tensor)]
-        program = Program(self._span, list(map(described, arguments)))
-        launcher = FrozenLauncher(
-            *(program.lines, program.inputs, program.outputs, [], self._span.device, None),
-            places=[at for at, _ in tensors],
-            constants=[it if id(it) in graph.constants else None for _, it in tensors],
-            cache=graph.weights.packed,
-        )
-        return launcher, program.constants
+    def _of_kind(
+        self, arguments: Sequence[Any], kind: tuple[Any, ...]
+    ) -> Executables[FrozenInstance]:
+        if kind not in self._kinds:
+            places = self._signature.tensors
+            constants = [None if at in self._data else arguments[at] for at in places]
+            make = functools.partial(FrozenExecutable, constants, self._cache, kind[0])
+            habits = Habits(self._on_trust)
+            self._kinds[kind] = Executables(self._span, self._signature, arguments, make, habits)
+        return self._kinds[kind]

@@ -1,8 +1,7 @@
 """Dynamo's graph of a model for some sizes.
 
-The example's sizes are traced as constants, which is quickest. Axes that keep varying are traced as
-symbols, and dynamo's guards then say which graph serves a new size. They are asked once a size, not
-once a call.
+The example's sizes are traced as constants, which is quickest. Once an axis has changed it is
+traced as a symbol, and one graph then serves nearly all sizes.
 """
 
 from __future__ import annotations
@@ -24,9 +23,7 @@ from polykern.torch.compiling.matching import is_call, is_view
 
 Compiler = Callable[[GraphModule], Callable[..., Sequence[Any]]]
 
-_MOST_GRAPHS = 24
-_MOST_CONSTANT_SIZES = 4
-"""Tracing an image's sides as symbols takes as long as several traces without, or far longer."""
+MOST_GRAPHS = 24
 _MOVES = ("reshape", "reshape_as", "flatten", "contiguous")
 """Whether these copy depends on the sizes."""
 
@@ -51,8 +48,7 @@ class Tracer:
         self._compiler = compiler
         self._operations: list[Any] | None = None
         self._varying: set[tuple[int, int]] = set()
-        self._seen: set[tuple[torch.Size, ...]] = set()
-        self._graphs = _MOST_GRAPHS
+        self._graphs = MOST_GRAPHS
 
     def run(
         self,
@@ -62,28 +58,26 @@ class Tracer:
         example_shapes: Sequence[torch.Size],
     ) -> Any:
         """The model's result. `tensors` are those among the arguments, and gain dynamo's marks."""
-        seen = self._seen | {tuple(tensor.shape[1:] for tensor in tensors)}
-        are_many = len(seen) > _MOST_CONSTANT_SIZES
         varying = self._varying | {
             (place, axis)
             for place, (tensor, shape) in enumerate(zip(tensors, example_shapes, strict=True))
             for axis in range(tensor.ndim)
             if tensor.shape[axis] != shape[axis]
         }
+        # Where one side of an image changes, the others will.
+        sided = {place for place, axis in varying if axis >= 2}
+        varying |= {(place, axis) for place in sided for axis in range(2, tensors[place].ndim)}
         for place, axis in varying:
-            if axis == 0 or are_many:
-                private.maybe_mark_dynamic(tensors[place], axis)
-        if self._graphs >= _MOST_GRAPHS:
+            private.maybe_mark_dynamic(tensors[place], axis)
+        if self._graphs >= MOST_GRAPHS:
             self._start_afresh()
-        limits = {"recompile_limit": 2 * _MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
+        limits = {"recompile_limit": 2 * MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
         try:
             with private.dynamo_config.patch(limits):
                 result = self._compiled(self._twin(), arguments, keywords)
         except private.DynamoError as error:
             raise self._explained(error, arguments, keywords, tensors) from error
         self._varying = varying
-        if len(self._seen) <= _MOST_CONSTANT_SIZES:
-            self._seen = seen
         return result
 
     def _twin(self) -> nn.Module:
