@@ -50,7 +50,7 @@ class Ticket(NamedTuple):
         if self.is_random:
             kind, call = KINDS[self.number].__name__, KINDS[self.number](draw)
             library = draw.choice([name for name in libraries(self.device) if name in call.peers])
-            is_new = library != "JAX" and draw.random() < 0.3  # XLA compiles each shape anyway
+            is_new = library != "JAX" and draw.random() < 0.3  # jit compiles each shape anyway
         else:
             kind, make, library, is_new, draw.dtype = awkward.CALLS[self.number]
             call = make(draw)

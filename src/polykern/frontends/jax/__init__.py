@@ -15,7 +15,7 @@ from jax.interpreters import batching
 
 from polykern.core.errors import TracedError
 from polykern.core.views import View
-from polykern.frontends.jax import lowering, primitives
+from polykern.frontends.jax import lowering, passing, primitives
 from polykern.frontends.jax.sites import Site
 from polykern.frontends.strided import dtype_of
 from polykern.runtime import frontend, hooks
@@ -52,12 +52,20 @@ class JaxFrontend(Frontend):
             site = op.calls.get(key := (tuple(kinds), tuple(sizes)))
         except TypeError:
             return self.call(op, arguments, frozen_options(op, options))
+        is_eager = get_opaque_trace_state() == _EAGER
         if site is None:
+            tally = op.families.get(key[0]) or passing.Tally()
+            may_pass = is_eager and not hooks.active and tally.is_passing(key[1])
+            if may_pass and passing.is_plain(arrays):
+                return passing.run(op, given, options, tally)
             site = Site(op, self.describe(op, given), options)
             op.calls.keep(key, site, options.values())
+            if is_eager:
+                tally.sites, tally.keeps_dtypes = tally.sites + 1, site.keeps_dtypes
+                op.families.keep(key[0], tally, options.values())
         if hooks.active:
             hooks.announce_call(op.choose(site.call, lowering.likely_target(op, arrays)))
-        run = primitives.run if get_opaque_trace_state() == _EAGER else primitives.bind
+        run = primitives.run if is_eager else primitives.bind
         return site.outputs(run(*arrays, site=site, numbers=site.numbers.pack(*numbers)))
 
     def owns(self, argument: object) -> bool:

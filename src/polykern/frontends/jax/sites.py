@@ -36,9 +36,10 @@ class Site:
                 "immutable; leave out `out=` or `inplace=True`, and use the result"
             )
         self.results = [view for view in outputs_of(self.call) if view is not None]
+        self.keeps_dtypes = getattr(self.call, "keeps_dtypes", False)
         self.dtypes = [native_dtype(view.dtype) for view in self.results]
         """As JAX sees the results. Without x64, those of 64 bits are narrowed."""
-        if not getattr(self.call, "keeps_dtypes", False):
+        if not self.keeps_dtypes:
             self.dtypes = [*map(jax.dtypes.canonicalize_dtype, self.dtypes)]
         self._numbers = [at for at, view in enumerate(outputs_of(self.call)) if view is not None]
         self.arrays = [at for at, each in enumerate(described) if isinstance(each, View)]
