@@ -21,6 +21,7 @@ APART = 16
 """The slots from one counter to the next. CPUs fetch cache lines in pairs."""
 
 _POLLS_BEFORE_YIELDING = 8192
+"""A fraction of a millisecond. Yielding to another process loses a whole time slice."""
 
 # Tasks are numbered through all the launches, so that counters only rise and need no resetting.
 _SOURCE = f"""
@@ -90,6 +91,7 @@ poll:
   %is.running = icmp slt i64 %count, %goal
   br i1 %is.running, label %wait, label %advance
 wait:
+  {linker.PAUSE}
   %more = add i64 %polls, 1
   %is.long = icmp ugt i64 %more, {_POLLS_BEFORE_YIELDING}
   br i1 %is.long, label %give.way, label %poll

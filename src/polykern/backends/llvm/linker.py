@@ -69,6 +69,14 @@ def load(code: bytes, symbol: str, prototype: Callable[[int], T]) -> T:
     return function
 
 
+PAUSE = "; pause"
+"""In a stub's loop that waits. It leaves the core to a sibling thread for some tens of cycles."""
+_PAUSES = {
+    "x86_64": ("call void @llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
+    "aarch64": ("call void @llvm.aarch64.isb(i32 15)", "declare void @llvm.aarch64.isb(i32)"),
+}
+
+
 class Stub:
     """A function written in LLVM IR, which the disk cache keeps as it keeps kernels.
 
@@ -85,7 +93,8 @@ class Stub:
         key = cache.key(machine.triple, compiler.VERSION, self.source)
         code = cache.read(key)
         if code is None:
-            code = compiler.object_code(self.source, machine)
+            pause, declaration = _PAUSES[architecture]
+            code = compiler.object_code(self.source.replace(PAUSE, pause) + declaration, machine)
             cache.write(key, code)
         return code
 

@@ -47,7 +47,7 @@ class Dense:
     """What every array is rounded to as it is loaded."""
     stages: tuple[Application | None, Application | None] = None, None
     before: KernelStage = NO_STAGE
-    after: KernelStage = NO_STAGE
+    after: KernelStage[Any] = NO_STAGE
     operand: View | None = None
     finish: Finish | None = None
 

@@ -34,7 +34,7 @@ class Products(NamedTuple):
     """The rows and columns of its result."""
     packed: Any
     depth: Depth
-    after: KernelStage
+    after: KernelStage[Any]
 
 
 class Filters(NamedTuple):
@@ -43,7 +43,7 @@ class Filters(NamedTuple):
     packed: Any
     paddings: tuple[Any, ...]
     """Above, on the left and on the right."""
-    after: KernelStage
+    after: KernelStage[Any]
 
 
 class Work(NamedTuple):
@@ -72,7 +72,7 @@ class _Ring:
                         zeros = kl.zeros(real, tile.lanes)
                         self.pixels.store(vector, slot * self.pitch + column, 0, zeros)
 
-    def start_of(self, row: kl.Value) -> kl.Value:
+    def start_of(self, row: kl.Value) -> Any:
         return kl.divmod(row, self.slots)[1] * self.pitch
 
 
@@ -120,15 +120,15 @@ class _Filler:
                     for place, own in enumerate(totals):
                         held.store(at, place, 0, own[at])
                 each: Any = (
-                    (at, [held.load(at, place, 0, lanes=lanes) for place in range(tile.rows)])
-                    for at in kl.loop(width)
+                    (part, [held.load(part, place, 0, lanes=lanes) for place in range(tile.rows)])
+                    for part in kl.loop(width)
                 )
             else:
                 each = enumerate(zip(*totals, strict=True))
-            for at, own in each:
-                writer = Writer(it.after, first_feature(vector + at, lanes, features), lanes)
+            for part, own in each:
+                writer = Writer(it.after, first_feature(vector + part, lanes, features), lanes)
                 for place, total in zip(places, own, strict=True):
-                    pixels.store(at, place, 0, writer(total))
+                    pixels.store(part, place, 0, writer(total))
             wraps = column + tile.rows >= ring.width
             self._row.set(kl.where(wraps, row + 1, row))
             self._column.set(column + tile.rows - kl.where(wraps, ring.width, 0))

@@ -68,7 +68,7 @@ def winograd_filters(
         wide = [[tap.to(rounding).to(kl.f64) for tap in row] for row in taps]
         for point, value in enumerate(_on_both_axes(_of_taps, wide)):
             own.store(point, channel, 0, value.to(packed.dtype))
-    for point in kl.loop(_POINTS):
+    for point in range(_POINTS):
         own.store(point, channels, 0, kl.zeros(packed.dtype, lanes))
     if bias is not None:
         own.store(_BIASED_POINT, channels, 0, rounded(bias.load(first, lanes=lanes), rounding))
