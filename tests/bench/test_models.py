@@ -42,6 +42,13 @@ def test_other_settings_are_rows_of_one_table(small, device):
     assert all(row["speed-up"] > 0 for row in table["rows"])
 
 
+def test_changing_sizes_are_checked_and_timed(small, device):
+    result, (models, layer) = bench("sizes", "--device", device, "--only", "inference")
+    assert result.exit_code == 0
+    assert [row["use"].split()[0] for row in models["rows"]] == ["accelerated", "frozen"]
+    assert all(row["speed-up"] > 0 for row in (*models["rows"], *layer["rows"]))
+
+
 def test_a_wrong_contender_is_not_timed_and_costs_no_other_row(small, monkeypatch):
     def wrong_in_nchw(model, batch):
         return (lambda x: 2 * model(x)) if batch.is_contiguous() else model

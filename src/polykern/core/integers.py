@@ -14,7 +14,6 @@ class Symbol:
 
     @property
     def keeps_changing(self) -> bool:
-        """Whether one plan is to serve all its values."""
         return False
 
     def fixed(self) -> Any:
@@ -39,6 +38,11 @@ def typical(size: int) -> int:
     integer of the same order of magnitude, which may be larger or smaller.
     """
     return cast(int, size.typical()) if isinstance(size, Symbol) else size
+
+
+def keeps_changing(size: int) -> bool:
+    """Whether one plan is to serve all its values."""
+    return isinstance(size, Symbol) and size.keeps_changing
 
 
 def divides(divisor: int, size: int) -> bool:
@@ -72,7 +76,7 @@ def size_class(size: int, bits: int = 2) -> int:
 
 def are_round(*sizes: int) -> bool:
     """Whether each is at most 7 times a power of two, as models' usual sizes are."""
-    if any(isinstance(size, Symbol) and size.keeps_changing for size in sizes):
+    if any(map(keeps_changing, sizes)):
         return False
     return not sum(size % (1 << greater(size.bit_length() - 3, 0)) for size in sizes)
 

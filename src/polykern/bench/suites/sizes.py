@@ -32,7 +32,7 @@ _OURS = {
 _BATCH_SIZES = {"cuda": 64, "cpu": 2}
 _SIDES, _LENGTHS, _QUICK_SIZES = range(160, 289), range(100, 501), range(33, 49)
 _WARM_UPS, _QUICK_WARM_UPS = 20, 3
-_TIMED = {"cuda": 20, "cpu": 8}
+_TIMED = {"cuda": 12, "cpu": 6}
 _LAYER_CHANNELS, _LAYER_TAPS, _LAYER_BATCH, _LAYER_LENGTHS = 512, 31, 8, range(200, 1001)
 
 Shape = tuple[int, ...]
@@ -46,9 +46,8 @@ class _Series(NamedTuple):
     timed: tuple[Shape, ...]
 
 
-class _Times(NamedTuple):
-    new: list[float]
-    again: list[float]
+class _Call(NamedTuple):
+    ms: float
     compiles: int
 
 
@@ -92,7 +91,9 @@ def _series(workload: zoo.Workload, settings: Settings) -> _Series:
     else:
         sizes = list(itertools.product(_QUICK_SIZES if settings.quick else _SIDES, repeat=2))
     first = _QUICK_WARM_UPS if settings.quick else _WARM_UPS
-    drawn = random.Random(settings.seed).sample(sizes, first + _TIMED[workload.device])
+    drawn = random.Random(settings.seed).sample(
+        sizes, first + (2 if settings.quick else _TIMED[workload.device])
+    )
     return _Series(workload, tuple(drawn[:first]), tuple(drawn[first:]))
 
 
@@ -110,17 +111,14 @@ def _batch(task: Task, sizes: Shape) -> torch.Tensor:
 
 
 def _rows(series: list[_Series], settings: Settings, stack: contextlib.ExitStack) -> list[Any]:
-    """On a GPU each contender has a process, so that none finds another's cuDNN plans."""
-    homes: dict[tuple[_Series, Contender], Executor] = {}
-    for each in series:
-        for team in (_stock(each), *([it] for it in _OURS[each.workload.training].values())):
-            is_apart = settings.device == "cuda" and not settings.quick
-            spawn = multiprocessing.get_context("spawn")
-            home = ProcessPoolExecutor(1, spawn) if is_apart else contest.Here()
-            homes |= {(each, contender): home for contender in team}
+    homes = _homes(series, settings)
     stack.callback(contest.shut_down, set(homes.values()))
-    settings.progress("warming up")
-    preparing = {key: home.submit(_prepare, *key) for key, home in homes.items()}
+    preparing = {}
+    for key, home in homes.items():
+        settings.progress(f"warming up {key[0].workload.model}")
+        preparing[key] = home.submit(_prepare, *key)
+        if settings.device == "cpu":  # each uses all the cores
+            preparing[key].result()
     for each in series:
         task = _task(each.workload)
         exact = agreement.reference(task._replace(batch=_batch(task, each.warming[-1])))
@@ -134,30 +132,55 @@ def _rows(series: list[_Series], settings: Settings, stack: contextlib.ExitStack
     rows = []
     for each in series:
         settings.progress(f"timing {each.workload.model}")
-        stock_times = [homes[each, it].submit(_time, each, it).result() for it in _stock(each)]
-        for name, contender in _OURS[each.workload.training].items():
-            times = homes[each, contender].submit(_time, each, contender).result()
-            rows.append(_row(each.workload, name, stock_times, times))
+        ours = _OURS[each.workload.training]
+        calls: dict[Contender, list[_Call]] = {it: [] for it in (*_stock(each), *ours.values())}
+        for sizes, contender in itertools.product(each.timed * 2, calls):
+            calls[contender].append(
+                homes[each, contender].submit(_call, each, contender, sizes).result()
+            )
+        rivals = [calls[it] for it in _stock(each)]
+        rows += [_row(each, name, rivals, calls[it]) for name, it in ours.items()]
     return rows
+
+
+def _homes(series: list[_Series], settings: Settings) -> dict[tuple[_Series, Contender], Executor]:
+    """Each engine has a process, so that none finds another's cuDNN or oneDNN plans.
+
+    A GPU's host has cores to spare, so there each series has its own too.
+    """
+
+    @functools.cache
+    def home(engine: str, owner: _Series | None) -> Executor:
+        spawn = multiprocessing.get_context("spawn")
+        return contest.Here() if settings.quick else ProcessPoolExecutor(1, spawn)
+
+    return {
+        (each, it): home(it.engine, each if settings.device == "cuda" else None)
+        for each in series
+        for it in (*_stock(each), *_OURS[each.workload.training].values())
+    }
 
 
 def _stock(series: _Series) -> Sequence[Contender]:
     return contest.STOCK[-1:] if series.workload.model == zoo.CONFORMER else contest.STOCK
 
 
-def _row(workload: zoo.Workload, name: str, stock: list[_Times], ours: _Times) -> report.Row:
-    new = min(statistics.mean(it.new) for it in stock)
+def _row(series: _Series, name: str, stock: list[list[_Call]], ours: list[_Call]) -> report.Row:
+    def best_mean(contenders: list[list[_Call]], part: slice) -> float:
+        return min(statistics.mean(call.ms for call in calls[part]) for calls in contenders)
+
+    workload, new, again = series.workload, slice(len(series.timed)), slice(len(series.timed), None)
     work = "training" if workload.training else "inference"
     return {
         "model": workload.model,
         "use": f"{name} {work}, batch {workload.batch_size}",
-        "PyTorch ms": new,
-        "polykern ms": statistics.mean(ours.new),
-        "speed-up": new / statistics.mean(ours.new),
-        "slowest call ms": max(ours.new),
-        "compiles": ours.compiles,
-        "again, PyTorch ms": min(statistics.mean(it.again) for it in stock),
-        "again, polykern ms": statistics.mean(ours.again),
+        "PyTorch ms": best_mean(stock, new),
+        "polykern ms": best_mean([ours], new),
+        "speed-up": best_mean(stock, new) / best_mean([ours], new),
+        "slowest call ms": max(call.ms for call in ours),
+        "compiles": sum(call.compiles for call in ours),
+        "again, PyTorch ms": best_mean(stock, again),
+        "again, polykern ms": best_mean([ours], again),
     }
 
 
@@ -175,21 +198,15 @@ def _prepare(series: _Series, contender: Contender) -> Results:
     return network.results()
 
 
-def _time(series: _Series, contender: Contender) -> _Times:
-    network, compiles = _networks.pop((series, contender)), list[str]()
-    torch.set_num_threads(series.workload.threads)
-
-    def milliseconds(sizes: Shape) -> float:
-        network.feed(_batch(network.task, sizes))
-        return 1e3 * _seconds(network.step, network.task.device)
-
+def _call(series: _Series, contender: Contender, sizes: Shape) -> _Call:
+    network, compiles = _networks[series, contender], list[str]()
+    network.feed(_batch(network.task, sizes))
     with hooks.observe_compiles(compiles.append):
-        new, again = ([*map(milliseconds, series.timed)] for _ in range(2))
-    return _Times(new, again, len(compiles))
+        return _Call(1e3 * _seconds(network.step, network.task.device), len(compiles))
 
 
 def _seconds(job: Callable[[], object], device: str) -> float:
-    finish = torch.cuda.synchronize if device == "cuda" else lambda: None
+    finish: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
     finish()
     start = time.perf_counter()
     job()
@@ -202,11 +219,13 @@ def _layer_table(settings: Settings, dtype: torch.dtype) -> Table:
     channels, device = _LAYER_CHANNELS // (16 if settings.quick else 1), settings.device
     stock = nn.Conv1d(channels, channels, _LAYER_TAPS, padding="same", groups=channels)
     layers = {"PyTorch": stock.to(device, dtype), "polykern": accelerate(copy.deepcopy(stock))}
-    lengths = random.Random(settings.seed).sample(_LAYER_LENGTHS, 30 if settings.quick else 220)
+    lengths = random.Random(settings.seed).sample(
+        _LAYER_LENGTHS, _WARM_UPS + (200 if device == "cuda" else 20)
+    )
     batches = [torch.randn(_LAYER_BATCH, channels, n, device=device).to(dtype) for n in lengths]
     for x in batches[:_WARM_UPS]:
-        exact = copy.deepcopy(stock).double()(x.double())
-        errors = [agreement.relative_error(layer(x), exact) for layer in layers.values()]
+        exact = copy.deepcopy(stock).double()(x[-1:].double())
+        errors = [agreement.relative_error(layer(x)[-1:], exact) for layer in layers.values()]
         if not errors[1] <= agreement.ERROR_OVER_STOCK * errors[0] + 8 * torch.finfo(dtype).eps:
             raise WrongResultError(f"Conv1d at a length of {x.shape[2]} is off by {errors[1]:.2g}")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polykern.core.integers import ceil_div, round_up
+from polykern.core.integers import ceil_div, keeps_changing, lesser, round_up, typical
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.dense.cpu.planner import product_of
 from polykern.ops.dense.cpu.schedules import panel_counts
@@ -40,7 +40,9 @@ def _with_stages(call: Expansion, target: Target) -> tuple[Dense, Split[Convolut
     if any(it.dilation > 1 or it.taps > _MOST_TAPS or min(it[4:6]) < 0 for it in conv.axes):
         return Decline(f"takes undilated filters of up to {_MOST_TAPS} taps a side")
     down, across = conv.axes
-    if min(across.size, across.out) < _LEAST_COLUMNS or conv.channels <= lanes:
+    # A width that keeps changing should be far from the limit, or the pair would come and go.
+    is_near = keeps_changing(across.out) and typical(across.out) < 3 * _LEAST_COLUMNS
+    if is_near or lesser(across.size, across.out) < _LEAST_COLUMNS or conv.channels <= lanes:
         return Decline("needs whole tiles of columns, and two vectors of channels")
     pitch = across.before + across.size + across.after
     fits = (down.taps + 1) * pitch <= ring_pixels(lanes, conv.real) and across.size <= MOST_COLUMNS
@@ -56,7 +58,8 @@ def _with_stages(call: Expansion, target: Target) -> tuple[Dense, Split[Convolut
 
 
 def _sevens_or_eights(columns: int) -> int:
-    return 8 if round_up(columns, 8) < round_up(columns, 7) else 7
+    usual = typical(columns)
+    return 8 if round_up(usual, 8) < round_up(usual, 7) and columns >= 8 else 7
 
 
 def _tiles(tile: Tile, target: Target) -> tuple[Tile, Tile]:
@@ -68,13 +71,14 @@ def _tiles(tile: Tile, target: Target) -> tuple[Tile, Tile]:
 
 def _bands(down: Axis, panels: int, threads: int) -> int:
     """Each further band computes again the rows that it shares with the one above."""
+    height = typical(down.out)
 
     def time(bands: int) -> float:
-        rows = ceil_div(down.out, bands) * down.stride
+        rows = ceil_div(height, bands) * down.stride
         rows += max(down.taps - down.stride, 0) * (bands - 1) // bands
         return ceil_div(bands * panels, threads) * rows * (_SHARED_ROWS if bands % threads else 1)
 
-    return min(range(1, min(down.out, threads) + 1), key=time)
+    return lesser(min(range(1, min(height, threads) + 1), key=time), down.out)
 
 
 @forward.planner("simd")

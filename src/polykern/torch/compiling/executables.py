@@ -61,7 +61,7 @@ class Executable:
         seeds, gradients, lines = program.backward(present)
         inputs, freed = [*program.saved, *seeds], {*program.saved} - {*program.inputs}
         launcher = Launcher(lines, inputs, gradients, [], device, program.homes, freed)
-        return _Backward(launcher, [seed and seed.layout for seed in seeds])
+        return _Backward(launcher, [seed.layout if seed else None for seed in seeds])
 
     def sized(self, sizes: Sizes) -> Instance | None:
         """None if it does not serve them. The kernels that are missing compile side by side."""

@@ -169,7 +169,7 @@ class Launcher:
         tensors += [None] * (self._count - len(tensors))
         addresses = [*addresses, *numbers, *self._spare]
         stream = 0 if self._gpu is None else private.current_stream(self._gpu)
-        allocate = self._allocate
+        allocate: Any = self._allocate
         if hooks.active:
             for task in self._tasks:
                 if task.pick:
@@ -243,5 +243,5 @@ class Launcher:
         geometries = tuple(each and geometry_of(each.layout) for each in line.results)
         self._windows.append((tuple(windows), geometries))
         return library_call(
-            function, slots, [each and self._new_slot(each) for each in line.results]
+            function, slots, [self._new_slot(each) if each else None for each in line.results]
         )

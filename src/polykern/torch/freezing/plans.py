@@ -54,11 +54,9 @@ class FrozenGraph:
     ) -> None:
         self.data, self.symbols = data, Symbols(module, data, constants)
         self.module, self.sources = folding.folded(module, constants, shared.with_norms)
-        # A server has few batch sizes, and a CPU takes a batch in chunks only if it knows its size.
-        has_few_sizes = self.symbols.are_batches and self.symbols.are_on_cpu
-        runner = functools.partial(
-            _SpanRunner, shared.packed, _BATCH_SIZES_ON_TRUST if has_few_sizes else 1
-        )
+        # A server has few batch sizes, so each can have the kernels and the chunks that suit it.
+        on_trust = _BATCH_SIZES_ON_TRUST if self.symbols.are_batches else 1
+        runner = functools.partial(_SpanRunner, shared.packed, on_trust)
         self.forward = compile_graph(self.module, runner).forward
         written = folding.written_memory(module.graph)
         inputs = module.graph.find_nodes(op="placeholder")

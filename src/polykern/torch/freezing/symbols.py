@@ -27,7 +27,6 @@ class Symbols:
         }
         self.are_batches = all(str(size).isdigit() for it in tensors for size in it.shape[1:])
         """Whether only first axes may change."""
-        self.are_on_cpu = all(tensor.is_cpu for tensor in tensors)
 
     def numbers(self, layouts: Sequence[View], traced: Sequence[View]) -> dict[int, int] | None:
         """The graph's other inputs by place, or None if it may not serve these layouts.
@@ -51,7 +50,7 @@ class Symbols:
         if not symbols or not all(str(it) in names for it in self._numbers.values()):
             return None
         sources = {at: names.index(str(it)) for at, it in self._numbers.items()}
-        environment = next(iter(symbols.values())).node.shape_env
+        environment: Any = next(iter(symbols.values())).node.shape_env
         try:
             text = environment.produce_guards_expression([*symbols.values()], ignore_static=False)
         except (AssertionError, KeyError):  # a guard has a symbol that is none of these sizes

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div
+from polykern.core.integers import ceil_div, typical
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops.dense import op
@@ -184,7 +184,8 @@ def suits(conv: op.Dense, target: Target) -> bool:
         return False
     if conv.real is not kl.f32 or schedules.has_dot_products(conv.rounding, target):
         return False
-    (batch, features, height, width), (down, across) = conv.features.shape, _grid(conv)
+    batch, features, height, width = conv.features.typical.shape
+    down, across = map(typical, _grid(conv))
     products = _POINTS * down * across * (1 + 12 / conv.weight.shape[1] + 12 / features)
     return (
         min(conv.weight.shape[:2]) >= 16
