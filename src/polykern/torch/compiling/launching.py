@@ -115,7 +115,7 @@ class Launcher:
         parts = {each: self._new_slot() for each in views if base_of(each) not in returned}
         owners = {each: self._slots[base_of(each)] for each in (*outputs, *kept) if each}
         self._views = [(owners[each], parts.get(each, owners[each])) for each in views]
-        self._outputs = [each and parts.get(each, owners[each]) for each in (*outputs, *kept)]
+        self._outputs = [parts.get(it, owners[it]) if it else None for it in (*outputs, *kept)]
         self.kept_layouts = [returned.get(value, value.layout) for value in kept]
         last_uses = {
             self._slots[value]: task

@@ -21,6 +21,7 @@ import torch
 from polykern.core.dtypes import as_dtype
 from polykern.core.integers import typical
 from polykern.core.views import ALIGNMENT, View
+from polykern.runtime.compiling import without_collections
 from polykern.runtime.keys import split, with_sizes
 from polykern.runtime.loose_tapes import LooseTape
 from polykern.torch.compiling.examples import example_of
@@ -188,11 +189,15 @@ class Executables(Generic[_Instance]):
                 return instance
         varying = self._varying if fixed is None else [type(each) is float for each in sizes]
         describe = functools.partial(self._describe, varying, self._largest, self._factors)
-        executable = copy_context().run(self._make, describe, sizes)
-        alike[:] = *alike[1 - _MOST_TAPED :], executable
-        instance = executable.sized(sizes)
-        assert instance is not None
-        return instance
+
+        def lowered() -> _Instance:
+            executable = copy_context().run(self._make, describe, sizes)
+            alike[:] = *alike[1 - _MOST_TAPED :], executable
+            instance = executable.sized(sizes)
+            assert instance is not None
+            return instance
+
+        return without_collections(lowered)  # nearly all that it makes is kept
 
     def _describe(
         self, varying: list[bool], largest: Sizes, factors: Sizes, sizes: Sizes

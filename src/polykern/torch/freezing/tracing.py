@@ -18,6 +18,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from polykern.frontends.torch import private
+from polykern.runtime.compiling import without_collections
 from polykern.torch.compiling.examples import operation_of, tensors_of
 from polykern.torch.compiling.matching import is_call, is_view
 
@@ -74,7 +75,8 @@ class Tracer:
         limits = {"recompile_limit": 2 * MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
         try:
             with private.dynamo_config.patch(limits):
-                result = self._compiled(self._twin(), arguments, keywords)
+                twin = self._twin()
+                result = without_collections(lambda: self._compiled(twin, arguments, keywords))
         except private.DynamoError as error:
             raise self._explained(error, arguments, keywords, tensors) from error
         self._varying = varying
