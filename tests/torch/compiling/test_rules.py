@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from polykern.testing import Engine
 from tests.support.compiled_checks import assert_same_step, compiled
 
 CORNERS = [-6, -3, -1, -0.0, 0, 0.5, 1, 3, 6, 25]
@@ -133,6 +134,34 @@ def test_row_norms_and_linear_layers(device):
 
     shapes = (2, 4, 4), (4, 4), (4, 4), (4,)
     assert_all_taken(function, *(leaf(*shape, device=device) for shape in shapes))
+
+
+def test_attention_that_is_written_out(device):
+    def function(x, table, places):
+        q, k, v = x.roll((1, -2), (1, 2)).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4).unbind()
+        scores = (q * 0.5) @ k.transpose(2, 3) + table[places.view(-1)].view(5, 5) * 100
+        scores = scores.masked_fill(table[:5] < 0, -torch.inf)
+        return scores.softmax(-1) @ v, torch.matmul(F.softmax(k, dim=1), v.transpose(2, 3)[:1])
+
+    table = torch.linspace(-1, 9, 9).double().to(device).requires_grad_()
+    arguments = leaf(2, 5, 18, device=device), table, torch.randint(9, (5, 5), device=device)
+    for engine in ("cpu", "interpreter:sm_90")[: 1 + (device == "cpu")]:
+        with Engine(engine).running():
+            report = assert_same_step(function, *arguments)
+        left = {each.operation for each in report.left if each.reason != LIBRARY}
+        assert left == ({"getitem", "softmax"} if engine == device else {"getitem"})
+
+
+def test_interpolation(device):
+    def function(x):
+        y = F.interpolate(x.tanh(), scale_factor=(3, 2)) * 2
+        return (
+            F.interpolate(y, (7, 13), mode="bilinear"),
+            F.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=True).tanh(),
+            F.interpolate(x.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear") + x,
+        )
+
+    assert_all_taken(function, leaf(2, 5, 4, 3, device=device))
 
 
 def test_a_cast_rounds_and_a_comparison_sees_rounded_values(device):

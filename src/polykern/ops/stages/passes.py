@@ -8,7 +8,7 @@ from typing import Any
 
 from polykern.core.views import Scalar, View
 from polykern.lang.formulas.graph import Formula
-from polykern.ops.stages.stage import ROW_MEAN, Reduction, Stage
+from polykern.ops.stages.stage import ROW_STEPS, Reduction, Stage
 
 Operand = View | Scalar | float | None
 Shape = tuple[int, ...]
@@ -41,8 +41,8 @@ class Pass:
 
     @property
     def row_axes(self) -> tuple[int, ...]:
-        """Those that the body takes means along, if it does."""
-        return next((step.detail for step in self.body.steps if step.op == ROW_MEAN), ())
+        """Those that the body takes means or maxima along, if it does."""
+        return next((step.detail for step in self.body.steps if step.op in ROW_STEPS), ())
 
 
 def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:

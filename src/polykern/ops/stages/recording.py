@@ -12,7 +12,7 @@ from polykern.lang.formulas.elements import Element, held_as
 from polykern.lang.formulas.graph import Formula, Step, computed_as
 from polykern.lang.formulas.promotion import Kind, Standing
 from polykern.ops.stages.passes import Operand
-from polykern.ops.stages.stage import ROW_MEAN
+from polykern.ops.stages.stage import ROW_MAX, ROW_MEAN
 
 
 def reduced(kind: str, value: Element, axes: Sequence[int]) -> Any:
@@ -24,6 +24,7 @@ sum_over = functools.partial(reduced, "sum")
 mean_over = functools.partial(reduced, "mean")
 variance_over = functools.partial(reduced, "variance")
 row_mean = functools.partial(reduced, ROW_MEAN)
+row_max = functools.partial(reduced, ROW_MAX)
 
 
 def applied(formula: Formula, *inputs: Element) -> Any:

@@ -1,4 +1,4 @@
-"""Stages with means along each row, such as layer norm, on a GPU.
+"""Stages with means or maxima along each row, such as layer norm and softmax, on a GPU.
 
 A team of threads holds a whole row in registers, so the steps after a mean need no second pass.
 """
@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from polykern.ops.stages.blocks import channel_totals
 from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays, store_partial
 from polykern.ops.stages.loops import pinned
 from polykern.ops.stages.passes import Pass, kept_shape, only_read
-from polykern.ops.stages.stage import ROW_MEAN, Total
+from polykern.ops.stages.stage import ROW_MAX, ROW_STEPS, Total
 from polykern.ops.stages.totals import Accumulator, mean_of, plus
 from polykern.runtime.plans import Launch
 
@@ -62,11 +63,11 @@ class Team(NamedTuple):
         masks[-1] = inside if self.is_full else (starts[-1] < columns) & inside
         return [(kl.Span(at, self.lanes), mask) for at, mask in zip(starts, masks, strict=True)]
 
-    def total(self, value: kl.Value) -> kl.Value:
-        """Each lane's sum over the team. The whole block takes part."""
+    def total(self, value: kl.Value, join: Callable[..., kl.Value]) -> kl.Value:
+        """Each lane joined over the team. The whole block takes part."""
         warp, lane = kl.divmod(kl.thread_id(), WARP)
         for step in range(min(self.threads, WARP).bit_length() - 1):
-            value += kl.exchange(value, lane ^ 1 << step)
+            value = join(value, kl.exchange(value, lane ^ 1 << step))
         if self.threads <= WARP:
             return value
         warps = self.threads // WARP
@@ -75,25 +76,27 @@ class Team(NamedTuple):
         kl.barrier()
         first = warp - warp % warps
         parts = [shared.load(first + other, 0, lanes=value.lanes) for other in range(warps)]
-        return sum(parts[1:], parts[0])
+        return functools.reduce(join, parts)
 
 
 class Phases(NamedTuple):
     """A formula cut at its means. Each part reads those before it as the inputs -1, -2, ..."""
 
-    terms: tuple[Formula, ...]
-    """Each gives the terms of the means that can be taken together."""
+    terms: tuple[tuple[str, Formula], ...]
+    """Each gives the terms of the steps of one kind that can be taken together."""
     last: Formula
 
 
 @functools.lru_cache(maxsize=1024)
 def _phases(formula: Formula) -> Phases:
-    pending = [place for place, step in enumerate(formula.steps) if step.op == ROW_MEAN]
+    pending = [place for place, step in enumerate(formula.steps) if step.op in ROW_STEPS]
     known, terms = list[int](), []
     while pending:
         blocked = formula.following(pending)
         ready = [at for at in pending if formula.steps[at].operands[0] not in blocked]
-        terms.append(formula.giving([formula.steps[at].operands[0] for at in ready], known))
+        kind = formula.steps[ready[0]].op
+        ready = [at for at in ready if formula.steps[at].op == kind]
+        terms.append((kind, formula.giving([formula.steps[at].operands[0] for at in ready], known)))
         known, pending = known + ready, [at for at in pending if at not in ready]
     return Phases(tuple(terms), formula.giving(formula.results, known))
 
@@ -111,7 +114,7 @@ def launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
     formula = work.body.approximated if work.approximate else work.body
 
     # The bytes of registers for each of a thread's elements: loads, sums and what is at work.
-    real = max(step.dtype.itemsize for step in formula.steps if step.op == ROW_MEAN)
+    real = max(step.dtype.itemsize for step in formula.steps if step.op in ROW_STEPS)
     moving = [x for x in arrays[: len(inputs)] if isinstance(x, View) and x.strides[-1]]
     held = sum(x.dtype.itemsize if any(x.strides[:-1]) else real for x in moving)
     held += real * (len(totals) + (2 if totals else 1))
@@ -181,22 +184,24 @@ def _team(views: Sequence[View], elements: int, target: Target) -> Team:
     return min(teams, key=lambda team: math.prod(team[:3]))
 
 
-def _row_means(
+def _row_steps(
     phases: Phases, known: Sequence[dict[int, kl.Value]], columns: kl.Value, team: Team
 ) -> dict[int, kl.Value]:
     """`known` has the operands of each of the thread's vectors."""
-    means: dict[int, kl.Value] = {}
-    is_inside = team.spans(columns, True)[-1][1]
-    for formula in phases.terms:
-        sums = []
-        for terms in zip(*(formula.evaluate(each | means) for each in known), strict=True):
-            vectors = [kl.splat(term, team.lanes) for term in terms]
-            vectors[-1] = vectors[-1] if team.is_full else kl.where(is_inside, vectors[-1], 0)
-            sums.append(kl.sum(functools.reduce(plus, vectors)))
-        totals = team.total(kl.vector(sums))
-        for at, own in enumerate(sums):
-            means[-1 - len(means)] = mean_of(totals[at].to(own.dtype), columns.to(own.dtype))
-    return means
+    found: dict[int, kl.Value] = {}
+    is_inside = team.is_full or team.spans(columns, True)[-1][1]
+    for kind, formula in phases.terms:
+        is_max, own = kind == ROW_MAX, []
+        join: Any = kl.maximum if is_max else operator.add
+        for terms in zip(*(formula.evaluate(each | found) for each in known), strict=True):
+            *vectors, last = (kl.splat(term, team.lanes) for term in terms)
+            vectors.append(kl.where(is_inside, last, -math.inf if is_max else 0))
+            own.append(kl.reduce(functools.reduce(join if is_max else plus, vectors), join))
+        totals = team.total(kl.vector(own), join)
+        for at, each in enumerate(own):
+            total = totals[at].to(each.dtype)
+            found[-1 - len(found)] = total if is_max else mean_of(total, columns.to(each.dtype))
+    return found
 
 
 @kl.kernel
@@ -230,10 +235,10 @@ def stage_rows_simt(
 
     def finish_row(number: kl.Value, loaded: Sequence[dict[int, kl.Value]]) -> None:
         known = [same | new for same, new in zip(constants, loaded, strict=True)]
-        means = _row_means(phases, known, columns, team)
+        steps = _row_steps(phases, known, columns, team)
         spans = team.spans(columns, number < rows)
         for (span, mask), each, accumulator in zip(spans, known, sums, strict=True):
-            results = phases.last.evaluate(each | means)
+            results = phases.last.evaluate(each | steps)
             for array, result in zip(stored, results, strict=False):
                 row_of(array, number).store(0, span, result.to(array.dtype), mask=mask)
             accumulator.add(results[len(stored) :], mask)

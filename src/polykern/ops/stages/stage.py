@@ -16,8 +16,8 @@ from polykern.lang.formulas.graph import REDUCTIONS, Formula
 from polykern.lang.formulas.promotion import Kind
 from polykern.lang.formulas.recording import record_function
 
-ROW_MEAN = "row_mean"
-"""A step that gives each element the mean along its row. Only a GPU runs it, with `rowwise`."""
+ROW_MEAN, ROW_MAX = ROW_STEPS = "row_mean", "row_max"
+"""Each gives an element the mean or the maximum of its row. Only a GPU runs them, in `rowwise`."""
 
 
 class Result(NamedTuple):

@@ -32,6 +32,7 @@ _INDIFFERENT = frozenset(
     + "interpolate pad cat concat chunk split getitem size getattr".split()  # noqa: SIM905
 )
 _READERS = frozenset({"scaled_dot_product_attention", "matmul", "bmm", "normalize", "softmax"})
+_LOOK_UPS = frozenset({"getitem", "index_select"})
 
 
 def partition(graph: Graph) -> tuple[list[Span | Node], dict[Node, str]]:
@@ -122,6 +123,10 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
         writes = memory_in(writes_of(node)) if is_taken else set()
         # Values are lazy, so a buffer that one node updates may have no other reader in its span.
         clashes = reads & written or writes & touched or _device(node) not in (None, device)
+        if not (is_taken or clashes) and (views := _needed_to_go_first(node, stretch)) is not None:
+            stretch = {each: None for each in stretch if each not in views}
+            yield from (*views, node)
+            continue
         if stretch and (clashes or not is_taken):
             yield from _settled(list(stretch), left)
             stretch, touched, written = {}, set(), set()
@@ -134,6 +139,19 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
             written |= writes
         else:
             yield node
+
+
+def _needed_to_go_first(node: Node, stretch: Collection[Node]) -> list[Node] | None:
+    """A look-up in a table, such as attention's biases, need not cut a stretch that it ignores.
+
+    Gives the stretch's views that it reads, or None if it must keep its place.
+    """
+    if not is_call(node) or operation_of(node) not in _LOOK_UPS or node.kwargs:
+        return None
+    views = [each for each in node.all_input_nodes if each in stretch]
+    are_views = all(is_view(each) and torch.is_tensor(example_of(each)) for each in views)
+    is_free = not any(source in stretch for each in views for source in each.all_input_nodes)
+    return views if are_views and is_free else None
 
 
 def _settled(stretch: Sequence[Node], left: dict[Node, str]) -> Iterator[list[Node] | Node]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from polykern.core.dtypes import DType
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Builder, Formula, Step, computed_as
-from polykern.ops.stages.stage import ROW_MEAN, Result, Stage
+from polykern.ops.stages.stage import ROW_STEPS, Result, Stage
 from polykern.torch.compiling.fusion import Group
 from polykern.torch.compiling.placements import Placed, Placement, placed_operands, seen_at
 from polykern.torch.compiling.values import (
@@ -23,7 +23,7 @@ from polykern.torch.compiling.values import (
 
 _NEVER_APPROXIMATED = frozenset(
     "input constant convert add sub mul neg fma where lt le eq ne and_ or_ invert abs sign "  # noqa: SIM905
-    "minimum maximum at_least at_most sqrt rsqrt row_mean".split()
+    "minimum maximum at_least at_most sqrt rsqrt row_mean row_max".split()
 )
 
 
@@ -123,7 +123,7 @@ class _Writer:
     def _spliced(self, formula: Formula, inputs: list[int]) -> int:
         steps: list[int] = []
         for step in formula.steps:
-            if step.op == ROW_MEAN:
+            if step.op in ROW_STEPS:
                 step = step._replace(detail=(self._group.row_axis,))
             if step.op == "input":
                 steps.append(self._converted(inputs[step.detail], step.dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -69,8 +70,42 @@ def product(site: Site, rows: Variable, weight: Variable, bias: Variable | None)
     return Variable(y, [rows, weight], pullback)
 
 
-def _transposed(matrix: Value) -> Value:
-    return values.with_axes(matrix, (1, 0))
+def batched_product(left: Variable, right: Variable, dtype: DType) -> Variable:
+    """The two have the same leading axes."""
+    batch = left.shape[:-2]
+    first, second = (_stacked(each.value, dtype) for each in (left, right))
+
+    def multiplied(one: Value, other: Value) -> Value:
+        layout = dense(dtype, (*one.shape[:2], other.shape[2]))
+        (stack,) = values.call_torch(torch.bmm, [one, other], [layout], _REASON)
+        return values.reshaped(stack, (*batch, *stack.shape[1:]))
+
+    def ordered_as(due: Value, one: Value, other: Value) -> Value:
+        if due.layout.strides[2] == 1:
+            return multiplied(one, other)
+        return _transposed(multiplied(_transposed(other), _transposed(one)))
+
+    def pullback(g: Value) -> list[Value]:
+        dy = _stacked(g, dtype)
+        return [
+            ordered_as(first, dy, _transposed(second)),
+            ordered_as(second, _transposed(first), dy),
+        ]
+
+    return Variable(multiplied(first, second), [left, right], pullback)
+
+
+def _stacked(matrices: Value, dtype: DType) -> Value:
+    """With one leading axis. The libraries take each matrix by rows or by columns."""
+    *batch, _, _ = range(len(matrices.shape))
+    order = (*batch, *(axis for axis in matrices.layout.order if axis not in batch))
+    shape = math.prod(matrices.shape[:-2]), *matrices.shape[-2:]
+    return values.reshaped(values.arranged(matrices, order, dtype), shape)
+
+
+def _transposed(matrices: Value) -> Value:
+    *batch, rows, columns = range(len(matrices.shape))
+    return values.with_axes(matrices, (*batch, columns, rows))
 
 
 def _matmul(left: Value, right: Value, dtype: DType) -> Value:

@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from polykern import lang
-from polykern.core.dtypes import DType, as_dtype, compute_dtype
+from polykern.core.dtypes import compute_dtype
 from polykern.ops.normalization import op as norms
 from polykern.ops.normalization.forms import Terms
 from polykern.ops.normalization.formulas import Row
 from polykern.ops.stages.rowwise import longest_row
 from polykern.torch.compiling import values, variables
-from polykern.torch.compiling.examples import example_of
 from polykern.torch.compiling.gates import channel_sums
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.values import Value
@@ -125,7 +124,7 @@ def _normalise(
     ):
         return _in_a_stage(site, parents, eps, centred=family is norms.LAYER)
     terms = *(each.value if each else None for each in parents), None, values.number(float(eps))
-    (y,) = values.call_kernel(family.forward, *terms, form=form, dtype=_read_as(site))
+    (y,) = values.call_kernel(family.forward, *terms, form=form, dtype=site.dtype_as_read)
 
     def pullback(g: Value) -> list[Any]:
         needed = *map(variables.needs_gradient, parents), False
@@ -166,18 +165,8 @@ def _in_a_stage(site: Site, parents: Sequence[Any], eps: float, centred: bool) -
         )
         return [dx, *(values.reduced("sum", each, range(last)) for each in (moments, g))]
 
-    y = values.along_rows(result, last, *terms, like=replace(like, dtype=_read_as(site)))
+    y = values.along_rows(result, last, *terms, like=replace(like, dtype=site.dtype_as_read))
     return Variable(y, [x, weight, bias], pullback)
-
-
-def _read_as(site: Site) -> DType:
-    """Under autocast a norm gives float32, which the layers that follow would round at once."""
-    readers = list(site.readers())
-    if readers and all(role is Role.DENSE for _, role in readers):
-        dtypes = {as_dtype(example_of(reader).dtype) for reader, _ in readers}
-        if len(dtypes) == 1 and (dtype := dtypes.pop()).is_half:
-            return dtype
-    return site.dtype
 
 
 def _as_rows(x: Variable, shape: Sequence[int]) -> tuple[Variable, tuple[int, ...]]:

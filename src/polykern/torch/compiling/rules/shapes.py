@@ -170,6 +170,17 @@ def _concatenate(site: Site, tensors: Sequence[Variable], dim: int = 0) -> Varia
     return variables.joined(tensors, dim % tensors[0].ndim, site.dtype)
 
 
+@rule(Role.FUSIBLE, "roll")
+def _roll(site: Site, input: Variable, shifts: Any, dims: Any) -> Variable:
+    require(site.dtype.is_float, "its result is not a float")
+    for shift, dim in zip(_listed([shifts], {}), _listed([dims], {}), strict=True):
+        axis, size = dim % input.ndim, input.shape[dim]
+        if cut := -shift % size:
+            parts = [variables.sliced(input, axis, *ends) for ends in ((cut, size), (0, cut))]
+            input = variables.joined(parts, axis, site.dtype)
+    return input
+
+
 @rule(Role.FUSIBLE, F.pad, private.pad)
 def _pad(
     site: Site, input: Variable, pad: Sequence[int], mode: str = "constant", value: Any = None

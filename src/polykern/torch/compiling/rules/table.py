@@ -80,6 +80,16 @@ class Site:
         return as_dtype(example_of(self.node).dtype)
 
     @property
+    def dtype_as_read(self) -> DType:
+        """Under autocast a norm gives float32, which the layers that follow would round at once."""
+        readers = list(self.readers())
+        if readers and all(role is Role.DENSE for _, role in readers):
+            dtypes = {as_dtype(example_of(reader).dtype) for reader, _ in readers}
+            if len(dtypes) == 1 and (dtype := dtypes.pop()).is_half:
+                return dtype
+        return self.dtype
+
+    @property
     def has_fixed_options(self) -> bool:
         """Whether its arguments after the first are the same at every call."""
         return len(self.node.all_input_nodes) == 1

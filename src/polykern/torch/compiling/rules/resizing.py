@@ -1,0 +1,52 @@
+"""Interpolation of images, on the kernels of `resize`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+
+from polykern.ops.images.op import resize, resize_grad
+from polykern.torch.compiling import values
+from polykern.torch.compiling.examples import example_of, traced_layout
+from polykern.torch.compiling.rules.layers import per_axis
+from polykern.torch.compiling.rules.table import Role, Site, require, rule
+from polykern.torch.compiling.values import Value, channels_last
+from polykern.torch.compiling.variables import Variable
+
+_LARGEST_FACTOR = 32
+
+
+@rule(Role.KERNEL, F.interpolate)
+def _interpolate(
+    site: Site,
+    input: Variable,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Variable:
+    require(input.ndim == 4 and input.dtype.is_float, "its input is not images of floats")
+    require(mode in ("bilinear", "nearest") and not antialias, "no rule knows this mode")
+    if size is None:
+        factors = [scale_factor] * 2 if isinstance(scale_factor, int | float) else scale_factor
+        is_whole = all(each in range(1, _LARGEST_FACTOR + 1) for each in factors)
+        require(site.has_fixed_options and is_whole, "its factor is not a constant whole number")
+        size = [side * int(factor) for side, factor in zip(input.shape[2:], factors, strict=True)]
+    else:
+        require(mode == "bilinear", "PyTorch's rounding decides which pixel is nearest")
+    convention = "pillow" if mode == "nearest" else "corners" if align_corners else "opencv"
+    options = {"method": mode, "convention": convention, "data_format": "channels_first"}
+    # If the large result only leaves, it is the small input that takes PyTorch's memory order.
+    leaves = all(role is None for _, role in site.readers())
+    order = traced_layout(example_of(site.node)).order if leaves else channels_last(4)
+    image = values.restrided(input.value, order, site.dtype)
+    (y,) = values.call_kernel(resize, image, size=per_axis(size, 2), **options)
+
+    def pullback(g: Value) -> list[Value]:
+        dy = values.restrided(g, order, y.dtype)
+        return values.call_kernel(resize_grad, dy, input_shape=image.shape, **options)
+
+    return Variable(y, [input], pullback)
