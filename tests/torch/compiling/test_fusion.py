@@ -104,6 +104,19 @@ def test_a_reparameterised_block_needs_one_depthwise_call(training, device):
     assert operators.count("depthwise_conv_fused") == 1 and (training or len(operators) == 1)
 
 
+def test_a_region_of_autocast_does_not_cut_a_span():
+    def function(x, weight):
+        y = x.tanh() * 2
+        with torch.autocast("cpu"):
+            y = F.linear(y, weight).relu()
+            inside = torch.mm(x, weight)
+        return y * 3, inside, torch.mm(x, weight)
+
+    x, weight = (torch.randn(3, 3, requires_grad=True) for _ in range(2))
+    assert_same_step(function, x, weight, tolerance=0.1)
+    assert len(nodes_behind(compiled(function)(x, weight)[0])) == 2
+
+
 def test_sums_for_each_image_and_over_the_batch_share_a_pass():
     model = nn.Sequential(nn.GELU(), GlobalResponseNorm(8, channels_last=False)).double()
     nn.init.normal_(model[1].weight)

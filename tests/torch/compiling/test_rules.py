@@ -161,7 +161,19 @@ def test_interpolation(device):
             F.interpolate(x.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear") + x,
         )
 
-    assert_all_taken(function, leaf(2, 5, 4, 3, device=device))
+    x = leaf(2, 5, 4, 3, device=device)
+    assert_all_taken(function, x)
+    report = assert_same_step(lambda x: [F.interpolate(x, (n, 9)) * 2 for n in (8, 7)], x)
+    assert [each.operation for each in report.left] == ["interpolate"]
+
+
+def test_split_attention_and_unit_vectors(device):
+    def function(x, y, gates):
+        branches = torch.stack([x.tanh(), F.normalize(y, dim=-1), x * 0], 1)
+        return (branches * gates).sum(1), F.normalize(branches + x[:, None], dim=2)
+
+    shapes = (2, 4, 5), (2, 4, 5), (2, 3, 4, 1)
+    assert_all_taken(function, *(leaf(*shape, device=device) for shape in shapes))
 
 
 def test_a_cast_rounds_and_a_comparison_sees_rounded_values(device):

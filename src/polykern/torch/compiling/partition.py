@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from polykern.core.dtypes import as_dtype
+from polykern.frontends.torch import private
 from polykern.torch.compiling import examples
 from polykern.torch.compiling.examples import example_of, memory_in, operation_of, tensors_of
 from polykern.torch.compiling.lowering import Exit, Span
@@ -32,6 +33,7 @@ _INDIFFERENT = frozenset(
     + "interpolate pad cat concat chunk split getitem size getattr".split()  # noqa: SIM905
 )
 _READERS = frozenset({"scaled_dot_product_attention", "matmul", "bmm", "normalize", "softmax"})
+_AUTOCAST = private.enter_autocast, private.exit_autocast
 _LOOK_UPS = frozenset({"getitem", "index_select"})
 
 
@@ -118,6 +120,9 @@ def _stretches(graph: Graph, left: dict[Node, str]) -> Iterator[list[Node] | Nod
         if node.op in ("placeholder", "get_attr") or examples.reads_a_number(node):
             yield node  # needs nothing from the stretch, so need not end it
             continue
+        if stretch and node.target in _AUTOCAST:
+            stretch[node] = None
+            continue
         reads = memory_in(node.all_input_nodes)
         is_taken = is_call(node) and node not in left
         writes = memory_in(writes_of(node)) if is_taken else set()
@@ -154,7 +159,9 @@ def _needed_to_go_first(node: Node, stretch: Collection[Node]) -> list[Node] | N
     return views if are_views and is_free else None
 
 
-def _settled(stretch: Sequence[Node], left: dict[Node, str]) -> Iterator[list[Node] | Node]:
+def _settled(nodes: Sequence[Node], left: dict[Node, str]) -> Iterator[list[Node] | Node]:
+    """A span knows its dtypes, so autocast may be switched ahead of it."""
+    stretch = [node for node in nodes if node.target not in _AUTOCAST]
     roles = [role for node in stretch if (role := role_of(node)) is not Role.BOOKKEEPING]
     overwritten = memory_in(each for node in stretch for each in examples.written_in_place(node))
     earlier = (each for node in stretch for each in node.all_input_nodes if each not in stretch)
@@ -165,9 +172,10 @@ def _settled(stretch: Sequence[Node], left: dict[Node, str]) -> Iterator[list[No
         # In PyTorch's hands it could overwrite what an earlier span has saved.
         or (roles and overwritten & memory_in(earlier))
     ):
-        yield list(stretch)
+        yield from (node for node in nodes if node.target in _AUTOCAST)
+        yield stretch
         return
     for node in stretch:
         if role_of(node) is not Role.BOOKKEEPING or operation_of(node) == "dropout":
             left[node] = "it has no neighbour to be fused with"
-        yield node
+    yield from nodes

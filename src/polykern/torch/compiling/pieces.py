@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from polykern.core.dtypes import DType
 from polykern.core.views import View
 from polykern.torch.compiling import values
 from polykern.torch.compiling.values import Axes, Blank, Input, Map, Number, Value, Window, Write
@@ -12,6 +14,7 @@ Pads = tuple[tuple[int, int], ...]
 """For each axis, how much comes before and after."""
 
 _MOST_MAPS_SLICED = 4
+_MOST_TERMS_SLICED = 4
 
 
 def sliced(value: Value, axis: int, start: int, stop: int, most_arrays: int = 1) -> Value:
@@ -73,6 +76,20 @@ def _through_maps(value: Value, axis: int, start: int, stop: int, steps: int) ->
     made = values.mapped(value.formula, operands, layout)
     made.origin, made.has_chosen_order = value.origin, value.has_chosen_order
     return made
+
+
+def summed(value: Value, axes: Sequence[int], dtype: DType | None = None) -> Value:
+    """Between other axes, as in split attention, a few terms would leave a reduction idle."""
+    along, order = [axis for axis in axes if value.shape[axis] != 1], value.layout.order
+    count = value.shape[along[0]] if len(along) == 1 and along[0] in order[1:-1] else None
+    if type(count) is not int or count > _MOST_TERMS_SLICED:  # a size on a tape may grow
+        return values.reduced("sum", value, axes, dtype)
+    terms = (sliced(value, along[0], at, at + 1, most_arrays=2) for at in range(count))
+    return values.compute(_added, *terms, dtype=dtype)
+
+
+def _added(*terms: Any) -> Any:
+    return sum(terms[1:], terms[0])
 
 
 def joined(pieces: Sequence[Value], axis: int, layout: View) -> Value:

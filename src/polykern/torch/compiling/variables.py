@@ -163,17 +163,18 @@ def compute(function: Callable[..., Any], *operands: Variable | float, dtype: DT
 
 def summed_to(gradient: Value, shape: tuple[int, ...]) -> Value:
     axes = [axis for axis, size in enumerate(shape) if size != gradient.shape[axis]]
-    return values.reduced("sum", gradient, axes) if axes else gradient
+    return pieces.summed(gradient, axes) if axes else gradient
 
 
 def total(x: Variable, axes: Sequence[int], dtype: DType, *, mean: bool) -> Variable:
     """The sum or the mean, which keeps its axes."""
     share = 1 / math.prod(x.shape[axis] for axis in axes) if mean else 1.0
-    return Variable(
-        values.reduced("mean" if mean else "sum", x.value, axes, dtype),
-        [x],
-        lambda g: [_linear(1, operator.mul, share, g, like=x.value.layout)],
+    found = (
+        values.reduced("mean", x.value, axes, dtype)
+        if mean
+        else pieces.summed(x.value, axes, dtype)
     )
+    return Variable(found, [x], lambda g: [_linear(1, operator.mul, share, g, like=x.value.layout)])
 
 
 def stored_as(x: Variable, value: Value) -> Variable:

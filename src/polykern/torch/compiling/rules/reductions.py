@@ -112,6 +112,18 @@ def _norm(
     return _kept(Variable(length, [input], pullback), axes, keepdim)
 
 
+def _over_length(x: Any, length: Any, eps: Any) -> Any:
+    return x * (1 / kl.where(length < eps, eps, length))
+
+
+@rule(Role.FUSIBLE, F.normalize)
+def _unit_length(
+    site: Site, input: Variable, p: float = 2.0, dim: Any = 1, eps: float = 1e-12
+) -> Variable:
+    length = _norm(site, input, p, dim, keepdim=True)
+    return variables.compute(_over_length, input, length, eps, dtype=site.dtype)
+
+
 @rule(Role.FUSIBLE, torch.linalg.vector_norm)
 def _vector_norm(
     site: Site, x: Variable, ord: Any = 2, dim: Any = None, keepdim: bool = False

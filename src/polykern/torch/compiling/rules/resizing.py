@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from polykern.ops.images.op import resize, resize_grad
@@ -11,10 +12,11 @@ from polykern.torch.compiling import values
 from polykern.torch.compiling.examples import example_of, traced_layout
 from polykern.torch.compiling.rules.layers import per_axis
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
-from polykern.torch.compiling.values import Value, channels_last
+from polykern.torch.compiling.values import Order, Value, channels_last
 from polykern.torch.compiling.variables import Variable
 
 _LARGEST_FACTOR = 32
+_REASON = "its own rounding decides which pixel is nearest"
 
 
 @rule(Role.KERNEL, F.interpolate)
@@ -35,18 +37,37 @@ def _interpolate(
         is_whole = all(each in range(1, _LARGEST_FACTOR + 1) for each in factors)
         require(site.has_fixed_options and is_whole, "its factor is not a constant whole number")
         size = [side * int(factor) for side, factor in zip(input.shape[2:], factors, strict=True)]
-    else:
-        require(mode == "bilinear", "PyTorch's rounding decides which pixel is nearest")
+    size = per_axis(size, 2)
     convention = "pillow" if mode == "nearest" else "corners" if align_corners else "opencv"
     options = {"method": mode, "convention": convention, "data_format": "channels_first"}
     # If the large result only leaves, it is the small input that takes PyTorch's memory order.
     leaves = all(role is None for _, role in site.readers())
     order = traced_layout(example_of(site.node)).order if leaves else channels_last(4)
     image = values.restrided(input.value, order, site.dtype)
-    (y,) = values.call_kernel(resize, image, size=per_axis(size, 2), **options)
+    if mode == "nearest" and any(new % old for new, old in zip(size, image.shape[2:], strict=True)):
+        return _nearest_in_pytorch(input, image, size, order)
+    (y,) = values.call_kernel(resize, image, size=size, **options)
 
     def pullback(g: Value) -> list[Value]:
         dy = values.restrided(g, order, y.dtype)
         return values.call_kernel(resize_grad, dy, input_shape=image.shape, **options)
 
     return Variable(y, [input], pullback)
+
+
+def _nearest_in_pytorch(x: Variable, image: Value, size: tuple[int, ...], order: Order) -> Variable:
+    def forward(image: torch.Tensor, *size: int) -> Any:
+        return F.interpolate(image, size)
+
+    def backward(dy: torch.Tensor, *shape: int) -> Any:
+        return torch.ops.aten.upsample_nearest2d_backward.default(dy, dy.shape[2:], shape)
+
+    layout = values.dense(image.dtype, (*image.shape[:2], *size), order)
+    (y,) = values.call_torch(forward, [image, *map(values.number, size)], [layout], _REASON)
+
+    def pullback(g: Value) -> list[Value]:
+        due = values.dense(image.dtype, image.shape, order)
+        arguments = [values.restrided(g, order, y.dtype), *map(values.number, image.shape)]
+        return values.call_torch(backward, arguments, [due], _REASON)
+
+    return Variable(y, [x], pullback)

@@ -170,6 +170,11 @@ def _concatenate(site: Site, tensors: Sequence[Variable], dim: int = 0) -> Varia
     return variables.joined(tensors, dim % tensors[0].ndim, site.dtype)
 
 
+@rule(Role.FUSIBLE, torch.stack)
+def _stack(site: Site, tensors: Sequence[Variable], dim: int = 0) -> Variable:
+    return _concatenate(site, [_unsqueeze(site, each, dim) for each in tensors], dim)
+
+
 @rule(Role.FUSIBLE, "roll")
 def _roll(site: Site, input: Variable, shifts: Any, dims: Any) -> Variable:
     require(site.dtype.is_float, "its result is not a float")
