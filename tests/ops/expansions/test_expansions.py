@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from polykern import lang as kl
 from polykern.backends.cpu import machines
 from polykern.core.dtypes import as_dtype
-from polykern.ops.expansions.planner import forward
+from polykern.ops.expansions.api import forward
 from polykern.ops.stages.stage import Result
 from polykern.testing import Engine
 from tests.support import guard_pages

@@ -81,7 +81,6 @@ def _bands(down: Axis, panels: int, threads: int) -> int:
     return lesser(min(range(1, min(height, threads) + 1), key=time), down.out)
 
 
-@forward.planner("simd")
 def rings(call: Expansion, target: Target) -> Plan | Decline:
     if isinstance(layers := _with_stages(call, target), Decline):
         return layers

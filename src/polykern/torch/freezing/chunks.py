@@ -17,7 +17,7 @@ from polykern.core.views import View
 from polykern.ops.dense import op as dense
 from polykern.ops.dense.cpu import groups, winograd
 from polykern.ops.depthwise import fused as depthwise
-from polykern.ops.expansions import op as expansions
+from polykern.ops.expansions import api as expansions
 from polykern.ops.normalization import op as norms
 from polykern.ops.pooling import api as pooling
 from polykern.ops.stages.op import apply

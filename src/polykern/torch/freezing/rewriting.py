@@ -9,8 +9,7 @@ from polykern.core.targets import Target
 from polykern.ops.dense import op as dense
 from polykern.ops.dense.cpu import winograd
 from polykern.ops.depthwise import fused as depthwise
-from polykern.ops.expansions import op as expansions
-from polykern.ops.expansions.planner import suits
+from polykern.ops.expansions import api as expansions
 from polykern.torch.compiling.listings import Line, described
 from polykern.torch.compiling.values import Value
 from polykern.torch.freezing.chunks import overwrites
@@ -45,7 +44,7 @@ def _joined(lines: Sequence[Line], outputs: Collection[Value], target: Target) -
             is_whole = (seen.shape, seen.strides) == (image.shape, image.layout.strides)
             if image in waiting and readers[image] == 1 and is_whole:
                 pair, op = _pair(lines[waiting[image]], line), expansions.forward
-                if suits(op.declare(*described(op, pair), **pair.options), target):
+                if expansions.suits(op.declare(*described(op, pair), **pair.options), target):
                     kept[at] = pair
                     del kept[waiting[image]]
     return list(kept.values())
