@@ -11,6 +11,7 @@ import torch
 
 from polykern.frontends.torch import private
 from polykern.frontends.torch.eager import mailboxes, uploads
+from polykern.runtime import pages
 from polykern.runtime.frontend import Prepared
 from polykern.runtime.reports import QUICK_BYTES
 
@@ -29,7 +30,15 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
         """The quick form allocates on the current GPU."""
         return (quick if private.current_gpu() == device.index else anywhere)(*recipe)
 
-    return quick if device.type == "cpu" or torch.cuda.device_count() == 1 else among_gpus
+    def on_host(*recipe: Any) -> torch.Tensor:
+        tensor: torch.Tensor = quick(*recipe)
+        if tensor.nbytes >= pages.LEAST_BYTES:
+            pages.prefer_huge(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    if device.type == "cpu":
+        return on_host
+    return quick if torch.cuda.device_count() == 1 else among_gpus
 
 
 def _mailbox_form(prepared: Prepared) -> mailboxes.Form | None:
