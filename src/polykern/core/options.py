@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from polykern.core.dtypes import DType, as_dtype
-from polykern.core.integers import Symbol
+from polykern.core.integers import Symbol, keeps_changing
 
 DATA_FORMATS = ("channels_first", "channels_last")
 LARGEST_OPTION = (1 << 31) - 1
@@ -16,11 +16,13 @@ LARGEST_OPTION = (1 << 31) - 1
 def integer(operator: str, name: str, value: object, least: int, most: int = LARGEST_OPTION) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{operator}: {name} must be an integer, got {value!r}")
-    if int(value) < least:
+    number: Any = value
+    number = number if keeps_changing(number) else int(number)
+    if number < least:
         raise ValueError(f"{operator}: {name} must be at least {least}, got {value}")
-    if int(value) > most:
+    if number > most:
         raise ValueError(f"{operator}: {name} must be at most {most}, got {value}")
-    return int(value)
+    return cast(int, number)
 
 
 def per_axis(operator: str, name: str, value: object, axes: int) -> tuple[object, ...]:

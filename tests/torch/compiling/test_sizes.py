@@ -87,7 +87,7 @@ def _norms(x, weight):
 
 def _windows(x, weight):
     """The padding depends on the size, as in TensorFlow's "same"."""
-    y = F.pad(x.tanh(), (0, 1 + x.shape[3] % 2, 1, 1))
+    y = F.pad(x.tanh(), (x.shape[3] % 2, 1, 1, 1))
     y = F.max_pool2d(F.conv2d(y, weight, stride=2, groups=4), 3, 2, 1)
     return y, F.avg_pool2d(F.pad(x * 2, (1, 2), value=0.5), 2, ceil_mode=True)
 

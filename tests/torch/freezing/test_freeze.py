@@ -219,6 +219,20 @@ def test_sizes_that_the_graph_does_not_see_are_still_heeded():
             assert_as_stock(served, model, x[:rows], x[:others])
 
 
+def test_a_model_that_pads_by_its_sizes_is_traced_on_constants_at_first(monkeypatch):
+    def network(self, x):
+        for _ in range(3):
+            x = F.pad(x, (1, x.shape[2] % 2)).sin()
+        return x
+
+    monkeypatch.setattr(tracing, "_CONSTANT_SIZES_WITH_PADS", 3)
+    served, graphs = freeze(model := Function(network), torch.randn(2, 3, 4)), []
+    for length in range(5, 11):
+        assert_as_stock(served, model, torch.randn(2, 3, length))
+        graphs.append(served._tracer._graphs)
+    assert graphs == [2, 3, 4, 4, 4, 4]
+
+
 def test_memory_is_flat_over_changing_sizes(device):
     layers = nn.Conv1d(4, 8, 1), nn.Conv1d(8, 8, 3, groups=8), nn.SiLU(), nn.Conv1d(8, 4, 1)
     x = torch.randn(1, 4, 3000, device=device)

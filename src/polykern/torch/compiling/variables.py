@@ -8,6 +8,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -225,8 +226,24 @@ class Padded(Variable):
                 g = pieces.sliced(g, axis, before, before + inner.shape[axis])
             return [g]
 
-        super().__init__(pieces.padded(inner.value, pads, fill), [inner], pullback)
+        super().__init__(inner.value, [inner], pullback)
+        del self.value
         self.inner, self.pads, self.fill = inner, pads, fill
+
+    @functools.cached_property
+    def value(self) -> Value:  # type: ignore[override]
+        """Made only if it is read, since it ties changing sizes to which borders are empty."""
+        context = copy_context()
+        context.run(ORIGIN.set, self.origin)
+        return context.run(pieces.padded, self.inner.value, self.pads, self.fill)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(n + sum(pad) for n, pad in zip(self.inner.shape, self.pads, strict=True))
+
+    @property
+    def dtype(self) -> DType:
+        return self.inner.dtype
 
 
 def expanded(x: Variable, shape: Sequence[int]) -> Variable:

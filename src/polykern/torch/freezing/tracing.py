@@ -25,6 +25,9 @@ from polykern.torch.compiling.matching import is_call, is_view
 Compiler = Callable[[GraphModule], Callable[..., Sequence[Any]]]
 
 MOST_GRAPHS = 24
+_MANY_PADS, _CONSTANT_SIZES_WITH_PADS = 3, 16
+"""Where layers pad by their input's size, as TensorFlow's do, dynamo's formulas grow exponentially.
+Tracing the sides as symbols then takes as long as dozens of traces without."""
 _MOVES = ("reshape", "reshape_as", "flatten", "contiguous")
 """Whether these copy depends on the sizes."""
 
@@ -49,6 +52,7 @@ class Tracer:
         self._compiler = compiler
         self._operations: list[Any] | None = None
         self._varying: set[tuple[int, int]] = set()
+        self._seen: set[tuple[torch.Size, ...]] = set()
         self._graphs = MOST_GRAPHS
 
     def run(
@@ -68,8 +72,12 @@ class Tracer:
         # Where one side of an image changes, the others will.
         sided = {place for place, axis in varying if axis >= 2}
         varying |= {(place, axis) for place in sided for axis in range(2, tensors[place].ndim)}
+        has_pads = sum(_name(each) == "pad" for each in self._operations or ()) >= _MANY_PADS
+        seen = self._seen | {tuple(tensor.shape[1:] for tensor in tensors)}
+        keeps_sides = has_pads and len(seen) <= _CONSTANT_SIZES_WITH_PADS
         for place, axis in varying:
-            private.maybe_mark_dynamic(tensors[place], axis)
+            if axis == 0 or not keeps_sides:
+                private.maybe_mark_dynamic(tensors[place], axis)
         if self._graphs >= MOST_GRAPHS:
             self._start_afresh()
         limits = {"recompile_limit": 2 * MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
@@ -80,6 +88,8 @@ class Tracer:
         except private.DynamoError as error:
             raise self._explained(error, arguments, keywords, tensors) from error
         self._varying = varying
+        if len(self._seen) <= _CONSTANT_SIZES_WITH_PADS:
+            self._seen = seen
         return result
 
     def _twin(self) -> nn.Module:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from polykern.core.integers import ceil_div, clamp
+from polykern.core.integers import ceil_div, clamp, keeps_changing
 from polykern.frontends.torch import private
 from polykern.torch.compiling import variables
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
@@ -202,7 +202,8 @@ def _pad(
             before, after = max(before, 0), max(after, 0)
         pads[axis] = before, after
     fill = 0.0 if value is None else float(value)
-    return variables.Padded(input, tuple(pads), fill) if any(map(any, pads)) else input
+    is_idle = not any(keeps_changing(each) or each for pair in pads for each in pair)
+    return input if is_idle else variables.Padded(input, tuple(pads), fill)
 
 
 @bookkeeping("size")
