@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polykern.core.integers import ceil_div, keeps_changing, lesser, round_up, typical
+from polykern.core.integers import ceil_div, divides, keeps_changing, lesser, round_up, typical
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.dense.cpu.planner import product_of
 from polykern.ops.dense.cpu.schedules import panel_counts
@@ -57,8 +57,11 @@ def _with_stages(call: Expansion, target: Target) -> tuple[Dense, Split[Convolut
     return first.conv, second
 
 
-def _sevens_or_eights(columns: int) -> int:
+def _tile_columns(columns: int, target: Target) -> int:
+    """Seven sums leave the multipliers waiting a little, so they are doubled where that fits."""
     usual = typical(columns)
+    if divides(14, columns) and target.registers >= 32:
+        return 14
     return 8 if round_up(usual, 8) < round_up(usual, 7) and columns >= 8 else 7
 
 
@@ -108,7 +111,7 @@ def rings(call: Expansion, target: Target) -> Plan | Decline:
         work,
         tiles=tiles,
         rows=Stencil.of(down, 1, transposed=False),
-        columns=Stencil.of(across, _sevens_or_eights(across.out), transposed=False),
+        columns=Stencil.of(across, _tile_columns(across.out, target), transposed=False),
     )
     own = Launch(bound, conv.batch * work.bands * sum(counts))
     plan = Plan(

@@ -45,7 +45,7 @@ def _of_one_tensor(function: Callable[[Any], Any]) -> Callable[..., Variable]:
     return lambda site, input, inplace=False: apply(site, function, input)
 
 
-for _name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid", "sigmoid", "tanh", "mish"):
+for _name in ("silu", "hardswish", "hardsigmoid", "sigmoid", "tanh", "mish"):
     fusible(_name)(_of_one_tensor(NAMED[_name]))
 for _name in "exp exp2 expm1 log log2 log1p sqrt rsqrt erf sin cos".split():  # noqa: SIM905
     fusible(_name)(_of_one_tensor(getattr(kl, _name)))
@@ -122,6 +122,30 @@ def _gelu(site: Site, input: Variable, approximate: str = "none") -> Variable:
     return apply(site, NAMED["gelu" if approximate == "none" else "gelu_tanh"], input)
 
 
+def _at_least_zero(x: Any) -> Any:
+    return kl.where(x < 0, 0, x)
+
+
+def _from_zero_to_six(x: Any) -> Any:
+    positive = _at_least_zero(x)
+    return kl.where(positive > 6, 6, positive)
+
+
+def _needs_no_slope(site: Site, x: Variable) -> bool:
+    """Then a CPU takes one instruction for each bound, where the slope at a corner takes two."""
+    return site.target.model == "simd" and not x.requires_grad
+
+
+@fusible("relu")
+def _relu(site: Site, input: Variable, inplace: bool = False) -> Variable:
+    return apply(site, _at_least_zero if _needs_no_slope(site, input) else NAMED["relu"], input)
+
+
+@fusible("relu6")
+def _relu6(site: Site, input: Variable, inplace: bool = False) -> Variable:
+    return apply(site, _from_zero_to_six if _needs_no_slope(site, input) else NAMED["relu6"], input)
+
+
 def _limited(x: Any, low: Any, high: Any) -> Any:
     return kl.where(x <= low, low, kl.where(x >= high, high, x))
 
@@ -131,7 +155,7 @@ def _hardtanh(
     site: Site, input: Variable, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Variable:
     if (min_val, max_val) == (0, 6):
-        return apply(site, NAMED["relu6"], input)
+        return _relu6(site, input)
     return apply(site, _limited, input, min_val, max_val)
 
 
