@@ -1,12 +1,14 @@
 """The suites of whole models."""
 
 import json
+import os
 
 import pytest
 import torch
 from torch import nn
 
-from polykern.bench.models import floors, networks, weights, zoo
+from polykern.bench.models import contest, floors, networks, weights, zoo
+from polykern.bench.suites import startup
 from tests.support import small_models
 from tests.support.command_runner import run
 from tests.support.processes import LONG
@@ -47,6 +49,26 @@ def test_changing_sizes_are_checked_and_timed(small, device):
     assert result.exit_code == 0
     assert [row["use"].split()[0] for row in models["rows"]] == ["accelerated", "frozen"]
     assert all(row["speed-up"] > 0 for row in (*models["rows"], *layer["rows"]))
+
+
+def test_a_start_is_timed_with_the_cache_empty_and_full(device, monkeypatch):
+    caches = []
+
+    def start_here(workload, cache):
+        caches.append(cache)
+        return real_start(workload, cache)
+
+    real_start = startup._start
+    monkeypatch.setattr(zoo, "_build", lambda name, size: (nn.Conv2d(3, 3, 1), (3, 8, 8)))
+    monkeypatch.setattr(startup, "_start", start_here)
+    monkeypatch.setattr(startup, "ProcessPoolExecutor", lambda *_, **__: contest.Here())
+    monkeypatch.setenv("POLYKERN_CACHE_DIR", os.environ["POLYKERN_CACHE_DIR"])  # so it is restored
+    result, (table,) = bench("startup", "--device", device, "--only", "inference")
+    (row,) = table["rows"]
+    assert (result.exit_code, row["use"].split(",")[0]) == (0, "frozen")
+    assert min(row["cold cache s"], row["warm cache s"]) > 0
+    assert caches[0] == caches[1]
+    assert not os.path.exists(caches[0])
 
 
 def test_a_wrong_contender_is_not_timed_and_costs_no_other_row(small, monkeypatch):

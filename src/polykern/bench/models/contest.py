@@ -23,6 +23,7 @@ from polykern.bench.models.networks import Contender, Network, Results
 from polykern.bench.models.zoo import Workload
 from polykern.bench.tables import LAYOUT_NAMES, Settings
 from polykern.bench.timing import race, synchronised_time
+from polykern.runtime.threads import available_cores
 
 Teams = Sequence[Sequence[Contender]]
 """The contenders of a team share a process."""
@@ -75,8 +76,7 @@ class Here(Executor):
 
 def hold(teams: Mapping[Workload, Teams], settings: Settings) -> Generator[Outcome, None, None]:
     """Stock PyTorch always takes part."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-    threads = torch.get_num_threads()
+    cores, threads = available_cores(), torch.get_num_threads()
     for wave in _waves(list(teams), max(1, cores // max(map(len, teams.values())))):
         with contextlib.ExitStack() as stack:
             stack.callback(torch.set_num_threads, threads)

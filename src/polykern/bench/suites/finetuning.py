@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from polykern.bench import augmentation
 from polykern.bench.tables import Settings, Table, WrongResultError
+from polykern.runtime.threads import available_cores
 from polykern.transforms import Augment, collate
 
 _PHOTOS, _CLASSES = 256, 10
@@ -69,7 +69,7 @@ def _rate(loader: DataLoader[Any], step: Callable[[Any, Any], Any], skipped: int
 
 def run(settings: Settings) -> Iterator[Table]:
     device, on_gpu = settings.device, settings.device == "cuda"
-    workers = 0 if settings.quick else min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS)
+    workers = 0 if settings.quick else min(available_cores() - 1, _MOST_WORKERS)
     size = (settings.batch_sizes or (2 if settings.quick else 128 if on_gpu else 8,))[0]
     skipped = 1 if settings.quick else _WARM_UP_STEPS + 2 * workers
     length = size * (skipped + 1 + (1 if settings.quick else 4 * max(workers, 2)))
