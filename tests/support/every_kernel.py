@@ -31,6 +31,7 @@ _NOT_BY_ONE_CALL = {
     "images.scaling.write_statistics",
     "images.tables.write_placement",
     # The tests of the torch.compile back end reach these.
+    "dense.cpu.margins.clear_margins",
     "dense.cpu.winograd.winograd_filters",
     "dense.cpu.winograd.winograd_patches",
     "dense.cpu.winograd.winograd_products",

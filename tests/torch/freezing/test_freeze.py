@@ -359,6 +359,20 @@ def test_wide_3x3_layers_and_grouped_ones_have_kernels_of_their_own():
     assert {"dense_conv_winograd", "grouped_conv"} <= calls
 
 
+def test_a_layer_stores_the_next_one_s_padding_at_any_size():
+    def chained(self, x):
+        y = self.second(F.pad(self.first(x).sigmoid(), (0, 2, 1, 0)))
+        return self.third(y)
+
+    layers = {"first": nn.Conv2d(3, 6, 3), "second": nn.Conv2d(6, 5, 3, 2)}
+    model = Function(chained, **layers, third=nn.Conv2d(5, 4, (1, 3), padding=(0, 1))).double()
+    served = freeze(model, images())
+    calls = [line.callee.name for it in instances(served) for line in it.executable.lines]
+    assert calls.count("dense_conv_with_margins") == 2
+    for side in range(9, 19):
+        assert_as_stock(served, model, images(height=side, width=2 * side))
+
+
 def test_deleting_it_frees_its_weights(mobile, device):
     served = freeze(mobile, images(device))
     tensors = [

@@ -63,6 +63,13 @@ class Dense:
         field = "features" if self.role == "grad_input" else "image"
         return replace(self, **{field: array})  # type: ignore[arg-type]
 
+    def with_result(self, array: View) -> Dense:
+        """A declared forward pass with one result, which is to be stored there instead."""
+        before, after = self.stages
+        if after is None:
+            return replace(self, outputs=(array,), features=array)
+        return replace(self, outputs=(array,), stages=(before, replace(after, outputs=(array,))))
+
     def with_dest(self, array: View) -> Dense:
         field = "image" if self.role == "grad_input" else "features"
         return replace(self, **{field: array})  # type: ignore[arg-type]

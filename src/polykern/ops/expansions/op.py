@@ -30,14 +30,8 @@ def _declare(
 ) -> Expansion:
     """The dense layer's `count` arguments come first, and then the other's, from its weight on."""
     layer: dense.Dense = dense.forward.declare(*arguments[:count], **dict(first))
-    (result,), (before, after) = layer.outputs, layer.stages
-    hidden = replace(result, buffer="expanded")
-    if after:
-        layer = replace(
-            layer, outputs=(hidden,), stages=(before, replace(after, outputs=(hidden,)))
-        )
-    else:
-        layer = replace(layer, outputs=(hidden,), features=hidden)
+    (result,) = layer.outputs
+    layer = layer.with_result(hidden := replace(result, buffer="expanded"))
     seen = replace(hidden, is_new=False)
     filters: Convolution = depthwise.forward.declare(seen, *arguments[count:], **dict(second))
     return Expansion(filters.outputs, layer, filters, threads)

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 from polykern.core.integers import ceil_div, clamp, round_up, typical
 from polykern.core.views import View
 from polykern.ops.dense import op as dense
-from polykern.ops.dense.cpu import groups, winograd
+from polykern.ops.dense.cpu import groups, margins, winograd
 from polykern.ops.depthwise import fused as depthwise
 from polykern.ops.expansions import api as expansions
 from polykern.ops.normalization import op as norms
@@ -32,7 +32,14 @@ _LEAST_BUSY = 0.85
 _LEAST_TURN_BYTES, _WEIGHTS_FOR_A_BYTE = 16 << 10, 8
 """A turn has so many bytes of activations, and one for so many of the weights that it reads."""
 _ROW_NORMS = norms.LAYER.forward, norms.RMS.forward
-_LAYERS = dense.forward, groups.forward, winograd.forward, depthwise.forward, expansions.forward
+_LAYERS = (
+    dense.forward,
+    groups.forward,
+    margins.forward,
+    winograd.forward,
+    depthwise.forward,
+    expansions.forward,
+)
 _BATCHED = *_LAYERS, *_ROW_NORMS, pooling.forward, apply
 """The operators whose arrays, but for parameters, all have the batch as their first axis."""
 

@@ -3,20 +3,47 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from polykern.core.targets import Target
 from polykern.ops.dense import op as dense
-from polykern.ops.dense.cpu import winograd
+from polykern.ops.dense.cpu import groups, margins, winograd
 from polykern.ops.depthwise import fused as depthwise
 from polykern.ops.expansions import api as expansions
+from polykern.torch.compiling import values
 from polykern.torch.compiling.listings import Line, described
 from polykern.torch.compiling.values import Value
 from polykern.torch.freezing.chunks import overwrites
 
 
 def rewritten(lines: Sequence[Line], outputs: Collection[Value], target: Target) -> list[Line]:
-    return _joined([_by_winograd(line, target) for line in lines], outputs, target)
+    kept = {at: _by_winograd(line, target) for at, line in enumerate(lines)}
+    for first, second in _neighbours(lines, outputs):
+        if kept[first].callee is not dense.forward:
+            continue
+        if pair := _expansion(kept[first], kept[second], target):
+            kept[second] = pair
+            del kept[first]
+        elif both := _with_margins(kept[first], kept[second]):
+            kept[first], kept[second] = both
+    return list(kept.values())
+
+
+def _neighbours(lines: Sequence[Line], outputs: Collection[Value]) -> Iterator[tuple[int, int]]:
+    """Each line with one result that only one other reads, whole and as its first argument."""
+    readers = Counter([*outputs, *(value for line in lines for value in line.reads)])
+    makers: dict[Value | None, int] = {}
+    for at, line in enumerate(lines):
+        if overwrites(line):  # perhaps what an earlier line reads, which then cannot move past it
+            makers.clear()
+            continue
+        if line.arguments and line.arguments[0]:
+            image, seen = line.arguments[0]
+            is_whole = (seen.shape, seen.strides) == (image.shape, image.layout.strides)
+            if image in makers and readers[image] == 1 and is_whole:
+                yield makers[image], at
+        if len(line.results) == 1:
+            makers[line.results[0]] = at
 
 
 def _by_winograd(line: Line, target: Target) -> Line:
@@ -28,36 +55,33 @@ def _by_winograd(line: Line, target: Target) -> Line:
     return line
 
 
-def _joined(lines: Sequence[Line], outputs: Collection[Value], target: Target) -> list[Line]:
-    """A dense layer joins a depthwise one that alone reads it, and moves down to there."""
-    readers = Counter([*outputs, *(value for line in lines for value in line.reads)])
-    waiting: dict[Value | None, int] = {}
-    kept: dict[int, Line] = {}
-    for at, line in enumerate(lines):
-        kept[at] = line
-        if overwrites(line):  # perhaps what an earlier layer has to read first
-            waiting.clear()
-        elif line.callee is dense.forward and len(line.results) == 1:
-            waiting[line.results[0]] = at
-        elif line.callee is depthwise.forward and line.arguments[0]:
-            image, seen = line.arguments[0]
-            is_whole = (seen.shape, seen.strides) == (image.shape, image.layout.strides)
-            if image in waiting and readers[image] == 1 and is_whole:
-                pair, op = _pair(lines[waiting[image]], line), expansions.forward
-                if expansions.suits(op.declare(*described(op, pair), **pair.options), target):
-                    kept[at] = pair
-                    del kept[waiting[image]]
-    return list(kept.values())
-
-
-def _pair(first: Line, second: Line) -> Line:
+def _expansion(first: Line, second: Line, target: Target) -> Line | None:
+    if second.callee is not depthwise.forward:
+        return None
     options = {
         "count": len(first.arguments),
         "first": tuple(first.options.items()),
         "second": tuple(second.options.items()),
     }
-    arguments, origins = (
-        [*first.arguments, *second.arguments[1:]],
-        {*first.origins, *second.origins},
+    op, arguments = expansions.forward, [*first.arguments, *second.arguments[1:]]
+    pair = Line(op, arguments, options, second.results, {*first.origins, *second.origins})
+    return pair if expansions.suits(op.declare(*described(op, pair), **options), target) else None
+
+
+def _with_margins(first: Line, second: Line) -> tuple[Line, Line] | None:
+    """The first takes over the padding of the second."""
+    if second.callee not in (dense.forward, groups.forward) or second.options.get("before"):
+        return None
+    strides, pads, dilations = second.options["geometry"][:3]
+    if len(pads) != 2 or not any(map(any, pads)) or min(map(min, pads)) < 0:
+        return None
+    op, options = margins.forward, first.options | {"margins": pads}
+    (whole,) = op.declare(*described(op, first), **options).outputs
+    image = Value(values.dense(whole.dtype, whole.shape, values.channels_last(4)))
+    return (
+        first._replace(callee=op, options=options, results=[image]),
+        second._replace(
+            arguments=[(image, image.layout), *second.arguments[1:]],
+            options=second.options | {"geometry": (strides, ((0, 0), (0, 0)), dilations)},
+        ),
     )
-    return Line(expansions.forward, arguments, options, second.results, origins)
