@@ -144,6 +144,13 @@ class _Listing(backend.Backend):
 
         return run
 
+    def bind_any_size(self, steps):
+        def run(values, stream, sizes):
+            for step, (tasks, *numbers) in zip(steps, sizes, strict=True):
+                self.bind([step._replace(tasks=tasks, numbers=numbers)], None)(values, stream)
+
+        return run
+
 
 def empty(*shape, dtype=torch.float32, last=False):
     order = torch.channels_last if last else torch.contiguous_format

@@ -150,7 +150,7 @@ class Backend(ABC):
         """Do all that can be done before the data is known."""
 
     def bind_any_size(self, steps: Sequence[Step]) -> SizedRunner:
-        """The back ends of compiled graphs have this. The steps' own numbers are not used."""
+        """The CPU and CUDA have this. The steps' own numbers are not used."""
         raise NotImplementedError
 
     def load_all(self, functions: Iterable[Function]) -> None:  # noqa: B027 - optional

@@ -11,11 +11,11 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from polykern.core.targets import MAX_BLOCKS
 from polykern.core.views import View
 from polykern.runtime import backend
 from polykern.runtime.keys import with_sizes
@@ -29,7 +29,7 @@ _TAPES_ON_TRUST, _PLANS_FOR_A_TAPE = 48, 16
 """A tape costs as much as several plans, so a kind whose tapes serve nothing makes few more."""
 _CALLS_FOR_A_PLAN = 16
 _MOST_ALIKE = 48
-_MOST_SEEN, _MOST_RUNNERS = 4096, 64
+_MOST_SEEN = 4096
 _UNREAD = backend.Memory((), 0, 0, 0)
 
 
@@ -67,38 +67,34 @@ class Template(NamedTuple):
     def outcome(self, planned: Planned) -> tuple[Any, ...]:
         """The kernels with their buffers, and then all that changes with the sizes."""
         steps = planned.steps
+        for step in steps:  # so that a launch that is too large is planned, and refused
+            bool(step.tasks <= MAX_BLOCKS)
         return (
-            _Kernels([(step.function, step.places, len(step.numbers)) for step in steps]),
-            tuple([step.tasks for step in steps]),
-            [number for step in steps for number in step.numbers],
+            _Kernels([(step.function, step.places) for step in steps]),
+            tuple([(step.tasks, *step.numbers) for step in steps]),
             [*map(self.recipe, planned.allocated)],
         )
 
 
-class _Kernels(list[tuple[Any, list[int], int]]):
-    """Each step's function, places and count of numbers. A tape takes it to be one fixed thing."""
+class _Kernels(list[tuple[Any, list[int]]]):
+    """Each step's function and places. A tape takes it to be one fixed thing."""
 
 
 class _Recording:
     def __init__(self, replay: Replay, template: Template, model: Prepared) -> None:
         self.replay, self._template, self._model = replay.function, template, model
-        self._runners: dict[tuple[int, ...], backend.Runner] = {}
+        self._runner: backend.SizedRunner | None = None
 
     def prepared(self, sizes: Sizes, outcome: Any, *, recurs: bool) -> Prepared:
-        kernels, tasks, numbers, recipes = outcome
-        model = self._model
+        kernels, launches, recipes = outcome
+        model, engine = self._model, self._template.engine
         if recurs:
-            given = iter(numbers)
-            steps = [
-                backend.Step(function, blocks, places, [*islice(given, length)])
-                for (function, places, length), blocks in zip(kernels, tasks, strict=True)
-            ]
-            run = self._template.engine.bind(steps, _UNREAD)
+            run = engine.bind(_steps(kernels, launches), _UNREAD)
         else:
-            shared = self._runners.get(tasks) or self._shared_runner(kernels, tasks)
+            sized = self._runner = self._runner or engine.bind_any_size(_steps(kernels, launches))
 
             def run(values: list[Any], stream: int) -> None:
-                shared(values + numbers, stream)
+                sized(values, stream, launches)
 
         return Prepared(
             functools.partial(self._template.declare, sizes),
@@ -116,18 +112,12 @@ class _Recording:
             model.report,
         )
 
-    def _shared_runner(self, kernels: _Kernels, tasks: tuple[int, ...]) -> backend.Runner:
-        """It takes a size's numbers after the call's own values, so most sizes need no binding."""
-        model = self._model
-        given = count(len(self._template.described) + len(model.allocations) + len(model.tables))
-        steps = [
-            backend.Step(function, blocks, [*places, *islice(given, length)], [])
-            for (function, places, length), blocks in zip(kernels, tasks, strict=True)
-        ]
-        if len(self._runners) >= _MOST_RUNNERS:
-            self._runners.clear()
-        runner = self._runners[tasks] = self._template.engine.bind(steps, _UNREAD)
-        return runner
+
+def _steps(kernels: _Kernels, launches: Sequence[Any]) -> list[backend.Step]:
+    return [
+        backend.Step(function, tasks, places, numbers)
+        for (function, places), (tasks, *numbers) in zip(kernels, launches, strict=True)
+    ]
 
 
 class Family:
