@@ -7,7 +7,7 @@ import importlib.util
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,10 @@ WARM_UP_SIZES, _NEW_SIZES = 20, 9
 _STEPS = random.Random(0).sample(
     range(1, WARM_UP_SIZES + _NEW_SIZES + 1), WARM_UP_SIZES + _NEW_SIZES
 )
-_SECONDS, _CALLS_UNTIL_WARM = 0.015, 3
+_SECONDS = 0.015
+_WARM_SIZES, _CALLS_UNTIL_WARM = 5, 20
+"""An image's size gets tables of its own only once it has come often."""
+_MOST_PEER_MICROSECONDS = 400_000
 
 Row = dict[str, Any]
 
@@ -69,17 +72,21 @@ class Trial:
         self._is_new = is_new
         self._sides = [_finishing(each, library) for each in (call.ours, call.peers[library])]
         self._check()
-        for side in self._sides if is_new else ():
-            self._times(side, _STEPS[:WARM_UP_SIZES])
+        if is_new:
+            list(self._times(self._sides[0], _STEPS[:WARM_UP_SIZES]))
+            self._peer_times(_STEPS[:WARM_UP_SIZES])
+        else:
+            list(self._times(self._sides[0], [0], _CALLS_UNTIL_WARM))
 
     def row(self) -> Row:
         over_warm = None
         if self._is_new:
             steps = _STEPS[WARM_UP_SIZES:]
-            own = self._times(self._sides[0], steps, _CALLS_UNTIL_WARM)
-            ours = statistics.median(times[0] for times in own)
-            peer = statistics.median(times[0] for times in self._times(self._sides[1], steps))
-            over_warm = statistics.median(times[0] / times[-1] for times in own)
+            firsts = [times[0] for times in self._times(self._sides[0], steps)]
+            ours, peer = statistics.median(firsts), statistics.median(self._peer_times(steps))
+            again = self._times(self._sides[0], steps[:_WARM_SIZES], _CALLS_UNTIL_WARM)
+            pairs = zip(firsts, again, strict=False)
+            over_warm = statistics.median(new / min(times[-2:]) for new, times in pairs)
         else:
             first = self._arguments(0)
             race = timing.race if self._device == "cpu" else timing.synchronised_race
@@ -104,12 +111,19 @@ class Trial:
         if not _agree(call, found, peer(*wide)):
             raise WrongResultError(f"polykern disagrees with its peer on {call.label}")
 
-    def _times(self, side: Function, steps: Sequence[int], calls: int = 1) -> list[list[float]]:
+    def _times(self, side: Function, steps: Sequence[int], calls: int = 1) -> Iterator[list[float]]:
         """Of so many calls at each step."""
-        return [
-            [_once(side, arguments, self._device) for _ in range(calls)]
-            for arguments in map(self._arguments, steps)
-        ]
+        for arguments in map(self._arguments, steps):
+            yield [_once(side, arguments, self._device) for _ in range(calls)]
+
+    def _peer_times(self, steps: Sequence[int]) -> list[float]:
+        """A peer that compiles for each size, as cuDNN may, is given only the first two."""
+        found: list[float] = []
+        for times in self._times(self._sides[1], steps):
+            found += times
+            if len(found) > 1 and min(found) * len(steps) > _MOST_PEER_MICROSECONDS:
+                break
+        return found
 
 
 def _once(function: Function, arguments: Sequence[Any], device: str) -> float:
