@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import polykern as pk
+from polykern import lang as kl
 from polykern import testing
+from polykern.ops.images.tables import after_adding
 from tests.support import image_references as reference
 from tests.support.image_references import METHODS, noise, pillow_resize
+from tests.support.kernel_calls import run_kernel
 from tests.support.processes import LONG
 
 OPENCV = {
@@ -294,6 +297,32 @@ def test_resizes_that_need_no_weights_stay_in_bounds(channels):
             result = engine(pk.resize, x, size, method=method, convention="opencv")
             difference = result - expected.reshape(result.shape).astype(int)
             assert abs(difference).max() <= (method == "area" and x.shape[2] == 2)  # OpenCV's ties
+
+
+def test_the_same_size_is_a_copy(engine):
+    image = noise(2, 7, 9, 3).astype(np.float32)[:, ::-1]
+    np.testing.assert_array_equal(engine(pk.resize, image, (7, 9), method="lanczos"), image)
+    assert "resample" not in str(engine(pk.explain, pk.resize, image, (7, 9)))
+
+
+@kl.kernel
+def _added_up(steps, times, result):
+    for at in kl.loop(result.shape[0]):
+        result.store(at, after_adding(steps.load(at) * 0.5, steps.load(at), times.load(at)))
+
+
+def test_nearest_jumps_to_the_very_positions_that_pillow_adds_up():
+    """Steps with few bits left over are those whose roundings tie."""
+    rng = np.random.default_rng(0)
+    steps = np.concatenate([rng.integers(1, 9999, 300) / 977, 1 + 2.0 ** -np.arange(30, 53)])
+    steps, times = np.tile(steps, 3), np.repeat([0, 3, 20_011], len(steps))
+    wanted = [np.cumsum([step / 2, *[step] * n])[-1] for step, n in zip(steps, times, strict=True)]
+    found = run_kernel(_added_up, steps, times.astype(float), out=(kl.f64, [len(steps)]))
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_long_row_has_pillow_s_nearest_pixels(engine):
+    _assert_pillow_s_bits(engine, (2, 1501), (3, 1102), "nearest", "pillow")
 
 
 def test_the_result_keeps_the_memory_order():

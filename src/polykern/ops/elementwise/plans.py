@@ -25,7 +25,7 @@ def fused(call: Application, target: Target) -> Plan:
         return _plan([Traversal.of(formula, inputs, outputs, call.shape)], target)
     buffers = new_outputs([(output.dtype, call.shape) for output in outputs], outputs[0].order)
     first = Traversal.of(formula, inputs, buffers, call.shape)
-    plan = _plan([first, *map(_gathered, buffers, outputs)], target)
+    plan = _plan([first, *map(copy_of, buffers, outputs)], target)
     return Plan(plan.launches, buffers)
 
 
@@ -35,7 +35,7 @@ def _zeros(output: View) -> Traversal:
     return Traversal.of(zero, [], [output], output.shape)
 
 
-def _gathered(source: View, output: View) -> Traversal:
+def copy_of(source: View, output: View) -> Traversal:
     """A copy, or a sum where the output is broadcast."""
     return Traversal.of(Formula.identity(source.dtype), [source], [output], source.shape)
 
@@ -63,7 +63,7 @@ def _plan(waiting: list[Traversal], target: Target) -> Plan:
             if any(size > 1 and not step for size, step in zip(shape, output.strides, strict=True)):
                 dtype = loops.formula.steps[result].dtype
                 scratch.append(View.dense(f"partial sums {len(scratch)}", dtype, shape))
-                waiting.append(_gathered(scratch[-1], output))
+                waiting.append(copy_of(scratch[-1], output))
                 output = scratch[-1]
             outputs.append(output)
         launches.append(device.launch_sums(loops, outputs, target))

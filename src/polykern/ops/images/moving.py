@@ -1,13 +1,16 @@
-"""Resizes on a CPU that need no weights: nearest, the same size, and OpenCV's halving."""
+"""Resizes that need no weights: the same size, and on a CPU nearest and OpenCV's halving."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from polykern import lang as kl
+from polykern.core.dtypes import unsigned
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
 from polykern.core.views import View
+from polykern.ops.elementwise import simt
+from polykern.ops.elementwise.plans import copy_of
 from polykern.ops.images import placements as column
 from polykern.ops.images.placements import Shared
 from polykern.ops.images.resampling import Resampling
@@ -114,12 +117,32 @@ def _rows_of_bytes(images: View, interleaved: bool) -> View:
     return images.reinterpret(kl.u8).restride(shape, (strides[0], strides[3], strides[1], 1))
 
 
-def without_weights(call: Resampling, target: Target) -> Plan | Decline:
-    source, result, placed, request = call.source, call.result, call.placements, call.request
-    if call.statistics or call.survey.pads or request.crop or not isinstance(placed, Shared):
+def _whole_images(call: Resampling) -> tuple[View, Shared] | Decline:
+    source, placed = call.source, call.placements
+    if call.statistics or call.survey.pads or call.request.crop or not isinstance(placed, Shared):
         return Decline("it is for whole images, with no parameters or statistics")
     if call.backward or not isinstance(source, View):
         return Decline("a gradient adds pixels up")
+    return source, placed
+
+
+def as_a_copy(call: Resampling, target: Target) -> Plan | Decline:
+    if isinstance(whole := _whole_images(call), Decline):
+        return whole
+    (source, placed), result = whole, call.result
+    sizes = placed.row[column.BOX_SIZE : column.RESIZED]
+    if not sizes == source.shape[1:3] == result.shape[1:3]:
+        return Decline("it is for the same size")
+    if source.dtype is not result.dtype or source.dtype.itemsize not in (1, 2, 4, 8):
+        return Decline("it is for elements of one word")
+    bits = unsigned(source.dtype.itemsize)
+    return Plan([simt.launch(copy_of(source.part(bits, 0), result.part(bits, 0)), target)])
+
+
+def without_weights(call: Resampling, target: Target) -> Plan | Decline:
+    if isinstance(whole := _whole_images(call), Decline):
+        return whole
+    (source, placed), result, request = whole, call.result, call.request
     interleaved = is_interleaved(source) and is_interleaved(result)
     if not (interleaved or (source.is_dense(2) and result.is_dense(2))):
         return Decline("the rows are not runs of memory")

@@ -17,6 +17,7 @@ from polykern.core.targets import WARP, Target
 from polykern.lang.scheduling import keep_resident
 from polykern.ops.images.columns import in_columns
 from polykern.ops.images.general import DEEP
+from polykern.ops.images.moving import as_a_copy
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
 from polykern.ops.images.placements import TAP_GROUP
@@ -245,5 +246,6 @@ def _plan_tiles(call: Resampling, target: Target) -> Plan:
 
 
 for _operator in RESAMPLERS:
+    _operator.planner("simt")(as_a_copy)
     _operator.planner("simt")(in_tiles)
     _operator.planner("simt")(in_columns)

@@ -74,10 +74,8 @@ def forward_tables(
         constants |= {windows: built[0], weights: built[1]}
         constants |= {outside: built[2]} if outside else {}
     else:
-        # An accumulated position needs all those before it, so one item takes a whole axis.
         longest = greater(*survey.result)
-        run = longest if kind.accumulates or target.model == "simd" else 1
-        runs = 1 if run is longest else longest
+        run, runs = (longest, 1) if target.model == "simd" else (1, longest)
         tables = windows.aligned(4), weights.aligned(4), outside
         kernel = build_tables(placements, tables, survey.result, run, runs, kind=kind)
         threads = _THREADS if target.model == "simt" else 1
@@ -191,8 +189,8 @@ def _fill_axis(
     )
     position = kl.var(size / resized * 0.5)
     if kind.accumulates:
-        for _ in kl.loop(first):
-            position.add(size / resized)
+        steps = kl.clamp((first + begin).to(kl.f64), 0.0, resized - 1)
+        position.set(after_adding(position.get(), size / resized, steps))
     for output in kl.loop(begin, kl.minimum(begin + run, kl.where(axis == 0, *result))):
         index = (first + output).to(kl.f64)
         before, after = (index < 0, index >= resized) if outside else (False, False)
@@ -216,6 +214,22 @@ def _fill_axis(
             start, stop, at = low, high, kl.where(before | after, table, at)
         found = [n.to(kl.i32) for n in (start, stop, at // TAP_GROUP)]
         windows.store(image, entry, 0, kl.vector([*found, 0]))
+
+
+def after_adding(start: kl.Value, step: kl.Value, times: kl.Value) -> kl.Value:
+    """What adding a positive float64 so many times leaves, with every rounding, in a few turns.
+
+    Between two powers of two, every addition but the first is rounded alike.
+    """
+    total, left = kl.var(start), kl.var(times)
+    for _ in kl.loop_while(lambda: left.get() > 0):
+        limit = ((total.get().bitcast(kl.u64) >> 52) + 1 << 52).bitcast(kl.f64)
+        once = total.get() + step
+        gain = (once + step) - once
+        more = kl.clamp(kl.floor((limit - once) / gain) - 1, 0.0, left.get() - 1)
+        total.set(once + more * gain)
+        left.set(left.get() - 1 - more)
+    return total.get()
 
 
 def _fill_weights(
