@@ -127,8 +127,9 @@ def assemble(tmp_path):
 
     def run(function, target):
         source = tmp_path / "kernel.ptx"
-        source.write_text(ptx.ptx(function, target))
-        command = [ptxas, "-v", f"-arch={target.name}", source, "-o", tmp_path / "kernel.cubin"]
+        source.write_text(text := ptx.ptx(function, target))
+        gpu = target.name + "a" * ptx.is_for_hopper_alone(text)
+        command = [ptxas, "-v", f"-arch={gpu}", source, "-o", tmp_path / "kernel.cubin"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         assert result.returncode == 0, result.stderr
         return result.stderr

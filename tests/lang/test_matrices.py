@@ -57,6 +57,35 @@ def multiplied(engine, left, right, addend, transposed=False):
     )
 
 
+@kl.kernel
+def multiply_in_a_warpgroup(left, right, result, *, has_barrier=True):
+    """left @ right.T, for 64 x 32 and 24 x 32."""
+    shared = kl.local(right.dtype, 4, 24, 8, aligned=8)
+    with kl.when(kl.thread_id() < 96):
+        block, row = kl.divmod(kl.thread_id(), 24)
+        shared.store(block, row, 0, right.load(row, 8 * block, lanes=8))
+    if has_barrier:
+        kl.barrier()
+    warp, row, pair = kl.unravel(kl.thread_id(), 4, 8, 4)
+    places = [(16 * warp + row + down, 2 * pair + at) for at in range(0, 32, 8) for down in (0, 8)]
+    factor = kl.concat([left.load(*place, lanes=2) for place in places])
+    total = kl.warpgroup_mma(factor, shared, kl.zeros(kl.f32, 12))
+    for at, place in enumerate(places[:6]):
+        result.store(*place, total[2 * at :][:2])
+
+
+def test_a_warpgroup_multiplies_what_a_barrier_has_shown_it(tensor_cores):
+    values = np.random.default_rng(0).integers(-9, 9, (88, 32)).astype(np.float16)
+    left, right = values[:64], values[64:]
+    call = run_kernel, multiply_in_a_warpgroup, left, right
+    options = {"out": (kl.f32, [64, 24]), "threads": 128}
+    assert (tensor_cores(*call, **options) == left.astype(float) @ right.T).all()
+    with pytest.raises(pk.KernelError, match="read after write"):
+        get_engine(INTERPRETER)(*call, **options, has_barrier=False)
+    with pytest.raises(pk.KernelError, match="'warpgroups', which sm_100 lacks"):
+        get_engine("interpreter:sm_100")(*call, **options)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("depth", [8, 16])
 @pytest.mark.parametrize("dtype", [kl.f16, kl.bf16], ids=str)

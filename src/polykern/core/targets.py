@@ -11,6 +11,7 @@ from polykern.core.integers import ceil_div, round_up
 
 CACHE_LINE = 64
 WARP = 32
+WARPGROUP = 4 * WARP
 SCHEDULERS = 4
 """The warp schedulers of an SM, each of which has its own registers."""
 MAX_THREADS = 1024
@@ -43,6 +44,7 @@ class Target:
     """"float16" and "bfloat16" mark exact conversion instructions, "masks" masked accesses, and
     "moves" a quick instruction that copies any number of bytes.
     On a GPU, "matrices" marks `kl.mma`, and "copies" cp.async, and "prefetch" prefetches to L2.
+    "warpgroups" marks `kl.warpgroup_mma`, which only sm_90 has.
     "approximations" marks instructions for an approximate exp2 and reciprocal.
     With "overlap", a launch is under way before the kernel ahead of it has ended."""
     processors: int = 1
@@ -98,7 +100,8 @@ def cuda_target(capability: int, processors: int = 132) -> Target:
     """An NVIDIA GPU of compute capability `capability` / 10."""
     since_ampere = ["bfloat16", "matrices", "copies"] * (capability >= 80)
     always = ["float16", "prefetch", "approximations"]
-    features = frozenset([*always, *since_ampere, *["overlap"] * (capability >= 90)])
+    newer = ["overlap"] * (capability >= 90) + ["warpgroups"] * (capability == 90)
+    features = frozenset([*always, *since_ampere, *newer])
     most = _MOST_SHARED_KIB.get(capability, 99 if capability >= 80 else 48) << 10
     name = f"sm_{capability}"
     return Target(

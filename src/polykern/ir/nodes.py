@@ -80,6 +80,8 @@ class Function:
     """How many blocks should fit a GPU's processor at once, or 0 to leave it to the assembler."""
     whole_lines: bool = False
     """Whether a GPU's read of part of a cache line should fetch the rest too."""
+    ordered_loads: bool = False
+    """Whether a GPU's loads keep their side of a barrier, even from arrays that are only read."""
 
     def __repr__(self) -> str:
         return f"<function {self.name}>"
@@ -87,6 +89,10 @@ class Function:
     @cached_property
     def local_bytes(self) -> int:
         return sum(local_bytes(node) for node in walk(self.body) if node.op == "local")
+
+    @cached_property
+    def uses_warpgroups(self) -> bool:
+        return any(node.op == "warpgroup_mma" for node in walk(self.body))
 
 
 def local_bytes(node: Node) -> int:

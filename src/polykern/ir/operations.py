@@ -231,6 +231,15 @@ def _dot_pairs(types: Types, attr: None) -> Type:
     return wanted[2]
 
 
+def _warpgroup_mma(types: Types, attr: None) -> Type:
+    right, left, addend = types[0], _values(types[1:]), types[2]
+    _require(left.dtype.is_half and left.lanes % 8 == 0, "needs 16-bit floats in eights")
+    _require(right == Type(left.dtype, 1, "local"), f"needs a local array of {left.dtype}")
+    is_whole = addend.dtype is f32 and addend.lanes in range(4, 129, 4)
+    _require(is_whole, "adds to float32 in fours, up to 128")
+    return addend
+
+
 def _copy(types: Types, lanes: int) -> Type:
     dtype = _pointee(types[0])
     ends = [Type(dtype, 1, "local"), Type(dtype, 1, "global")]
@@ -305,6 +314,8 @@ OPERATIONS: dict[str, Operation] = {
     "load_matrices": Operation(_load_matrices, pure=False, model="simt", feature="matrices"),
     "transpose": Operation(_transpose, pure=False, model="simt", feature="matrices"),
     "mma": Operation(_mma, pure=False, model="simt", feature="matrices"),
+    # operands: the right factor's address, the left factor, and the addend
+    "warpgroup_mma": Operation(_warpgroup_mma, pure=False, model="simt", feature="warpgroups"),
     # operands: where to, where from, and perhaps a mask that writes zeros if false; attr: lanes
     "copy": Operation(_copy, pure=False, model="simt", feature="copies"),
     # the same, through the first-level cache at any size

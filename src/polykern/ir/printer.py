@@ -12,7 +12,7 @@ def format_function(function: Function) -> str:
     params = ", ".join(f"%{node.number}: {node.type}" for node in function.params)
     header = f"{function.model} kernel {function.name!r}({params}), {function.threads} threads"
     header += f", {function.resident} resident" * bool(function.resident)
-    header += ", whole lines" * function.whole_lines
+    header += ", whole lines" * function.whole_lines + ", ordered loads" * function.ordered_loads
     return "\n".join([header, *_lines(function.body, "  ")])
 
 

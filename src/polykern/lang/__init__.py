@@ -40,7 +40,7 @@ from polykern.lang.control import Span, Variable, loop, loop_while, otherwise, s
 from polykern.lang.copies import CopyPipeline, commit_copies, copy_async, wait_for_copies
 from polykern.lang.exponentials import erf, exp, exp2, expm1, log, log1p, log2, sigmoid, tanh
 from polykern.lang.kernels import kernel
-from polykern.lang.matrices import Fragment, load_matrices, mma
+from polykern.lang.matrices import Fragment, load_matrices, mma, warpgroup_mma
 from polykern.lang.memory import Array, In, Out, array_at, local
 from polykern.lang.parallel import (
     barrier,
@@ -151,6 +151,7 @@ __all__ = [
     "vector",
     "wait_for_copies",
     "warp_reduce",
+    "warpgroup_mma",
     "when",
     "where",
     "within",

@@ -43,6 +43,19 @@ def dot_pairs(left: Value, right: Value, addend: Value) -> Value:
     return apply("dot_pairs", left, right, addend)
 
 
+def warpgroup_mma(left: Value, right: Array, addend: Value) -> Value:
+    """`mma` for 16 x K, N x K and 16 x N, by four warps that share `right` in local memory.
+
+    `right` is (K / 8, N, 8) with no gaps, and was written before a barrier. K is a multiple of 16,
+    and N one of 8 up to 256. All 128 threads, counted from a multiple of that, must take part.
+    """
+    depth, columns = 2 * left.lanes, 2 * addend.lanes
+    if right.shape[1:] != (columns, 8) or right.strides != (8 * columns, 8, 1):
+        wanted = depth // 8, columns, 8
+        raise kernel_error(f"kl.warpgroup_mma needs a dense array of {wanted}, got {right.shape}")
+    return Value(current().emit("warpgroup_mma", right.pointer(0, 0, 0), left.node, addend.node))
+
+
 def transposed(word: Value) -> Value:
     """An 8x8 block of 16-bit elements, two to a uint32, turned. The whole warp must take part."""
     return apply("transpose", word)

@@ -57,3 +57,11 @@ def fetch_whole_lines() -> None:
     It applies to copies in the background, and to masked loads of arrays that are only read.
     """
     current().function.whole_lines = True
+
+
+def keep_loads_ahead() -> None:
+    """Have a GPU start every load that precedes a barrier before it, so that they travel together.
+
+    The assembler otherwise saves registers by moving each down to its use.
+    """
+    current().function.ordered_loads = True

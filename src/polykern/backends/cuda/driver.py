@@ -12,6 +12,7 @@ from typing import Any
 
 from polykern.backends.cuda import launches, runners
 from polykern.backends.cuda.emitter import dynamic_bytes, entry_name
+from polykern.backends.cuda.ptx import is_for_hopper_alone
 from polykern.core.errors import DeviceError
 from polykern.core.targets import cuda_target
 from polykern.ir.nodes import Function
@@ -85,8 +86,11 @@ class Device:
     def assemble(self, ptx: str) -> bytes:
         """Machine code, which unlike PTX loads with no further compiling."""
         source, kind = ptx.encode() + b"\0", api().CUjitInputType.CU_JIT_INPUT_PTX
+        options = {}
+        if is_for_hopper_alone(ptx):
+            options[api().CUjit_option.CU_JIT_TARGET] = api().CUjit_target.CU_TARGET_COMPUTE_90A
         with self.current():
-            link = checked("cuLinkCreate", 0, [], [])
+            link = checked("cuLinkCreate", len(options), [*options], [*options.values()])
             try:
                 checked("cuLinkAddData", link, kind, source, len(source), b"kernel", 0, [], [])
                 address, size = checked("cuLinkComplete", link)

@@ -89,18 +89,17 @@ class CudaEmitter(Emitter):
         operands: Sequence[Operand],
         *,
         ordered: bool = False,
-        tied: bool = False,
+        tied: int = 0,
         warp: bool = False,
     ) -> list[Operand]:
         """Inline PTX, whose $n count the results and then the operands.
 
-        `ordered` keeps its place among memory accesses. With `tied`, the last operand is the
-        first result's value on entry. With `warp`, all of a warp's threads run it together.
+        `ordered` keeps its place among memory accesses. The last `tied` operands are the
+        first results' values on entry. With `warp`, all of a warp's threads run it together.
         """
         constraints = [f"={_REGISTERS[result]}" for result in results]
         constraints += [_REGISTERS[operand.type] for operand in operands]
-        if tied:
-            constraints[-1] = "0"
+        constraints[len(constraints) - tied :] = map(str, range(tied))
         returned = f"{{{', '.join(results)}}}" if len(results) > 1 else "".join(results) or "void"
         call = (
             f'call {returned} asm {"sideeffect" if ordered else ""} "{text}", '
@@ -126,6 +125,8 @@ class CudaEmitter(Emitter):
         return self._special_register(node, "tid.x")
 
     def emit_barrier(self, node: Node) -> None:
+        if self.function.uses_warpgroups:  # wgmma reads shared memory by another path
+            self.ptx("fence.proxy.async.shared::cta;", [], [], ordered=True)
         self.do('call void asm sideeffect "bar.sync 0;", "~{memory}"() convergent')
 
     def emit_exchange(self, node: Node, value: Operand, lane: Operand) -> Operand:
@@ -183,6 +184,26 @@ class CudaEmitter(Emitter):
         text = f"{name} {', '.join(_list(sum(sizes[:i]), n) for i, n in enumerate(sizes))};"
         return self._joined(node, self.ptx(text, ["float"] * 4, left + right + addend, warp=True))
 
+    def emit_warpgroup_mma(self, node: Node, pointer: Operand, *operands: Operand) -> Operand:
+        """One statement starts the products and waits for them, so no register is in flight."""
+        left, sums = self._split(node.args[1], "i32"), self._split(node.args[2], "float")
+        count, half = len(sums), "bf16" if node.args[1].type.dtype is bf16 else "f16"
+        # A descriptor counts in 16 bytes: the address, and the steps between 8x8 blocks across
+        # the matrix and down it.
+        address = self.assign("i32", f"lshr {self.cast('ptrtoint', pointer, 'i32')}, 4")
+        address = self.assign("i32", f"and {address}, {(1 << 14) - 1}")
+        name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{half}.{half}"
+        text, descriptors = "wgmma.fence.sync.aligned; ", []
+        for part in range(len(left) // 4):
+            low = self.assign("i32", f"add {address}, {4 * count * part + (2 * count << 16)}")
+            descriptors.append(self.assign("i64", f"or {self.cast('zext', low, 'i64')}, {8 << 32}"))
+            factors = f"{_list(count + 4 * part, 4)}, ${count + len(left) + part}"
+            text += f"{name} {_list(0, count)}, {factors}, 1, 1, 1, 0; "
+        text += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        given = [*left, *descriptors, *sums]
+        found = self.ptx(text, ["float"] * count, given, ordered=True, tied=count, warp=True)
+        return self._joined(node, found)
+
     def emit_copy(
         self, node: Node, dest: Operand, source: Operand, guard: Operand | None = None
     ) -> None:
@@ -237,7 +258,7 @@ class CudaEmitter(Emitter):
             return super().emit_select(node, condition, chosen, other)
         lanes = [self.scatter("float", self.values[arg], node.type.lanes) for arg in product.args]
         sums = [
-            self.ptx("@$1 fma.rn.f32 $0, $2, $3, $0;", ["float"], [condition, *lane], tied=True)[0]
+            self.ptx("@$1 fma.rn.f32 $0, $2, $3, $0;", ["float"], [condition, *lane], tied=1)[0]
             for lane in zip(*lanes, strict=True)
         ]
         return self.gather("float", sums)
@@ -257,7 +278,8 @@ class CudaEmitter(Emitter):
 
     def _is_read_only(self, node: Node) -> bool:
         root = node.args[0].root
-        return root.type.holder == "global" and root not in self.function.written
+        may_move = root not in self.function.written and not self.function.ordered_loads
+        return root.type.holder == "global" and may_move
 
     def read(self, node: Node, pointer: Operand, guard: Operand | None) -> Operand:
         held, size = stored_type(node.type.dtype, node.type.lanes), node.attr.alignment

@@ -73,7 +73,8 @@ class ImageMaker(CompilingBackend):
         with tempfile.TemporaryDirectory() as folder:
             source, result = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
             source.write_text(text)
-            command = [self._ptxas, f"-arch={self.target.name}", str(source), "-o", str(result)]
+            gpu = self.target.name + "a" * ptx.is_for_hopper_alone(text)
+            command = [self._ptxas, f"-arch={gpu}", str(source), "-o", str(result)]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise DeviceError(f"{self._ptxas} failed: {done.stderr.strip()}")

@@ -16,6 +16,7 @@ OLDEST_CAPABILITY = 75
 
 # PTX runs on every later GPU, so each device takes the newest of these that it can run.
 _PTX_VERSIONS = {75: 74, 80: 78, 90: 78}
+_HOPPER = compiler.Machine("nvptx64-nvidia-cuda", "sm_90a", "+ptx80")  # for wgmma
 _MOST_PARAMETERS = 4352 // 8  # in those versions
 
 _STORE = re.compile(r"((?:@!?%\w+\s+)?\bst\.[\w.]+\.[bus](8|16|32)\s+\[[^]]*\],)([^;]*);")
@@ -39,7 +40,13 @@ def llvm_ir(function: Function, target: Target) -> str:
 
 
 def ptx(function: Function, target: Target) -> str:
-    return _STORE.sub(_narrowed, compiler.assembly(llvm_ir(function, target), machine(target)))
+    chosen = _HOPPER if function.uses_warpgroups else machine(target)
+    return _STORE.sub(_narrowed, compiler.assembly(llvm_ir(function, target), chosen))
+
+
+def is_for_hopper_alone(text: str) -> bool:
+    """Whether an assembler must be told so, since by default it keeps to portable instructions."""
+    return f".target {_HOPPER.cpu}" in text
 
 
 def _narrowed(store: re.Match[str]) -> str:

@@ -12,7 +12,7 @@ from polykern.backends.interpreter.arithmetic import PURE, Rows
 from polykern.backends.interpreter.memory import AddressedSpace, LocalSpace, Space, Touch
 from polykern.core.dtypes import DType
 from polykern.core.errors import KernelError
-from polykern.core.targets import WARP
+from polykern.core.targets import WARP, WARPGROUP
 from polykern.ir.nodes import Access, Function, Node
 
 
@@ -141,6 +141,25 @@ class Machine:
     def run_mma(self, node: Node, *operands: Rows) -> Rows:
         self._require_warps(node)
         return matrices.multiply(*map(self._for_every_thread, operands))
+
+    def run_warpgroup_mma(self, node: Node, pointer: Pointer, left: Rows, addend: Rows) -> Rows:
+        if self._threads % WARPGROUP:
+            raise KernelError(f"this {node.op} needs whole warpgroups, not {self._threads} threads")
+        self._require_together(WARPGROUP, f"only some of a warpgroup reaches this {node.op}")
+        (threads,) = self._active.nonzero()
+        starts = self._column(pointer.offsets)[threads].reshape(-1, WARPGROUP)
+        if (starts != starts[:, :1]).any() or (starts % 8).any():
+            raise KernelError("a warpgroup's threads must all name one aligned matrix")
+        depth, columns = 2 * left.shape[1], 2 * addend.shape[1]
+        elements = np.tile(np.arange(depth * columns), len(starts))
+        for reader in (0, WARPGROUP - 1):  # so that any thread's unordered write is a race
+            rows = threads[reader::WARPGROUP].repeat(depth * columns)
+            stored = pointer.space.read(self._touch(pointer, rows, elements))
+        right = stored.astype(np.float64).reshape(len(starts), -1, columns, 8).swapaxes(1, 2)
+        right = right.reshape(-1, columns, depth).repeat(WARPGROUP // WARP, axis=0)
+        left, sums = self._for_every_thread(left), self._for_every_thread(addend).copy()
+        sums[threads] = matrices.multiply_whole(left[threads], right, sums[threads])
+        return sums
 
     def run_load_matrices(self, node: Node, pointer: Pointer) -> Rows:
         self._require_warps(node)

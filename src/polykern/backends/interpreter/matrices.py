@@ -28,11 +28,20 @@ def _assembled(fragments: Rows, height: int) -> Rows:
 
 def multiply(left: Rows, right: Rows, addend: Rows) -> Rows:
     """The sum is truncated, as on the devices, so that a long chain shows its drift here too."""
-    exact = _assembled(left, 2) @ _assembled(right, 1).transpose(0, 2, 1) + _assembled(addend, 2)
+    return multiply_whole(left, _assembled(right, 1), addend)
+
+
+def multiply_whole(left: Rows, right: Rows, addend: Rows) -> Rows:
+    """`right` has a whole matrix for each warp."""
+    exact = _assembled(left, 2) @ right.transpose(0, 2, 1) + _assembled(addend, 2)
     nearest = exact.astype(np.float32)
     too_far = np.isfinite(nearest) & (np.abs(nearest) > np.abs(exact))
     truncated: Rows = (nearest.view(np.uint32) - too_far).view(np.float32)
-    return truncated.reshape(-1, 2, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(-1, 4)
+    return (
+        truncated.reshape(len(exact), 2, 8, -1, 4, 2)
+        .transpose(0, 2, 4, 3, 1, 5)
+        .reshape(addend.shape)
+    )
 
 
 def transpose(words: Rows) -> Rows:
