@@ -134,6 +134,23 @@ def test_a_stem_reads_float32_in_any_order(run, layout, channels, features, taps
     assert_all_close(found[:1], [dw])
 
 
+def test_a_stem_over_several_tiles_with_its_moments(run):
+    def after(y):
+        return y, mean(y, ALL), variance(y, ALL)
+
+    geometry, results = (
+        ((2, 2), ((1, 1), (1, 1)), (1, 1)),
+        [Result(kl.f16, LAST), *[Result(kl.f32)] * 2],
+    )
+    x, weight, bias = drawn(2, 3, 35, 37, dtype=kl.f16), drawn(40, 3, 3, 3), drawn(40)
+    y = convolved(x, weight, geometry) + bias[:, None, None]
+    found = run(forward, x, weight, bias, geometry=geometry, after=stage_of(after, [x], results))
+    assert_all_close(found, after(y))
+    x[1, 2, 34, 34] = np.inf
+    (y,) = run(forward, x, weight, bias, geometry=geometry)
+    assert np.argwhere(~np.isfinite(y).all(1)).tolist() == [[1, 17, 17]]
+
+
 def test_other_layouts_and_sums_go_through_passes_of_their_own(run):
     def after(y):
         return y, total(y, (1,))

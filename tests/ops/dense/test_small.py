@@ -8,11 +8,11 @@ from polykern.ops.dense.api import backward, forward
 from polykern.ops.stages.stage import Result
 from polykern.runtime import hooks
 from polykern.testing import Engine
+from tests.support.dense_calls import LAST, POINTWISE
 from tests.support.stage_calls import in_float64, stage_of, total
 
 pytestmark = [pytest.mark.standalone, pytest.mark.filterwarnings("ignore:invalid value")]
 
-POINTWISE = (1, 1), ((0, 0), (0, 0)), (1, 1)
 # The rows, the channels, the features and the dtype. Between them they take every tile.
 LAYERS = [
     (5, 530, 6, kl.bf16),
@@ -20,6 +20,7 @@ LAYERS = [
     (131, 32, 4, kl.f32),
     (1, 70, 33, kl.f64),
     (2, 1, 1, kl.bf16),
+    (17, 24, 16, kl.bf16),
 ]
 
 
@@ -29,9 +30,8 @@ def run(request):
         choices = []
         with hooks.observe_calls(choices.append):
             results = Engine(request.param)(op, *arguments, **options)
-        (choice,) = choices
-        assert choice.planner.startswith("small")
-        assert len(choice.plan.launches) in range(1, launches + 1)
+        kernels = [it.kernel.kernel.name for each in choices for it in each.plan.launches]
+        assert "dense_small" in kernels and len(kernels) <= launches
         return results
 
     return call
@@ -94,6 +94,35 @@ def test_backward_with_all_three_stages(run, rows, channels, features, dtype):
     dw, dx = product(pull.swapaxes(0, 1), seen.swapaxes(0, 1)), product(pull, weight.swapaxes(0, 1))
     found = run(backward, dy, x, weight, *operands, geometry=POINTWISE, bias_dtype=wide, **stages)
     assert_all_equal(found, [dw, pull.sum(0).ravel(), *in_float64(after, [dx, *operands])])
+
+
+@pytest.mark.parametrize(("channels", "features", "side"), [(1096, 24, 3), (40, 72, 7)])
+def test_one_image_with_a_gate_and_a_residual(run, channels, features, side):
+    def image(channels):
+        rows = drawn(side * side, channels, kl.bf16)
+        return rows.reshape(1, side, side, channels).transpose(0, 3, 1, 2)
+
+    x, weight = image(channels), drawn(features, channels, kl.bf16)
+    operands, results = (drawn(1, channels, kl.bf16), image(features)), [Result(kl.bf16, LAST)]
+    stages = {
+        "before": stage_of(lambda x, gate, residual: [x * gate], [x, *operands], results),
+        "after": stage_of(lambda y, gate, residual: [y + residual], [x, *operands], results),
+    }
+    found = run(forward, x, weight, None, *operands, geometry=POINTWISE, **stages)
+    gate, residual = (each.astype(float) for each in operands)
+    assert_all_equal(found, [product(x * gate, weight) + residual])
+
+
+@pytest.mark.parametrize("images", [1, 2])
+def test_a_weight_too_deep_for_shared_memory_with_a_gate_and_pooling(run, images):
+    x = drawn(images * 6, 2720, kl.bf16).reshape(images, 2, 3, -1).transpose(0, 3, 1, 2)
+    weight, gate = drawn(16, 2720, kl.bf16), drawn(images, 2720, kl.bf16)
+    stages = {
+        "before": stage_of(lambda x, gate: [x * gate], [x, gate], [Result(kl.bf16, LAST)]),
+        "after": stage_of(lambda y, gate: [total(y, (2, 3))], [x, gate], [Result(kl.f32)]),
+    }
+    found = run(forward, x, weight, None, gate, geometry=POINTWISE, launches=4, **stages)
+    assert_all_equal(found, [total(product(x * gate.astype(float), weight), (2, 3))])
 
 
 def test_a_linear_layer_rounds_float32_arrays_and_may_be_followed_by_sums(run):

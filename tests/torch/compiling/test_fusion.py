@@ -12,6 +12,7 @@ from timm.models.repvit import RepVggDw
 from torch import nn
 
 import polykern as pk
+from polykern.ops.dense.gpu import small, warpgroup_tiling
 from polykern.runtime import hooks
 from polykern.testing import Engine
 from tests.support.compiled_checks import assert_same_step, compiled, state_of, step
@@ -209,3 +210,28 @@ def test_one_image_takes_a_gpu_kernel_for_each_convolution():
         expected = block.double()(x.double())
     assert len(report.fused) == 3 and not report.left
     assert (found[0] - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 4, 6), (2, 16, 6), (2, 8, 2, 2)], ids=str)
+def test_a_gpu_takes_a_convolution_of_patches_as_a_linear_layer(shape):
+    def layer(x, weight, bias):
+        return getattr(F, f"conv{x.ndim - 2}d")(x, weight, bias, stride=2).relu()
+
+    shapes = shape, (8, shape[1], *[2] * (len(shape) - 2)), (8,)
+    arguments = [torch.randint(-2, 3, it).bfloat16().requires_grad_() for it in shapes]
+    with Engine("interpreter:sm_90").running():
+        assert not assert_same_step(layer, *arguments, tolerance=0.02).left
+
+
+def test_an_mlp_trains_with_its_activation_in_the_products(monkeypatch):
+    monkeypatch.setattr(warpgroup_tiling, "_FEWEST_PIXELS", 1)
+    monkeypatch.setattr(small, "_MOST_MMA_ROWS", 0)
+    mlp = nn.Sequential(nn.LayerNorm(96), nn.Linear(96, 328), nn.GELU(), nn.Linear(328, 96))
+    x, exact, choices = torch.randn(3, 25, 96, requires_grad=True), copy.deepcopy(mlp).double(), []
+    with Engine("interpreter:sm_90").running(), hooks.observe_calls(choices.append):
+        found = step(torch.autocast("cpu")(compiled(mlp)), [x], state_of(mlp))
+    kernels = [launch.kernel.kernel.name for each in choices for launch in each.plan.launches]
+    assert kernels.count("dense_warpgroups_simt") == 2
+    expected = step(exact, [x.double()], state_of(exact))
+    for ours, wanted in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
+        assert (ours - wanted).norm() < 0.01 * wanted.norm()

@@ -277,16 +277,16 @@ class _Scheduler:
     def _suits_host(
         self, group: Group, value: Value, frame: Placement, read: Sequence[Placed]
     ) -> bool:
-        """A convolution stores one array, so another can only take the place of its result."""
+        """Most convolutions store one array, so another can only take the place of the result."""
         result, socket = next(iter(group.frames)), group.host and group.host.after
         if isinstance(value, Reduction):
             return bool(group.axes) or any(leaf in group.frames for leaf, _ in read)
         stored = seen_at(value.layout, frame, len(group.shape))
+        replaces = result in self._read_once and value.dtype is result.dtype
         return (
             isinstance(value, Map)
-            and result in self._read_once
+            and (replaces or bool(socket and socket.stores_more))
             and any(leaf is result for leaf, _ in read)
-            and value.dtype is result.dtype
             and same_places(stored, result.layout)
             and bool(socket and plugged(socket, result.layout, read))
         )

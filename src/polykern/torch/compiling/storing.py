@@ -77,7 +77,7 @@ def lazy_maps(
         placed = list(placed_leaves(value, frame, maps)) if sockets[value] or after else []
         if after and plugged(after, value.layout, placed):
             heirs[value] = after
-            if readers[value] > 1 or sockets[value]:
+            if readers[value] > 1 or sockets[value] or value in broadcast:
                 continue
         if not (
             (finishes and value in broadcast)

@@ -157,6 +157,8 @@ class Socket(NamedTuple):
     """How many arrays of the stage's own size it may read, besides the one that it is on."""
     per_image: bool = False
     """Whether operands may differ between images, and not only between channels."""
+    stores_more: bool = False
+    """Whether the stage may store further arrays, of any dtype, beside the result."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

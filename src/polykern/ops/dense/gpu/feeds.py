@@ -61,7 +61,8 @@ class Feed:
                 [[{0: zeros} for _ in pattern.pixels] for _ in pattern.channels]
             )
 
-    def fetch(self, slot: kl.Index, place: Place, channel: kl.Index) -> None:
+    def fetch(self, slot: kl.Index, place: Place, channel: kl.Index, whole: bool = False) -> None:
+        """With `whole`, all the channels exist."""
         channels, pixels, lanes = self._pattern
         if self._patches and (window := self._staged.program.window):
             spans = [kl.Span(channel + offset, lanes) for offset in channels]
@@ -77,7 +78,9 @@ class Feed:
             first = self._staged.operands[at].at(place.image, place.pixel, channel)
             for across, offset in enumerate(channels):
                 for down, row in enumerate(pixels):
-                    inside = (row < place.end - place.pixel) & (offset < self._end - channel)
+                    inside = (row < place.end - place.pixel) & (
+                        whole or offset < self._end - channel
+                    )
                     dest, source = ring[slot, across, down], first.at(0, row, offset)
                     kl.copy_async(dest, source, lanes, inside, self._cached)
 
@@ -102,3 +105,17 @@ def following(slot: kl.Variable, depth: int) -> kl.Index:
     present = slot.get()
     slot.set(kl.where(present == depth - 1, 0, present + 1))
     return present
+
+
+def onward(
+    here: Place, later: Place, step: kl.Index, steps: int, ahead: int
+) -> tuple[Place, kl.Index]:
+    """The tile and the step to fetch in place of this one.
+
+    The steps on their way are no more than a tile's, or else those of some whole tiles.
+    """
+    if ahead >= steps:
+        return later, step
+    step = step + ahead
+    place = Place(*(kl.where(step < steps, *pair) for pair in zip(here, later, strict=True)))
+    return place, kl.where(step < steps, step, step - steps)

@@ -11,7 +11,15 @@ from polykern.core.dtypes import DType, f32
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Builder, Formula
-from polykern.ops.dense.gpu import operands, products, tiling, weights
+from polykern.ops.dense.gpu import (
+    operands,
+    products,
+    stems,
+    tiling,
+    warpgroup_tiling,
+    warpgroups,
+    weights,
+)
 from polykern.ops.dense.gpu.operands import LANES, Staged, Window
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays, plain_sums
@@ -95,10 +103,14 @@ class Passes:
             declined = self.product(x, weight, bias, unrounded, None, gradient)
             self._run(_attached_to(unrounded, last), *rest)
             return declined
-        if tiling.repeats_x(x.channels, features):
+        takes_weights = gradient is not None and tiling.sums_weights(x.channels, features)
+        is_grouped = not (x.window or takes_weights) and warpgroup_tiling.suits(
+            x.channels, features, bool(last.reduction), target
+        )
+        if (warpgroup_tiling if is_grouped else tiling).repeats_x(x.channels, features):
             x = self.stored(x)
         x, first = self._readable(x)
-        if gradient and tiling.sums_weights(x.channels, features):
+        if gradient and takes_weights:
             last = _with_factor(last, self._readable(gradient[0])[1])
         elif gradient:
             if declined := self.weight_gradient(x, *gradient):
@@ -107,12 +119,17 @@ class Passes:
         by_image = bool(last.reduction and 0 not in last.axes and images > 1)
         apart = by_image or operands.needs_images(last)
         apart = apart or (not x.window and operands.needs_images(first))
-        left, right = self._staged(x, first, apart, tuple(size)), operands.staged(last, apart, True)
         totals = last.reduction.totals if last.reduction else ()
+        stem = None
+        if x.window and not by_image:
+            staged = operands.staged(last, True, True)
+            stem = stems.tiled(x.window, y.shape, self.dtype, staged, totals, target)
+        apart = apart or bool(stem)
+        left, right = self._staged(x, first, apart, tuple(size)), operands.staged(last, apart, True)
         work = tiling.Work(images if apart else None, y.size // features, x.channels, features)
-        chosen = tiling.for_product(
-            work, self.dtype, left, right, totals, by_image, gradient is not None, target
-        )
+        layer = work, self.dtype, left, right, totals, by_image
+        grouped = warpgroup_tiling.for_product(*layer, target) if is_grouped else None
+        chosen = stem or grouped or tiling.for_product(*layer, takes_weights, target)
         if isinstance(chosen, Decline):
             return chosen
         tile, grid, threads = chosen
@@ -121,19 +138,21 @@ class Passes:
         partials = partial_arrays(self.scratch, totals, chunks, groups * features)
         weight_sums = gradient and self.scratch.take(f32, grid.row_blocks, x.channels, features)
         matrix = weight if x.window else weight.restride(weight.shape[:2], weight.strides[:2])
-        kernel = products.dense_product_simt(
-            left,
-            matrix.aligned(LANES),
-            bias and bias.aligned(LANES),
-            right,
-            tuple(operands.as_rows(view, y.shape, apart) for view in last.stored),
-            partials,
-            weight_sums and weight_sums.aligned(LANES),
-            x.channels,
-            grid,
-            tile=tile,
-            totals=totals,
-        )
+        stored = tuple(operands.as_rows(view, y.shape, apart) for view in last.stored)
+        ending = bias and bias.aligned(LANES), right, stored, partials
+        if isinstance(tile, stems.Tile):
+            image = left._replace(operands=(x.array.pin(strides=[1] * (x.array.strides[1] == 1)),))
+            kernel = stems.dense_stem_simt(image, matrix, *ending, grid, tile=tile, totals=totals)
+        elif isinstance(tile, warpgroups.Tile):
+            sizes = {"depth": x.channels, "features": features}
+            kernel = warpgroups.dense_warpgroups_simt(
+                left, warpgroups.Weight.of(matrix), *ending, grid, **sizes, tile=tile, totals=totals
+            )
+        else:
+            sums = weight_sums and weight_sums.aligned(LANES), x.channels, grid
+            kernel = products.dense_product_simt(
+                left, matrix.aligned(LANES), *ending, *sums, tile=tile, totals=totals
+            )
         self.launches.append(Launch(kernel, grid.row_blocks * grid.column_blocks, threads))
         if gradient and weight_sums:
             self._finish_weights(weight_sums, gradient[1], list(range(y.ndim)))

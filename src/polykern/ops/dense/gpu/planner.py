@@ -6,8 +6,10 @@ import math
 from dataclasses import replace
 
 from polykern.core.dtypes import DType
+from polykern.core.integers import typical
 from polykern.core.targets import Target
 from polykern.core.views import View
+from polykern.ops.dense.gpu import warpgroup_tiling
 from polykern.ops.dense.gpu.operands import LANES, MOST_TAPS, Window
 from polykern.ops.dense.gpu.passes import Passes, Source
 from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
@@ -16,6 +18,7 @@ from polykern.runtime.plans import Decline, Plan
 
 # Chosen with `polykern bench models` on an H200.
 _MOST_WEIGHTS = {True: 30_000, False: 40_000}  # in training, and in inference
+_MOST_WEIGHTS_WITHOUT_A_NORM = 16_384
 _PIXELS_FOR_A_WEIGHT = 0.25
 _SHARED_BYTES_FOR_A_CHANNEL = 128  # which leaves room for a strip of the weight, and the queues
 _MOST_STEM_DEPTH = 64
@@ -38,6 +41,21 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
         return True  # a stage saves a launch
     most = min(_MOST_WEIGHTS[bool(training)], max(1024, x.size // depth / _PIXELS_FOR_A_WEIGHT))
     return weight.size <= most
+
+
+def is_faster_with_a_stage(
+    dtype: DType, pixels: int, depth: int, features: int, training: bool, target: Target
+) -> bool:
+    """Whether a pointwise product that runs the stage after it beats cuBLAS and a further pass."""
+    if not dtype.is_half or depth % LANES or features % LANES:
+        return False
+    return warpgroup_tiling.beats_cublas(typical(pixels), depth, features, training, target)
+
+
+def needs_a_norm(weight: View, geometry: Geometry, target: Target) -> bool:
+    """Whether a layer trains faster here only if that also saves a batch norm's passes."""
+    is_wide = is_pointwise(weight, geometry) and weight.size > _MOST_WEIGHTS_WITHOUT_A_NORM
+    return target.model == "simt" and is_wide
 
 
 def thin_forward(conv: Dense, target: Target) -> Plan | Decline:

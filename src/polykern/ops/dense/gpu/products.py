@@ -14,22 +14,17 @@ that product's factors in registers, and needs only to transpose them.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polykern import lang as kl
 from polykern.core.targets import WARP
 from polykern.lang.matrices import transposed
 from polykern.lang.scheduling import fetch_whole_lines, keep_resident
-from polykern.ops.dense.gpu.feeds import Feed, Pattern, Place, following
+from polykern.ops.dense.gpu.feeds import Feed, Pattern, following, onward
 from polykern.ops.dense.gpu.operands import LANES, Staged, Window
+from polykern.ops.dense.gpu.results import STEP, Grid, Results, Walk, left_column, own_column
 from polykern.ops.dense.gpu.weights import summed_down
-from polykern.ops.stages.blocks import channel_totals
-from polykern.ops.stages.finishing import store_partial
 from polykern.ops.stages.stage import Total
-from polykern.ops.stages.totals import Accumulator, Partial, Running, merge
-
-STEP = 4 * LANES
-"""The channels that a warp takes at once, of x or of y."""
 
 Words = list[kl.Value]
 """For each of a thread's rows, its eight channels in 16 bits."""
@@ -61,17 +56,6 @@ class Tile(NamedTuple):
         return max(1, self.ahead // self.steps)
 
 
-class Grid(NamedTuple):
-    """Warps take runs of tiles in turn. A run lies in one image, and may have sums of its own."""
-
-    pixels: Any
-    run: Any
-    runs_per_image: Any
-    runs: Any
-    row_blocks: Any
-    column_blocks: Any
-
-
 @kl.kernel
 def dense_product_simt(
     x: Staged,
@@ -91,71 +75,50 @@ def dense_product_simt(
     that x is multiplied by for them."""
     keep_resident(1)
     fetch_whole_lines()
-    features, down = weight.shape[0], kl.thread_count() // WARP // tile.across
-    share, column_block = kl.divmod(kl.task_id(), grid.column_blocks)
-    warp_row, warp_column, g, t = kl.unravel(kl.thread_id(), down, tile.across, 8, 4)
-    left, rows, width = column_block * tile.columns, range(0, tile.rows, 8), tile.across * STEP
-    offsets, own = range(0, tile.columns, width), warp_column * STEP + t * LANES
-    start, stride = warp_row * grid.row_blocks + share, grid.row_blocks * down
-    run = grid.run if tile.sums_by_image else 1
-
-    def locate(count: kl.Index) -> Place:
-        """In the tile that this warp takes after so many."""
-        turn, within = kl.divmod(count, run)
-        image, number = 0 * turn, start + turn * stride
-        end = kl.where(number < grid.runs, grid.pixels, 0)
-        if grid.runs_per_image is not None:
-            image, number = kl.divmod(number, grid.runs_per_image)
-        return Place(image, (number * run + within) * tile.rows + g, end)
-
+    walk = Walk(grid, tile.rows, tile.sums_by_image, tile.across)
+    features, left, own = weight.shape[0], left_column(walk, tile.strips), own_column(walk)
+    rows, offsets = range(0, tile.rows, 8), range(0, tile.columns, tile.across * STEP)
     x_feed = Feed(x, Pattern([0], rows, LANES), depth, tile.ahead, shared=tile.across > 1)
     y_feed = Feed(after, Pattern(offsets, rows, LANES), features, tile.tiles_ahead)
     for count in kl.loop(tile.tiles_ahead) if after.streams else ():
-        y_feed.fetch(count, locate(count), left + own)
+        y_feed.fetch(count, walk.locate(count), left + own)
     for slot in kl.loop(tile.ahead):
         count, first_step = kl.divmod(slot, tile.steps)
-        x_feed.fetch(slot, locate(count), first_step * STEP + t * LANES)
+        x_feed.fetch(slot, walk.locate(count), first_step * STEP + walk.t * LANES)
         kl.commit_copies()
     fragments = _weight_fragments(weight, left, depth, tile, x.program.window)
     x_constants = x.tabulate(0, tile.steps * STEP, depth)
-    y_constants = after.tabulate(left, tile.columns, features)
+    results = Results(after, stored, partials, totals, walk, tile.strips, features)
     kl.barrier()
 
-    sums, products = _Sums(totals, tile.strips), _WeightSums(tile) if tile.sums_weights else None
+    products = _WeightSums(tile) if tile.sums_weights else None
     x_slot, y_slot = kl.var(0), kl.var(0)
-    for count in kl.loop(kl.divmod(grid.runs + stride - 1 - start, stride)[0] * run):
-        here, later = locate(count), locate(count + tile.tiles_ahead)
-        inside = [row < here.end - here.pixel for row in rows]
+    for count in kl.loop(walk.count):
+        here, later = walk.locate(count), walk.locate(count + tile.tiles_ahead)
+        inside = walk.inside(here)
         kl.wait_for_copies(tile.ahead - 1)
         operands = y_feed.take(slot_y := following(y_slot, tile.tiles_ahead))
         y_feed.fetch(slot_y, later, left + own)
 
-        def finished(strip: int, ys: Sequence[kl.Value]) -> list[list[kl.Value]]:
-            """The results of `after`, for each row."""
-            span = kl.Span(left + own + offsets[strip], LANES)
-            constants = y_constants(own + offsets[strip])
-            known = after.prepared(constants, here.image, span, span.start < features)  # noqa: B023
-            pairs = zip(operands[strip], ys, strict=True)  # noqa: B023
-            return [after.program.body.evaluate(known | loaded | {0: y}) for loaded, y in pairs]
-
-        def factor(results: list[list[kl.Value]]) -> Words:
-            words = (kl.splat(each[-1], LANES).to(tile.dtype).bitcast(kl.u32) for each in results)
+        def factor(found: list[list[kl.Value]]) -> Words:
+            words = (kl.splat(each[-1], LANES).to(tile.dtype).bitcast(kl.u32) for each in found)
             return [kl.where(*pair, 0) for pair in zip(inside, words, strict=True)]  # noqa: B023
 
         # Of the two factors for dw, the thinner waits in registers for the other.
         if products and tile.steps > 1 and tile.across == 1:
-            for strip in range(tile.strips):
-                products.take_strip(strip, factor(finished(strip, [kl.zeros(kl.f32)] * len(rows))))
+            for strip, loaded_y in enumerate(operands):
+                y = [kl.zeros(kl.f32)] * len(rows)
+                products.take_strip(strip, factor(results.evaluate(here, strip, y, loaded_y)))
         zeros = kl.zeros(kl.f32, 4)
         ys = [[[kl.var(zeros) for _ in range(4)] for _ in rows[::2]] for _ in offsets]
         is_unrolled = products or tile.steps == 1
         for step in range(tile.steps) if is_unrolled else kl.loop(tile.steps):
             kl.wait_for_copies(tile.ahead - 1)
             (loaded,) = x_feed.take(slot_x := following(x_slot, tile.ahead))
-            place, next_step = _onward(here, later, step, tile)
-            x_feed.fetch(slot_x, place, next_step * STEP + t * LANES)
+            place, next_step = onward(here, later, step, tile.steps, tile.ahead)
+            x_feed.fetch(slot_x, place, next_step * STEP + walk.t * LANES)
             kl.commit_copies()
-            span = kl.Span(step * STEP + t * LANES, LANES)
+            span = kl.Span(step * STEP + walk.t * LANES, LANES)
             exists = span.start < depth
             known = x.prepared(x_constants(span.start), here.image, span, exists)
             masks = [exists & each if products else exists for each in inside]
@@ -164,85 +127,33 @@ def dense_product_simt(
                 for each, mask in zip(loaded, masks, strict=True)
             ]
             for strip, of_strip in enumerate(ys):
-                _multiply(words, fragments[step, strip * tile.across + warp_column], of_strip)
+                _multiply(words, fragments[step, strip * tile.across + walk.warp_column], of_strip)
             if products and isinstance(step, int):
                 products.take_step(step, words)
 
         for strip, of_strip in enumerate(ys):
-            span = kl.Span(left + own + offsets[strip], LANES)
-            exists = span.start < features
-            pairs = slice(0, 2), slice(2, 4)
+            span, pairs = results.span(strip), (slice(0, 2), slice(2, 4))
             y = [kl.concat([x.get()[pair] for x in block]) for block in of_strip for pair in pairs]
             if bias is not None:
-                added = bias.load(span, mask=exists).to(tile.dtype).to(kl.f32)
+                added = bias.load(span, mask=span.start < features).to(tile.dtype).to(kl.f32)
                 y = [each + added for each in y]
-            results, accumulator = finished(strip, y), sums.accumulator()
-            for row, is_inside, found in zip(rows, inside, results, strict=True):
-                with kl.when(is_inside & exists):
-                    for output, result in zip(stored, found, strict=False):
-                        first = output.at(here.image, here.pixel, span.start)
-                        first.store(0, row, kl.Span(0, LANES), result.to(output.dtype))
-                    accumulator.add(found[len(stored) :][: len(totals)], may_be_first=row == 0)
-            sums.end_tile(strip, accumulator)
+            found = results.evaluate(here, strip, y, operands[strip])
+            results.store(here, strip, found)
             if products and strip not in products.strips:
-                products.take_strip(strip, factor(results))
+                products.take_strip(strip, factor(found))
         if products:
             products.end_tile()
-
-        if tile.sums_by_image:
-            with kl.when(kl.divmod(count + 1, run)[1] == 0):
-                chunk = kl.divmod(here.pixel, run * tile.rows)[0]
-                for strip, offset in enumerate(offsets):
-                    partial, column = sums.take(strip), left + own + offset + g
-                    with kl.when(column < features):
-                        store_partial(partials, chunk, here.image * features + column, partial)
+        results.end_tile(here, count)
 
     kl.wait_for_copies()
-    for strip, offset in enumerate(offsets if totals and not tile.sums_by_image else ()):
-        for at, merged in channel_totals(totals, sums.take(strip), warp_row, down, own + g, width):
-            with kl.when(left + offset + at < features):
-                store_partial(partials, share, left + offset + at, merged)
+    results.end()
     if products and weight_sums is not None:
         places, values = zip(*products.vectors(), strict=True)
-        for number, value in summed_down(values, warp_row, warp_column, tile.across):
+        for number, value in summed_down(values, walk.warp_row, walk.warp_column, tile.across):
             channel, strip = places[number]
-            channel, column = channel + g // 2 * LANES + g % 2, left + own + offsets[strip]
+            channel, column = channel + walk.g // 2 * LANES + walk.g % 2, results.span(strip).start
             exists = (channel < depth) & (column < features)
-            weight_sums.store(share, channel, column, value, mask=exists)
-
-
-def _onward(here: Place, later: Place, step: kl.Index, tile: Tile) -> tuple[Place, kl.Index]:
-    """The tile and the step to fetch in place of this one."""
-    if tile.ahead >= tile.steps:
-        return later, step
-    step = step + tile.ahead
-    place = Place(*(kl.where(step < tile.steps, *pair) for pair in zip(here, later, strict=True)))
-    return place, kl.where(step < tile.steps, step, step - tile.steps)
-
-
-class _Sums:
-    """The totals of a warp's columns. With one strip a thread has room for all its eight."""
-
-    def __init__(self, totals: Sequence[Total], strips: int) -> None:
-        self._totals = totals
-        self._kept = Accumulator(totals, LANES) if strips == 1 else None
-        self._running = [Running(totals) for _ in range(strips)]
-
-    def accumulator(self) -> Accumulator:
-        return self._kept or Accumulator(self._totals, LANES)
-
-    def end_tile(self, strip: int, accumulator: Accumulator) -> None:
-        if self._kept:
-            accumulator.recentre()
-        else:
-            self._running[strip].merge(_over_rows(self._totals, accumulator.get()))
-
-    def take(self, strip: int) -> Partial:
-        """Thread 4 g + t gets column 8 t + g, and the totals start again."""
-        source = self._kept or self._running[strip]
-        partial = source.get()
-        source.clear()
-        return _over_rows(self._totals, partial) if self._kept else partial
+            weight_sums.store(walk.share, channel, column, value, mask=exists)
 
 
 class _WeightSums:
@@ -336,14 +247,3 @@ def _multiply(
             for half in (slice(0, 2), slice(2, 4)):
                 left = kl.interleave([upper[half], lower[half]]).bitcast(fragments.dtype)
                 own[part].set(kl.mma(left, right[half].bitcast(left.dtype), own[part].get()))
-
-
-def _over_rows(totals: Sequence[Total], partial: Partial) -> Partial:
-    """Merge the eight threads that share columns, so that thread 4 g + t has column 8 t + g."""
-    lane = kl.thread_id() % WARP
-    for half in (4, 2, 1):
-        is_upper = lane & 4 * half != 0
-        halves = [(x[:half], x[half:]) if x.lanes > 1 else (x, x) for x in partial]
-        sent = [kl.exchange(kl.where(is_upper, *each), lane ^ 4 * half) for each in halves]
-        partial = merge(totals, [kl.where(is_upper, *each[::-1]) for each in halves], sent)
-    return partial

@@ -1,182 +1,98 @@
-"""Small layers with one pixel an image, such as a gate's, in one launch forward and one backward.
+"""Pointwise layers with few pixels, in one launch forward and one backward.
 
-Their time is nearly all latency. So a block takes a small tile of results, and loads as much of the
-sum's depth at once as shared memory holds. Its threads divide that depth, with plain multiply-adds.
+They are a gate's layers and a classifier, with one pixel an image, and most layers at batch 1.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div
-from polykern.core.targets import Target
+from polykern.core.integers import ceil_div, divides, floor_power_of_two, typical
+from polykern.core.targets import WARP, Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
-from polykern.lang.kernels import CompileTime
+from polykern.ops.dense.gpu import warpgroup_tiling
+from polykern.ops.dense.gpu.operands import LANES
+from polykern.ops.dense.gpu.results import STEP
+from polykern.ops.dense.gpu.small_products import (
+    OWN,
+    RESIDENT_WARPS,
+    Form,
+    Matrix,
+    Product,
+    Tile,
+    dense_small,
+)
 from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
+from polykern.ops.elementwise.traversal import merged_axes
 from polykern.ops.scratch import Scratch
-from polykern.ops.stages.fusion import load_parameter, rounded
 from polykern.ops.stages.passes import Application, only_read
 from polykern.ops.stages.plans import stage_launches
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _THREADS = 256
-_OWN = 4
-"""A thread sums a square of results with this side."""
+_FEWEST_WARPS, _USUAL_WARPS, _DEEP_STEPS = 4, 8, 48
 _TILE_BYTES = 16 << 10
+_MMA_TILES = (16, 8), (16, 16), (32, 16), (32, 32)
 # Beyond these, cuBLAS saves the GPU more time than its further launches cost the host.
 _MOST_ROWS, _MOST_WEIGHTS, _MOST_PRODUCTS = 1024, 1 << 18, 1 << 25
+_MOST_MMA_ROWS, _MOST_MMA_PRODUCTS = 4096, 1 << 27
+_THIN_WEIGHTS, _MOST_RESULTS = 40_000, 1 << 19
 _TILES_THAT_FILL_A_GPU = 100
 
-
-@dataclass(frozen=True)
-class Form(CompileTime):
-    """What is compiled into the kernel for one matrix."""
-
-    formula: Formula
-    along_rows: bool
-    """Whether its rows lie together in memory, and so go to neighbouring threads."""
-
-
-class Matrix(NamedTuple):
-    """A stage whose arrays all have the same two axes. Input 0 is a factor, or else the totals."""
-
-    form: Form
-    operands: tuple[Any, ...]
-    outputs: tuple[Any, ...] = ()
-
-    def evaluate(
-        self, row: kl.Value, column: kl.Value, mask: kl.Value, total: kl.Value | None = None
-    ) -> list[kl.Value]:
-        inputs = {
-            at: x.load(row, column, mask=mask) if isinstance(x, kl.Array) else x
-            for at, x in enumerate(self.operands)
-            if x is not None
-        }
-        return self.form.formula.evaluate(inputs if total is None else inputs | {0: total})
-
-    def places(self, rows: int, columns: int) -> Iterator[tuple[kl.Value, kl.Value, kl.Condition]]:
-        """This thread's elements of a tile, and whether it has each."""
-        inner, outer = (columns, rows) if self.form.along_rows else (rows, columns)
-        width = min(inner, _THREADS)
-        own_outer, own_inner = kl.divmod(kl.thread_id(), width)
-        turns = range(0, outer, _THREADS // width), range(0, inner, width)
-        for down, across in itertools.product(*turns):
-            place = own_outer + down, own_inner + across
-            exists = rows * columns >= _THREADS or place[0] < outer
-            yield (*place, exists) if self.form.along_rows else (place[1], place[0], exists)
-
-
-@dataclass(frozen=True)
-class Tile(CompileTime):
-    side: int
-    depth: int
-    rounding: kl.DType
-
-
-class Product(NamedTuple):
-    """results = left @ right.T + bias."""
-
-    tile: Tile
-    left: Matrix
-    right: Matrix
-    results: Matrix
-    bias: Any
-    row_sums: Any
-    """If not None, it takes the sums of `left`, as the product with a further row of ones."""
-    shape: tuple[Any, Any, Any]
-    """The rows of `left` and of `right`, and their depth."""
-    first_block: Any
-
-    @property
-    def blocks(self) -> tuple[Any, Any]:
-        """Down and across."""
-        rows, columns, _ = self.shape
-        columns += self.row_sums is not None
-        return ceil_div(rows, self.tile.side), ceil_div(columns, self.tile.side)
-
-
-@kl.kernel
-def dense_small(products: Sequence[Product]) -> None:
-    room = max(2 * each.tile.depth * (each.tile.side + _OWN) for each in products)
-    real = kl.compute_dtype(products[0].tile.rounding)
-    shared = kl.local(real, max(room, _THREADS * _OWN * _OWN), aligned=_OWN)
-    for product in products:
-        (down, across), number = product.blocks, kl.task_id() - product.first_block
-        with kl.when(kl.within(number, down * across)):
-            top, left = (at * product.tile.side for at in kl.divmod(number, across))
-            _store(product, top, left, _multiply(product, top, left, shared))
-
-
-def _multiply(product: Product, top: kl.Value, left: kl.Value, shared: kl.Array) -> kl.Array:
-    """Gives (teams, side, side) in shared memory: each team's share of a tile's totals."""
-    tile, side, depth = product.tile, product.tile.side, product.shape[2]
-    pitch, teams = side + _OWN, _THREADS // (side // _OWN) ** 2
-    factors = shared.restride((2, tile.depth, side), (tile.depth * pitch, pitch, 1), _OWN)
-    team, row, column = kl.unravel(kl.thread_id(), teams, side // _OWN, side // _OWN)
-    sums = [kl.var(kl.zeros(shared.dtype, _OWN)) for _ in range(_OWN)]
-    for start in kl.loop(0, depth, tile.depth):
-        loaded = [*_load(product, 0, top, start), *_load(product, 1, left, start)]
-        for place, value in loaded:
-            factors.store(*place, value)
-        kl.barrier()
-        for at in kl.loop(team, kl.minimum(depth - start, tile.depth), teams):
-            down = factors.load(0, at, row * _OWN, lanes=_OWN)
-            across = factors.load(1, at, column * _OWN, lanes=_OWN)
-            for lane, total in enumerate(sums):
-                total.set(kl.fma(down[lane], across, total.get()))
-        kl.barrier()
-    shares = shared.restride((teams, side, side), (side * side, side, 1), _OWN)
-    for lane, total in enumerate(sums):
-        shares.store(team, row * _OWN + lane, column * _OWN, total.get())
-    kl.barrier()
-    return shares
-
-
-def _load(product: Product, which: int, first: kl.Value, start: kl.Value) -> Iterator[Any]:
-    """This thread's part of one factor's tile, with the place of each value in shared memory."""
-    matrix, tile = (product.left, product.right)[which], product.tile
-    rows, depth = product.shape[which], product.shape[2]
-    for row, at, _ in matrix.places(tile.side, tile.depth):
-        inside = (first + row < rows) & (start + at < depth)
-        (value,) = matrix.evaluate(first + row, start + at, inside)
-        outside = int(which == 1 and product.row_sums is not None)
-        yield (which, at, row), kl.where(inside, rounded(value, tile.rounding), outside)
-
-
-def _store(product: Product, top: kl.Value, left: kl.Value, shares: kl.Array) -> None:
-    (teams, side, _), results, (rows, columns, _) = shares.shape, product.results, product.shape
-    found = []
-    for down, across, exists in results.places(side, side):
-        row, column = top + down, left + across
-        inside = (row < rows) & (column < columns) & exists
-        terms = [shares.load(team, down, across, mask=exists) for team in range(teams)]
-        bias = load_parameter(product.bias, product.tile.rounding, column, mask=inside)
-        total = kl.sum(kl.vector(terms)) + bias
-        found.append((row, column, inside, results.evaluate(row, column, inside, total)))
-        if (sums := product.row_sums) is not None:
-            sums.store(row, total.to(sums.dtype), mask=(row < rows) & (column == columns) & exists)
-    for row, column, inside, values in found:
-        for output, value in zip(results.outputs, values, strict=True):
-            output.store(row, column, value.to(output.dtype), mask=inside)
+_TOO_LARGE = Decline("takes small pointwise layers with few pixels")
 
 
 def is_small(x: View, weight: View, geometry: Geometry, target: Target) -> bool:
-    rows, is_flat = x.shape[0], x.ndim > 1 and all(size == 1 for size in x.shape[2:])
+    """For all three passes."""
+    is_flat = x.ndim > 1 and all(typical(size) == 1 and size == 1 for size in x.shape[2:])
     if target.model != "simt" or target.threads < _THREADS or not is_pointwise(weight, geometry):
         return False
+    rows = typical(x.shape[0])
     fits = weight.size <= _MOST_WEIGHTS and rows * weight.size <= _MOST_PRODUCTS
-    return is_flat and 0 < rows <= _MOST_ROWS and fits
+    return is_flat and x.shape[0] > 0 and rows <= _MOST_ROWS and fits
+
+
+def has_few_pixels(dtype: kl.DType, pixels: int, weights: int, target: Target) -> bool:
+    """For the forward pass alone, of a pointwise layer that runs in `dtype`."""
+    if not _uses_mma(dtype, target) or not (rows := typical(pixels)):
+        return False
+    return rows <= _MOST_MMA_ROWS and max(rows, 16) * weights <= _MOST_MMA_PRODUCTS
+
+
+def _uses_mma(dtype: kl.DType, target: Target) -> bool:
+    return dtype.is_half and "matrices" in target.features
 
 
 def small_forward(conv: Dense, target: Target) -> Plan | Decline:
-    if not is_small(conv.image, conv.weight, conv.geometry, target):
+    x, weight, after = conv.image, conv.weight, conv.stages[1]
+    if not is_small(x, weight, conv.geometry, target):
+        if not has_few_pixels(conv.rounding, x.size // x.shape[1], weight.size, target):
+            return _TOO_LARGE
+        if after and not _only_stores(after) and conv.weight.size <= _THIN_WEIGHTS:
+            return Decline("sums over pixels would take a pass of their own")
+        if _suits_warpgroups(conv, target):
+            return Decline("larger tiles on wgmma would read less")
+    return any_pointwise(conv, target)
+
+
+def _suits_warpgroups(conv: Dense, target: Target) -> bool:
+    features, depth = conv.weight.shape[:2]
+    fits = STEP < depth < features and not (depth % LANES or features % LANES)
+    is_large = typical(conv.features.size) > _MOST_RESULTS
+    return fits and is_large and warpgroup_tiling.suits(depth, features, False, target)
+
+
+def any_pointwise(conv: Dense, target: Target) -> Plan | Decline:
+    """Of any size. It is the last resort for a weight that no block's shared memory holds."""
+    before, after = conv.stages
+    if not conv.is_pointwise or target.threads < _THREADS:
         return _TOO_LARGE
-    launch, (before, after) = _Launch(conv.rounding, target), conv.stages
+    taken = after if after and _only_stores(after) else None
+    if not (_has_rows(conv.image, before) and _has_rows(conv.features, taken)):
+        return Decline("an array's images do not follow each other as its pixels do")
+    launch = _Launch(conv.rounding, target)
     launch.add(_factor(conv.image, before), _factor(conv.weight), conv.features, after, conv.bias)
     return launch.plan()
 
@@ -194,9 +110,6 @@ def small_backward(call: Gradients, target: Target) -> Plan | Decline:
         x = _factor(for_weight.image, for_weight.stages[0], turned=True)
         launch.add(dy, x, for_weight.weight, row_sums=call.outputs[1])
     return launch.plan()
-
-
-_TOO_LARGE = Decline("takes small pointwise layers with one pixel an image")
 
 
 class _Launch:
@@ -218,15 +131,17 @@ class _Launch:
         row_sums: View | None = None,
     ) -> None:
         if after and not _only_stores(after):
-            dest = self._scratch.take(kl.compute_dtype(self._rounding), *dest.shape)
+            whole = self._scratch.take(kl.compute_dtype(self._rounding), dest.size)
+            dest = whole.restride(dest.shape, dest.strides)
             rest = replace(after, operands=(dest, *after.operands[1:]))
             self._later += stage_launches(rest, self._target, self._scratch)
             after = None
-        results, _ = _factor(dest, after)
+        results = _matrix(dest, after, across=False, is_turned=False)
         outputs = tuple(_flat(each, dest, False) for each in (after.outputs if after else [dest]))
         results = Matrix(results.form, (None, *results.operands[1:]), outputs)
         shape = left[1].shape[0], right[1].shape[0], right[1].shape[1]
-        tile = self._tile(*shape)
+        choose = self._mma_tile if _uses_mma(self._rounding, self._target) else self._tile
+        tile, bias = choose(*map(typical, shape)), bias and bias.aligned(LANES)
         product = Product(tile, left[0], right[0], results, bias, row_sums, shape, self._blocks)
         self._products.append(product)
         self._blocks += product.blocks[0] * product.blocks[1]
@@ -234,14 +149,28 @@ class _Launch:
     def _tile(self, rows: int, columns: int, depth: int) -> Tile:
         """A deep sum takes smaller tiles, for fewer trips to memory and more blocks."""
         room = _TILE_BYTES // kl.compute_dtype(self._rounding).itemsize
-        if depth <= room // 32:
-            return Tile(32, room // (64 if depth <= room // 64 else 32), self._rounding)
         fills = ceil_div(rows, 16) * ceil_div(columns, 16) >= _TILES_THAT_FILL_A_GPU
-        side = 16 if fills or depth <= room // 16 else 8
-        return Tile(side, room // side, self._rounding)
+        side = 32 if depth <= room // 32 else 16 if fills or depth <= room // 16 else 8
+        at_once = room // (64 if depth <= room // 64 else side)
+        return Tile(side, side, at_once, _THREADS // (side // OWN) ** 2, self._rounding, False)
+
+    def _mma_tile(self, rows: int, columns: int, depth: int) -> Tile:
+        """The smallest that leaves a block or two for each SM, with warps that all run at once."""
+        steps, processors = ceil_div(depth, STEP), self._target.processors
+        counts = {it: ceil_div(rows, it[0]) * ceil_div(columns, it[1]) for it in _MMA_TILES}
+        room = processors * (1 if steps > _USUAL_WARPS else 2)
+        tile = next((it for it in _MMA_TILES if counts[it] <= room), _MMA_TILES[-1])
+        fitting = max(1, RESIDENT_WARPS // ceil_div(counts[tile], processors))
+        most = RESIDENT_WARPS if steps >= _DEEP_STEPS else _USUAL_WARPS
+        warps = floor_power_of_two(min(2 * steps - 1, fitting, most))
+        each = min(ceil_div(steps, warps), 128 // sum(tile))
+        return Tile(*tile, warps * each * STEP, warps, self._rounding, True)
 
     def plan(self) -> Plan:
-        launch = Launch(dense_small(tuple(self._products)), self._blocks, _THREADS)
+        tiles = [product.tile for product in self._products]
+        warps = max(_FEWEST_WARPS, *(tile.teams for tile in tiles))
+        threads = WARP * warps if tiles[0].uses_mma else _THREADS
+        launch = Launch(dense_small(tuple(self._products)), self._blocks, threads)
         return Plan(
             [launch, *self._later], [whole] if (whole := self._scratch.whole()).size else []
         )
@@ -252,19 +181,41 @@ def _only_stores(call: Application) -> bool:
     return is_whole and not stage.reduction and all(each.into is None for each in stage.results)
 
 
-def _flat(array: View, like: View, turned: bool) -> View:
+def _rows(array: View, like: View) -> View | None:
+    """As (pixels of all images, channels), if its strides allow."""
     whole = array.broadcast_to(like.shape)
-    return whole.permute(1, 0) if turned else whole.permute(0, 1)
+    sizes, (strides,) = merged_axes([whole], [0, *range(2, like.ndim)])
+    rows = whole.restride((sizes[-1], like.shape[1]), (strides[-1], whole.strides[1]))
+    return rows if sizes[:-1] == (1,) else None
+
+
+def _has_rows(array: View, call: Application | None) -> bool:
+    arrays = [*only_read(call.operands, call.stage.formula), *call.outputs] if call else [array]
+    return all(_rows(each, array) for each in arrays if isinstance(each, View))
+
+
+def _flat(array: View, like: View, across: bool) -> View:
+    rows = _rows(array, like)
+    assert rows is not None
+    rows = rows.permute(1, 0) if across else rows
+    return rows.aligned(LANES) if rows.strides[1] else rows.pin(strides=[-1])
+
+
+def _matrix(array: View, call: Application | None, across: bool, is_turned: bool) -> Matrix:
+    """With `across`, its arrays have the channels first."""
+    formula, given = Formula.identity(array.dtype), [array]
+    if call:
+        formula, given = call.stage.formula, only_read(call.operands, call.stage.formula)
+        formula = formula.approximated if call.stage.approximate else formula
+    operands = tuple(_flat(x, array, across) if isinstance(x, View) else x for x in given)
+    is_ragged = not divides(LANES, _flat(array, array, across).shape[1])
+    return Matrix(Form(formula, is_turned, is_ragged), operands)
 
 
 def _factor(
     array: View, call: Application | None = None, turned: bool = False
 ) -> tuple[Matrix, View]:
     """`array` as it is or as `call` makes it, and its two axes."""
-    formula, given = Formula.identity(array.dtype), [array]
-    if call:
-        formula, given = call.stage.formula, only_read(call.operands, call.stage.formula)
-        formula = formula.approximated if call.stage.approximate else formula
-    flat = _flat(array, array, turned)
-    operands = tuple(_flat(x, array, turned) if isinstance(x, View) else x for x in given)
-    return Matrix(Form(formula, flat.is_dense(1)), operands), flat
+    flat = _flat(array, array, False)
+    across = not flat.is_dense(1) and flat.strides[0] == 1
+    return _matrix(array, call, across, across != turned), flat.permute(1, 0) if turned else flat

@@ -10,7 +10,7 @@ from polykern.core.targets import WARP, Target
 from polykern.ops.dense.gpu import products, weights
 from polykern.ops.dense.gpu.feeds import bytes_per_turn
 from polykern.ops.dense.gpu.operands import LANES, Staged
-from polykern.ops.dense.gpu.products import STEP
+from polykern.ops.dense.gpu.results import STEP, Grid
 from polykern.ops.stages.blocks import shared_bytes
 from polykern.ops.stages.stage import Total
 from polykern.ops.stages.totals import slot_dtypes
@@ -67,7 +67,7 @@ def for_product(
     by_image: bool,
     with_weights: bool,
     target: Target,
-) -> tuple[products.Tile, products.Grid, int] | Decline:
+) -> tuple[products.Tile, Grid, int] | Decline:
     """And the threads of a block."""
     steps, needed = ceil_div(work.depth, STEP), ceil_div(work.features, STEP)
     most = _room(target) * 5 // 8 // (2 * STEP * STEP * steps)
@@ -85,7 +85,7 @@ def for_product(
         across, down = _arranged(ceil_div(needed, strips), min(most_across, warps), warps)
         tile, threads = tile._replace(across=across), WARP * across * down
         fixed = 2 * tile.columns * steps * STEP + shared_bytes(totals, threads, strips)
-        fixed += _table_bytes(x) * steps * STEP + _table_bytes(after) * tile.columns
+        fixed += table_bytes(x) * steps * STEP + table_bytes(after) * tile.columns
         fixed += 4 * tile.columns * steps * STEP * (with_weights and down > 1)
         step_bytes = threads * bytes_per_turn(x, tile.rows // 8, LANES)
         tile_bytes = threads * bytes_per_turn(after, strips * tile.rows // 8, LANES)
@@ -96,16 +96,28 @@ def for_product(
     else:
         return _NO_ROOM
 
-    (pixels, tiles), column_blocks = work.split(tile.rows), ceil_div(work.features, tile.columns)
+    grid = grid_of(work, tile.rows, tile.columns, by_image, down, target)
+    return tile._replace(ahead=ahead), grid, threads
+
+
+def grid_of(
+    work: Work,
+    rows: int,
+    columns: int,
+    by_image: bool,
+    down: int,
+    target: Target,
+    together: int = 1,
+) -> Grid:
+    """For blocks with `down` rows of warps, which take their tiles so many `together`."""
+    (pixels, tiles), column_blocks = work.split(rows), ceil_div(work.features, columns)
     room, run = max(target.processors // column_blocks, 1), 1
     if by_image:
         run = ceil_div(tiles, _runs(size_class(work.images), size_class(tiles), room * down))
     per_image = ceil_div(tiles, run)
     runs = per_image * (work.images or 1)
-    grid = products.Grid(
-        pixels, run, work.images and per_image, runs, lesser(room, runs), column_blocks
-    )
-    return tile._replace(ahead=ahead), grid, threads
+    row_blocks = lesser(room, ceil_div(runs, together))
+    return Grid(pixels, run, work.images and per_image, runs, row_blocks, column_blocks)
 
 
 def for_weights(
@@ -142,7 +154,7 @@ def _room(target: Target) -> int:
     return max(target.local_bytes, target.most_local_bytes) * 15 // 16
 
 
-def _table_bytes(staged: Staged) -> int:
+def table_bytes(staged: Staged) -> int:
     setup = staged.program.setup
     return sum(setup.steps[at].dtype.itemsize for at in setup.results)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from polykern.ops.dense.gpu.small import is_small
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of, traced_value
 from polykern.torch.compiling.pieces import Pads
-from polykern.torch.compiling.rules import libraries, own_layers
+from polykern.torch.compiling.rules import libraries, own_layers, products
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
 from polykern.torch.compiling.values import Value, channels_last
 from polykern.torch.compiling.variables import Variable
@@ -51,6 +52,8 @@ def _convolution(
         return _own_dense(site, bare, weight, bias, geometry)
     if groups > 1 and own_layers.suits_grouped(site, bare, weight, bias):
         return own_layers.grouped(site, bare, weight, bias, geometry)
+    if groups == 1 and products.takes_patches(site, bare, weight, geometry):
+        return _channels_first(_linear(site, *products.as_patches(bare, weight), bias))
     if all(before == after for before, after in with_zeros):
         input, pads = bare, with_zeros
 
@@ -149,6 +152,11 @@ def _own_dense(
 
 
 def _matrix_product(site: Site, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
+    library = functools.partial(_library_product, site, weight=weight, bias=bias)
+    return products.shared_out(site, x, weight, bias, library)
+
+
+def _library_product(site: Site, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
     features, depth = weight.shape
     rows = variables.reshaped(
         variables.arranged(x, None, site.dtype), (x.value.size // depth, depth)

@@ -15,6 +15,7 @@ from polykern.ops.depthwise import fused as depthwise_family
 from polykern.ops.depthwise import transposed
 from polykern.torch.compiling import values
 from polykern.torch.compiling.examples import is_frozen
+from polykern.torch.compiling.rules import products
 from polykern.torch.compiling.rules.table import Site
 from polykern.torch.compiling.values import Socket, Value, Window, channels_last
 from polykern.torch.compiling.variables import Variable, needs_gradient
@@ -80,8 +81,12 @@ def suits_dense(site: Site, x: Variable, weight: Variable, geometry: Any) -> boo
         replace(x.value.layout.typical, dtype=site.dtype),
         x.requires_grad or weight.requires_grad,
     )
+    is_forward_alone = not trains and is_pointwise(weight.value.layout, geometry)
+    if is_forward_alone and products.gains_from_a_stage(site, x, weight, training=False):
+        return True
     frozen = any(is_frozen(each) for each in site.node.all_input_nodes[1:2])
-    return dense_family.is_faster(image, weight.value.layout, geometry, site.target, trains, frozen)
+    layer = image, weight.value.layout, geometry, site.target
+    return dense_family.is_faster(*layer, trains, frozen, products.is_normalised(site))
 
 
 def dense(
