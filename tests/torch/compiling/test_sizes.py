@@ -157,7 +157,7 @@ def test_a_size_keeps_its_bits_and_a_checkpoint_its_program(device, monkeypatch)
 
 
 def test_only_sizes_that_stay_get_plans_of_their_own():
-    habits = sizes.Habits()
+    habits = sizes.Habits(on_trust=2)
     assert [habits.stays(size) for size in (1, 2, 3, 1, 4)] == [True, True, False, True, False]
     for size in range(5, 50):
         for _ in range(16):

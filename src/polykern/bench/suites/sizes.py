@@ -32,7 +32,7 @@ _OURS = {
 _BATCH_SIZES = {"cuda": 64, "cpu": 2}
 _SIDES, _LENGTHS, _QUICK_SIZES = range(160, 289), range(100, 501), range(33, 49)
 _WARM_UPS, _QUICK_WARM_UPS = 20, 3
-_TIMED = {"cuda": 12, "cpu": 6}
+_TIMED, _LEAST_TIMED, _SECONDS = 20, 2, {"cuda": 2, "cpu": 6}
 _LAYER_CHANNELS, _LAYER_TAPS, _LAYER_BATCH, _LAYER_LENGTHS = 512, 31, 8, range(200, 1001)
 
 Shape = tuple[int, ...]
@@ -73,7 +73,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _notes() -> list[str]:
     return [
-        f"Each contender first sees {_WARM_UPS} other sizes. Sides are {_SIDES[0]} to {_SIDES[-1]} "
+        f"polykern first sees {_WARM_UPS} other sizes. Sides are {_SIDES[0]} to {_SIDES[-1]} "
         f"pixels, and lengths {_LENGTHS[0]} to {_LENGTHS[-1]}. Times are means from the call to a "
         "finished result, and PyTorch is eager, in its faster layout.",
         '"Again" is a second pass over the same sizes, for which cuDNN and oneDNN may have kept '
@@ -92,7 +92,7 @@ def _series(workload: zoo.Workload, settings: Settings) -> _Series:
         sizes = list(itertools.product(_QUICK_SIZES if settings.quick else _SIDES, repeat=2))
     first = _QUICK_WARM_UPS if settings.quick else _WARM_UPS
     drawn = random.Random(settings.seed).sample(
-        sizes, first + (2 if settings.quick else _TIMED[workload.device])
+        sizes, first + (_LEAST_TIMED if settings.quick else _TIMED)
     )
     return _Series(workload, tuple(drawn[:first]), tuple(drawn[first:]))
 
@@ -133,14 +133,29 @@ def _rows(series: list[_Series], settings: Settings, stack: contextlib.ExitStack
     for each in series:
         settings.progress(f"timing {each.workload.model}")
         ours = _OURS[each.workload.training]
-        calls: dict[Contender, list[_Call]] = {it: [] for it in (*_stock(each), *ours.values())}
-        for sizes, contender in itertools.product(each.timed * 2, calls):
-            calls[contender].append(
-                homes[each, contender].submit(_call, each, contender, sizes).result()
-            )
+        calls = _timed({it: homes[each, it] for it in (*_stock(each), *ours.values())}, each)
         rivals = [calls[it] for it in _stock(each)]
         rows += [_row(each, name, rivals, calls[it]) for name, it in ours.items()]
     return rows
+
+
+def _timed(homes: dict[Contender, Executor], series: _Series) -> dict[Contender, list[_Call]]:
+    """In turns, on as many new sizes as there is time for, and then on the same again."""
+    calls: dict[Contender, list[_Call]] = {contender: [] for contender in homes}
+
+    def take_turns(sizes: Shape) -> None:
+        for contender, home in homes.items():
+            calls[contender].append(home.submit(_call, series, contender, sizes).result())
+
+    end, used = time.perf_counter() + _SECONDS[series.workload.device], []
+    for sizes in series.timed:
+        take_turns(sizes)
+        used.append(sizes)
+        if len(used) >= _LEAST_TIMED and time.perf_counter() > end:
+            break
+    for sizes in used:
+        take_turns(sizes)
+    return calls
 
 
 def _homes(series: list[_Series], settings: Settings) -> dict[tuple[_Series, Contender], Executor]:
@@ -169,7 +184,7 @@ def _row(series: _Series, name: str, stock: list[list[_Call]], ours: list[_Call]
     def best_mean(contenders: list[list[_Call]], part: slice) -> float:
         return min(statistics.mean(call.ms for call in calls[part]) for calls in contenders)
 
-    workload, new, again = series.workload, slice(len(series.timed)), slice(len(series.timed), None)
+    workload, new, again = series.workload, slice(len(ours) // 2), slice(len(ours) // 2, None)
     work = "training" if workload.training else "inference"
     return {
         "model": workload.model,
@@ -189,9 +204,8 @@ def _prepare(series: _Series, contender: Contender) -> Results:
     task = _task(series.workload)
     first = task._replace(batch=_batch(task, series.warming[0]))
     network = _networks[series, contender] = Network(first, contender)
-    # On a CPU PyTorch has nothing to learn from other sizes, and they take a while.
-    is_quick = task.device == "cpu" and contender in contest.STOCK
-    for sizes in series.warming[-2 if is_quick else 0 : -1]:
+    # PyTorch has nothing to learn from other sizes, and they take a while.
+    for sizes in () if contender in contest.STOCK else series.warming[:-1]:
         network.feed(_batch(task, sizes))
         network.step()
     network.feed(_batch(task, series.warming[-1]))

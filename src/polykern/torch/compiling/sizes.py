@@ -44,7 +44,7 @@ _Instance_co = TypeVar("_Instance_co", covariant=True)
 class Habits:
     """Tells from a run of calls whether a new size is likely to stay."""
 
-    _ON_TRUST, _REPEATS_FOR_ANOTHER = 2, 16
+    _ON_TRUST, _REPEATS_FOR_ANOTHER, _MOST_EARNED = 1, 16, 2
 
     def __init__(self, on_trust: int | None = None) -> None:
         """`on_trust` is how many of the first sizes are taken to stay."""
@@ -54,7 +54,7 @@ class Habits:
 
     def note_repeat(self) -> None:
         """Of the size of the call before."""
-        if self._credit < self._ON_TRUST:
+        if self._credit < self._MOST_EARNED:
             self._credit += 1 / self._REPEATS_FOR_ANOTHER
 
     def stays(self, sizes: Any) -> bool:
