@@ -191,6 +191,15 @@ def test_a_gpu_gives_layer_norms_and_the_sums_beside_them_one_pass_each_way(widt
     assert kernels == ["copies_simt", "stage_rows_simt", "stage_rows_simt", "stage_finish_simt"]
 
 
+def test_many_sums_down_the_rows_fit_a_small_shared_memory():
+    def function(x, shift, *terms):
+        return F.layer_norm(F.layer_norm(x + shift, [64], *terms[:2]), [64], *terms[2:])
+
+    arguments = (torch.randn(it).double().requires_grad_() for it in ((3, 7, 64), *[64] * 5))
+    with Engine("interpreter:sm_75").running():
+        assert_same_step(function, *arguments)
+
+
 def test_dense_layers_on_a_gpu_take_masks_of_bools():
     def function(x, first, second, mask):
         return F.linear(F.linear(x, first).relu() * mask, second) * mask + x

@@ -22,7 +22,7 @@ from polykern.ops.elementwise.access import read
 from polykern.ops.elementwise.op import memory_order
 from polykern.ops.elementwise.traversal import merged_axes
 from polykern.ops.scratch import Scratch
-from polykern.ops.stages.blocks import channel_totals
+from polykern.ops.stages.blocks import channel_totals, shared_bytes
 from polykern.ops.stages.finishing import Finish, finishing_launch, partial_arrays, store_partial
 from polykern.ops.stages.loops import pinned
 from polykern.ops.stages.passes import Pass, kept_shape, only_read
@@ -120,7 +120,10 @@ def launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
     held += real * (len(totals) + (2 if totals else 1))
     elements = clamp((_MOST_REGISTERS - _SPARE_REGISTERS) * 4 // held, 8, _MOST_ELEMENTS)
     team = _team(views, max(elements, ceil_div(columns, _LARGEST_TEAM)), target)
-    threads = max(_THREADS, team.threads)
+    threads, room = max(_THREADS, team.threads), max(target.local_bytes, target.most_local_bytes)
+    own_bytes = shared_bytes(totals, 1, team.vectors * team.lanes)
+    while threads > max(team.threads, WARP) and threads * own_bytes >= room:
+        threads //= 2  # the teams of a block add up their sums in shared memory
     blocks = turns = ceil_div(rows, threads // team.threads)
     if totals or _LOOPS_WITHOUT_SUMS:
         registers = min(_SPARE_REGISTERS + team.vectors * team.lanes * held // 4, 255)
