@@ -35,7 +35,6 @@ _THREADS, _LARGEST_TEAM = 256, 512
 _SPARE_REGISTERS = 28
 _MOST_REGISTERS = 128
 _MOST_ELEMENTS = 32  # for each thread
-_LOOPS_WITHOUT_SUMS = True
 
 
 def longest_row(real: kl.DType, target: Target, sums: bool) -> int:
@@ -53,7 +52,7 @@ class Team(NamedTuple):
     is_full: bool
     """Whether every thread's last vector lies inside the row."""
     resident: int = 0
-    """How many blocks are to fit an SM, if each takes rows in turn. With 0 each has one turn."""
+    """How many blocks are to fit an SM."""
 
     def spans(self, columns: kl.Value, inside: kl.Condition) -> list[tuple[kl.Span, Any]]:
         """The thread's vectors, each with its mask."""
@@ -124,12 +123,11 @@ def launches(work: Pass, target: Target, scratch: Scratch) -> list[Launch]:
     own_bytes = shared_bytes(totals, 1, team.vectors * team.lanes)
     while threads > max(team.threads, WARP) and threads * own_bytes >= room:
         threads //= 2  # the teams of a block add up their sums in shared memory
-    blocks = turns = ceil_div(rows, threads // team.threads)
-    if totals or _LOOPS_WITHOUT_SUMS:
-        registers = min(_SPARE_REGISTERS + team.vectors * team.lanes * held // 4, 255)
-        resident = clamp(target.resident_blocks(threads, registers), 1, 1024 // threads)
-        team = team._replace(resident=resident)
-        blocks = ceil_div(turns, ceil_div(turns, target.processors * resident))
+    turns = ceil_div(rows, threads // team.threads)
+    registers = min(_SPARE_REGISTERS + team.vectors * team.lanes * held // 4, 255)
+    resident = clamp(target.resident_blocks(threads, registers), 1, 1024 // threads)
+    team = team._replace(resident=resident)
+    blocks = ceil_div(turns, ceil_div(turns, target.processors * resident))
 
     partials, rest = partial_arrays(scratch, totals, blocks, columns), []
     if reduction:
@@ -251,8 +249,6 @@ def stage_rows_simt(
     fixed = [at for at, x in enumerate(inputs) if x is not None and at not in streamed]
     constants = load(fixed, own * 0, True)
     sums = [Accumulator(totals, team.lanes) for _ in range(team.vectors)]
-    if not team.resident:
-        return finish_row(first + own, coming.get())
     keep_resident(team.resident)
     for start in kl.loop(first, rows, step):
         following = start + own + step
@@ -268,4 +264,3 @@ def stage_rows_simt(
         for column, total in found:
             with kl.when(vector * width + column < columns):
                 store_partial(partials, kl.task_id(), vector * width + column, total)
-    return None

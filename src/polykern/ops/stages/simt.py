@@ -35,13 +35,13 @@ from polykern.runtime.plans import Launch
 # Chosen with `polykern bench norms` on an H200.
 _THREADS = 256
 _BYTES_IN_FLIGHT = 64  # for each thread
+_DEEPER_FOR_ONE_ARRAY = 2
 _MOST_UNROLL = 8
 _MOST_LANES = 8
 _STORING_TURNS = 6
 _TURNS_WORTH_A_LAUNCH = 4
 _SPARE_REGISTERS = 36
 _MOST_RESIDENT = 4
-_ORDERED = False
 
 
 class Schedule(NamedTuple):
@@ -54,7 +54,6 @@ class Schedule(NamedTuple):
     resident: int
     """How many blocks are to fit an SM."""
     merges_columns: bool
-    order: str = ""
 
 
 class Sweep(NamedTuple):
@@ -73,10 +72,6 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         loops = loops.backwards()  # the end of what the last kernel wrote is still in L2
     body = loops.body(inner)
     schedule = _schedule(loops, body, inner, threads, target)
-    if _ORDERED and reduction and inner == COLUMNS:
-        schedule = schedule._replace(order="reversed")
-    if _ORDERED and not reduction and inner == ROWS and loops.outer:
-        schedule = schedule._replace(order="rows first")
     rows, vectors = loops.shape[ROWS], loops.shape[COLUMNS] // schedule.lanes
     planes, room = math.prod(loops.outer), target.processors * schedule.resident
 
@@ -142,6 +137,7 @@ def _schedule(loops: Loops, body: Body, inner: int, threads: int, target: Target
     sizes = [view.dtype.itemsize * (lanes if view.strides[COLUMNS] else 1) for view in loaded]
     # Where the stores are as many as the loads, they keep memory busy too.
     in_flight = _BYTES_IN_FLIGHT // (2 if len(loaded) <= len(loops.stored) else 1)
+    in_flight *= _DEEPER_FOR_ONE_ARRAY if len(loaded) == 1 and inner == ROWS else 1
     unroll = clamp(in_flight // max(sum(sizes), 1), 1, _MOST_UNROLL)
     unroll = clamp(2000 // (body.inside.cost * lanes + 1), 1, unroll)
 
@@ -232,9 +228,10 @@ def stage_simt(
 ) -> None:
     keep_resident(schedule.resident)
     (rows, vectors), lanes, goes_down = shape, schedule.lanes, schedule.inner == ROWS
-    if schedule.order == "reversed":
+    # A reduction starts at the end of memory and the next pass at its start, so both begin in L2.
+    if reduction and not goes_down:
         *outer, row_tile, column_tile = kl.unravel(math.prod(grid) - 1 - kl.task_id(), *grid)
-    elif schedule.order == "rows first":
+    elif goes_down and not reduction:  # all the images together, as a reduction takes them
         row_tile, *outer, column_tile = kl.unravel(kl.task_id(), grid[-2], *grid[:-2], grid[-1])
     else:
         *outer, row_tile, column_tile = kl.unravel(kl.task_id(), *grid)
