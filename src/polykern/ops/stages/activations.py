@@ -29,6 +29,13 @@ def _relu6(z: Any) -> Any:
     return kl.where(positive >= 6, 6, positive)
 
 
+def _hard_sigmoid(z: Any) -> Any:
+    """Likewise. With the sixth rounded up, -3 and 3 are on the flat parts, as in PyTorch."""
+    line = kl.fma(z, math.nextafter(1 / 6, 1), 0.5)
+    positive = kl.where(line <= 0, 0, line)
+    return kl.where(positive >= 1, 1, positive)
+
+
 def _gelu_tanh(z: Any) -> Any:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail."""
     return z * kl.sigmoid(z * kl.fma(z * z, _GELU_SLOPE * 0.044715, _GELU_SLOPE))
@@ -48,8 +55,8 @@ NAMED: dict[str, Callable[[Any], Any]] = {
     "silu": lambda z: z * kl.sigmoid(z),
     "gelu": lambda z: z * normal_cdf(z),
     "gelu_tanh": _gelu_tanh,
-    "hardswish": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, z, z * kl.fma(z, 1 / 6, 0.5))),
-    "hardsigmoid": lambda z: kl.where(z <= -3, 0, kl.where(z >= 3, 1, kl.fma(z, 1 / 6, 0.5))),
+    "hardswish": lambda z: z * _hard_sigmoid(z),
+    "hardsigmoid": _hard_sigmoid,
     "sigmoid": kl.sigmoid,
     "tanh": kl.tanh,
     "mish": _mish,

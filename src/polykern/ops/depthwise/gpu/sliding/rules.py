@@ -99,9 +99,16 @@ def _channel_shapes(job: Job) -> list[Schedule]:
     else:
         shapes = [whole(2, 7, ahead=9, far=0, unrolled=7), divided(4, 4, ahead=2)]
         shapes += [divided(2, 7, ahead=2), Schedule(4, 4, ahead=2)]
+        if (conv.before or job.after) and _fills_lines(job):  # stages take registers in each lane
+            shapes[1:3] = shapes[2], shapes[1]
     shapes += [Schedule(1, columns) for columns in (4, 2, 1)]
     widest = math.gcd(ALIGNMENT // max(a.dtype.itemsize for a in job.arrays if a), conv.channels)
     return [shape._replace(channels=math.gcd(shape.channels, widest)) for shape in shapes]
+
+
+def _fills_lines(job: Job) -> bool:
+    """Whether warps of two channels a thread read whole lines of memory."""
+    return math.gcd(job.conv.channels, 2 * WARP) in (job.conv.channels, 2 * WARP)
 
 
 def _planar_shapes(job: Job, target: Target) -> list[Schedule]:
