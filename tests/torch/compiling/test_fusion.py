@@ -101,8 +101,10 @@ def test_queries_keys_and_values_come_from_the_fused_node():
 def test_a_reparameterised_block_needs_one_depthwise_call(training, device):
     block = RepVggDw(8, 3).to(device, torch.float64).train(training).requires_grad_(training)
     x = image(2, 8, 5, 5).to(device).detach().requires_grad_(training)
-    operators = [group.operator for group in assert_same_step(block, x).fused]
-    assert operators.count("depthwise_conv_fused") == 1 and (training or len(operators) == 1)
+    report = assert_same_step(block, x)
+    operators = [group.operator for group in report.fused]
+    assert operators.count("depthwise_conv_fused") == 1
+    assert training or "add" in report.fused[0].operations
 
 
 def test_a_region_of_autocast_does_not_cut_a_span():

@@ -49,7 +49,7 @@ LINES = [
     "({x} + bias).softmax(-1)",
     "{x}.softmax(1) * {y}",
     "{x} @ {y}.transpose(2, 3)",
-    "{x}.roll(1, 2)",
+    "{x}.contiguous().roll(1, 2)",
     "torch.stack([{x}, {y}], 2).sum(2)",
     "{x} + matrix[torch.tensor([2, 0, 1, 0])]",
     "F.scaled_dot_product_attention(*torch.cat([{x}, {y}, {x} * 2], 3).chunk(3, 3))",
@@ -75,11 +75,12 @@ LINES = [
 ]
 
 
-def random_function(seed):
+def random_function(seed, gives_all=False):
     draw, lines = random.Random(seed), ["v0, v1 = a, b * 1"]
     for count in range(2, draw.randint(5, 12)):
         x, y = (f"v{max(draw.randrange(count), draw.randrange(count))}" for _ in range(2))
         lines.append(f"v{count} = " + draw.choice(LINES).format(x=x, y=y))
+    lines += ["return " + ", ".join(f"v{each}" for each in range(count + 1))] * gives_all
     lines.append(f"return v{count}, v{draw.randrange(count)}, v{count - 1} * 2")
     head = "def f(a, b, scale, bias, filters, matrix, mean, variance, frozen):"
     text, names = "\n    ".join([head, *lines]), {"torch": torch, "F": F}
@@ -104,8 +105,8 @@ def test_a_random_graph(seed, device):
     for attempt in range(100 * seed, 100 * seed + 100):
         text, function = random_function(attempt)
         try:
-            step(function, arguments(seed, device))
-        except RuntimeError:  # it overwrote what autograd needs
+            step(random_function(attempt, gives_all=True)[1], arguments(seed, device))
+        except RuntimeError:  # it overwrote what autograd needs, if only for an unused value
             continue
         print(text)
         assert_same_step(function, *arguments(seed, device), tolerance=1e-6)  # hardswish on a GPU

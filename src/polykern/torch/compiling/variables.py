@@ -246,8 +246,8 @@ class Padded(Variable):
         return self.inner.dtype
 
 
-def expanded(x: Variable, shape: Sequence[int]) -> Variable:
+def expanded(x: Variable, shape: Sequence[int], order: Order | None = None) -> Variable:
     if tuple(shape) == x.shape:
         return x
-    spread = values.copied(x.value, values.dense(x.dtype, shape))
+    spread = values.copied(x.value, values.dense(x.dtype, shape, order))
     return Variable(spread, [x], lambda g: [summed_to(g, x.shape)])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from polykern.ops.images.op import resize, resize_grad
-from polykern.torch.compiling import values
+from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of, traced_layout
 from polykern.torch.compiling.rules.layers import per_axis
 from polykern.torch.compiling.rules.table import Role, Site, require, rule
@@ -43,6 +43,8 @@ def _interpolate(
     # If the large result only leaves, it is the small input that takes PyTorch's memory order.
     leaves = all(role is None for _, role in site.readers())
     order = traced_layout(example_of(site.node)).order if leaves else channels_last(4)
+    if input.shape[2:] == (1, 1):  # as after global pooling
+        return variables.expanded(input, (*input.shape[:2], *size), order)
     image = values.restrided(input.value, order, site.dtype)
     if mode == "nearest" and any(new % old for new, old in zip(size, image.shape[2:], strict=True)):
         return _nearest_in_pytorch(input, image, size, order)
