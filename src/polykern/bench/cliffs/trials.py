@@ -71,10 +71,11 @@ class Trial:
         self._kind, self._call, self._library, self._device = kind, call, library, device
         self._is_new = is_new
         self._sides = [_finishing(each, library) for each in (call.ours, call.peers[library])]
-        self._check()
+        self._check(0)
         if is_new:
             list(self._times(self._sides[0], _STEPS[:WARM_UP_SIZES]))
             self._peer_times(_STEPS[:WARM_UP_SIZES])
+            self._check(len(_STEPS) + 1)
         else:
             list(self._times(self._sides[0], [0], _CALLS_UNTIL_WARM))
 
@@ -84,9 +85,10 @@ class Trial:
             steps = _STEPS[WARM_UP_SIZES:]
             firsts = [times[0] for times in self._times(self._sides[0], steps)]
             ours, peer = statistics.median(firsts), statistics.median(self._peer_times(steps))
-            again = self._times(self._sides[0], steps[:_WARM_SIZES], _CALLS_UNTIL_WARM)
-            pairs = zip(firsts, again, strict=False)
-            over_warm = statistics.median(new / min(times[-2:]) for new, times in pairs)
+            list(self._times(self._sides[0], steps[:_WARM_SIZES], _CALLS_UNTIL_WARM))
+            # On new arrays too, since making them disturbs the caches.
+            pairs = zip(firsts, self._times(self._sides[0], steps[:_WARM_SIZES]), strict=False)
+            over_warm = statistics.median(new / warm for new, (warm,) in pairs)
         else:
             first = self._arguments(0)
             race = timing.race if self._device == "cpu" else timing.synchronised_race
@@ -101,8 +103,8 @@ class Trial:
     def _arguments(self, step: int) -> Sequence[Any]:
         return _given(self._call.arguments(step), self._library)
 
-    def _check(self) -> None:
-        (ours, peer), call, first = self._sides, self._call, self._arguments(0)
+    def _check(self, step: int) -> None:
+        (ours, peer), call, first = self._sides, self._call, self._arguments(step)
         found = ours(*first)
         if _agree(call, found, peer(*first)):
             return
