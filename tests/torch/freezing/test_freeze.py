@@ -373,6 +373,23 @@ def test_a_layer_stores_the_next_one_s_padding_at_any_size():
         assert_as_stock(served, model, images(height=side, width=2 * side))
 
 
+def test_a_gate_multiplies_the_weights_of_the_layer_that_reads_it():
+    """Blocks of pixels end with each image. A product with a whole image is no gate."""
+
+    def gated(self, x):
+        z = self.first(x)
+        y = self.project(z * z.mean((2, 3), keepdim=True).sigmoid())
+        return self.project(y * y) + 1
+
+    layers = {"first": nn.Conv2d(3, 40, 1), "project": nn.Conv2d(40, 40, 1)}
+    model, x = Function(gated, **layers), torch.randn(3, 3, 13, 11)
+    served = freeze(model, x)
+    calls = [line.callee.name for it in instances(served) for line in it.executable.lines]
+    assert calls.count("gated_dense_conv") == 1
+    for side in 13, 2, *range(30, 36):
+        assert_as_stock(served, model, torch.randn(3, 3, side, 11) + torch.randn(3, 3, 1, 1))
+
+
 def test_deleting_it_frees_its_weights(mobile, device):
     served = freeze(mobile, images(device))
     tensors = [

@@ -127,8 +127,8 @@ class _Filler:
                 each = enumerate(zip(*totals, strict=True))
             for part, own in each:
                 writer = Writer(it.after, first_feature(vector + part, lanes, features), lanes)
-                for place, total in zip(places, own, strict=True):
-                    pixels.store(part, place, 0, writer(total))
+                for pixel, total in zip(places, own, strict=True):
+                    pixels.store(part, pixel, 0, writer(total))
             wraps = column + tile.rows >= ring.width
             self._row.set(kl.where(wraps, row + 1, row))
             self._column.set(column + tile.rows - kl.where(wraps, ring.width, 0))

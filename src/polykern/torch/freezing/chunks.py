@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 from polykern.core.integers import ceil_div, clamp, round_up, typical
 from polykern.core.views import View
 from polykern.ops.dense import op as dense
-from polykern.ops.dense.cpu import groups, margins, winograd
+from polykern.ops.dense.cpu import gates, groups, margins, winograd
 from polykern.ops.depthwise import fused as depthwise
 from polykern.ops.expansions import api as expansions
 from polykern.ops.normalization import op as norms
@@ -34,6 +34,7 @@ _LEAST_TURN_BYTES, _WEIGHTS_FOR_A_BYTE = 16 << 10, 8
 _ROW_NORMS = norms.LAYER.forward, norms.RMS.forward
 _LAYERS = (
     dense.forward,
+    gates.forward,
     groups.forward,
     margins.forward,
     winograd.forward,

@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.targets import CACHE_LINE
-from polykern.ops.dense.cpu.tiles import Depth, Stretches, Tile, Walk, first_feature, multiply
+from polykern.ops.dense.cpu.tiles import (
+    Depth,
+    Stretches,
+    Tile,
+    Walk,
+    first_feature,
+    multiply,
+    repeated,
+)
 from polykern.ops.stages.finishing import store_partial
 from polykern.ops.stages.fusion import KernelStage, Writer
 from polykern.ops.stages.totals import merge
 
-MOST_BLOCK_ROWS = 136
+MOST_BLOCK_ROWS, MOST_GATED_DEPTH = 136, 1024
 
 _COSTLY_STAGE = 12
 """One with more instructions runs after a whole block. Its constants would evict the sums."""
@@ -35,6 +43,25 @@ class Parts(NamedTuple):
     channels: Any
     features: Any
     vectors: Any
+
+
+class Gate(NamedTuple):
+    """Factors of the source, as (images, channels). No block then has rows of two images."""
+
+    factors: Any
+    rows_per_image: Any
+    groups_per_image: Any
+
+
+def _gated(panel: list[kl.Array], factors: kl.In, room: kl.Out, tile: Tile) -> list[kl.Array]:
+    (length, register), steps = (panel[0].shape[0], tile.lanes * tile.step), panel[0].shape[0] - 1
+    for step in kl.loop(steps):
+        factor = repeated(factors.load(step * tile.step, lanes=tile.step), tile.lanes)
+        for at, weights in enumerate(panel):
+            room.store(at, step, 0, weights.load(step, 0, lanes=register) * factor)
+    for at, weights in enumerate(panel):
+        room.store(at, steps, 0, weights.load(steps, 0, lanes=register))  # the bias
+    return [room[at].restride([length, register], [register, 1]) for at in range(len(panel))]
 
 
 def _panels(
@@ -68,6 +95,7 @@ def register_tiles(
     depth: Depth,
     work: Work,
     parts: Parts | None,
+    gate: Gate | None,
     after: KernelStage,
     *,
     tile: Tile,
@@ -78,7 +106,13 @@ def register_tiles(
     """
     group, stretch = kl.divmod(kl.task_id(), work.stretches.number)
     start, lanes, steps = group * work.rows_per_group, tile.lanes, packed.shape[1] - 1
-    stop = kl.minimum(start + work.rows_per_group, pixels[0].count)
+    end = pixels[0].count
+    if gate:
+        image, own_group = kl.divmod(group, gate.groups_per_image)
+        end = (image + 1) * gate.rows_per_image
+        start = end - gate.rows_per_image + own_group * work.rows_per_group
+        room = kl.local(packed.dtype, max(tile.panels), MOST_GATED_DEPTH + 1, lanes * tile.step)
+    stop = kl.minimum(start + work.rows_per_group, end)
     offsets = kl.local(kl.i64, len(pixels), MOST_BLOCK_ROWS + tile.rows)
     waits = after.cost > _COSTLY_STAGE or after.reduction is not None
     real = kl.compute_dtype(packed.dtype)
@@ -109,6 +143,7 @@ def register_tiles(
         for vector, features, channel in _panels(work, stretch, parts, dest.shape[0], tile):
             width, own_channels = len(features), source.at(channel)
             panel = [packed[vector + at] for at in range(width)]
+            panel = _gated(panel, gate.factors[image], room, tile) if gate else panel
             for first in kl.loop(0, count, tile.rows):
                 rows = [own_channels.at(offsets.load(0, first + row)) for row in range(tile.rows)]
                 with kl.when(work.prefetches > 0):  # this tile's share, in address order

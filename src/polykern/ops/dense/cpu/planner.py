@@ -106,7 +106,7 @@ def product_of(conv: Dense, target: Target, *, whole_registers: bool = False) ->
     return Product(source, packed, Depth(runs, in_a_run), tile, first)
 
 
-def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
+def register_tiles(conv: Dense, target: Target, factors: View | None = None) -> Plan | Decline:
     if conv.role == "grad_input":
         if not conv.is_pointwise:
             return Decline("takes the input gradient only of a 1x1 layer")
@@ -127,7 +127,13 @@ def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
         parts = kernels.Parts(count, channels, features // count, vectors // count)
         panels = schedules.panel_counts(parts.vectors, tile.panels)
         work = work._replace(stretches=Stretches(lesser(work.stretches.number, count), panels))
-    groups = ceil_div(rows, work.rows_per_group)
+    groups, gate = ceil_div(rows, work.rows_per_group), None
+    if factors:
+        pixels = math.prod(conv.features.shape[2:])
+        block = round_up(ceil_div(pixels, ceil_div(pixels, work.rows_per_block)), tile.rows)
+        work = work._replace(rows_per_block=block, rows_per_group=block)
+        gate = kernels.Gate(factors, pixels, ceil_div(pixels, block))
+        groups = conv.image.shape[0] * gate.groups_per_image
     after, last = stage_sums(conv, target, groups)
     bound = kernels.register_tiles(
         it.source.array,
@@ -138,6 +144,7 @@ def register_tiles(conv: Dense, target: Target) -> Plan | Decline:
         it.depth,
         work,
         parts,
+        gate,
         after,
         tile=tile,
     )
