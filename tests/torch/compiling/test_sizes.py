@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from polykern.ops.dense.gpu import small, warpgroup_tiling
 from polykern.runtime import hooks
 from polykern.testing import Engine
 from polykern.torch.compiling import sizes
@@ -63,6 +64,24 @@ def test_gpu_kernels_serve_sizes_far_from_the_typical_one(training, device, monk
         with Engine("interpreter:sm_90").running():
             ours = run(halved(fast), model, x)
         assert (ours - expected).norm() <= 2 * (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("training", [True, False][: 1 + LONG])
+def test_patches_and_an_mlp_on_a_gpu_follow_the_sizes(training, device, monkeypatch):
+    monkeypatch.setattr(warpgroup_tiling, "_FEWEST_PIXELS", 1)
+    monkeypatch.setattr(small, "_MOST_MMA_ROWS", 0)
+    layers = nn.Conv2d(8, 48, 2, 2), nn.Conv2d(48, 360, 1), nn.GELU(), nn.Conv2d(360, 48, 1)
+    model = nn.Sequential(*layers).to(device)
+    exact, (fast, _) = copy.deepcopy(model).double(), on_a_tape(model, monkeypatch, dynamic=None)
+    shapes = [(2, 8, 6, 8), (2, 8, 8, 10), (2, 8, 18, 14), (2, 8, 7, 9)]
+    for shape in shapes + [(9, 8, 100, 102), (3, 8, 50, 61)] * (device != "cpu"):
+        x = torch.randn(shape, device=device)
+        with torch.set_grad_enabled(training):
+            expected = step(exact, [x.double()], state_of(exact))
+            with Engine("interpreter:sm_90").running():
+                found = step(torch.autocast(device, torch.bfloat16)(fast), [x], state_of(model))
+        for ours, wanted in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
+            assert (ours - wanted).norm() < 0.02 * wanted.norm()
 
 
 def test_views_slices_and_numbers_follow_the_sizes(device, monkeypatch):
