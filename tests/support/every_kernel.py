@@ -30,6 +30,7 @@ _NOT_BY_ONE_CALL = {
     "images.placing.place_rows",
     "images.scaling.write_statistics",
     "images.tables.write_placement",
+    "dense.cpu.copies.pair_pixels",  # only for CPUs with bfloat16 dot products
     # The tests of the torch.compile back end reach these.
     "dense.cpu.margins.clear_margins",
     "dense.cpu.winograd.winograd_filters",
