@@ -55,7 +55,8 @@ def _prepared(
     workers: list[Any], tickets: Sequence[Ticket], positions: range, progress: Callable[[str], None]
 ) -> dict[int, Any]:
     """The worker that holds each trial, once all are idle."""
-    holders, idle = {}, [*workers]
+    holders: dict[int, Any] = {}
+    idle = [*workers]
     for at in positions:
         progress(f"preparing call {at + 1} of {len(tickets)}")
         if not idle:

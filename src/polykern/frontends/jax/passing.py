@@ -42,7 +42,8 @@ def is_plain(arrays: Sequence[Any]) -> bool:
     """Whether JAX would only run the call, on the one CPU that holds all the arrays."""
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         return False
-    place, config = arrays[0].sharding, jax.config
+    config: Any = jax.config
+    place = arrays[0].sharding
     if type(place) is not SingleDeviceSharding or any(a.sharding != place for a in arrays[1:]):
         return False
     if config.jax_debug_nans or config.jax_debug_infs or not get_abstract_mesh().empty:

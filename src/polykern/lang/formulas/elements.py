@@ -218,8 +218,8 @@ def record(builder: Builder, op: str, operands: Sequence[Any]) -> Element:
         op = _ON_BOOLS.get(op, op)
     if op in _LIMITS and kind.dtype.is_integer:
         elements = [_saturated(element, kind.dtype) for element in elements]
-    if op in ("floordiv", "mod") and _divides_in_float32(*elements, kind.dtype):
-        return _narrow_divmod(*elements, kind)[op == "mod"]
+    if op in ("floordiv", "mod") and _divides_in_float32(elements[0], elements[1], kind.dtype):
+        return _narrow_divmod(elements[0], elements[1], kind)[op == "mod"]
     may_wrap = op in _SPOILED_BY_WRAPPING and kind.dtype.is_integer and kind.dtype.bits < 64
     if may_wrap and any(_saturated(element, kind.dtype) is not element for element in elements):
         exact = _step(builder, op, Kind(i64), [held_as(_saturated(x, i64), i64) for x in elements])

@@ -82,7 +82,7 @@ def elementwise_gathered_simd(
             return operand.load(tables[at].load(span))
         return operand.load(span) if isinstance(operand, kl.Array) else operand
 
-    first, pieces = kl.task_id() * per_task, ceil_div(side, piece)
+    first, pieces = kl.task_id() * per_task, (side + piece - 1) // piece
     for number in kl.loop(first, kl.minimum(first + per_task, pieces * math.prod(outer))):
         part, *place = kl.unravel(number, pieces, *outer)
         block = kl.minimum(side - part * piece, piece) * math.prod(inner)
