@@ -205,6 +205,26 @@ def test_any_run_of_sizes_is_traced_once_more_and_gives_stock_s_results(device, 
     assert len(traces) == 1
 
 
+def test_the_cpu_s_own_float32_kernels_follow_the_sizes():
+    """Expansions, gates, stored margins and Winograd's transform, beside stock in float64."""
+    wide = [layer for _ in range(2) for layer in (nn.Conv2d(24, 24, 3, padding=1), nn.ReLU())]
+    exact = trained(nn.Sequential(small_models.gated(), *wide, nn.Conv2d(24, 8, 3, 2, 1)), images())
+    served = freeze(copy.deepcopy(exact).float(), images(height=64, width=64).float())
+
+    @torch.no_grad()
+    def check(count, height, width):
+        x = images("cpu", count, height, width)
+        for _ in range(3):
+            torch.testing.assert_close(served(x.float()).double(), exact(x), rtol=1e-4, atol=1e-4)
+
+    check(3, 100, 90)
+    check(4, 120, 130)
+    sides = st.integers(40, 130)
+    settings(max_examples=15)(given(st.integers(2, 4), sides, sides)(check))()
+    calls = {line.callee.name for it in instances(served) for line in it.executable.lines}
+    assert len(calls - {"dense_conv", "depthwise_conv_fused", "stage"}) >= 3
+
+
 def test_sizes_that_the_graph_does_not_see_are_still_heeded():
     """A size among the results, and one of a tensor that is never read."""
     x = torch.randn(9, 3)

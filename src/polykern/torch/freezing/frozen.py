@@ -126,6 +126,7 @@ class FrozenModel(Snapshot):
     def _serve(self, shapes: tuple[torch.Size, ...], tensors: list[torch.Tensor]) -> Any:
         with self._lock:
             size = self._sizes.get(shapes)
+            is_new = size is None
             if size is None:
                 layouts = [
                     View.dense("", tensor.dtype, tensor.shape, order)
@@ -140,7 +141,9 @@ class FrozenModel(Snapshot):
             tensors = [tensor.clone() for tensor in tensors]
         if self._replayed is not None:
             self._builder.current = size.plan
-            outputs = self._replayed(size.serial, *tensors)
+            # Most new sizes never come again, and counting their calls would cost as much as one.
+            run = self._builder.run_current if is_new else self._replayed
+            outputs = run(size.serial, *tensors)
         else:
             try:
                 arena = self._spare_arenas.pop()
