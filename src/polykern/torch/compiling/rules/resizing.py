@@ -39,7 +39,7 @@ def _interpolate(
         size = [side * int(factor) for side, factor in zip(input.shape[2:], factors, strict=True)]
     size = per_axis(size, 2)
     convention = "pillow" if mode == "nearest" else "corners" if align_corners else "opencv"
-    options = {"method": mode, "convention": convention, "data_format": "channels_first"}
+    options: Any = {"method": mode, "convention": convention, "data_format": "channels_first"}
     # If the large result only leaves, it is the small input that takes PyTorch's memory order.
     leaves = all(role is None for _, role in site.readers())
     order = traced_layout(example_of(site.node)).order if leaves else channels_last(4)
