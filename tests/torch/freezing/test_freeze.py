@@ -225,6 +225,14 @@ def test_the_cpu_s_own_float32_kernels_follow_the_sizes():
     assert len(calls - {"dense_conv", "depthwise_conv_fused", "stage"}) >= 3
 
 
+def test_one_image_is_not_traced_again_where_onednn_would_take_over():
+    layers = [nn.Conv2d(4, 4, 3, 2, groups=groups) for groups in (1, 2, 4)]
+    served = freeze(model := nn.Sequential(*layers).eval(), torch.randn(1, 4, 30, 30))
+    for side in 40, 100, 200, 400:
+        assert_as_stock(served, model, torch.randn(1, 4, side, side + 1))
+    assert (served._tracer._graphs, torch.backends.mkldnn.enabled) == (2, True)
+
+
 def test_sizes_that_the_graph_does_not_see_are_still_heeded():
     """A size among the results, and one of a tensor that is never read."""
     x = torch.randn(9, 3)

@@ -6,11 +6,13 @@ traced as a symbol, and one graph then serves nearly all sizes.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
+import threading
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +32,8 @@ _MANY_PADS, _CONSTANT_SIZES_WITH_PADS = 3, 16
 Tracing the sides as symbols then takes as long as dozens of traces without."""
 _MOVES = ("reshape", "reshape_as", "flatten", "contiguous")
 """Whether these copy depends on the sizes."""
+_TRACING = threading.RLock()
+"""The settings that a trace changes belong to the whole process."""
 
 
 def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -53,7 +57,7 @@ class Tracer:
         self._operations: list[Any] | None = None
         self._varying: set[tuple[int, int]] = set()
         self._seen: set[tuple[torch.Size, ...]] = set()
-        self._graphs = MOST_GRAPHS
+        self._graphs, self._has_onednn = MOST_GRAPHS, torch.backends.mkldnn.enabled
 
     def run(
         self,
@@ -82,7 +86,7 @@ class Tracer:
             self._start_afresh()
         limits = {"recompile_limit": 2 * MOST_GRAPHS, "accumulated_recompile_limit": 1 << 30}
         try:
-            with private.dynamo_config.patch(limits):
+            with _TRACING, private.dynamo_config.patch(limits), self._without_onednn(bool(varying)):
                 twin = self._twin()
                 result = without_collections(lambda: self._compiled(twin, arguments, keywords))
         except private.DynamoError as error:
@@ -91,6 +95,16 @@ class Tracer:
         if len(self._seen) <= _CONSTANT_SIZES_WITH_PADS:
             self._seen = seen
         return result
+
+    @contextlib.contextmanager
+    def _without_onednn(self, has_symbols: bool) -> Iterator[None]:
+        """Dynamo would trace again whenever a layer's input crosses oneDNN's least size."""
+        self._has_onednn = torch.backends.mkldnn.enabled
+        _set_onednn(self._has_onednn and not has_symbols)
+        try:
+            yield
+        finally:
+            _set_onednn(self._has_onednn)
 
     def _twin(self) -> nn.Module:
         """A model may store things in its modules as it runs, which must not reach the next."""
@@ -122,7 +136,13 @@ class Tracer:
                 f"the model branches on the size of its input: where the example ran {was}, this "
                 f"size would run {now}; freeze it again with an example of this size"
             )
-        return self._compiler(module)
+        compiled, owner = self._compiler(module), weakref.proxy(self)
+
+        def run(*inputs: Any) -> Any:
+            _set_onednn(owner._has_onednn)
+            return compiled(*inputs)
+
+        return run
 
     def _explained(
         self,
@@ -141,6 +161,11 @@ class Tracer:
             f"freeze: the model cannot be traced as one graph ({cause}); freeze the part of it "
             'that can, or use torch.compile(model, backend="polykern"), which allows graph breaks'
         )
+
+
+def _set_onednn(is_enabled: Any) -> None:
+    if torch.backends.mkldnn.enabled != is_enabled:
+        torch.backends.mkldnn.enabled = is_enabled
 
 
 def _name(target: Any) -> str:

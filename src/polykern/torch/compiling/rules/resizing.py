@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from polykern.core.integers import keeps_changing
 from polykern.ops.images.op import resize, resize_grad
 from polykern.torch.compiling import values, variables
 from polykern.torch.compiling.examples import example_of, traced_layout
@@ -46,7 +47,8 @@ def _interpolate(
     if input.shape[2:] == (1, 1):  # as after global pooling
         return variables.expanded(input, (*input.shape[:2], *size), order)
     image = values.restrided(input.value, order, site.dtype)
-    if mode == "nearest" and any(new % old for new, old in zip(size, image.shape[2:], strict=True)):
+    rests = (new % old for new, old in zip(size, image.shape[2:], strict=True))
+    if mode == "nearest" and any(keeps_changing(rest) or rest for rest in rests):
         return _nearest_in_pytorch(input, image, size, order)
     (y,) = values.call_kernel(resize, image, size=size, **options)
 
