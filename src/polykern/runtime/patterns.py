@@ -79,8 +79,8 @@ class Variant:
         moved = {place: at for at, place in enumerate(written, len(buffers))}
         self.steps = [it._replace(places=[moved.get(at, at) for at in it.places]) for it in steps]
         buffers += self.prepared.values()
-        self._tables = [front.from_host(table, like) for table in planned.tables]
-        self.tables = [front.address(table) for table in self._tables]
+        self.table_arrays = [front.from_host(table, like) for table in planned.tables]
+        self.tables = [front.address(table) for table in self.table_arrays]
         self._varies, self._is_checked = varies, hooks.host_backend() is self._engine
         self.is_bound = False
 

@@ -1,6 +1,7 @@
 """Sizes that keep changing share one lowering, and get right results."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from polykern.ops.dense.gpu import small, warpgroup_tiling
-from polykern.runtime import hooks
+from polykern.runtime import hooks, patterns
 from polykern.testing import Engine
 from polykern.torch.compiling import sizes
 from tests.support import architectures, small_models
@@ -173,6 +174,19 @@ def test_a_size_keeps_its_bits_and_a_checkpoint_its_program(device, monkeypatch)
     for x, result in zip(batches, results, strict=True):
         assert torch.equal(again := fast(x, scale), result)
         assert torch.equal(*(torch.autograd.grad(y[0, 0], scale)[0] for y in (again, result)))
+
+
+def test_a_replay_outlives_the_plan_whose_tables_it_reads(device, monkeypatch):
+    def function(x):
+        return F.interpolate(x * 2, (16, 16), mode="bilinear").sin()
+
+    monkeypatch.setattr(sizes, "_MOST_INSTANCES", 1)
+    monkeypatch.setattr(patterns, "_MOST_VARIANTS", 2)
+    fast = compiled(function, dynamic=True, mode="reduce-overhead")
+    for side in 20, 21, *[22] * 4, *range(23, 30), 22:
+        x = torch.randn(2, 3, side, side + 9, dtype=torch.float64, device=device)
+        gc.collect(1)
+        torch.testing.assert_close(fast(x), function(x))
 
 
 def test_only_sizes_that_stay_get_plans_of_their_own():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from polykern.frontends.torch import FRONTEND, private
+from polykern.frontends.torch.eager import uploads
 from polykern.frontends.torch.eager.launches import allocator
 from polykern.ir.nodes import Function
 from polykern.runtime import backend, hooks
@@ -51,6 +52,8 @@ class Sizing(NamedTuple):
     offsets: Sequence[int]
     reshapes: Sequence[Any]
     scratch_bytes: int
+    keep_tables: Callable[[], None] | None
+    """A CUDA graph may outlive the plans whose tables it reads."""
 
 
 def engine_of(device: torch.device) -> backend.Backend:
@@ -142,10 +145,10 @@ class Launcher:
         unknowns, windows, numbers, recipes, offsets, reshapes = sizes
         calls = list(map(Pattern.sized, self._patterns, unknowns))
         shared = [it.scratch_bytes for it in calls if it.scratch_bytes <= self._MOST_SCRATCH_BYTES]
-        lines = [*calls, *windows]
-        return Sizing(
-            self._tasks, lines, numbers, recipes, offsets, reshapes, max(shared, default=0)
-        )
+        tables = [table for it in calls for table in it.variant.table_arrays]
+        keep = uploads.keeper(tables, self._gpu) if tables and self._gpu is not None else None
+        lines, scratch_bytes = [*calls, *windows], max(shared, default=0)
+        return Sizing(self._tasks, lines, numbers, recipes, offsets, reshapes, scratch_bytes, keep)
 
     def calls(self, sizing: Sizing) -> list[Sized]:
         return sizing.lines[: len(self._patterns)]
@@ -165,7 +168,9 @@ class Launcher:
         self, tensors: list[Any], addresses: list[Any], sizing: Sizing, shared: int
     ) -> list[Any]:
         """`shared` is the address of the scratch that most lines use in turn."""
-        tasks, lines, numbers, recipes, offsets, reshapes, scratch_bytes = sizing
+        tasks, lines, numbers, recipes, offsets, reshapes, scratch_bytes, keep_tables = sizing
+        if keep_tables:
+            keep_tables()
         tensors += [None] * (self._count - len(tensors))
         addresses = [*addresses, *numbers, *self._spare]
         stream = 0 if self._gpu is None else private.current_stream(self._gpu)

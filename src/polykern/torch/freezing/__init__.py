@@ -8,6 +8,7 @@ folding    what depends only on the weights is computed once, and norms join the
 plans      a graph, and what it holds for one size
 packing    launches that read only weights run once
 launching  a span's launches, on constants and one arena
+rewriting  on a CPU, operators that serve only frozen models take over some lines
 chunks     on a CPU, the large layers take a batch a few images at a time
 arenas     where each intermediate lies, and who has which arena
 """

@@ -39,17 +39,26 @@ def _upload_aside(on_host: torch.Tensor, device: torch.device) -> torch.Tensor:
         return thread.submit(copy).result()
 
 
-def keeping_tables(prepared: Prepared, launch: Callable[..., Any]) -> Callable[..., Any]:
-    """Prepared calls are forgotten when there are too many, and their tables with them."""
-    gpu, tables, streams = prepared.gpu, prepared.tables, set[int]()
+def keeper(tables: Sequence[torch.Tensor], gpu: int | None) -> Callable[[], None]:
+    """To call before each use of the tables, since plans are forgotten when there are too many."""
+    streams = set[int]()
 
-    def launch_and_keep(arguments: Sequence[Any], values: list[Any]) -> Any:
+    def keep() -> None:
         if private.is_capturing():
             _CAPTURED.update({id(table): table for table in tables})
         elif (stream := private.current_stream(gpu)) not in streams:
             streams.add(stream)
             for table in tables:
                 table.record_stream(torch.cuda.current_stream(gpu))
+
+    return keep
+
+
+def keeping_tables(prepared: Prepared, launch: Callable[..., Any]) -> Callable[..., Any]:
+    keep = keeper(prepared.tables, prepared.gpu)
+
+    def launch_and_keep(arguments: Sequence[Any], values: list[Any]) -> Any:
+        keep()
         return launch(arguments, values)
 
     return launch_and_keep
