@@ -1,7 +1,6 @@
 """Sizes that keep changing share one lowering, and get right results."""
 
 import copy
-import gc
 import random
 
 import pytest
@@ -183,9 +182,8 @@ def test_a_replay_outlives_the_plan_whose_tables_it_reads(device, monkeypatch):
     monkeypatch.setattr(sizes, "_MOST_INSTANCES", 1)
     monkeypatch.setattr(patterns, "_MOST_VARIANTS", 2)
     fast = compiled(function, dynamic=True, mode="reduce-overhead")
-    for side in 20, 21, *[22] * 4, *range(23, 30), 22:
+    for side in *range(10, 22), *[22] * 4, *range(23, 30), 22:
         x = torch.randn(2, 3, side, side + 9, dtype=torch.float64, device=device)
-        gc.collect(1)
         torch.testing.assert_close(fast(x), function(x))
 
 

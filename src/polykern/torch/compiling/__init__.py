@@ -6,6 +6,7 @@ span and sizes -> lowering -> variables -> fusion -> listings -> launching
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,11 @@ from torch.fx import GraphModule
 
 from polykern.torch.compiling.graphs import compile_graph
 from polykern.torch.compiling.replay import replayed
+from polykern.torch.compiling.runs import Run
 
 _MODES = (None, "default", "reduce-overhead")
+_REPLAYED_SIZES_ON_TRUST = 8
+"""Whoever asks for replay has sizes that recur, and a span does not see the calls that show it."""
 
 
 def backend(
@@ -29,5 +33,7 @@ def backend(
         raise ValueError(f'polykern has the modes "default" and "reduce-overhead", got {mode!r}')
     if options:
         raise ValueError(f"polykern takes no options, got {', '.join(options)}")
-    run = compile_graph(graph).forward
-    return replayed(run, graph) if mode == "reduce-overhead" else run
+    if mode != "reduce-overhead":
+        return compile_graph(graph).forward
+    runner = functools.partial(Run, on_trust=_REPLAYED_SIZES_ON_TRUST)
+    return replayed(compile_graph(graph, runner).forward, graph)

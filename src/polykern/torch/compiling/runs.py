@@ -25,10 +25,10 @@ _address_of = torch.Tensor.data_ptr
 
 
 class Run:
-    """Takes a span's inputs, and gives the results of its exits."""
+    """Takes a span's inputs, and gives the results of its exits. `on_trust` is for its `Habits`."""
 
-    def __init__(self, span: Span) -> None:
-        self.__name__ = "polykern_run"
+    def __init__(self, span: Span, on_trust: int | None = None) -> None:
+        self.__name__, self._on_trust = "polykern_run", on_trust
         self._span, self._signature = span, Signature(span)
         self._gives_only_tensors = all(exit.dtype for exit in span.exits)
         self._kinds: OrderedDict[Hashable, Executables[Instance]] = OrderedDict()
@@ -88,7 +88,7 @@ class Run:
         kinds = [(it.dtype, it.device, it.requires_grad) for it in tensors]
         key = context, *kinds, *map(tuple, shapes + strides)
         found = self._kinds.pop(key, None) or Executables(
-            self._span, signature, arguments, Executable, Habits()
+            self._span, signature, arguments, Executable, Habits(self._on_trust)
         )
         self._kinds[key] = found
         if len(self._kinds) > _MOST_KINDS:
