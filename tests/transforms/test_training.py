@@ -78,6 +78,34 @@ def test_one_seed_gives_timm_s_bits(device, shapes, seed, changes):
     _assert_same_bits(ours, theirs, shapes, seed, device)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"input_size": 16},
+        {"input_size": (3, 12, 30), "interpolation": "bilinear"},
+        {"normalize": False},
+        {"use_prefetcher": True},
+    ],
+)
+@pytest.mark.parametrize("kind", [Augment, Preprocess])
+def test_timm_s_arguments_count_as_keywords_and_in_the_config(kind, changes):
+    (picture,) = _pictures([(40, 50)])
+    theirs = timm.data.create_transform(**CONFIG | changes, is_training=kind is Augment)
+    expected = _seeded(1, lambda: theirs(picture))[0]
+    for config, keywords in (CONFIG, changes), (CONFIG | changes, {}):
+        ours = kind.from_timm(config, convention=INSTALLED, **keywords)
+        found = _seeded(1, lambda ours=ours: ours(picture))[0]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="cannot do naflex=True"):
+        kind.from_timm(CONFIG | {"naflex": True})
+
+
+def test_a_written_jitter_replaces_the_config_s():
+    config = CONFIG | {"color_jitter": 0.25}
+    assert Augment.from_timm(config).color_jitter[0] == (0.75, 1.25)
+    assert Augment.from_timm(config, 0.4).color_jitter[0] == (0.6, 1.4)
+
+
 def test_uint8_is_the_pixels_that_would_be_normalised():
     (picture,) = _pictures([(40, 50)])
     pixels, whole = (

@@ -19,6 +19,8 @@ from polykern.ops.images.scaling import Statistics, constants, per_channel, scal
 from polykern.transforms import samples
 
 _RANGED = (torch.uint8, torch.uint16, np.dtype(np.uint8), np.dtype(np.uint16))
+_TIMM_SHARED = ("input_size", "interpolation", "normalize", "use_prefetcher")
+_TIMM_FORMS_LACKING = ("tf_preprocessing", "naflex", "patchify", "separate")
 
 
 class Transform(ABC):
@@ -146,8 +148,11 @@ def _numbers(caller: str, name: str, given: Any) -> tuple[float, ...]:
     return tuple(np.ravel(values).astype(float).tolist())
 
 
-def timm_config(caller: str, given: Any) -> dict[str, Any]:
-    """A model's data config, with `input_size` as (height, width) and the `mode` of its images."""
+def timm_config(caller: str, given: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """A model's data config, with `input_size` as (height, width), and a `mode` and a `dtype`.
+
+    What `create_transform` takes for both training and evaluation is moved here from `changes`.
+    """
     channels = None
     if not isinstance(given, Mapping):
         if not hasattr(given, "pretrained_cfg"):
@@ -157,12 +162,30 @@ def timm_config(caller: str, given: Any) -> dict[str, Any]:
         from timm.data.config import resolve_model_data_config
 
         given = resolve_model_data_config(given)
+    channels = channels or _channels(changes.get("input_size"), given.get("input_size"))
+    names = *_TIMM_SHARED, *_TIMM_FORMS_LACKING
+    given = {**given, **{name: changes.pop(name) for name in names if name in changes}}
+    refuse_steps(caller, given, [name for name in _TIMM_FORMS_LACKING if given.get(name)])
     if missing := [k for k in ("input_size", "interpolation", "mean", "std") if k not in given]:
         raise ValueError(f"{caller}: the config lacks {', '.join(missing)}")
     sides = given["input_size"]
-    *leading, height, width = (sides, sides) if isinstance(sides, int) else sides
-    channels = channels or (leading[0] if leading else None)
-    config = {**given, "input_size": (height, width), "mode": {1: "L", 3: "RGB"}.get(channels or 0)}
+    *_, height, width = (sides, sides) if isinstance(sides, int) else sides
+    gives_pixels = given.get("use_prefetcher") or not given.get("normalize", True)
+    config = given | {
+        "input_size": (height, width),
+        "mode": {1: "L", 3: "RGB"}.get(channels),
+        "dtype": "uint8" if gives_pixels else "float32",
+    }
     if channels == 1:  # a model that was made for grey keeps its architecture's three statistics
         config |= {name: float(np.mean(given[name])) for name in ("mean", "std")}
     return config
+
+
+def _channels(*sizes: Any) -> int:
+    return next((int(size[0]) for size in sizes if np.shape(size) == (3,)), 0)
+
+
+def refuse_steps(caller: str, config: Mapping[str, Any], names: list[str]) -> None:
+    if names:
+        steps = ", ".join(f"{name}={config[name]!r}" for name in names)
+        raise ValueError(f'{caller}: cannot do {steps}; other steps can follow dtype="uint8"')

@@ -90,10 +90,11 @@ class Preprocess(Transform):
     def from_timm(cls, config: Mapping[str, Any] | torch.nn.Module, **changes: Any) -> Preprocess:
         """timm's evaluation transform for a model, or for its `resolve_model_data_config`.
 
-        `changes` replace arguments: `dtype="bfloat16"`, say, or `convention="pillow12"`.
+        `changes` are arguments of this class, such as `dtype="bfloat16"`, or those that timm's
+        `create_transform` takes for evaluation, such as `input_size` or `crop_pct`.
         """
         caller = "Preprocess.from_timm"
-        given = timm_config(caller, config)
+        given = timm_config(caller, config, changes)
         given |= {name: changes.pop(name) for name in _TIMM_CROPPING if name in changes}
         crop = given["input_size"]
         size: Any = tuple(math.floor(side / (given.get("crop_pct") or 0.875)) for side in crop)
@@ -104,7 +105,7 @@ class Preprocess(Transform):
         if fit == "cover" and size[0] == size[1]:
             size, fit = size[0], "stretch"  # timm then uses Resize, which rounds the long side down
         found: dict[str, Any] = {
-            **{name: given[name] for name in ("mean", "std", "mode")},
+            **{name: given[name] for name in ("mean", "std", "mode", "dtype")},
             "size": size,
             "crop": crop,
             "fit": fit,

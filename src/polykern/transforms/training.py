@@ -16,7 +16,7 @@ from polykern.ops.images.geometry import Request
 from polykern.ops.images.parameters import ADJUSTMENTS, CONTRAST, Steps
 from polykern.runtime import dynamo
 from polykern.transforms import samples
-from polykern.transforms.base import Transform, timm_config
+from polykern.transforms.base import Transform, refuse_steps, timm_config
 from polykern.transforms.draws import Chances, Range, draw
 
 _TIMM_NAMES = {
@@ -26,16 +26,20 @@ _TIMM_NAMES = {
     "color_jitter_prob": "color_jitter_prob",
     "grayscale_prob": "grayscale_prob",
     "interpolation": "method",
-    **{name: name for name in ("mean", "std", "mode")},
+    **{name: name for name in ("mean", "std", "mode", "dtype")},
 }
-_TIMM_STEPS_LACKING = (
-    *("auto_augment", "vflip", "gaussian_blur_prob", "re_prob", "no_aug"),
-    *("tf_preprocessing", "naflex", "patchify", "separate"),
-)
+_TIMM_STEPS_LACKING = ("auto_augment", "vflip", "gaussian_blur_prob", "re_prob", "no_aug")
 _TIMM_UNUSED = (
     *("is_training", "train_crop_mode", "crop_pct", "crop_mode", "crop_border_pixels"),
     *("re_mode", "re_count", "re_num_splits"),
 )
+
+
+class _Default(float):
+    """A number that the caller did not write, so that a config's own comes first."""
+
+
+_TIMM_JITTER = _Default(0.4)
 
 
 class Augment(Transform):
@@ -97,7 +101,10 @@ class Augment(Transform):
 
     @classmethod
     def from_timm(
-        cls, config: Mapping[str, Any] | torch.nn.Module, color_jitter: Any = 0.4, **changes: Any
+        cls,
+        config: Mapping[str, Any] | torch.nn.Module,
+        color_jitter: Any = _TIMM_JITTER,
+        **changes: Any,
     ) -> Augment:
         """timm's `create_transform(**config, is_training=True)`, for a model or its data config.
 
@@ -105,20 +112,19 @@ class Augment(Transform):
         as `auto_augment`, is refused by name. To give timm's bits, seed `random` and PyTorch.
         """
         caller = "Augment.from_timm"
-        given = timm_config(caller, config)
+        given = timm_config(caller, config, changes)
         names = *_TIMM_NAMES, *_TIMM_STEPS_LACKING, *_TIMM_UNUSED
         given |= {name: changes.pop(name) for name in names if name in changes}
         lacking = [name for name in _TIMM_STEPS_LACKING if given.get(name)]
         lacking += ["train_crop_mode"] * (given.get("train_crop_mode") not in (None, "rrc"))
         lacking += ["interpolation"] * (given["interpolation"] == "random")
-        if lacking:
-            steps = ", ".join(f"{name}={given[name]!r}" for name in lacking)
-            raise ValueError(f'{caller}: cannot do {steps}; other steps can follow dtype="uint8"')
+        refuse_steps(caller, given, lacking)
         found = {
             ours: given[its] for its, ours in _TIMM_NAMES.items() if given.get(its) is not None
         }
-        jitter = given.get("color_jitter", color_jitter) if color_jitter == 0.4 else color_jitter
-        found |= {"size": given["input_size"], "color_jitter": jitter, "draws": "timm"}
+        if color_jitter is _TIMM_JITTER:
+            color_jitter = given.get("color_jitter", color_jitter)
+        found |= {"size": given["input_size"], "color_jitter": color_jitter, "draws": "timm"}
         return cls(**found | changes)
 
     def __call__(self, *inputs: Any) -> Any:
