@@ -58,3 +58,11 @@ def test_what_may_be_a_mask_or_a_batch_is_refused():
             Preprocess(8)(sample)
     with pytest.raises(TypeError, match="this has a Mask"):
         Preprocess(8)([tensor, MASK])
+
+
+@pytest.mark.parametrize("transform", [Preprocess(8, crop=8), Augment(8)])
+def test_an_annotation_of_another_size_is_refused(transform):
+    swapped = tv_tensors.BoundingBoxes([[0, 0, 2, 2]], format="xyxy", canvas_size=PICTURE.size)
+    for annotation in tv_tensors.Mask(MASK[..., ::2, ::2]), swapped:
+        with pytest.raises(ValueError, match=f"but its {type(annotation).__name__} has"):
+            transform(PICTURE, annotation)

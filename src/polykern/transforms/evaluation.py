@@ -205,7 +205,8 @@ class Preprocess(Transform):
         height, width = samples.common_size("Preprocess", sides)
         (resized,), (start,), size = self._crops(np.array([[height, width]]))
         box = [self.border, self.border, height - 2 * self.border, width - 2 * self.border]
-        geometry = samples.Geometry(box, resized.tolist(), [*start.tolist(), *size.tolist()])
+        crop = [*start.tolist(), *size.tolist()]
+        geometry = samples.Geometry([height, width], box, resized.tolist(), crop)
         return [self._of_images([image])[0] for image in images], geometry
 
     def __call__(self, *inputs: Any) -> Any:

@@ -18,6 +18,7 @@ _TENSORS = "torchvision.tv_tensors"
 class Geometry(NamedTuple):
     """What was done to a sample's image."""
 
+    sides: list[int]
     box: list[int]
     resized: list[int]
     crop: list[int]
@@ -60,7 +61,9 @@ def transformed(
     for at, result in zip(places, results, strict=True):
         is_tagged = _is_a(type(leaves[at]), "Image", "Video")
         leaves[at] = sys.modules[_TENSORS].wrap(result, like=leaves[at]) if is_tagged else result
-    moved = [_moved(leaf, geometry) if _is_annotation(type(leaf)) else leaf for leaf in leaves]
+    moved = [
+        _moved(caller, leaf, geometry) if _is_annotation(type(leaf)) else leaf for leaf in leaves
+    ]
     return tree_unflatten(moved, structure)
 
 
@@ -89,10 +92,15 @@ def _looks_like_an_image(array: Any, sides: set[int]) -> bool:
     return bool(array.ndim > 1 and min(array.shape[-2:]) > 4 and set(array.shape[-2:]) <= sides)
 
 
-def _moved(annotation: Any, geometry: Geometry) -> Any:
+def _moved(caller: str, annotation: Any, geometry: Geometry) -> Any:
     from torchvision.transforms.v2 import functional
 
-    if list(functional.get_size(annotation)) == geometry.box[2:]:
+    if (sides := list(functional.get_size(annotation))) != geometry.sides:
+        raise ValueError(
+            f"{caller}: the sample's image has size {tuple(geometry.sides)}, but its "
+            f"{type(annotation).__name__} has {tuple(sides)}; they must be the same (height, width)"
+        )
+    if sides == geometry.box[2:]:
         annotation = functional.resize(annotation, geometry.resized)
     else:
         annotation = functional.resized_crop(annotation, *geometry.box, geometry.resized)

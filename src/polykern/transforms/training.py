@@ -154,10 +154,10 @@ class Augment(Transform):
 
     def _of_sample(self, images: list[Any]) -> tuple[list[torch.Tensor], samples.Geometry]:
         found = [self._gathered([image], self._colors) for image in images]
-        samples.common_size("Augment", [each.sides[0].tolist() for each in found])
+        sides = samples.common_size("Augment", [each.sides[0].tolist() for each in found])
         drawn, size = self._draw(found[0].sides), list(self.size or ())
         geometry = samples.Geometry(
-            drawn["boxes"][0].tolist(), size, [0, 0, *size], drawn["flip"][0]
+            sides, drawn["boxes"][0].tolist(), size, [0, 0, *size], drawn["flip"][0]
         )
         return [self._preprocess(each, self.size, **drawn)[0] for each in found], geometry
 
