@@ -131,6 +131,14 @@ def test_workers_collate_and_the_trainer_augments(device):
     )
 
 
+def test_collated_images_are_sliced_and_their_mode_is_checked():
+    pictures = _pictures([(9, 30), (31, 7), (5, 5)])
+    transform = Preprocess((4, 5))
+    assert torch.equal(transform(collate(pictures, "rgb")[1:]), transform(pictures[1:]))
+    with pytest.raises(ValueError, match="collate: mode must be"):
+        collate(pictures, "BGR")
+
+
 def test_collate_takes_dictionaries_and_names_a_bad_image():
     batch = collate([{"label": n, "image": noise(4 + n, 5)} for n in range(2)])
     assert (batch["label"].tolist(), batch["image"][1].shape) == ([0, 1], (1, 5, 5))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from polykern.core import options
 from polykern.ops.images import pictures
 from polykern.ops.images.gathering import Packed
 from polykern.ops.images.op import puts_channels_last
@@ -18,7 +19,7 @@ from polykern.ops.images.op import puts_channels_last
 class PackedImages(Packed):
     """uint8 images of any sizes in one tensor. The transforms and `preprocess` take it as a list.
 
-    Indexing gives an image as a view (C, H, W).
+    Indexing gives an image as a view (C, H, W), and slicing gives a list of those.
     """
 
     def to(self, device: Any, non_blocking: bool = False) -> PackedImages:
@@ -39,10 +40,11 @@ class PackedImages(Packed):
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def __getitem__(self, number: int) -> torch.Tensor:
+    def __getitem__(self, number: int | slice) -> Any:
+        if isinstance(number, slice):
+            return [*self][number]
         shape, start = self.shapes[number], self.shapes[:number].prod(axis=1).sum()
-        image: torch.Tensor = self.data[start : start + shape.prod()].view(*shape.tolist())
-        return image.permute(2, 0, 1)
+        return self.data[start : start + shape.prod()].view(*shape.tolist()).permute(2, 0, 1)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         parts = self.data.split(self.shapes.prod(axis=1).tolist())
@@ -62,7 +64,7 @@ def collate(samples: Sequence[Any], mode: str = "RGB") -> Any:
     """
     if not samples:
         raise ValueError("collate: there must be at least one sample")
-    first = samples[0]
+    first, mode = samples[0], options.choice("collate", "mode", mode, ("l", "rgb")).upper()
     if not isinstance(first, Mapping | tuple | list):
         return _packed(samples, mode)
     keys: list[Any] = [*first] if isinstance(first, Mapping) else [*range(len(first))]
