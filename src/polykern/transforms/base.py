@@ -171,7 +171,7 @@ def timm_config(caller: str, given: Any, changes: dict[str, Any]) -> dict[str, A
     sides = given["input_size"]
     *_, height, width = (sides, sides) if isinstance(sides, int) else sides
     gives_pixels = given.get("use_prefetcher") or not given.get("normalize", True)
-    config = given | {
+    config: dict[str, Any] = given | {
         "input_size": (height, width),
         "mode": {1: "L", 3: "RGB"}.get(channels),
         "dtype": "uint8" if gives_pixels else "float32",
