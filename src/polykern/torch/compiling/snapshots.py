@@ -47,6 +47,8 @@ def _recomputed_from(line: Line) -> Iterator[Value]:
     dy, *others = line.arguments
     if "geometry" not in line.options:
         yield from line.reads
+    elif "needed" not in line.options:  # a forward kernel gives dx, from dy, a weight and no bias
+        yield from line.reads[2:]
     elif dy is not None:
         x, weight, *operands = (each[0] for each in filter(None, others))
         yield from [x] * ("before_x" in line.options)
