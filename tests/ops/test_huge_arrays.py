@@ -99,7 +99,7 @@ def _cases():
         "normalize_grad": Case(dy, 0.25),
         "resize": Case(photos, (100, 130)),
         "resize_grad": Case(floats, (3, 100, 130, 3)),
-        "letterbox": Case(photos, (100, 130), dtype="float16"),
+        "letterbox": Case(photos, (100, 130), dtype="float16", convention="pillow"),
         "preprocess": Case(photos, (100, 130), dtype="float16"),
     }
 

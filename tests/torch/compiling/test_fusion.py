@@ -99,7 +99,9 @@ def test_queries_keys_and_values_come_from_the_fused_node():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_reparameterised_block_needs_one_depthwise_call(training, device):
-    block = RepVggDw(8, 3).to(device, torch.float64).train(training).requires_grad_(training)
+    # As a last result it would need a pass of its own on a GPU, where PyTorch's float64 is NCHW.
+    block = nn.Sequential(RepVggDw(8, 3), nn.Conv2d(8, 8, 1))
+    block.to(device, torch.float64).train(training).requires_grad_(training)
     x = image(2, 8, 5, 5).to(device).detach().requires_grad_(training)
     report = assert_same_step(block, x)
     operators = [group.operator for group in report.fused]
