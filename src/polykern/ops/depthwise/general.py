@@ -41,7 +41,7 @@ class Lattice(NamedTuple, Generic[IntT]):
 class Walk(NamedTuple):
     axis: Any
     """Its size is the source's."""
-    lattice: Lattice | None
+    lattice: Lattice[Any] | None
 
     @staticmethod
     def of(axis: Axis, transposed: bool) -> Walk:
@@ -53,14 +53,14 @@ class Walk(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """`count` terms, each a step further in two arrays."""
+    """`length` terms, each a step further in two arrays."""
 
-    count: kl.Value
+    length: kl.Value
     starts: tuple[Any, Any]
     steps: tuple[Any, Any]
 
     def terms(self) -> Iterator[tuple[kl.Value, kl.Value]]:
-        for turn in kl.loop(self.count):
+        for turn in kl.loop(self.length):
             yield self.starts[0] + turn * self.steps[0], self.starts[1] + turn * self.steps[1]
 
 
@@ -102,7 +102,7 @@ def _backward_run(walk: Walk, place: kl.Value) -> _Run:
     # The sources fall, so they are clipped as distances from the last.
     run = _clipped(count, last - source, source_step, axis.size, index)
     starts = tap.to(index) + run.starts[0] * tap_step.to(index), last.to(index) - run.starts[1]
-    return _Run(run.count, starts, (tap_step.to(index), -run.steps[1]))
+    return _Run(run.length, starts, (tap_step.to(index), -run.steps[1]))
 
 
 def _terms(runs: Sequence[_Run]) -> Iterator[tuple[list[kl.Value], list[kl.Value]]]:
@@ -194,13 +194,13 @@ def general_grad_weight(
         for piece in kl.loop(first, kl.minimum(first + per_chunk, math.prod(pieces))):
             image, *outer, number = kl.unravel(piece, *pieces)
             skipped = kl.maximum(number * _TERMS_OF_A_PIECE - columns.starts[0], 0)
-            count = kl.minimum((number + 1) * _TERMS_OF_A_PIECE - columns.starts[0], columns.count)
+            count = kl.minimum((number + 1) * _TERMS_OF_A_PIECE - columns.starts[0], columns.length)
             source = []
             for run, row in zip(rows, outer, strict=True):
-                count = kl.where(kl.within(row - run.starts[0], run.count), count, 0)
+                count = kl.where(kl.within(row - run.starts[0], run.length), count, 0)
                 source.append(run.starts[1] + (row - run.starts[0]) * run.steps[1])
             subtotal = kl.var(kl.zeros(real))
-            for turn in kl.loop(skipped, kl.where(columns.count > 0, count, 0)):
+            for turn in kl.loop(skipped, kl.where(columns.length > 0, count, 0)):
                 under = columns.starts[1] + turn * columns.steps[1]
                 pixel = x.load(image, channel, *source, under, mask=~is_bias).to(real)
                 gradient = dy.load(image, channel, copy, *outer, columns.starts[0] + turn).to(real)
