@@ -167,6 +167,11 @@ def test_interpolation(device):
     assert [each.operation for each in report.left] == ["interpolate"]
 
 
+def test_nearest_pixels_are_pytorch_s_at_a_factor_whose_inverse_rounds_down(device):
+    x = leaf(1, 2, 2, 3, device=device).detach().float().requires_grad_()
+    assert_same_step(lambda x: F.interpolate(x * 2, (82, 141)) * 2, x, tolerance=1e-3)
+
+
 def test_split_attention_and_unit_vectors(device):
     def function(x, y, gates):
         branches = torch.stack([x.tanh(), F.normalize(y, dim=-1), x * 0], 1)

@@ -17,6 +17,7 @@ from polykern.torch.compiling.values import Order, Value, channels_last
 from polykern.torch.compiling.variables import Variable
 
 _LARGEST_FACTOR = 32
+"""From 41 on, PyTorch's float32 ratio can round down, and then picks the pixel before."""
 _REASON = "its own rounding decides which pixel is nearest"
 
 
@@ -47,8 +48,7 @@ def _interpolate(
     if input.shape[2:] == (1, 1):  # as after global pooling
         return variables.expanded(input, (*input.shape[:2], *size), order)
     image = values.restrided(input.value, order, site.dtype)
-    rests = (new % old for new, old in zip(size, image.shape[2:], strict=True))
-    if mode == "nearest" and any(keeps_changing(rest) or rest for rest in rests):
+    if mode == "nearest" and not all(map(_repeats_pixels, image.shape[2:], size)):
         return _nearest_in_pytorch(input, image, size, order)
     (y,) = values.call_kernel(resize, image, size=size, **options)
 
@@ -57,6 +57,11 @@ def _interpolate(
         return values.call_kernel(resize_grad, dy, input_shape=image.shape, **options)
 
     return Variable(y, [input], pullback)
+
+
+def _repeats_pixels(old: int, new: int) -> bool:
+    rest = new % old
+    return not (keeps_changing(rest) or rest) and new // old <= _LARGEST_FACTOR
 
 
 def _nearest_in_pytorch(x: Variable, image: Value, size: tuple[int, ...], order: Order) -> Variable:
