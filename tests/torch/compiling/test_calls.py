@@ -199,6 +199,17 @@ def test_what_is_fused_for_one_size_runs_for_every_size(monkeypatch):
         assert_same_gradients(fast, function, torch.randn(4, 2, length), weight)
 
 
+def test_padding_may_crop_all_of_a_later_size():
+    def function(x):
+        return F.pad(x.sin(), (-4, 3), value=0.5) * 2
+
+    fast = compiled(function, dynamic=True)
+    for length in (9, 6, 4):
+        assert_same_gradients(fast, function, torch.randn(3, length, requires_grad=True))
+    with pytest.raises((ValueError, RuntimeError)):
+        fast(torch.randn(3, 3, requires_grad=True))
+
+
 def test_regions_without_gradients_or_autocast():
     def function(x):
         y = x * 2 + 1

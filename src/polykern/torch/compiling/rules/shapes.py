@@ -197,7 +197,8 @@ def _pad(
         axis = input.ndim - 1 - number
         if before < 0 or after < 0:
             start, stop = max(-before, 0), input.shape[axis] + min(after, 0)
-            require(start < stop, "it crops everything")
+            if start > stop:
+                raise ValueError(f"pad: {tuple(pad)} crops more than all of {input.shape}")
             input = variables.sliced(input, axis, start, stop)
             before, after = max(before, 0), max(after, 0)
         pads[axis] = before, after
