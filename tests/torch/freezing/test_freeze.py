@@ -307,6 +307,19 @@ def test_it_can_stand_in_for_a_module(mobile, device):
         whole.half()
 
 
+def test_it_can_be_a_part_of_a_compiled_model(device):
+    layer = nn.Conv2d(3, 4, 1).to(device, torch.float64).eval()
+    served = freeze(layer, images(device))
+    whole = torch.compile(lambda x: served(x * 2) + 1, backend="polykern")
+    for side in 16, 19, 22:
+        assert_as_stock(whole, lambda x: layer(x * 2) + 1, images(device, height=side))
+
+
+def test_it_says_when_compiling_is_switched_off():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(ValueError, match="switched off"):
+        freeze(nn.ReLU().eval(), torch.ones(2))
+
+
 def test_a_warm_call_is_a_sequence_of_launches_or_one_replay(device):
     layers = [nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.BatchNorm2d(8), nn.SiLU()]
     x = images(device, channels=8)
