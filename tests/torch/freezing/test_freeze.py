@@ -89,6 +89,20 @@ def test_it_is_a_snapshot_that_leaves_the_model_as_it_was(mobile, device):
     assert_as_stock(served, twin, images(device, 3, 20, 24))
 
 
+def test_a_closure_over_the_model_sees_the_snapshot():
+    def build():
+        torch.manual_seed(0)
+        model = Function(lambda _, x: model.drop(run(x)), layer=nn.Linear(3, 3), drop=nn.Dropout())
+        run = model.layer.forward
+        model.drop.register_forward_hook(lambda _, inputs, y: y * model.layer.bias)
+        return model
+
+    served = freeze(model := build(), torch.randn(2, 3))
+    zeros = {name: it * 0 for name, it in model.state_dict().items()}
+    model.train().load_state_dict(zeros, assign=True)
+    assert_as_stock(served, build(), torch.randn(5, 3))
+
+
 def test_results_are_the_caller_s_and_have_no_history(device):
     def outputs(self, x):
         x.mul_(2)

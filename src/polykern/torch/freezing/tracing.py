@@ -23,6 +23,7 @@ from polykern.frontends.torch import private
 from polykern.runtime.compiling import without_collections
 from polykern.torch.compiling.examples import operation_of, tensors_of
 from polykern.torch.compiling.matching import is_call, is_view
+from polykern.torch.freezing.copying import private_copy
 
 Compiler = Callable[[GraphModule], Callable[..., Sequence[Any]]]
 
@@ -44,15 +45,7 @@ class Tracer:
     """Holds a private copy of the model. Each graph goes to `compiler`, whose result is run."""
 
     def __init__(self, model: nn.Module, compiler: Compiler) -> None:
-        # deepcopy refuses a tensor with a history, such as the weight that weight_norm leaves.
-        copies: dict[int, Any] = {
-            id(value): value.detach().clone()
-            for module in model.modules()
-            for value in vars(module).values()
-            if isinstance(value, torch.Tensor)
-        }
-        self._model = copy.deepcopy(model, copies).requires_grad_(False)
-        self.tensors = {id(it): it for it in copies.values() if isinstance(it, torch.Tensor)}
+        self._model, self.tensors = private_copy(model)
         self._compiler = compiler
         self._operations: list[Any] | None = None
         self._varying: set[tuple[int, int]] = set()
