@@ -77,8 +77,9 @@ def test_pickles_hold_plain_values_and_old_ones_open():
     transform = Preprocess.from_timm(CONFIG, dtype=torch.float16, mean=np.float32([1, 2, 3]))
     assert b"polykern.ops" not in pickle.dumps(transform)
     assert b"numpy" not in pickle.dumps(transform)
-    stored = pickle.loads((paths.DATA / "images/transform-1.pickle").read_bytes())
-    assert torch.equal(stored(noise(80, 90, 3)), transform(noise(80, 90, 3)))
+    for version in range(1, Preprocess.FORMAT + 1):
+        stored = pickle.loads((paths.DATA / f"images/transform-{version}.pickle").read_bytes())
+        assert torch.equal(stored(noise(80, 90, 3)), transform(noise(80, 90, 3)))
 
 
 def test_a_pickle_of_format_1_keeps_its_results_for_what_has_since_changed():
