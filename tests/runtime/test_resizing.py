@@ -179,6 +179,8 @@ WORK = {
     "repeat": _repeat,
     "categorical": lambda n, m: pk.categorical(empty(n, 9 * m), seed=1, check=False),
     "to_tensor": lambda n, m: pk.to_tensor(empty(n, m, 3, dtype=torch.uint8)),
+    "preprocess": lambda n, m: pk.preprocess(empty(2, 70, 90, 3, dtype=torch.uint8), (n, m)),
+    "listed images": lambda n, m: pk.preprocess([empty(70, 90, 3, dtype=torch.uint8)], (n, m)),
 }
 
 
@@ -273,6 +275,16 @@ def test_a_planner_that_treats_taped_sizes_differently_is_always_asked(head, pla
     head.planner("cpu")(odd)
     assert {head(np.ones(n), count=2)[0] for n in range(3, 12)} == {2}
     assert len(planned) == 9
+
+
+def test_changing_sizes_of_preprocessed_images_are_seldom_planned(planned):
+    image = torch.randint(256, (40, 50, 3), dtype=torch.uint8)
+    sizes = [(height, width) for height in range(52, 60) for width in range(66, 74)]
+    found = [pk.preprocess([image], size, crop=size[0], dtype="uint8")[0] for size in sizes]
+    assert len(planned) < 24
+    for (height, width), result in zip(sizes, found, strict=True):
+        expected = pk.resize(image, (height, width)).narrow(1, round((width - height) / 2), height)
+        assert torch.equal(result.permute(1, 2, 0), expected)
 
 
 def test_changing_counts_are_seldom_planned(device, planned):

@@ -7,7 +7,7 @@ all the rest, such as dtypes, ranks and devices. Calls of one kind may share the
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,15 @@ if TYPE_CHECKING:
 _LONGEST_SHAPE = 16
 """A longer tuple is taken to be data, and is all part of the kind."""
 _AN_INT, _A_FLOAT, _A_TUPLE = object(), object(), object()
+_TUPLES: set[type] = {tuple}
+
+Named = TypeVar("Named", bound=type)
+
+
+def holds_sizes(kind: Named) -> Named:
+    """For a NamedTuple whose numbers are sizes, as those of a plain tuple are."""
+    _TUPLES.add(kind)
+    return kind
 
 
 def split_options(options: dict[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -36,11 +45,11 @@ def split(values: Any, kinds: list[Any], sizes: list[Any]) -> None:
         if kind is int:
             kinds.append(_AN_INT)
             sizes.append(value)
-        elif kind is not tuple and kind is not float:
-            kinds += value, kind
-        elif kind is tuple:
-            kinds += _A_TUPLE, len(value)
+        elif kind in _TUPLES:
+            kinds += _A_TUPLE, kind, len(value)
             split(value, kinds, sizes if len(value) <= _LONGEST_SHAPE else kinds)
+        elif kind is not float:
+            kinds += value, kind
         elif value > 0 or value < 0:
             kinds.append(_A_FLOAT)
             sizes.append(value)
@@ -51,8 +60,8 @@ def split(values: Any, kinds: list[Any], sizes: list[Any]) -> None:
 def with_sizes(option: Any, sizes: Iterator[Any]) -> Any:
     """An option with the next of `sizes` in place of each that `split_options` finds in it."""
     kind = type(option)
-    if kind is tuple and len(option) <= _LONGEST_SHAPE:
-        return tuple([with_sizes(item, sizes) for item in option])
+    if kind in _TUPLES and len(option) <= _LONGEST_SHAPE:
+        return tuple.__new__(kind, [with_sizes(item, sizes) for item in option])
     return next(sizes) if kind is int or (kind is float and (option > 0 or option < 0)) else option
 
 

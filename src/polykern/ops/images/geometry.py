@@ -12,6 +12,7 @@ import numpy as np
 
 from polykern.core import options
 from polykern.ops.images.filters import CONVENTIONS, FILTERS, METHODS, Filter
+from polykern.runtime.keys import holds_sizes
 
 LONGEST_SIDE = 1 << 30
 FITS = ("stretch", "cover", "contain", "shrink")
@@ -21,6 +22,7 @@ _PILLOW_METHODS = ("nearest", "lanczos", "bilinear", "bicubic", "area", "hamming
 _SYNONYMS = {"box": "area", "nearest-exact": "nearest"}
 
 
+@holds_sizes
 class Request(NamedTuple):
     """The options that decide the pixels, checked. Exported programs may hold one, pickled."""
 

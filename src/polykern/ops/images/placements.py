@@ -21,6 +21,7 @@ from polykern.ops.images.filters import Filter
 from polykern.ops.images.geometry import LONGEST_SIDE, Request
 
 __all__ = ["Request"]  # the name under which programs of format 1 pickled it
+from polykern.runtime.keys import holds_sizes
 
 NDArray = np.ndarray[Any, Any]
 
@@ -46,6 +47,7 @@ LONGEST_OVERHANGING_BOX = 1 << 20
 """A filter's weights are summed over the whole box, even where it has no pixels."""
 
 
+@holds_sizes
 class Survey(NamedTuple):
     """What planners know of a table of placements. Sizes are rounded up, so that plans recur."""
 
