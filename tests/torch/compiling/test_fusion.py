@@ -15,6 +15,7 @@ import polykern as pk
 from polykern.ops.dense.gpu import small, warpgroup_tiling
 from polykern.runtime import hooks
 from polykern.testing import Engine
+from polykern.torch.compiling import values, variables
 from tests.support.compiled_checks import assert_same_step, compiled, state_of, step
 
 
@@ -248,3 +249,10 @@ def test_an_mlp_trains_with_its_activation_in_the_products(monkeypatch):
     expected = step(exact, [x.double()], state_of(exact))
     for ours, wanted in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
         assert (ours - wanted).norm() < 0.01 * wanted.norm()
+
+
+def test_the_gradient_of_patches_keeps_its_channels_adjacent():
+    x = variables.Variable(values.Input(values.dense(pk.lang.f32, (2, 4, 6, 5), (0, 2, 3, 1))))
+    by_patch = values.Input(values.dense(x.dtype, (2, 4, 3, 2, 5), (0, 2, 4, 3, 1)))
+    (gradient,) = variables.reshaped(x, by_patch.shape).pullback(by_patch)
+    assert gradient.layout.strides == x.value.layout.strides

@@ -313,14 +313,17 @@ def with_axes(value: Value, sources: Sequence[int | None]) -> Value:
     return Axes(value.layout.restride(shape, strides), (value,), sources=tuple(sources))
 
 
-def reshaped(value: Value, shape: Sequence[int]) -> Value:
+def reshaped(value: Value, shape: Sequence[int], order: Order | None = None) -> Value:
+    """If that takes a copy, the copy has `order`, where a view can be taken of such a one."""
     if [n for n in shape if n != 1] == [n for n in value.shape if n != 1]:
         kept = (axis for axis, size in enumerate(value.shape) if size != 1)
         same = tuple(shape) == value.shape
         return value if same else with_axes(value, [None if n == 1 else next(kept) for n in shape])
     strides = _strides_for(value.layout, shape)
     if strides is None:
-        value, strides = arranged(value, None), dense(value.dtype, shape).strides
+        strides = _strides_for(dense(value.dtype, value.shape, order), shape)
+        value = arranged(value, None if strides is None else order)
+        strides = dense(value.dtype, shape).strides if strides is None else strides
     has_gaps = not same_places(value.layout, dense(value.dtype, value.shape, value.layout.order))
     return (Window if has_gaps else Reshape)(value.layout.restride(shape, strides), (value,))
 

@@ -194,7 +194,9 @@ def with_axes(x: Variable, sources: Sequence[int | None]) -> Variable:
 
 
 def reshaped(x: Variable, shape: Sequence[int]) -> Variable:
-    return Variable(values.reshaped(x.value, shape), [x], lambda g: [values.reshaped(g, x.shape)])
+    result = values.reshaped(x.value, shape)
+    # In the result's order, a copy of the gradient lies as x does.
+    return Variable(result, [x], lambda g: [values.reshaped(g, x.shape, result.layout.order)])
 
 
 def sliced(x: Variable, axis: int, start: int, stop: int) -> Variable:
