@@ -120,6 +120,7 @@ def test_backward_with_all_three_stages(run, channels, features, side):
     [
         (None, 3, 32, (3, 3), ((2, 2), ((1, 1), (0, 1)), (1, 1))),
         ("channels_last", 3, 96, (4, 4), ((4, 4), ((0, 0), (0, 0)), (1, 1))),
+        ("channels_last", 3, 64, (7, 7), ((2, 2), ((3, 3), (3, 3)), (1, 1))),
         ("sliced", 5, 8, (2, 3), ((1, 2), ((2, 0), (1, 1)), (2, 1))),
         ("channels_last", 10, 16, (1, 1), POINTWISE),
     ],

@@ -9,7 +9,7 @@ from polykern.core.dtypes import DType
 from polykern.core.integers import typical
 from polykern.core.targets import Target
 from polykern.core.views import View
-from polykern.ops.dense.gpu import warpgroup_tiling
+from polykern.ops.dense.gpu import stems, warpgroup_tiling
 from polykern.ops.dense.gpu.operands import LANES, MOST_TAPS, Window
 from polykern.ops.dense.gpu.passes import Passes, Source
 from polykern.ops.dense.op import Dense, Geometry, Gradients, is_pointwise
@@ -21,7 +21,7 @@ _MOST_WEIGHTS = {True: 30_000, False: 40_000}  # in training, and in inference
 _MOST_WEIGHTS_WITHOUT_A_NORM = 16_384
 _PIXELS_FOR_A_WEIGHT = 0.25
 _SHARED_BYTES_FOR_A_CHANNEL = 128  # which leaves room for a strip of the weight, and the queues
-_MOST_STEM_DEPTH = 64
+_MOST_GATHERED_DEPTH = 64
 _FEW_PIXELS, _SHALLOW = 112 * 112, 144  # for one image, chosen with `polykern bench serving`
 
 
@@ -31,7 +31,8 @@ def is_faster(x: View, weight: View, geometry: Geometry, target: Target, trainin
     if _refusal(x.dtype, weight, x.size, target):
         return False
     if not is_pointwise(weight, geometry):
-        return x.shape[1] < LANES and depth <= _MOST_STEM_DEPTH and features <= 128
+        is_shallow = x.shape[1] < LANES and depth <= _MOST_GATHERED_DEPTH and features <= 128
+        return is_shallow or stems.suits(_window(x, weight, geometry), features)
     if (
         depth % LANES
         or max(depth, features) * _SHARED_BYTES_FOR_A_CHANNEL > target.most_local_bytes
@@ -101,9 +102,12 @@ def _refusal(dtype: DType, weight: View, size: int, target: Target) -> Decline |
 
 def _image(conv: Dense) -> Source:
     """With no window, if the layer is pointwise and x's channels come in whole vectors."""
-    x, (strides, pads, dilations) = conv.image, conv.geometry
+    x = conv.image
     if conv.is_pointwise and x.shape[1] % LANES == 0:
         return Source(x, conv.stages[0])
-    order = tuple(axis - 1 for axis in x.order if axis)
-    window = Window(conv.weight.shape[1:], order, strides, tuple(p[0] for p in pads), dilations)
-    return Source(x, conv.stages[0], window)
+    return Source(x, conv.stages[0], _window(x, conv.weight, conv.geometry))
+
+
+def _window(x: View, weight: View, geometry: Geometry) -> Window:
+    (strides, pads, dilations), order = geometry, tuple(axis - 1 for axis in x.order if axis)
+    return Window(weight.shape[1:], order, strides, tuple(pad[0] for pad in pads), dilations)

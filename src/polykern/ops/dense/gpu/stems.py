@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, lesser, typical
@@ -25,8 +25,8 @@ from polykern.ops.stages.stage import Total
 THREADS = 256
 _WARPS, _WIDTH, _CHANNELS = THREADS // WARP, 16, 4
 _MOST_PIXELS = 8 * THREADS  # of the image, which pass through registers
-_MOST_STRIPS, _MOST_TAPS = 4, 28
-_RESIDENT = 2
+_MOST_STRIPS, _MOST_TAPS, _MOST_FRAGMENTS = 4, 49, 28
+_RESIDENT, _MOST_UNROLLED_STEPS = 2, 7
 
 
 class Tile(NamedTuple):
@@ -50,6 +50,18 @@ class Tile(NamedTuple):
         return [(n - 1) * stride + (taps - 1) * gap + 1 for n, taps, stride, gap in axes]
 
 
+def suits(window: Window, features: int) -> bool:
+    (channels, *taps), strips = window.shape, ceil_div(features, STEP)
+    return (
+        len(taps) == 2
+        and channels <= _CHANNELS
+        and math.prod(taps) <= _MOST_TAPS
+        and strips <= _MOST_STRIPS
+        and strips * ceil_div(math.prod(taps), 4) <= _MOST_FRAGMENTS
+        and math.prod(Tile(kl.f16, window, strips, 1).piece) <= _MOST_PIXELS
+    )
+
+
 def tiled(
     window: Window,
     shape: Sequence[int],
@@ -59,21 +71,15 @@ def tiled(
     target: Target,
 ) -> tuple[Tile, Grid, int] | None:
     """For a result of this shape, if the layer suits the kernel. Also gives a block's threads."""
-    (images, features, *size), (channels, *taps) = shape, window.shape
-    strips = ceil_div(features, STEP)
-    if len(taps) != 2 or channels > _CHANNELS or math.prod(taps) > _MOST_TAPS:
+    images, features, *size = shape
+    if not suits(window, features) or after.streams:
         return None
-    if strips > _MOST_STRIPS or after.streams:
-        return None
-    room = _RESIDENT * target.processors
-    fills = typical(images * size[0] * size[1]) >= room * 2 * _WARPS * _WIDTH
-    for rows in (2, 1) if fills else (1,):
-        tile = Tile(dtype, window, strips, rows)
-        if math.prod(tile.piece) <= _MOST_PIXELS:
-            count = images * ceil_div(size[0], tile.size[0]) * ceil_div(size[1], _WIDTH)
-            blocks = lesser(count, room)
-            return tile, Grid(size[0] * size[1], 1, None, count, blocks, 1), THREADS
-    return None
+    room, tile = _RESIDENT * target.processors, Tile(dtype, window, ceil_div(features, STEP), 2)
+    fills = typical(images * size[0] * size[1]) >= room * math.prod(tile.size)
+    if not fills or math.prod(tile.piece) > _MOST_PIXELS:
+        tile = tile._replace(rows=1)
+    count = images * ceil_div(size[0], tile.size[0]) * ceil_div(size[1], _WIDTH)
+    return tile, Grid(size[0] * size[1], 1, None, count, lesser(count, room), 1), THREADS
 
 
 @kl.kernel
@@ -110,6 +116,8 @@ def dense_stem_simt(
         row = walk.warp_row * window.strides[0] + down * window.dilations[0]
         column = walk.g * window.strides[1] + across * window.dilations[1]
         taps.append((piece.at(row, column, 0), down < window.shape[1]))
+    # Unrolled, the rows would share a large filter's fragments, which then overflow the registers.
+    rows: Any = range if len(taps) <= _MOST_UNROLLED_STEPS else kl.loop
 
     for number in kl.loop(kl.task_id(), grid.runs, grid.row_blocks):
         for (row, column, exists), channels in zip(_places(tile), coming.get(), strict=True):
@@ -119,7 +127,7 @@ def dense_stem_simt(
         coming.swap(_pixels(x.operands[0], corner(later), later < grid.runs, tile))
         kl.barrier()
         image, top, left = corner(number)
-        for lower in range(0, tile.size[0], _WARPS):
+        for lower in rows(0, tile.size[0], _WARPS):
             row, factors = top + lower + walk.warp_row, []
             for tap, exists in taps:
                 places = [(lower * window.strides[0], at * window.strides[1], 0) for at in (0, 8)]
