@@ -169,6 +169,18 @@ def test_binary_functions_are_numpys(engine, dtype):
         np.testing.assert_array_equal(result, reference(x, y), reference.__name__, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_choice_between_merged_bits_and_one_of_their_sources(engine, dtype):
+    """LLVM makes one masked AVX-512 instruction of this, and has got its table wrong."""
+
+    def merged(where, a, b):
+        return where(a < b, b, (a & 0x0F0F1234) | (b & ~0x0F0F1234))
+
+    a, b = np.random.default_rng(0).integers(-(2**30), 2**30, (2, 1000)).astype(dtype)
+    found = engine(pk.elementwise(lambda a, b: merged(kl.where, a, b)), a, b)
+    np.testing.assert_array_equal(found, merged(np.where, a, b))
+
+
 def test_integer_powers_wrap_and_truncate(engine):
     x, y = (side.ravel() for side in np.meshgrid([-3, -1, 0, 1, 2, 7], [-3, -2, 0, 1, 5, 63, 200]))
     x, y = x.astype(np.int32), y.astype(np.int32)

@@ -43,6 +43,11 @@ def test_activations_at_their_corners(device):
     assert_all_taken(activations, x, tolerance=1e-6)
 
 
+def test_a_bfloat16_tanh_is_right_to_the_end_of_its_row(device):
+    x = torch.linspace(-2, 2, 1000, device=device).bfloat16()
+    assert_all_taken(lambda x: x.tanh() * 2, x, tolerance=0.01)
+
+
 def test_arithmetic(device):
     def function(x, y, n):
         p = x.square() + 1

@@ -79,6 +79,12 @@ attributes #0 = {{ noinline nounwind "no-builtins" "probe-stack"="inline-asm" }}
 """
 
 
+def _is_bitwise(node: Node) -> bool:
+    while node.op in ("bitcast", "abs", "neg"):
+        node = node.args[0]
+    return node.op in ("and", "or", "xor")
+
+
 class CpuEmitter(Emitter):
     def module(self) -> str:
         places = range(len(self.function.params))
@@ -118,6 +124,25 @@ class CpuEmitter(Emitter):
     def emit_dot_pairs(self, node: Node, left: Operand, right: Operand, total: Operand) -> Operand:
         factors = (self.cast("bitcast", side, vector_of("bfloat", 32)) for side in (left, right))
         return self.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *factors)
+
+    def emit_select(
+        self, node: Node, condition: Operand, chosen: Operand, other: Operand
+    ) -> Operand:
+        """LLVM 22 can give AVX-512's ternary logic the wrong table when it also takes the mask."""
+        dtype, lanes, _ = node.type
+        if self.target.name.startswith("avx512") and lanes > 1 and dtype.itemsize >= 4:
+            chosen, other = (
+                self._fenced(value, dtype, lanes) if _is_bitwise(source) else value
+                for source, value in zip(node.args[1:], (chosen, other), strict=True)
+            )
+        return super().emit_select(node, condition, chosen, other)
+
+    def _fenced(self, value: Operand, dtype: DType, lanes: int) -> Operand:
+        """The same value, whose instruction LLVM cannot merge with those that read it."""
+        floats = vector_of("float" if dtype.itemsize == 4 else "double", lanes)
+        name = f"llvm.arithmetic.fence.v{lanes}f{dtype.bits}"
+        fenced = self.call(floats, name, self.cast("bitcast", value, floats))
+        return self.cast("bitcast", fenced, value.type)
 
     def emit_settle(self, node: Node, value: Operand) -> None:
         """Empty assembly that reads the value. Only a whole register can be its operand."""
