@@ -27,10 +27,14 @@ def private_copy(model: nn.Module) -> tuple[nn.Module, dict[int, torch.Tensor]]:
     for module in twin.modules():
         for holder in vars(module), *vars(module).values():  # hooks are kept in dicts
             if isinstance(holder, dict | list):
-                for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-                    if isinstance(value, FunctionType):
-                        holder[key] = _rebound(value, copies)
+                _rebind_functions(holder, copies)
     return twin, {id(it): it for it in copies.values() if isinstance(it, torch.Tensor)}
+
+
+def _rebind_functions(holder: Any, copies: Copies) -> None:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, FunctionType):
+            holder[key] = _rebound(value, copies)
 
 
 def _rebound(value: Any, copies: Copies) -> Any:
