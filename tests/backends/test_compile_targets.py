@@ -27,7 +27,9 @@ from tests.support.system import program
 
 CELLS = [(example, dtype) for example in EXAMPLES for dtype in example.dtypes]
 BEYOND_EXAMPLES = (
-    *("stage", "depthwise_conv_fused", "dense_conv"),  # only compiled models call these
+    # Only compiled and frozen models call these.
+    *("stage", "copies", "pool", "depthwise_conv_fused", "expanded_depthwise_conv"),
+    *("dense_conv", "gated_dense_conv", "grouped_conv", "dense_conv_winograd"),
     "depthwise_conv_last_inputs",  # only polykern.causal_conv1d does
     "place_on_device",  # only boxes that are already on a device do
 )

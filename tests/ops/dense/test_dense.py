@@ -14,22 +14,17 @@ from polykern.ops.dense.api import backward, forward
 from polykern.ops.stages.stage import Result
 from polykern.testing import Engine
 from tests.support import guard_pages
-from tests.support.dense_calls import POINTWISE, dense_layer, judge_of_layer, layer_call
+from tests.support.dense_calls import (
+    POINTWISE,
+    TOLERANCES,
+    dense_layer,
+    judge_of_layer,
+    laid_out,
+    layer_call,
+)
 from tests.support.emulated import aarch64_engine
 from tests.support.processes import seeds
 from tests.support.stage_calls import mean, stage_of
-
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
-
-
-def laid_out(tensor, random):
-    """Channels last, contiguous, or with gaps."""
-    kind, last = random.integers(4), tensor.movedim(1, -1)
-    if kind == 0:
-        return tensor.contiguous()
-    if kind == 1:
-        return torch.cat([last, last], -1)[..., : last.shape[-1]].movedim(-1, 1)
-    return last.contiguous().movedim(-1, 1)
 
 
 def convolved(x, weight, bias, geometry):
