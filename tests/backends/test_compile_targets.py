@@ -29,7 +29,7 @@ CELLS = [(example, dtype) for example in EXAMPLES for dtype in example.dtypes]
 BEYOND_EXAMPLES = (
     # Only compiled and frozen models call these.
     *("stage", "copies", "pool", "depthwise_conv_fused", "expanded_depthwise_conv"),
-    *("dense_conv", "gated_dense_conv", "grouped_conv", "dense_conv_winograd"),
+    *("dense_conv", "gated_dense_conv", "grouped_conv"),
     "depthwise_conv_last_inputs",  # only polykern.causal_conv1d does
     "place_on_device",  # only boxes that are already on a device do
 )
