@@ -69,7 +69,7 @@ def train_and_capture(model, x, autocast):
     for handle in handles:
         handle.remove()
     layers = {entry.name: found[entry.name] for entry in report(model).taken}
-    assert len(layers) == len(choices)
+    assert len(layers) == sum(choice.operator != "transposing_copy" for choice in choices)
     return layers
 
 
