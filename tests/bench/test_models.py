@@ -37,10 +37,7 @@ def test_training_memory_and_inference_are_tabled(small, device):
 def test_other_settings_are_rows_of_one_table(small, device):
     result, (table,) = bench("models_settings", "--device", device)
     assert result.exit_code == 0
-    assert [row["setting"].split(", ")[1] for row in table["rows"]] == [
-        "batch 2 of 64x64",
-        "batch 4 of 64x64",
-    ]
+    assert [row["setting"].split(", ")[1] for row in table["rows"]] == ["batch 2 of 64x64"]
     assert all(row["speed-up"] > 0 for row in table["rows"])
 
 

@@ -13,16 +13,10 @@ from torch.utils.dlpack import from_dlpack
 
 from polykern.bench import timing
 from polykern.bench.depthwise.passes import Problem, Reference, torch_passes
+from polykern.bench.inductor import MAX_AUTOTUNE
 from polykern.bench.tables import PASSES
 
 _JAX_CALLS, _JAX_REPEATS = 10, 3
-# Mode "max-autotune", less Triton's convolution template. On depthwise layers that is tens of times
-# slower than the library call, and in PyTorch 2.11 some of its candidates fault and end the run.
-_MAX_AUTOTUNE: dict[str, Any] = {
-    "max_autotune": True,
-    "coordinate_descent_tuning": True,
-    "max_autotune_conv_backends": "ATEN",
-}
 
 
 def compiled_time(problem: Problem, reference: Reference) -> float:
@@ -33,7 +27,7 @@ def compiled_time(problem: Problem, reference: Reference) -> float:
         return {name: run(x, dy) for name, run in passes.items()}
 
     torch.compiler.reset()
-    compiled = torch.compile(three_passes, options=_MAX_AUTOTUNE, dynamic=False)
+    compiled = torch.compile(three_passes, options=MAX_AUTOTUNE, dynamic=False)
     reference.check("torch.compile", compiled(*problem.inputs[0]))
     return timing.graph_time(problem.jobs(compiled))
 

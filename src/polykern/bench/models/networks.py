@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from polykern.bench.inductor import MAX_AUTOTUNE
 from polykern.bench.models import runtimes
 from polykern.frontends.torch import private
 from polykern.torch import accelerate, compiling, freeze
@@ -37,7 +38,7 @@ def _inductor(model: nn.Module, batch: torch.Tensor) -> Any:
 ENGINES: dict[str, Callable[[nn.Module, torch.Tensor], Any]] = {
     "PyTorch": lambda model, batch: model,
     "torch.compile": _inductor,
-    "max-autotune": _compiled(mode="max-autotune"),
+    "max-autotune": _compiled(options=MAX_AUTOTUNE | {"triton.cudagraphs": True}),
     "accelerate": lambda model, batch: accelerate(model),
     "polykern": _compiled(backend=compiling.backend),
     "polykern, any size": lambda model, batch: torch.compile(model, backend=compiling.backend),
