@@ -20,6 +20,8 @@ from polykern.transforms import Augment, collate
 _PHOTOS, _CLASSES = 256, 10
 _MOST_WORKERS = 12
 _WARM_UP_STEPS = 4
+_PREFETCHED = 2
+"""A DataLoader's default, for each worker."""
 
 
 class _Photos(Dataset[Any]):
@@ -54,25 +56,24 @@ def _trainer(name: str, device: str, *, compiled: bool) -> Callable[[Any, Any], 
 
 
 def _rate(loader: DataLoader[Any], step: Callable[[Any, Any], Any], skipped: int) -> float:
-    """Photos a second, once the batches that the workers made during the warm-up are used up."""
-    start, count = 0.0, 0
+    """Photos a second, from when the batches of the warm-up are used up until the workers stop."""
+    last, marks = len(loader) - 1 - _PREFETCHED * loader.num_workers, []
     for number, (photos, labels) in enumerate(loader):
         result = step(photos, labels)
-        if number == skipped:
-            result.sum().item()
-            start, count = time.perf_counter(), -len(labels)
-        count += len(labels)
-    if not result.isfinite().all():
-        raise WrongResultError("a step of training gave a result that is not finite")
-    return count / (time.perf_counter() - start)
+        if number in (skipped, last):
+            if not result.isfinite().all():
+                raise WrongResultError("a step of training gave a result that is not finite")
+            marks.append(time.perf_counter())
+    return (last - skipped) * len(labels) / (marks[1] - marks[0])
 
 
 def run(settings: Settings) -> Iterator[Table]:
     device, on_gpu = settings.device, settings.device == "cuda"
     workers = 0 if settings.quick else min(available_cores() - 1, _MOST_WORKERS)
     size = (settings.batch_sizes or (2 if settings.quick else 128 if on_gpu else 8,))[0]
-    skipped = 1 if settings.quick else _WARM_UP_STEPS + 2 * workers
-    length = size * (skipped + 1 + (1 if settings.quick else 4 * max(workers, 2)))
+    skipped = 1 if settings.quick else _WARM_UP_STEPS + _PREFETCHED * workers
+    timed = 1 if settings.quick else 4 * max(workers, 2)
+    length = size * (skipped + 1 + timed + _PREFETCHED * workers)
     photos = augmentation.photos(2 if settings.quick else _PHOTOS)
     precision = "bfloat16" if on_gpu else "float32"
     table = Table(f"Fine-tuning from decoded photos, batch {size}, {precision}, {workers} workers")
