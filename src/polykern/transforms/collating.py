@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from polykern.core import options
+from polykern.frontends.torch import private
 from polykern.ops.images import pictures
 from polykern.ops.images.gathering import Packed
 from polykern.ops.images.op import puts_channels_last
+
+_PREFETCHED = 2  # a DataLoader's default, for each worker
+_sent: list[torch.UntypedStorage] = []
+"""A worker's latest batches. Whoever lets go last frees their pages, which takes longer than
+copying them, and the one thread that receives every batch has no time to spare."""
 
 
 class PackedImages(Packed):
@@ -86,24 +92,28 @@ def _is_image(given: Any) -> bool:
     return pictures.is_pillow(given) or (is_array and str(given.dtype).endswith("uint8"))
 
 
-def _pixels(number: int, image: Any, mode: str) -> np.ndarray[Any, Any]:
+def _shape(number: int, image: Any, mode: str) -> tuple[int, ...]:
     if pictures.is_pillow(image) and image.mode not in ("I", "F"):
-        pixels = pictures.as_array(image, mode, lend=False)
-        return pictures.eight_bits(pixels, 65535) if pictures.is_deep(image) else pixels
+        return image.height, image.width, len(mode)
     if pictures.is_pillow(image) or not _is_image(image):
         kind = getattr(
             image, "mode" if pictures.is_pillow(image) else "dtype", type(image).__name__
         )
         raise TypeError(f"collate: image {number} must be uint8 with two or three axes, got {kind}")
-    is_tensor = isinstance(image, torch.Tensor)
-    puts_channels_last(f"collate: image {number}", None, image.shape, not is_tensor)
-    pixels = np.asarray(image)
+    puts_channels_last(f"collate: image {number}", None, image.shape, not torch.is_tensor(image))
+    return _pixels(image, mode).shape
+
+
+def _pixels(image: Any, mode: str) -> np.ndarray[Any, Any]:
+    if pictures.is_pillow(image):
+        pixels = pictures.as_array(image, mode, lend=False)
+        return pictures.eight_bits(pixels, 65535) if pictures.is_deep(image) else pixels
+    pixels, is_tensor = np.asarray(image), torch.is_tensor(image)
     return pixels[..., None] if image.ndim == 2 else np.moveaxis(pixels, 0, 2 * is_tensor)
 
 
 def _packed(images: Sequence[Any], mode: str) -> PackedImages:
-    arrays = [_pixels(number, image, mode) for number, image in enumerate(images)]
-    shapes = np.array([array.shape for array in arrays], np.int64)
+    shapes = np.array([_shape(*each, mode) for each in enumerate(images)], np.int64)
     if (shapes[:, 2] != shapes[0, 2]).any():
         odd = int((shapes[:, 2] != shapes[0, 2]).argmax())
         raise ValueError(
@@ -111,8 +121,18 @@ def _packed(images: Sequence[Any], mode: str) -> PackedImages:
             f"{shapes[0, 2]} and image {odd} has {shapes[odd, 2]}"
         )
     ends = shapes.prod(axis=1).cumsum().tolist()
-    data = torch.empty(ends[-1], dtype=torch.uint8, device="cpu")
+    data = _room(ends[-1])
     memory = data.numpy()
-    for array, end in zip(arrays, ends, strict=True):
+    for image, end in zip(images, ends, strict=True):
+        array = _pixels(image, mode)  # one at a time, since fresh pages cost more than the copy
         memory[end - array.size : end].reshape(array.shape)[...] = array
     return PackedImages(data, shapes)
+
+
+def _room(nbytes: int) -> torch.Tensor:
+    """In a worker it is shared memory, to which sending would otherwise copy it."""
+    if get_worker_info() is None or not nbytes:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    del _sent[: 1 - _PREFETCHED]
+    _sent.append(private.shared_storage(nbytes))
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(_sent[-1])

@@ -30,6 +30,8 @@ NAMES = {
     "any_requires_grad": "torch._C:_any_requires_grad",
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "is_view": "torch:Tensor._is_view",
+    # Loading data.
+    "shared_storage": "torch:UntypedStorage._new_shared",
     # Modes and the dispatcher.
     "DispatchKey": "torch._C:DispatchKey",
     "DispatchModeKey": "torch._C:_TorchDispatchModeKey",
