@@ -77,6 +77,7 @@ NAMES = {
     "pad": "torch._C:_nn.pad",
     "reinterpret": "torch._C:_dynamo.guards._reinterpret_tensor",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "softmax_backward": "torch:_softmax_backward_data",
     "without_autocast": "torch._C:_DisableAutocast",
     # Replay.
     "clear_cublas_workspaces": "torch._C:_cuda_clearCublasWorkspaces",

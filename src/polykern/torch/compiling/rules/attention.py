@@ -11,6 +11,7 @@ import torch
 
 from polykern import lang
 from polykern.core.dtypes import compute_dtype
+from polykern.frontends.torch import private
 from polykern.ops.stages.recording import row_max, row_mean
 from polykern.ops.stages.rowwise import longest_row
 from polykern.torch.compiling import values, variables
@@ -71,7 +72,7 @@ def _in_pytorch(rows: Variable) -> Variable:
     (y,) = values.call_torch(forward, [rows.value], [layout], _REASON)
 
     def backward(dy: torch.Tensor, y: torch.Tensor) -> Any:
-        return torch.ops.aten._softmax_backward_data.default(dy, y, -1, y.dtype)
+        return private.softmax_backward(dy, y, -1, y.dtype)
 
     def pullback(g: Value) -> list[Value]:
         dy = values.arranged(g, None, y.dtype)
