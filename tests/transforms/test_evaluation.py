@@ -11,6 +11,7 @@ from skimage import data
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms, tv_tensors
 
+from polykern.torch import freeze
 from polykern.transforms import Preprocess
 from tests.support import paths
 from tests.support.image_references import IMAGENET, INSTALLED, noise
@@ -31,6 +32,8 @@ def test_a_pretrained_model_gives_the_same_labels_and_logits():
         expected = model(torch.stack([theirs(photo.convert("RGB")) for photo in _photos()]))
     assert torch.equal(logits, expected)
     assert logits.argmax(1).tolist() == [285, 967, 872]
+    batch = Preprocess.from_timm(model)(_photos())
+    assert freeze(model, batch)(batch).argmax(1).tolist() == [285, 967, 872]
 
 
 @pytest.mark.parametrize(
