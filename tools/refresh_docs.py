@@ -143,7 +143,7 @@ def main():
     for page in (DOCS / "benchmarks.md", DOCS / "support.md"):
         page.write_text(refreshed(page.read_text()))
     draw("depthwise", "cuda", "--dtype", "bfloat16")
-    draw("models", "cpu")
+    draw("models", "cuda")
 
 
 def draw(suite, device, *options):
