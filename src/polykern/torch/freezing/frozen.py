@@ -7,7 +7,7 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,9 +22,6 @@ from polykern.torch.freezing.snapshots import Snapshot
 from polykern.torch.freezing.tracing import MOST_GRAPHS, Tracer
 
 MOST_PLANS = policy.MOST_RECORDED
-_FunctionT = TypeVar("_FunctionT")
-_never_traced: Callable[[_FunctionT], _FunctionT] = torch.compiler.disable
-"""A frozen model may be a part of one that is compiled."""
 
 
 def freeze(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) -> FrozenModel:
@@ -103,7 +100,7 @@ class FrozenModel(Snapshot):
         for _ in range(1 + (policy.WARM_UPS + 1) * (kind == "cuda")):
             self(*inputs, **keywords)
 
-    @_never_traced
+    @private.never_compiled  # it may be a part of a model that is compiled
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if self._latest is not None and not keywords and len(inputs) == self._count:
             with self._lock:  # the GPU idles until the launch, so a repeated size has a short way
