@@ -101,7 +101,7 @@ def _shape(number: int, image: Any, mode: str) -> tuple[int, ...]:
         )
         raise TypeError(f"collate: image {number} must be uint8 with two or three axes, got {kind}")
     puts_channels_last(f"collate: image {number}", None, image.shape, not torch.is_tensor(image))
-    return _pixels(image, mode).shape
+    return tuple(_pixels(image, mode).shape)
 
 
 def _pixels(image: Any, mode: str) -> np.ndarray[Any, Any]:
