@@ -26,7 +26,8 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def find_photos(folder):
     suffixes = Image.registered_extensions()
-    paths = (path for path in folder.rglob("*") if suffixes.get(path.suffix.lower()) in Image.OPEN)
+    readable = {*Image.OPEN, "MPO"}  # JPEG's reader opens those
+    paths = (path for path in folder.rglob("*") if suffixes.get(path.suffix.lower()) in readable)
     return sorted(str(path.relative_to(folder)) for path in paths if not path.is_dir())
 
 

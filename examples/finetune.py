@@ -55,7 +55,8 @@ class Photos(ImageFolder):
         path = Path(name).relative_to(self.root)
         if any(part.startswith(".") for part in path.parts):
             return False
-        if Image.registered_extensions().get(path.suffix.lower()) not in Image.OPEN:
+        kind = Image.registered_extensions().get(path.suffix.lower())
+        if kind not in (*Image.OPEN, "MPO"):  # JPEG's reader opens those
             self.passed_over.append(path)
             return False
         return True

@@ -59,11 +59,12 @@ def test_it_reads_a_folder_as_people_keep_it(tmp_path):
     photo.save(tmp_path / "cats/a.JFIF", exif=sideways)
     photo.save(tmp_path / "cats/b.png", exif=b"Exif\0\0damaged")
     photo.convert("F").save(tmp_path / "cats/c.tif")
+    photo.save(tmp_path / "cats/e.mpo", save_all=True, append_images=[photo])
     for name in "._a.jpg", "d.heic":
         (tmp_path / "cats" / name).write_bytes(bytes(20))
     folder = runpy.run_path(EXAMPLE)["Photos"](tmp_path)
-    assert (folder.classes, len(folder)) == (["cats"], 3)
+    assert (folder.classes, len(folder)) == (["cats"], 4)
     assert [path.name for path in folder.passed_over] == ["d.heic"]
-    assert [folder[0][0].size, folder[1][0].size] == [(6, 8), (8, 6)]
+    assert [folder[at][0].size for at in (0, 1, 3)] == [(6, 8), (8, 6), (8, 6)]
     with pytest.raises(OSError, match=r"c\.tif has 32-bit"):
         folder[2]

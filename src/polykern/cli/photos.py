@@ -58,7 +58,8 @@ def samples() -> list[Photo]:
 
 def is_image_name(path: Path) -> bool:
     suffix = path.suffix.lower()
-    return suffix in _WITHOUT_DECODER or Image.registered_extensions().get(suffix) in Image.OPEN
+    kind = Image.registered_extensions().get(suffix)
+    return suffix in _WITHOUT_DECODER or kind in (*Image.OPEN, "MPO")  # JPEG's reader opens those
 
 
 def gather(paths: Sequence[Path], most: int) -> tuple[list[Photo], int]:
