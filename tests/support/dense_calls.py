@@ -4,7 +4,6 @@ The data are small integers, so that a stage before a product is exact in every 
 """
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from polykern import lang as kl
@@ -18,7 +17,6 @@ from tests.support.stage_calls import mean, stage_of, total, variance
 
 POINTWISE = (1, 1), ((0, 0), (0, 0)), (1, 1)
 LAST, PIXELS, ALL = (0, 2, 3, 1), (2, 3), (0, 2, 3)
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 # Each takes the value, and operands for each channel, each image and channel, and each element.
 BEFORE = {
@@ -111,13 +109,3 @@ def random_layer(seed):
 def judge_of_layer(case):
     expected = _reference(*(array.astype(np.float64) for array in case.arguments), **case.options)
     return lambda results: assert_agrees(results, expected, 1e-5)
-
-
-def laid_out(tensor, random):
-    """Channels last, contiguous, or with gaps."""
-    kind, last = random.integers(4), tensor.movedim(1, -1)
-    if kind == 0:
-        return tensor.contiguous()
-    if kind == 1:
-        return torch.cat([last, last], -1)[..., : last.shape[-1]].movedim(-1, 1)
-    return last.contiguous().movedim(-1, 1)

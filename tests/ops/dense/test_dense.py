@@ -14,14 +14,8 @@ from polykern.ops.dense.api import backward, forward
 from polykern.ops.stages.stage import Result
 from polykern.testing import Engine
 from tests.support import guard_pages
-from tests.support.dense_calls import (
-    POINTWISE,
-    TOLERANCES,
-    dense_layer,
-    judge_of_layer,
-    laid_out,
-    layer_call,
-)
+from tests.support.dense_calls import POINTWISE, dense_layer, judge_of_layer, layer_call
+from tests.support.dense_tensors import TOLERANCES, laid_out
 from tests.support.emulated import aarch64_engine
 from tests.support.processes import seeds
 from tests.support.stage_calls import mean, stage_of

@@ -11,7 +11,8 @@ from polykern.ops.dense.cpu import groups, winograd
 from polykern.ops.stages.stage import Result
 from polykern.testing import Engine
 from tests.support import guard_pages
-from tests.support.dense_calls import LAST, TOLERANCES, laid_out
+from tests.support.dense_calls import LAST
+from tests.support.dense_tensors import TOLERANCES, laid_out
 from tests.support.emulated import aarch64_engine
 from tests.support.processes import seeds
 from tests.support.stage_calls import stage_of
