@@ -12,6 +12,8 @@ from polykern.causal_conv1d import (
     causal_conv1d_varlen_states,
     cpp_functions,
 )
+from polykern.frontends.torch import FRONTEND
+from polykern.ops.depthwise.sequences import indices
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 
@@ -149,3 +151,16 @@ def test_under_torch_compile():
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     found, expected = (with_gradients(f(x, weight, bias, state), inputs) for f in (compiled, layer))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_gpu_s_indices_are_checked_again_after_a_change_in_any_mode(mode, monkeypatch):
+    monkeypatch.setattr(indices, "_PASSED", {})
+    monkeypatch.setattr(type(FRONTEND), "device", lambda *_: ("cuda", 0))
+    monkeypatch.setattr(type(FRONTEND), "trial_stream", lambda *_: 0)
+    with mode():
+        slots, pool = torch.tensor([0, 1]), torch.empty(4)
+        indices.require("step", "state_indices", slots, indices.slots, pool)
+        slots.zero_()
+        with pytest.raises(ValueError, match="must not repeat"):
+            indices.require("step", "state_indices", slots, indices.slots, pool)

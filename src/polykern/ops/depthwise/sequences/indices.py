@@ -30,7 +30,7 @@ def require(
     shape = getattr(like, "shape", ())
     limit = shape[axis] if len(shape) > axis else -1
     passed = _PASSED.get(rule)
-    if passed and passed[0]() is array and passed[1:] == (_version(array), limit):
+    if passed and passed[0]() is array and passed[1:] == (array._version, limit):
         return
     front = frontend.BY_TYPE.get(type(array))
     if front is None and hasattr(array, "shape"):
@@ -46,12 +46,9 @@ def require(
         return
     if values.dtype.kind == "i" and values.size and (fault := rule(values, limit)):
         raise ValueError(f"{caller}: {name} {fault}")
-    if on_gpu and hasattr(array, "is_inference"):
-        _PASSED[rule] = weakref.ref(array), _version(array), limit
-
-
-def _version(tensor: Any) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    # PyTorch counts no changes to a tensor that was made in inference mode.
+    if on_gpu and hasattr(array, "is_inference") and not array.is_inference():
+        _PASSED[rule] = weakref.ref(array), array._version, limit
 
 
 def sequence_ids(ids: Values, _: int) -> str | None:
