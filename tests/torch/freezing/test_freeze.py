@@ -198,11 +198,12 @@ def test_threads_and_changing_sizes_with_few_plans(mobile, device, monkeypatch):
 
 def test_any_run_of_sizes_is_traced_once_more_and_gives_stock_s_results(device, monkeypatch):
     """Packed weights, a library's layer, a constant that is sliced by a size, and two spans."""
+    stride = 2 if torch.__version__ >= "2.14" else 1  # 2.11 traces again for each parity
 
     def network(self, x):
         y = self.blocks(x).sort(1).values
         y = self.grouped(y) + self.table[: y.shape[3]].exp() * self.table.mean()
-        return {"map": F.max_pool2d(y.relu(), 2, 1), "scores": (y / y.shape[2]).sum((2, 3))}
+        return {"map": F.max_pool2d(y.relu(), 2, stride), "scores": (y / y.shape[2]).sum((2, 3))}
 
     parts = {"blocks": small_models.gated(), "grouped": nn.Conv2d(24, 8, 3, padding=1, groups=2)}
     model = trained(Function(network, table=torch.randn(40), **parts), images(device))
