@@ -15,7 +15,7 @@ from tests.support.processes import LONG
 MODELS = "resnet50", zoo.DETECTOR, zoo.CONFORMER, "convnextv2_atto", "efficientnet_b0"
 
 
-def planned_kernels(monkeypatch, model, batch, capability=90, dtype=torch.bfloat16):
+def planned_kernels(monkeypatch, model, batch):
     """Those of both passes, traced. Each span gives empty tensors."""
     kernels = []
 
@@ -30,9 +30,8 @@ def planned_kernels(monkeypatch, model, batch, capability=90, dtype=torch.bfloat
 
     monkeypatch.setattr(Instance, "forward", forward)
     with (
-        hooks.use_backend(Interpreter(cuda_target(capability))),
-        torch.set_grad_enabled(model.training),
-        torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2),
+        hooks.use_backend(Interpreter(cuda_target(90))),
+        torch.autocast("cpu", torch.bfloat16),
     ):
         assert pk.explain(torch.compile(model, backend="polykern"), batch).fused
     torch.compiler.reset()

@@ -19,9 +19,9 @@ from polykern.core.integers import ceil_div, greater, lesser, round_up
 from polykern.core.views import View
 from polykern.ops.images.filters import Filter
 from polykern.ops.images.geometry import LONGEST_SIDE, Request
+from polykern.runtime.keys import holds_sizes
 
 __all__ = ["Request"]  # the name under which programs of format 1 pickled it
-from polykern.runtime.keys import holds_sizes
 
 NDArray = np.ndarray[Any, Any]
 

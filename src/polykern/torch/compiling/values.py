@@ -322,8 +322,9 @@ def reshaped(value: Value, shape: Sequence[int], order: Order | None = None) -> 
     strides = _strides_for(value.layout, shape)
     if strides is None:
         strides = _strides_for(dense(value.dtype, value.shape, order), shape)
-        value = arranged(value, None if strides is None else order)
-        strides = dense(value.dtype, shape).strides if strides is None else strides
+        if strides is None:
+            order, strides = None, dense(value.dtype, shape).strides
+        value = arranged(value, order)
     has_gaps = not same_places(value.layout, dense(value.dtype, value.shape, value.layout.order))
     return (Window if has_gaps else Reshape)(value.layout.restride(shape, strides), (value,))
 
