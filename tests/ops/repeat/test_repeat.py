@@ -391,11 +391,31 @@ def test_long_axes_are_gathered_and_long_rows_are_moved(name, shape):
     np.testing.assert_array_equal(found, x.repeat(counts, 1))
 
 
-def test_rows_of_every_short_width_share_a_few_kernels():
-    kernels, counts = set(), np.array([2, 0, 1])
-    for width in range(3, 32, 2):
-        x = np.arange(3 * width, dtype=np.float32).reshape(3, width)
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows"),
+    [("cpu", "u1", 9001), ("cpu", "f4", 40_001), ("cpu", "f8", 17), ("interpreter:avx2", "f2", 17)],
+)
+def test_vectors_that_overhang_a_short_axis_are_overwritten(name, dtype, rows):
+    x = np.random.default_rng(0).integers(256, size=(rows, 3)).astype(dtype)
+    for counts in ([2, 0, 2], [0, 41, 1], [8, 9, 17]):
+        found = Engine(name)(pk.repeat_interleave, x, np.array(counts), 1)
+        np.testing.assert_array_equal(found, x.repeat(counts, 1))
+
+
+def test_rows_of_every_width_share_a_kernel():
+    rng, kernels = np.random.default_rng(0), set()
+    for width in (3, 5, 7, 9, 16, 17, 32, 33, 63, 64, 65, 128, 129, 256, 257, 600):
+        x, counts = (
+            rng.integers(256, size=(1500, width), dtype=np.uint8),
+            rng.integers(5, size=1500),
+        )
         np.testing.assert_array_equal(pk.repeat_interleave(x, counts, 0), x.repeat(counts, 0))
         choice = pk.explain(pk.repeat_interleave, x, counts, 0).choices[-1]
         kernels.add(choice.plan.launches[-1].trace(choice.target).function)
-    assert len(kernels) == 4
+    assert len(kernels) == 1
+
+
+@pytest.mark.parametrize("width", [2, 5, 16, 17])
+def test_rows_with_gaps(width):
+    x, counts = np.arange(3.0 * 2 * width).reshape(3, -1)[:, ::2], np.array([2, 0, 11])
+    np.testing.assert_array_equal(pk.repeat_interleave(x, counts, 0), x.repeat(counts, 0))

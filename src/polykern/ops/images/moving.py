@@ -9,6 +9,7 @@ from polykern.core.dtypes import unsigned
 from polykern.core.integers import ceil_div, clamp
 from polykern.core.targets import Target
 from polykern.core.views import View
+from polykern.ops.copying import copy_run
 from polykern.ops.elementwise import simt
 from polykern.ops.elementwise.plans import copy_of
 from polykern.ops.images import placements as column
@@ -19,7 +20,6 @@ from polykern.ops.images.tables import forward_tables
 from polykern.runtime.plans import Decline, Launch, Plan
 
 _BYTES_PER_TASK = 1 << 17
-_RUN = 128
 _WIDEST_PIXEL = 32
 _PIXELS_A_STEP = 8
 
@@ -31,14 +31,6 @@ def _rows_of_task(y: kl.Out, band: kl.Value) -> tuple[kl.Value, kl.Value, kl.Val
     return image, plane, turn * band, kl.minimum(turn * band + band, height)
 
 
-def _copy(source: kl.Array, into: kl.Array, length: kl.Value) -> None:
-    whole = length & -_RUN
-    for at in kl.loop(0, whole, _RUN):
-        into.store(at, source.load(at, lanes=_RUN))
-    for span in kl.spans(length, 16, whole):
-        into.store(span, source.load(span))
-
-
 @kl.kernel
 def copy_rows(x: kl.In, y: kl.Out, band: kl.Value) -> None:
     """x and y are (N, planes, H, bytes of a row), as they are below."""
@@ -46,7 +38,7 @@ def copy_rows(x: kl.In, y: kl.Out, band: kl.Value) -> None:
     length = y.shape[3]
     together = kl.where((x.strides[2] == length) & (y.strides[2] == length), bottom - top, 1)
     for row in kl.loop(top, bottom, together):
-        _copy(x[image, plane, row], y[image, plane, row], together * length)
+        copy_run(x[image, plane, row], y[image, plane, row], together * length)
 
 
 @kl.kernel
@@ -64,7 +56,7 @@ def pick_pixels(
 
         if size is None:
             for output in kl.loop(width):
-                _copy(source.at(place(output)), into.at(output * step), pixel)
+                copy_run(source.at(place(output)), into.at(output * step), pixel)
             return
         # An odd size is moved as the next power of two, whose excess the next pixel overwrites.
         lanes, end = 1 << (size - 1).bit_length(), kl.var(width)
@@ -83,7 +75,7 @@ def pick_pixels(
     for row in kl.loop(top, bottom):
         origin, into = windows.load(row, 0), y[image, plane, row]
         with kl.when((row > top) & (origin == windows.load(kl.maximum(row - 1, 0), 0))):
-            _copy(y[image, plane, row - 1], into, y.shape[3])
+            copy_run(y[image, plane, row - 1], into, y.shape[3])
         with kl.otherwise():
             pick(x[image, plane, origin], into)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser
 from polykern.core.targets import CACHE_LINE, Target
-from polykern.lang.copies import move
+from polykern.core.views import View
+from polykern.ops.copying import copy_run, is_run
 from polykern.ops.repeat.counts import Counts
 from polykern.ops.repeat.layout import Layout, Share, load, slab, this_task
 from polykern.ops.repeat.op import forward, to_index, with_counts
@@ -23,13 +24,15 @@ _MOST_SHUFFLED = 8
 _TASK_BYTES = 256 << 10
 _WIDEST_BYTES = 64 << 10
 """A row is cut here, so that its further copies are read from the second-level cache."""
-_HELD_ROW_VECTORS = 4
-_FEWEST_MOVED_BYTES = 4096
+_LONGEST_HELD_BYTES, _LONGEST_HELD_STRIDED = 256, 16
+_BLIND_COPIES, _LONGEST_BLIND_BYTES = 3, 64
+"""So many copies of a row that is this short cost less than a mispredicted branch."""
 _BATCH = 16
 _LONGEST_INDEXED, _FEWEST_INDEXED_OUTERS = 4096, 16
-_LONGEST_INDEXED_BY_MEAN = (1.25, math.inf), (2, 512), (5, 128), (math.inf, 16)
-"""Up to each mean count, the longest result for which gathering beats storing whole vectors."""
-_PREFETCH_BYTES, _FILL_PREFETCH_BYTES = 4096, 1024
+_MOST_GATHERED_COPIES, _MOST_COPIES_IN_PIECES = 1.25, 32
+"""Mean counts. Up to the first, storing single elements beats storing whole vectors."""
+_PIECE_BYTES = 32
+_FILL_PREFETCH_BYTES = 1024
 
 
 def cpu_share(layout: Layout, positions: int, multiple: int = 1) -> Share:
@@ -139,56 +142,67 @@ def repeat_by_index(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth:
 
 
 @kl.kernel
-def repeat_rows(
-    x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int, held: tuple[int, ...]
-) -> None:
-    """A short row stays in vectors of the lengths `held`, one from each of its ends."""
-    task = this_task(share, y, depth)
+def repeat_by_pieces(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
+    """A short axis many times over: a task lists once the vectors that cover it, in order.
+
+    y is flat, since what a vector stores past the end of a row is overwritten by the next rows.
+    """
+    size, lanes, zero = counts.size, max(_PIECE_BYTES // y.dtype.itemsize, 8), kl.zeros(kl.i64)
+    table, pieces = kl.local(kl.u32, _LONGEST_INDEXED, 2), kl.var(zero)
+    for source, start, end in _runs(counts, counts.seek(zero), zero, size):
+        for position in kl.loop(start, kl.minimum(end, size), lanes):
+            table.store(pieces.get(), 0, kl.vector([source, position]).to(kl.u32))
+            pieces.add(1)
+    first = kl.task_id() * share.outers
+    last = kl.minimum(first + share.outers, share.all_outers)
+    near_the_end = kl.maximum(last - (lanes + size - 2) // size, first)
+    for outers, is_cut in (((first, near_the_end), False), ((near_the_end, last), True)):
+        for outer in kl.loop(*outers):
+            sources, row = slab(x, outer, depth), y.at(outer * size)
+            for piece in kl.loop(pieces.get()):
+                source, position = (table.load(piece, part).to(kl.i64) for part in (0, 1))
+                span = kl.Span(position, lanes, size - position if is_cut else None)
+                row.store(span, kl.splat(load(sources, source), lanes))
+
+
+@kl.kernel
+def repeat_rows(x: kl.In, y: kl.Out, counts: Counts, share: Share, *, depth: int) -> None:
+    """It serves every width. A short row is held in two vectors, one from each of its ends."""
+    task, width = this_task(share, y, depth), y.shape[-1]
     low = task.stretch * share.span
     high = kl.minimum(low + share.span, counts.size)
     first = counts.seek(low)
-    for outer in task.each_outer():
-        sources, rows = slab(x, outer, depth), slab(y, outer, depth)
-        for source, start, end in _runs(counts, first, low, high):
-            if held:
-                ends = zip((0, y.shape[-1] - held[-1]), held, strict=False)
-                parts = [(at, load(sources, source, at, lanes=lanes)) for at, lanes in ends]
-                for position in kl.loop(start, kl.minimum(end, high)):
-                    for at, part in parts:
-                        rows.store(position, at, part)
-            else:
+
+    def each_slice() -> Iterator[tuple[kl.Array, kl.Array, kl.Value, kl.Value]]:
+        for outer in task.each_outer():
+            sources, rows = slab(x, outer, depth), slab(y, outer, depth)
+            for source, start, end in _runs(counts, first, low, high):
                 row = sources[tuple(kl.unravel(source, *sources.shape[:-1]))]
-                for position in kl.loop(start, kl.minimum(end, high)):
-                    at = task.first_column
-                    _copy(row.at(at), rows[position].at(at), task.columns)
+                yield row, rows, start, kl.minimum(end, high)
+
+    longest = _LONGEST_HELD_BYTES // x.dtype.itemsize if is_run(x) else _LONGEST_HELD_STRIDED
+    with contextlib.ExitStack() as branches:
+        for lanes in (1 << bit for bit in range(1, longest.bit_length() - 1)):
+            with kl.when(width <= 2 * lanes):
+                for row, rows, start, end in each_slice():
+                    parts = [(at, row.load(at, lanes=lanes)) for at in (0, width - lanes)]
+                    is_short = 2 * lanes * x.dtype.itemsize <= _LONGEST_BLIND_BYTES
+                    for position in _copies(start, end, high, _BLIND_COPIES * is_short):
+                        for at, part in parts:
+                            rows.store(position, at, part)
+            branches.enter_context(kl.otherwise())
+        for row, rows, start, end in each_slice():
+            for position in kl.loop(start, end):
+                at = task.first_column
+                copy_run(row.at(at), rows[position].at(at), task.columns)
 
 
-def _copy(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
-    are_dense = all(
-        isinstance(it.strides[-1], int) and it.strides[-1] == 1 for it in (source, destination)
-    )
-    if are_dense and "moves" in kl.target().features:
-        with kl.when(size >= _FEWEST_MOVED_BYTES // source.dtype.itemsize):
-            move(destination, source, size)
-        with kl.otherwise():
-            _copy_vectors(source, destination, size)
-    else:
-        _copy_vectors(source, destination, size)
-
-
-def _copy_vectors(source: kl.In, destination: kl.Out, size: kl.Value) -> None:
-    step, line, ahead = (n // source.dtype.itemsize for n in (128, 64, _PREFETCH_BYTES))
-    with kl.when(size >= step):
-        for at in kl.loop(0, size - step, step):
-            for offset in range(ahead, ahead + step, line):
-                destination.prefetch(at + offset)
-            destination.store(at, source.load(at, lanes=step))
-        # The last vectors overlap those before them, which is cheaper than a mask.
-        destination.prefetch(size - line + ahead)
-        destination.store(size - step, source.load(size - step, lanes=step))
-    with kl.otherwise():
-        for span in kl.spans(size, kl.target().lanes(source.dtype)):
-            destination.store(span, source.load(span))
+def _copies(start: kl.Value, end: kl.Value, high: kl.Value, blind: int) -> Iterator[kl.Value]:
+    """The positions from `start` to `end`, but at least `blind`: later slices overwrite those."""
+    has_room = start + blind <= high
+    with kl.when(has_room):
+        yield from (start + copy for copy in range(blind))
+    yield from kl.loop(kl.where(has_room, start + blind, start), end)
 
 
 def plan_shuffles(call: Call, kernel: Callable[..., Any]) -> Plan | Decline:
@@ -214,30 +228,37 @@ def indexed(call: Call, target: Target) -> Plan | Decline:
     (x, y, depth), counts = call.layout, call.counts
     if call.layout.has_columns or call.layout.outers < _FEWEST_INDEXED_OUTERS:
         return Decline("needs the repeated axis to be the innermost, under many others")
-    mean = counts.size / counts.length
-    longest = next(size for copies, size in _LONGEST_INDEXED_BY_MEAN if mean <= copies)
-    if counts.size > longest or counts.length >= 1 << 32:
-        return Decline("needs few copies of each slice, or a short axis")
+    gathers = counts.size <= _MOST_GATHERED_COPIES * counts.length
+    longest = lesser(_LONGEST_INDEXED, _MOST_COPIES_IN_PIECES * counts.length)
+    if not (gathers or counts.size <= longest) or counts.length >= 1 << 32:
+        return Decline("needs about one copy of each slice, or a few along a short axis")
     share = cpu_share(call.layout, lesser(counts.size, _LONGEST_INDEXED))
     outers = greater(share.outers, 4 * _FEWEST_INDEXED_OUTERS)  # to repay the finding
     share = share._replace(outers=outers, stretches=ceil_div(counts.size, share.span))
-    kernel = repeat_by_index(x, y, counts, share, depth=depth)
+    if gathers:
+        kernel = repeat_by_index(x, y, counts, share, depth=depth)
+    else:
+        kernel = repeat_by_pieces(x, y.restride([y.size], [1]), counts, share, depth=depth)
     return with_counts(call, target, Launch(kernel, share.tasks))
 
 
 @forward.planner("simd")
 def by_output_position(call: Call, target: Target) -> Plan:
-    (x, y, depth), counts = call.layout, call.counts
-    share = cpu_share(call.layout, counts.size)
-    if not call.layout.has_columns:
-        kernel = repeat_scalars(x, y, counts, share, depth=depth, lanes=_lanes(call, target))
+    layout, counts = call.layout, call.counts
+    if layout.has_columns and layout.read.is_dense(-1):
+        layout = Layout(_in_bytes(layout.read), _in_bytes(layout.written), layout.depth)
+    (x, y, depth), share = layout, cpu_share(layout, counts.size)
+    if layout.has_columns:
+        kernel = repeat_rows(x, y, counts, share, depth=depth)
     else:
-        held: tuple[int, ...] = ()
-        if (width := y.shape[-1]) <= _HELD_ROW_VECTORS * min(target.lanes(y.dtype), 8):
-            lanes = floor_power_of_two(width)  # so that a few kernels serve all the widths
-            held = (lanes,) if lanes == width else (lanes, lanes)
-        kernel = repeat_rows(x, y, counts, share, depth=depth, held=held)
+        kernel = repeat_scalars(x, y, counts, share, depth=depth, lanes=_lanes(call, target))
     return with_counts(call, target, Launch(kernel, share.tasks))
+
+
+def _in_bytes(rows: View) -> View:
+    """So that the size of the word that divides a row makes no other kernel."""
+    parts, length = rows.reinterpret(kl.u8), rows.shape[-1] * rows.dtype.itemsize
+    return parts.restride((*rows.shape[:-1], length), (*parts.strides[:-2], 1))
 
 
 @to_index.planner("simd")
