@@ -101,6 +101,32 @@ def test_random_arithmetic_is_replayed_exactly_or_not_at_all():
     assert total > 2000
 
 
+def test_sizes_that_must_agree_are_replayed_exactly_or_not_at_all():
+    """As a dense array's strides do, some inputs equal products of others."""
+    grid = [(a, b, c) for a in range(-2, 5) for b in range(-2, 5) for c in (a * b, 3 * a, b, 7)]
+    steps = [*STEPS, *[operator.add, operator.sub, operator.mul, operator.le] * 3]
+
+    def program(seed, a, b, c):
+        return [c == a * b, 3 * a == c, b == c, *random_program(seed, steps)(a, b, c)]
+
+    total = 0
+    for seed in seeds(200, 20_000):
+        own, inputs = functools.partial(program, seed), random.Random(seed).choice(grid)
+        if outcome(own, inputs) != "an error":
+            total += served(own, inputs, grid)
+    assert total > 1000
+
+
+def test_a_replay_skips_what_the_algebra_settles():
+    tape = Tape([6, 18], [True, True])
+    width, pitch = tape.inputs
+    assert pitch == 3 * width > 0
+    assert 4 * (pitch * 9 + (width - 1) * 3 + 2 + 1) == 120 * width
+    replay = tape.close((-(0 - pitch) // 3,)).function
+    assert [replay(sizes) for sizes in ([7, 21], [7, 22], [0, 0])] == [(7,), None, None]
+    assert not {9, 120} & {*replay.__code__.co_consts}
+
+
 def test_a_loose_tape_replays_products_and_quotients_exactly_or_not_at_all():
     steps, total = [*STEPS[:9], *STEPS[10:], *[operator.mul, operator.floordiv] * 5], 0
     for seed in seeds(300, 20_000):

@@ -15,8 +15,12 @@ def floored(bound: Any, divisor: int) -> Any:
     return bound if math.isinf(bound) else bound // divisor
 
 
-def of_result(sign: str, left: Bounds, right: Bounds) -> Bounds:
+def of_result(sign: str, left: Bounds, right: Bounds = ANY) -> Bounds:
     """Those of the result of an operation on integers."""
+    if sign == "bit_length":  # of a number that is known not to be negative
+        return max(left[0], 0).bit_length(), left[1] if math.isinf(left[1]) else left[
+            1
+        ].bit_length()
     if sign == "+":
         return left[0] + right[0], left[1] + right[1]
     if sign == "-":
@@ -34,17 +38,3 @@ def of_result(sign: str, left: Bounds, right: Bounds) -> Bounds:
         corners = [floored(a, b) for a in left for b in divisors]
         return min(corners), max(corners)
     return ANY
-
-
-def must_hold(left: Bounds, sign: str, right: Bounds) -> bool:
-    is_below, is_above = left[1] < right[0], left[0] > right[1]
-    return bool(
-        {
-            "<": is_below,
-            "<=": left[1] <= right[0],
-            ">": is_above,
-            ">=": left[0] >= right[1],
-            "!=": is_below or is_above,
-            "==": left[0] == left[1] == right[0] == right[1],
-        }[sign]
-    )

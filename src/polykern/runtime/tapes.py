@@ -2,9 +2,6 @@
 
 Arithmetic goes on a tape. A comparison becomes a condition of the replay, and any other use makes
 the present value one. So a replay gives exactly what the recorded code would, or else declines.
-
-Most conditions compare an integer with a constant. Those are kept as bounds, and the replay checks
-only the bounds that do not follow from others.
 """
 
 from __future__ import annotations
@@ -17,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polykern.core.integers import Symbol
-from polykern.runtime.bounds import ANY, Bounds, floored, must_hold, of_result
+from polykern.runtime import replays
+from polykern.runtime.bounds import ANY, floored
 
 _LARGEST_SIZE, _LONGEST_SHIFT = 1 << 62, 256
 _ARITHMETIC = {
@@ -96,39 +94,29 @@ class Tape:
 
     def close(self, result: Any) -> Replay:
         """`result` holds taped numbers in lists and plain tuples, beside whatever is fixed."""
-        scope: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
-        needed: set[int] = set()
+        scope: dict[str, Any] = {}
+        results: list[Taped] = []
 
         def varies(part: Any) -> bool:
             return any(map(varies, part)) if type(part) is tuple else type(part) in (list, Taped)
 
         def source(part: Any) -> str:
             if type(part) in (list, tuple) and varies(part):
-                items = "".join(f"{source(item)}, " for item in part)
+                items = "".join([f"{source(item)}, " for item in part])
                 return f"[{items}]" if type(part) is list else f"({items})"
-            if type(part) is Taped:
-                part = self.resolve(part)
-            if type(part) is Taped:
-                needed.add(part.number)
-            elif type(part) is not int:
-                scope[name := f"fixed{len(scope)}"] = part
-                return name
-            return _name(part)
+            if type(part := self.resolve(part)) is Taped:
+                results.append(part)
+                return "{}"
+            if type(part) is int:
+                return str(part)
+            scope[name := f"fixed{len(scope)}"] = part
+            return name
 
-        lines = [f"return {source(result)}"]
+        template = source(result)
         self.is_open = False
-        values = list(self._values.values())
-        checks = _checks(values)
-        for value in reversed(values):
-            for condition, operands in checks[value.number]:
-                lines.append(f"if not {condition}: return None")
-                needed.update(each.number for each in operands)
-            if value.number in needed:
-                lines.append(f"{_name(value)} = {value.expression}")
-                needed.update(each.number for each in value.operands if type(each) is Taped)
-        exec("\n    ".join(["def replay(inputs):", *reversed(lines)]), scope)
+        function = replays.write([*self._values.values()], template, results, scope)
         fixed = [at for at, x in enumerate(self.inputs) if type(x) is not Taped or x.is_fixed]
-        return Replay(scope["replay"], tuple(fixed))
+        return Replay(function, tuple(fixed))
 
     def resolve(self, number: Any) -> Any:
         """A plain number if that is all that it can be, or else the earliest one that it equals."""
@@ -157,16 +145,6 @@ class Taped(Symbol):
     def __class__(self) -> Any:
         """So that code which asks `isinstance(size, int)` goes the way that it always does."""
         return type(self.value)
-
-    @property
-    def expression(self) -> str:
-        first, *others = map(_name, self.operands)
-        if self.sign == "input":
-            return f"inputs[{first}]"
-        if self.sign in ("min", "max"):
-            sign = "<" if self.sign == "min" else ">"
-            return f"{first} if {first} {sign} {others[0]} else {others[0]}"
-        return f"{first} {self.sign} {others[0]}" if others else f"{first}.{self.sign}()"
 
     def fixed(self) -> Any:
         if self.tape.is_open and not self.is_fixed:
@@ -339,42 +317,6 @@ def _comparison(function: Any, sign: str) -> Callable[..., Any]:
         return holds
 
     return method
-
-
-def _checks(values: Sequence[Taped]) -> list[list[tuple[str, list[Taped]]]]:
-    """For each value, the conditions that its operands' bounds leave open, and what they read."""
-    known: list[Bounds] = []
-    checks: list[list[tuple[str, list[Taped]]]] = []
-
-    def bounds_of(operand: Any) -> Bounds:
-        return known[operand.number] if type(operand) is Taped else (operand, operand)
-
-    for value in values:
-        name, (low, high) = _name(value), value.bounds
-        is_exact = all(type(_value(each)) is int for each in (value, *value.operands))
-        is_input = value.sign == "input"
-        implied = ANY
-        if is_input and value.is_fixed:  # the replay's caller sees to it
-            implied = value.bounds
-        elif is_exact and value.sign == "bit_length":
-            least, most = bounds_of(value.operands[0])
-            implied = max(least, 0).bit_length(), most if math.isinf(most) else most.bit_length()
-        elif is_exact and not is_input:
-            implied = of_result(value.sign, *map(bounds_of, value.operands))
-        known.append((max(low, implied[0]), min(high, implied[1])))
-        found = []
-        if low > implied[0] or high < implied[1]:
-            text = f"{low} <= " * (low > implied[0]) + name + f" <= {high}" * (high < implied[1])
-            found.append((f"{name} == {low}" if low == high else text, [value]))
-        if value.is_fixed and type(value.value) is float and not is_input:
-            found.append((f"{name}.hex() == {value.value.hex()!r}", [value]))
-        for (sign, text), other in value.conditions.items():
-            if not (is_exact and must_hold(known[-1], sign, bounds_of(other))):
-                found.append(
-                    (f"{name} {sign} {text}", [value, other][: 1 + (type(other) is Taped)])
-                )
-        checks.append(found)
-    return checks
 
 
 def _on_value(function: Any, *, reflected: bool) -> Callable[..., Any]:
