@@ -43,6 +43,25 @@ def test_a_network_is_lowered_and_compiled_for_no_further_size(device, monkeypat
     assert len(lowered) == 4  # twice for each span
 
 
+@pytest.mark.gpu
+def test_attention_of_changing_lengths_does_not_wait_for_cudnn():
+    layer = nn.MultiheadAttention(64, 2, device="cuda", dtype=torch.bfloat16)
+
+    def attend(x):
+        heads = layer(x, x, x, need_weights=False)[0].unflatten(2, (2, 32)).permute(1, 2, 0, 3)
+        return F.scaled_dot_product_attention(heads, heads, value=heads)
+
+    fast = compiled(attend)
+    for length in (40, 50, 60):
+        x = torch.randn(length, 3, 64, device="cuda", dtype=torch.bfloat16)
+        with torch.autograd.profiler.profile() as profile:
+            y = fast(x)
+        torch.testing.assert_close(y, attend(x), rtol=0.05, atol=0.05)
+    names = {event.name for event in profile.function_events if "attention" in event.name}
+    assert names and not any("cudnn" in name for name in names)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.parametrize("training", [True, False][: 1 + LONG])
 def test_gpu_kernels_serve_sizes_far_from_the_typical_one(training, device, monkeypatch):
     """Without a GPU, on the interpreter, which checks each access against the size's own arrays."""

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from polykern.frontends.torch import private
 from polykern.runtime import hooks
 from polykern.runtime.explanation import Left
+from polykern.torch.compiling.attending import for_any_length
 from polykern.torch.compiling.examples import operation_of, tensors_of
 from polykern.torch.compiling.lowering import Span
 from polykern.torch.compiling.matching import is_view
@@ -66,6 +67,7 @@ def _assembled(
         made[piece] = copy = graph.node_copy(piece, made.__getitem__)
         if _is_checkpoint(piece):
             copy.target, copy.kwargs = _checkpointed, {}
+        copy.target = for_any_length(piece) or copy.target
     return GraphModule(attributes, graph)
 
 
