@@ -18,6 +18,7 @@ from polykern.frontends.torch.eager import shortcuts
 from polykern.runtime import backend, calls, hooks
 from polykern.runtime.loose_tapes import LooseTape
 from polykern.runtime.preparing import plan_call
+from polykern.runtime.resizing import CALLS_TO_RECUR
 from polykern.runtime.tapes import Tape
 from tests.support.processes import seeds
 
@@ -239,7 +240,7 @@ def test_a_replayed_plan_is_the_planners_own(monkeypatch, name, target):
     for seed in seeds(24, 400):
         rng = random.Random(seed)
         sizes = [rng.randrange(49, 65) if seed < 24 else rng.randrange(5, 300) for _ in "nm"]
-        for _ in range(1 + seed % 2):
+        for _ in range(1 if seed % 4 else CALLS_TO_RECUR):
             WORK[name](*sizes)
         calls.CALLS.empty()
     assert len(replayed) >= 8
@@ -293,6 +294,24 @@ def test_a_user_s_operator_takes_new_sizes_and_numbers_without_planning(head, pl
             head(x, **{"count": 9, "factor": 2.0} | options)
 
 
+def test_a_new_size_is_not_mistaken_for_another_kind_of_call(head, device):
+    kinds = {
+        "plain": lambda x: x,
+        "wide": lambda x: x.double(),
+        "negated": lambda x: x._neg_view(),
+        "misaligned": lambda x: x[1:],
+        "stepped": lambda x: x[::2],
+        "tracked": lambda x: x.requires_grad_(),
+    }
+    for n in range(20, 40):
+        for name, kind in kinds.items():
+            x = kind(torch.rand(n, device=device))
+            y = head(x, count=5, factor=2.0)
+            assert torch.equal(y, x[:5] * 2) and y.requires_grad == x.requires_grad, name
+    assert head.resizers
+    assert head(torch.rand(41, device="meta"), count=5, factor=2.0).is_meta
+
+
 def test_a_planner_that_treats_taped_sizes_differently_is_always_asked(head, planned):
     def odd(call, target):
         kernel = _scale_head(call.x, call.outputs, 2.0 if type(call.x.size) is int else 3.0)
@@ -337,6 +356,6 @@ def test_a_replay_keeps_the_checks():
 
 
 def test_only_a_size_that_recurs_is_remembered(head):
-    for count in (*range(2, 50), 40, 40):
+    for count in (*range(2, 50), *[40] * CALLS_TO_RECUR):
         assert len(head(torch.ones(50), count=count)) == count
     assert len(head.calls) == len(head.shortcuts) == 4

@@ -7,7 +7,6 @@ import numbers
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -152,32 +151,29 @@ class Frontend(ABC):
             prepared: Prepared | None = op.calls.get(key)
         except TypeError:
             return None
-        if prepared is None and (prepared := self.resized(op, key, options)) is None:
-            family = op.families.get(key[0]) if op.has_passing_plans else None
-            if family is not None and "passing" not in options and family.is_passing(key[1]):
-                passing = [*kinds, "passing"], sizes, arguments, options | {"passing": True}
-                found = self.find_or_prepare(op, *passing)
-                # With no launcher, the call gets no shortcut, and so is counted when it recurs.
-                return replace(found, launch=None) if found and found.launch else found
-            arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}
-            described = self.describe(op, arguments)
-            self.common_device(op, arrays)
-            like = next(iter(arrays.values()))
-            prepared = self.prepare(op, key, described, options, like)
-        return prepared
-
-    def resized(self, op: Operator, key: Key, options: dict[str, Any]) -> Prepared | None:
-        """The call, if a tape that was made for other sizes serves it."""
+        if prepared is not None:
+            return prepared
         family: Family | None = op.families.get(key[0])
-        if family is None or (found := family.resized(key[1])) is None:
-            return None
-        prepared, recurs = found
-        if prepared.written and not op.is_built_in:
-            prepared.clashes = overlap_test(prepared.declared.arguments, prepared.written)
-        if recurs:  # sizes that come only once are not worth remembering
-            self.finish(prepared)
-            op.calls.keep(key, prepared, options.values())
-        return prepared
+        if family is not None:
+            recurs = family.recurs(key[1])
+            needs_tables = recurs and op.has_passing_plans
+            if not needs_tables and (found := family.replayed(key[1])) is not None:
+                prepared = found[0].prepared(key[1], *found[1], lasts=recurs)
+                if prepared.written and not op.is_built_in:
+                    prepared.clashes = overlap_test(prepared.declared.arguments, prepared.written)
+                if recurs:
+                    self.finish(prepared)
+                    op.calls.keep(key, prepared, options.values())
+                return prepared
+            if op.has_passing_plans and family.keeps_changing and not recurs:
+                options = options | {"passing": True}
+                prepared = op.calls.get((key, "passing"))
+        if prepared is not None:
+            return prepared
+        arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}
+        described = self.describe(op, arguments)
+        self.common_device(op, arrays)
+        return self.prepare(op, key, described, options, next(iter(arrays.values())))
 
     def prepare(
         self, op: Operator, key: Key, described: Described, options: dict[str, Any], like: Any
@@ -199,6 +195,7 @@ class Frontend(ABC):
         report = getattr(call, "report", None) if getattr(call, "is_reporting", False) else None
         prepared = Prepared(
             Declared(described, call),
+            call,
             choice,
             engine.bind(steps, backend.Memory(buffers, given, len(fresh), len(plan.scratch))),
             getattr(like, "device", None),
@@ -214,9 +211,11 @@ class Frontend(ABC):
         )
         if written and not op.is_built_in:
             prepared.clashes = overlap_test(described, written)
-        self.finish(prepared)
+        is_passing = op.has_passing_plans and "passing" in options
+        if not is_passing:  # which gets no shortcut, and so is counted when it comes again
+            self.finish(prepared)
         cost = 1 + sum(table.nbytes for table in planned.tables) // TABLE_BYTES_PER_ENTRY
-        op.calls.keep(key, prepared, options.values(), cost)
+        op.calls.keep((key, "passing") if is_passing else key, prepared, options.values(), cost)
         # Observers are shown each call's own plan, and a plug-in's runner may depend on `Memory`.
         if not hooks.active and kind in backend.DEVICES and not autotune.is_enabled():
             family = op.families.get(key[0]) or Family(key[1])

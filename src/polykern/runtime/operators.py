@@ -65,8 +65,8 @@ class OneCall:
     """A gradient rule that is one call of another operator, which gives the arguments' gradients.
 
     That takes the outputs' gradients, the arguments that `saves` names (arrays, numbers or None),
-    and the saved outputs. Its options may depend on anything but data, so a front end can repeat
-    the call without running the rule.
+    and the saved outputs. Its options depend neither on data nor on the declared call's sizes, so a
+    front end can repeat the call without running the rule, and need not declare a new size.
     """
 
     op: Operator
@@ -106,7 +106,7 @@ class Operator(Definition):
     """A function of arrays that runs as compiled kernels. Make one with `@operator`."""
 
     is_new_size = False
-    """Whether its last call on tensors had sizes that never came before."""
+    """Whether its last call on tensors had sizes that have seldom come."""
     has_passing_plans = False
     """Whether its plans have tables that depend on the sizes, unless declared with `passing=True`.
 
@@ -140,7 +140,8 @@ class Operator(Definition):
         self.zeros_for_unused = True
         self.calls, self.shortcuts = calls.CallCache(), calls.CallCache()
         """Prepared calls by their keys, and a front end's quicker ways to find them."""
-        self.families = calls.CallCache(calls.PLANS)
+        self.families, self.resizers = calls.CallCache(calls.PLANS), calls.CallCache(calls.PLANS)
+        """The same for sizes that have seldom come, by the kinds in their keys."""
         self.stored_defaults: dict[str, Any] = {}
         """What a stored call that is older than an option meant by leaving it out."""
         self._declare = declare

@@ -31,8 +31,9 @@ class Prepared:
 
     declaration: Declared | Callable[[], Declared]
     """A call of a new size runs its declaration only if a gradient rule asks for it."""
+    planned_as: Any
     choice: Choice
-    """For a call of a new size, that of the size which was planned. Its kernels are the same."""
+    """The declared call and its plan. For a new size, both are of the size that was planned."""
     run: backend.Runner
     """Takes the values of the arguments, then of the allocations, then of the tables."""
     device: Any
@@ -54,7 +55,7 @@ class Prepared:
     report: int | None = None
     """Where a `ReportingCall` has its report among the allocations."""
     launch: Any = None
-    """The front end's own, set by `Frontend.finish`. A size that was seen only once has none."""
+    """The front end's own, set by `Frontend.finish`. A size that has seldom come has none."""
     clashes: Callable[[Sequence[Any]], bool] | None = None
     """For a user's operator that writes: `overlap_test`. Built-in operators make their own."""
 

@@ -23,11 +23,14 @@ from polykern.runtime.preparing import Declared, Described, Planned, Prepared, p
 from polykern.runtime.tapes import Replay, Tape
 
 Sizes = tuple[Any, ...]
+Outcome = tuple[Any, list[Any]]
+"""All that changes with the sizes: each launch's tasks and numbers, and what to allocate."""
 
 _PLANS_BEFORE_TAPING = 2
 _TAPES_ON_TRUST, _PLANS_FOR_A_TAPE = 48, 16
 """A tape costs as much as several plans, so a kind whose tapes serve nothing makes few more."""
-_CALLS_FOR_A_PLAN = 16
+CALLS_TO_RECUR = 16
+"""Remembering a size costs about what so many calls save by it."""
 _MOST_ALIKE = 48
 _MOST_SEEN = 4096
 _UNREAD = backend.Memory((), 0, 0, 0)
@@ -64,40 +67,41 @@ class Template(NamedTuple):
         described, options = self.filled(sizes)
         return Declared(described, self.op.declare(*described, **options))
 
-    def outcome(self, planned: Planned) -> tuple[Any, ...]:
-        """The kernels with their buffers, and then all that changes with the sizes."""
-        steps = planned.steps
-        for step in steps:  # so that a launch that is too large is planned, and refused
+    def outcome(self, planned: Planned) -> Outcome:
+        for step in planned.steps:  # so that a launch that is too large is planned, and refused
             bool(step.tasks <= MAX_BLOCKS)
-        return (
-            _Kernels([(step.function, step.places) for step in steps]),
-            tuple([(step.tasks, *step.numbers) for step in steps]),
-            [*map(self.recipe, planned.allocated)],
-        )
+        launches = tuple([(step.tasks, *step.numbers) for step in planned.steps])
+        return launches, [*map(self.recipe, planned.allocated)]
 
 
-class _Kernels(list[tuple[Any, list[int]]]):
-    """Each step's function and places. A tape takes it to be one fixed thing."""
+class Recording:
+    """A plan's kernels, and the arithmetic that fits them to other sizes."""
 
+    def __init__(
+        self, replay: Replay, template: Template, steps: list[backend.Step], model: Prepared
+    ) -> None:
+        self.replay, self.model = replay.function, model
+        self.run = template.engine.bind_any_size(steps)
+        self._template, self._steps = template, steps
 
-class _Recording:
-    def __init__(self, replay: Replay, template: Template, model: Prepared) -> None:
-        self.replay, self._template, self._model = replay.function, template, model
-        self._runner: backend.SizedRunner | None = None
-
-    def prepared(self, sizes: Sizes, outcome: Any, *, recurs: bool) -> Prepared:
-        kernels, launches, recipes = outcome
-        model, engine = self._model, self._template.engine
-        if recurs:
-            run = engine.bind(_steps(kernels, launches), _UNREAD)
+    def prepared(
+        self, sizes: Sizes, launches: Any, recipes: Any, *, lasts: bool = False
+    ) -> Prepared:
+        model, sized = self.model, self.run
+        if lasts:
+            steps = [
+                backend.Step(step.function, tasks, step.places, numbers)
+                for step, (tasks, *numbers) in zip(self._steps, launches, strict=True)
+            ]
+            run = self._template.engine.bind(steps, _UNREAD)
         else:
-            sized = self._runner = self._runner or engine.bind_any_size(_steps(kernels, launches))
 
             def run(values: list[Any], stream: int) -> None:
                 sized(values, stream, launches)
 
         return Prepared(
             functools.partial(self._template.declare, sizes),
+            model.planned_as,
             model.choice,
             run,
             model.device,
@@ -113,13 +117,6 @@ class _Recording:
         )
 
 
-def _steps(kernels: _Kernels, launches: Sequence[Any]) -> list[backend.Step]:
-    return [
-        backend.Step(function, tasks, places, numbers)
-        for (function, places), (tasks, *numbers) in zip(kernels, launches, strict=True)
-    ]
-
-
 class Family:
     """The calls of one operator that differ only in their sizes."""
 
@@ -127,36 +124,34 @@ class Family:
         self._first, self._varying = sizes, [False] * len(sizes)
         self._plans = 0
         self._credit: float = _TAPES_ON_TRUST
-        self._seen: set[int] = set()
-        self._passes: dict[Sizes, int] = {}
-        self._shelves: dict[tuple[int, ...], tuple[Any, dict[Any, list[_Recording]]]] = {}
+        self._calls: dict[int, int] = {}
+        self._shelves: dict[tuple[int, ...], tuple[Any, dict[Any, list[Recording]]]] = {}
         """By the positions of the sizes that they fix, then by those sizes, latest use first."""
 
-    def resized(self, sizes: Sizes) -> tuple[Prepared, bool] | None:
-        """The call of these sizes, if a tape serves it, and whether they came before."""
-        for pick, shelf in self._shelves.values():
-            alike = shelf.get(pick(sizes), [])
-            for recording in alike:
-                if (outcome := recording.replay(sizes)) is None:
-                    continue
-                if recording is not alike[0]:
-                    shelf[pick(sizes)] = [recording, *[r for r in alike if r is not recording]]
-                self._credit += 1
-                if len(self._seen) >= _MOST_SEEN:
-                    self._seen.clear()
-                recurs = (mark := hash(sizes)) in self._seen
-                self._seen.add(mark)
-                return recording.prepared(sizes, outcome, recurs=recurs), recurs
-        return None
+    @property
+    def keeps_changing(self) -> bool:
+        return self._plans >= _PLANS_BEFORE_TAPING
 
-    def is_passing(self, sizes: Sizes) -> bool:
-        """Whether sizes that no tape serves have come too seldom to be worth their own plan."""
-        if self._plans <= _PLANS_BEFORE_TAPING:
-            return False
-        if len(self._passes) >= _MOST_SEEN:
-            self._passes.clear()
-        self._passes[sizes] = count = self._passes.get(sizes, 0) + 1
-        return count < _CALLS_FOR_A_PLAN
+    def recurs(self, sizes: Sizes) -> bool:
+        """Count a call. Whether its sizes have come often enough to be remembered."""
+        calls, mark = self._calls, hash(sizes)
+        calls[mark] = count = calls.get(mark, 0) + 1
+        if count == 1 and len(calls) > _MOST_SEEN:
+            calls.clear()
+        return count >= CALLS_TO_RECUR
+
+    def replayed(self, sizes: Sizes) -> tuple[Recording, Outcome] | None:
+        """The recording that serves these sizes, if any does."""
+        for pick, shelf in self._shelves.values():
+            alike, at = shelf.get(pick(sizes), []), 0
+            for recording in alike:
+                if (outcome := recording.replay(sizes)) is not None:
+                    if at:
+                        alike[0], alike[at] = alike[at], alike[0]
+                    self._credit += 1
+                    return recording, outcome
+                at += 1  # noqa: SIM113 - enumerate would show in a small call
+        return None
 
     def learn(self, sizes: Sizes, template: Template, planned: Planned, model: Prepared) -> None:
         """Take note of a call that had to be planned, and perhaps tape it."""
@@ -166,6 +161,8 @@ class Family:
         self._credit = min(self._credit + 1 / _PLANS_FOR_A_TAPE, _TAPES_ON_TRUST)
         if self._plans <= _PLANS_BEFORE_TAPING or self._credit < 1 or not any(self._varying):
             return
+        if template.op.has_passing_plans and "passing" not in template.options:
+            return
         self._credit -= 1
         replay = record(Tape(sizes, self._varying), sizes, template, planned)
         if replay is None or len(replay.fixed) == len(sizes):
@@ -174,7 +171,7 @@ class Family:
         pick = operator.itemgetter(*replay.fixed, slice(0))  # the slice, so that there is an item
         pick, shelf = self._shelves.get(replay.fixed, (pick, {}))
         others = shelf.get(pick(sizes), [])[: _MOST_ALIKE - 1]
-        shelf[pick(sizes)] = [_Recording(replay, template, model), *others]
+        shelf[pick(sizes)] = [Recording(replay, template, planned.steps, model), *others]
         self._shelves = {**self._shelves, replay.fixed: (pick, shelf)}  # others may be reading
 
 
@@ -187,6 +184,7 @@ def record(tape: Tape, sizes: Sizes, template: Template, planned: Planned) -> Re
         replay = tape.close(template.outcome(taped))
         is_faithful = (
             replay.function(sizes) == template.outcome(planned)
+            and _kernels(taped) == _kernels(planned)
             and taped.results == planned.results
             and len(taped.tables) == len(planned.tables)
             and all(map(_same_table, taped.tables, planned.tables))
@@ -196,6 +194,10 @@ def record(tape: Tape, sizes: Sizes, template: Template, planned: Planned) -> Re
     finally:
         tape.is_open = False
     return replay if is_faithful else None
+
+
+def _kernels(planned: Planned) -> list[Any]:
+    return [(step.function, step.places) for step in planned.steps]
 
 
 def _same_table(one: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:

@@ -139,7 +139,7 @@ def test_a_launch_uses_its_arrays_gpu_and_that_gpu_s_stream_whichever_is_current
     monkeypatch.setitem(vars(private), "current_stream", {0: 100, 1: 101}.get)
     monkeypatch.setattr(torch, "empty_strided", allocate := mock.Mock())
     second, run, recipe = torch.device("cuda:1"), mock.Mock(), ((2,), (1,), torch.float32)
-    prepared = frontend.Prepared(None, None, run, second, 1, [recipe], [], [], 1, [], [])
+    prepared = frontend.Prepared(None, None, None, run, second, 1, [recipe], [], [], 1, [], [])
     assert launches.launcher(prepared)([None], [0]) is allocate.return_value
     assert allocate.call_args.kwargs["device"] == second
     assert run.call_args.args[1] == 101

@@ -74,6 +74,27 @@ def test_any_layer_on_any_layout(seed, device):
             assert_as_stock(stock, x)
 
 
+@pytest.mark.parametrize(("rank", "kind"), [(1, ""), (2, ""), (2, "Transpose")])
+def test_sizes_and_layouts_that_keep_changing(rank, kind, device):
+    draw, stock = random.Random(rank), getattr(nn, f"Conv{kind}{rank}d")(4, 4, 3, groups=4)
+    layer = accelerate(copy.deepcopy(stock.to(device)))
+    orders = list(range(rank + 2)), [0, *range(2, rank + 2), 1]
+    for step in range(60):
+        if step == 30:
+            for each in (stock, layer):
+                each.weight.data = in_order(each.weight.data, orders[1])
+        x = torch.randn(2, 4, *[draw.randint(4, 30) for _ in range(rank)], device=device)
+        x = in_order(x, draw.choice(orders)).requires_grad_()
+        y, expected = layer(x), stock(x)
+        assert y.stride() == expected.stride()
+        found = [torch.autograd.grad(each.square().sum(), x) for each in (y, expected)]
+        torch.testing.assert_close((y, found[0]), (expected, found[1]), rtol=0.01, atol=0.01)
+    assert [entry.calls for entry in report(layer).taken] == [60]
+    for shape in [(2, 2, *[9] * rank), *[(2, 4, *[2] * rank)] * (not kind)]:
+        with pytest.raises(RuntimeError, match=r"channels|Kernel size"):
+            layer(torch.randn(shape, device=device, requires_grad=True))
+
+
 def test_turning_a_back_end_off_is_noticed(device):
     stock = nn.Conv3d(4, 4, 3, groups=4, device=device)
     layer = accelerate(copy.deepcopy(stock))

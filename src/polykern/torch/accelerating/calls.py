@@ -21,7 +21,7 @@ from polykern.frontends.torch.private import (
 )
 from polykern.ops.depthwise import op, transposed
 from polykern.runtime import dynamo
-from polykern.runtime.calls import CallCache
+from polykern.runtime.calls import PLANS, CallCache
 from polykern.torch.accelerating import layouts
 from polykern.torch.accelerating.layouts import Settings
 
@@ -45,7 +45,7 @@ _TRANSPOSED_PARAMETERS = *_PARAMETERS[:5], "output_padding", "groups", "dilation
 _PLAIN = (torch.Tensor, nn.Parameter, private.FakeTensor, private.FunctionalTensor)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-_SHORTCUTS = CallCache()
+_SHORTCUTS, _RESIZERS = CallCache(), CallCache(PLANS)
 _Tensor = torch.Tensor
 _autocast_dtype, _is_grad_enabled = torch.get_autocast_dtype, torch.is_grad_enabled
 
@@ -82,6 +82,9 @@ def convolve(
         region = any_autocast() and (_autocast_dtype(_kind(x)), _is_grad_enabled())
         key = settings, x.shape, region, x.is_cpu and onednn_enabled(), cudnn_enabled()
         y = recall(_SHORTCUTS, key, (x, weight, bias))
+        if y is None and type(weight) in _PLAIN:
+            y = recall(_RESIZERS, _of_any_size(key, x, weight), (x, weight, bias))
+            y = y if y is not None and y.numel() else None
         if y is None and type(weight) in _PLAIN:
             copies = recall(_SHORTCUTS, _of_copy(key, weight), (x,))
             y = copies and recall(_SHORTCUTS, (key, "copied"), (*copies, weight, bias))
@@ -135,6 +138,16 @@ def _per_axis(value: Any, rank: int) -> Any:
 def _of_copy(key: Any, weight: torch.Tensor) -> Any:
     """The key of the copy with which a call begins, if x is not in the result's order."""
     return key, weight.layout is torch.strided and weight.stride()
+
+
+def _of_any_size(key: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
+    """A key with no spatial sizes, or None if PyTorch's order may depend on them."""
+    settings, shape, region, onednn, cudnn = key
+    if private.in_jit_trace() or x.layout is not torch.strided or weight.layout is not x.layout:
+        return None
+    if (order := layouts.plain_order(shape, x.stride())) is None:
+        return None
+    return settings, order, shape[0], shape[1], weight.shape, weight.stride(), region, onednn, cudnn
 
 
 def _kind(x: torch.Tensor) -> str:
@@ -216,9 +229,10 @@ def _run(given: Any, weight: Any, bias: Any, settings: Settings, key: Any) -> An
         x = x.unsqueeze(0)
     order = layouts.result_order(x, weight, settings, dtype)
     key = key if x is given else None
+    any_size = key and _of_any_size(key, x, weight)
     if not layouts.shares_innermost_axis(x, order):
         # Copying x, and not y, leaves it in the order in which the gradient will arrive.
-        x = layouts.copied(x, order)
+        x, any_size = layouts.copied(x, order), None
         if key is not None:
             first, key = _of_copy(key, weight), (key, "copied")
             FRONTEND.remember(_SHORTCUTS, first, layouts.copy, (given,), {"order": order})
@@ -234,4 +248,5 @@ def _run(given: Any, weight: Any, bias: Any, settings: Settings, key: Any) -> An
     y = layouts.laid_out(stored, order)
     if key is not None and y is stored:
         FRONTEND.remember(_SHORTCUTS, key, layer, (x, weight, bias), options)
+        FRONTEND.remember_for_any_size(_RESIZERS, any_size, layer, (x, weight, bias), options)
     return y.squeeze(0) if unbatched else y

@@ -22,6 +22,10 @@ from polykern.runtime.operators import Backward, Operator
 Order = tuple[int, ...]
 """A tensor's axes, from the outermost in memory."""
 
+_USUAL_ORDERS = {3: [(0, 1, 2)], 4: [(0, 2, 3, 1), (0, 1, 2, 3)]}
+_HUGE = 1 << 31
+"""From so many elements, PyTorch may choose another back end."""
+
 
 class Settings(NamedTuple):
     """A convolution's arguments besides its tensors."""
@@ -71,6 +75,17 @@ def result_order(x: Any, weight: Any, settings: Settings, dtype: torch.dtype) ->
             return first
     chosen = private.conv_backend_format(x, weight, backend)
     return first if chosen == torch.contiguous_format else last
+
+
+def plain_order(shape: Sequence[int], strides: tuple[int, ...]) -> Order | None:
+    """A batch's order, if it is a usual one, with no gaps and no axis but the first of size one.
+
+    Among such batches with the same images and channels, `result_order` is the same at any size.
+    """
+    for order in _USUAL_ORDERS.get(len(shape), ()):
+        if strides == _dense_strides(shape, order):
+            return order if 1 not in shape[1:] and 0 < strides[0] * shape[0] < _HUGE else None
+    return None
 
 
 def _counts_as_channels_last(tensor: torch.Tensor) -> bool:

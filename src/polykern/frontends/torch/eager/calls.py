@@ -5,7 +5,8 @@ A call that PyTorch traces or transforms goes to `transforms.call`.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +15,17 @@ from torch.autograd.graph import increment_version
 
 from polykern.frontends.torch import tracing
 from polykern.frontends.torch.eager import shortcuts, writes
-from polykern.frontends.torch.eager.gradients import record
+from polykern.frontends.torch.eager.gradients import record, record_first
 from polykern.frontends.torch.eager.launches import launch
+from polykern.frontends.torch.eager.resizers import resizer
 from polykern.frontends.torch.eager.shortcuts import recall
 from polykern.frontends.torch.eager.tensors import TensorFrontend
 from polykern.frontends.torch.private import any_autocast, any_requires_grad
 from polykern.runtime import dynamo, hooks
 from polykern.runtime.calls import CallCache
 from polykern.runtime.keys import split, split_options
-from polykern.runtime.operators import OneCall, Operator
-from polykern.runtime.preparing import overlap_test, with_originals
+from polykern.runtime.operators import Operator
+from polykern.runtime.preparing import Prepared, overlap_test, with_originals
 
 _Tensor = torch.Tensor
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -49,6 +51,10 @@ class TorchFrontend(TensorFrontend):
         results = recall(op.shortcuts, key, arguments)
         if results is not None:
             return results
+        kind = len(arguments), *kinds
+        results = recall(op.resizers, kind, (arguments, options, sizes))
+        if results is not None:
+            return results
         if tracing.is_traced(*arguments):
             return self.call_abstract(op, arguments, options)
         prepared, values, launched = self.look_up(op, arguments, options, kinds, sizes)
@@ -62,15 +68,15 @@ class TorchFrontend(TensorFrontend):
             increment_version([arguments[position] for position in prepared.written])
         op.is_new_size = prepared.launch is None
         if not op.is_new_size and not (is_recorded and prepared.dirty):
-            shortcuts.add(op.shortcuts, key, arguments, call, record)
+            repeat = functools.partial(shortcuts.shortcut, arguments, call, record)
+            shortcuts.add(op.shortcuts, key, arguments, options, repeat)
+        elif _was_replayed(prepared):
+            resize = functools.partial(resizer, arguments, op, kinds)
+            shortcuts.add(op.resizers, kind, arguments, options, resize)
         if hooks.active:
             hooks.announce_call(prepared.choice)
         results = launch(prepared, launched, values)
-        if not is_recorded:
-            return results
-        if type(op.gradient_rule) is not OneCall:
-            prepared.declaration = prepared.declared  # before what the declaration reads can change
-        return record(call, results, arguments)
+        return record_first(call, results, arguments) if is_recorded else results
 
     def _call_on_copies(
         self, call: shortcuts.Call, arguments: tuple[Any, ...], *, is_recorded: bool
@@ -108,7 +114,31 @@ class TorchFrontend(TensorFrontend):
             clashes = overlap_test(prepared.declared.arguments, prepared.written)
             prepared = replace(prepared, clashes=clashes)
         if prepared.launch is not None:
-            shortcuts.add(cache, key, arguments, (op, options, prepared), record)
+            repeat = functools.partial(
+                shortcuts.shortcut, arguments, (op, options, prepared), record
+            )
+            shortcuts.add(cache, key, arguments, options, repeat)
+
+    def remember_for_any_size(
+        self,
+        cache: CallCache,
+        key: Hashable,
+        op: Operator,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> None:
+        """`remember`, for those sizes of the arguments that have seldom come."""
+        if not op.is_new_size or tracing.is_traced(*arguments):
+            return
+        options = self.with_autocast(op, arguments, options)
+
+        def make() -> Callable[[Any], Any] | None:
+            kinds, sizes = split_options(options)
+            self.read(op, arguments, kinds, [])
+            resize = resizer(arguments, op, kinds)
+            return resize and (lambda arguments: resize((arguments, options, sizes)))
+
+        shortcuts.add(cache, key, arguments, options, make)
 
     def with_autocast(
         self, op: Operator, arguments: Any, options: dict[str, Any]
@@ -138,6 +168,10 @@ class TorchFrontend(TensorFrontend):
         )
 
         return transforms.call(op, arguments, options)
+
+
+def _was_replayed(prepared: Prepared) -> bool:
+    return prepared.launch is None and callable(prepared.declaration) and not prepared.written
 
 
 FRONTEND = TorchFrontend()

@@ -44,19 +44,19 @@ class _Recorded(torch.autograd.Function):
         arguments, outputs = [*plain], saved[len(prepared.saved) :]
         for position, tensor in zip(prepared.saved, saved, strict=False):
             arguments[position] = tensor
-        key = None
-        if type(rule) is OneCall and prepared.launch is not None and not _is_compiling():
+        key, is_one_call = None, type(rule) is OneCall
+        if is_one_call and prepared.launch is not None and not _is_compiling():
             key = prepared.launch, needed
             operands = rule.operands(gradients, arguments, outputs)
             if (results := shortcuts.recall(rule.op.shortcuts, key, operands)) is not None:
                 pairs = zip(results if type(results) is tuple else (results,), needed, strict=False)
                 found = [result if need else None for result, need in pairs]
                 return None, *found, *[None] * (len(needed) - len(found))
-        described, call = prepared.declared
+        described, call = (None, prepared.planned_as) if is_one_call else prepared.declared
         backward = Backward(call, tuple(arguments), options, needed, op.spread_saved(call, outputs))
         results = op.gradients(backward, gradients)
         for position, gradient in enumerate(results):
-            if gradient is not None:
+            if described is not None and gradient is not None:
                 op.check_gradient(position, gradient.shape, described[position].shape)
         if key is not None:
             front: Any = frontend.find(op.name, operands)
@@ -72,3 +72,11 @@ def record(call: shortcuts.Call, results: Any, arguments: Sequence[Any]) -> Any:
     """Give the results of a call their place in the graph."""
     _apply((call, results), *arguments)
     return results
+
+
+def record_first(call: shortcuts.Call, results: Any, arguments: Sequence[Any]) -> Any:
+    """`record` for a call whose declaration may not have run yet."""
+    op, _, prepared = call
+    if type(op.gradient_rule) is not OneCall:
+        prepared.declaration = prepared.declared  # before what the declaration reads can change
+    return record(call, results, arguments)

@@ -41,11 +41,11 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return quick if torch.cuda.device_count() == 1 else among_gpus
 
 
-def _mailbox_form(prepared: Prepared) -> mailboxes.Form | None:
+def _mailbox_form(prepared: Prepared, recipes: Any) -> mailboxes.Form | None:
     """For a call on a GPU that has a short report."""
     if prepared.gpu is None or prepared.report is None:
         return None
-    shape, _, dtype = prepared.allocations[prepared.report]
+    shape, _, dtype = recipes[prepared.report]
     size = math.prod(shape) * dtype.itemsize
     return mailboxes.Form(size, dtype.itemsize, prepared.gpu) if 0 < size <= QUICK_BYTES else None
 
@@ -55,16 +55,25 @@ def launch(prepared: Prepared, arguments: Sequence[Any], values: list[Any]) -> A
     gpu = prepared.gpu
     if prepared.launch is not None or (gpu is not None and prepared.tables):
         return (prepared.launch or launcher(prepared))(arguments, values)
-    allocate, arrays = allocator(prepared.device), [*arguments]
-    form = None if prepared.report is None else _mailbox_form(prepared)
-    for number, recipe in enumerate(prepared.allocations):
-        arrays.append(
-            array := form.post() if form and number == prepared.report else allocate(*recipe)
-        )
-        values.append(array.data_ptr())
-    values += prepared.table_addresses
+    arrays = allocated(prepared, prepared.allocations, arguments, values)
     prepared.run(values, 0 if gpu is None else private.current_stream(gpu))
     return prepared.select(arrays)
+
+
+def allocated(like: Prepared, recipes: Any, arguments: Sequence[Any], values: list[Any]) -> Any:
+    """The arguments and new arrays. The addresses of those and the tables are added to `values`."""
+    allocate, arrays = allocator(like.device), [*arguments]
+    if like.report is not None and (form := _mailbox_form(like, recipes)):
+        arrays += [
+            form.post() if at == like.report else allocate(*it) for at, it in enumerate(recipes)
+        ]
+        values += [array.data_ptr() for array in arrays[len(arguments) :]]
+    else:
+        for recipe in recipes:
+            arrays.append(array := allocate(*recipe))
+            values.append(array.data_ptr())
+    values += like.table_addresses
+    return arrays
 
 
 def launcher(prepared: Prepared) -> Launcher:
@@ -79,7 +88,7 @@ def _bare_launcher(prepared: Prepared) -> Launcher:
     gpu, run, tables = prepared.gpu, prepared.run, prepared.table_addresses
     current_stream: Any = None if gpu is None else private.current_stream
     select = prepared.select
-    if prepared.report is not None and (form := _mailbox_form(prepared)):
+    if prepared.report is not None and (form := _mailbox_form(prepared, prepared.allocations)):
         makers[prepared.report] = form.post
 
     def launch_any(arguments: Sequence[Any], values: list[Any]) -> Any:

@@ -39,7 +39,7 @@ _is_inference_mode = torch.is_inference_mode_enabled
 Call = tuple[Operator, dict[str, Any], Prepared]
 
 
-def recall(cache: CallCache, key: Hashable, arguments: tuple[Any, ...]) -> Any:
+def recall(cache: CallCache, key: Hashable, request: tuple[Any, ...]) -> Any:
     """The results of a call like one that was remembered under this key, or else None."""
     if hooks.active or dispatch_modes() or dual_level() >= 0:
         return None  # a shortcut's guard notices every other way of being watched
@@ -47,8 +47,8 @@ def recall(cache: CallCache, key: Hashable, arguments: tuple[Any, ...]) -> Any:
         known = cache.get(key, ())
     except TypeError:  # a list among the options, or a symbolic size
         return None
-    for shortcut in known:
-        if (results := shortcut(arguments)) is not None:
+    for each in known:
+        if (results := each(request)) is not None:
             return results
     return None
 
@@ -57,8 +57,8 @@ def add(
     cache: CallCache,
     key: Hashable,
     arguments: Sequence[Any],
-    call: Call,
-    record: Callable[..., Any],
+    options: dict[str, Any],
+    make: Callable[[], Callable[[Any], Any] | None],
 ) -> None:
     """Remember a call of aligned tensors, read as they are, Python numbers and None."""
     if key is None or hooks.active or dispatch_modes():
@@ -67,31 +67,26 @@ def add(
         others = cache.get(key, ())
     except TypeError:  # as in `recall`
         return
-    if len(others) < _MOST_FOR_ONE_KEY and all(
-        type(each) in _PLAIN or _is_plain_tensor(each) for each in arguments
-    ):
-        cache.keep(key, (*others, _shortcut(arguments, call, record)), call[1].values())
+    is_plain = all(type(each) in _PLAIN or _is_plain_tensor(each) for each in arguments)
+    if is_plain and len(others) < _MOST_FOR_ONE_KEY and (new := make()) is not None:
+        cache.keep(key, (*others, new), options.values())
 
 
-def _shortcut(
-    model: Sequence[Any], call: Call, record: Callable[..., Any]
-) -> Callable[[Sequence[Any]], Any]:
-    """Gives the results for arguments like those of `model`, and otherwise None."""
+def reader(model: Sequence[Any], *, any_size: bool = False) -> Callable[[Sequence[Any]], Any]:
+    """Gives the address or number of each argument if they are like `model`, and otherwise None."""
     plain = [(at, type(each)) for at, each in enumerate(model) if type(each) in _PLAIN]
     present = [at for at, each in enumerate(model) if type(each) not in _PLAIN]
-    written, clashes = call[2].written, call[2].clashes
-    must_check = bool(call[2].dirty) or any(model[at].requires_grad for at in written)
     firsts = {id(model[at]): at for at in reversed(present)}  # a guard takes each tensor once
     repeats = [(at, firsts[id(model[at])]) for at in present if at not in firsts.values()]
     only = slice(present[0], present[0] + 1)  # one index would give the tensor, not a sequence
     tensors_of = operator.itemgetter(*firsts.values() if len(firsts) > 1 else [only])
+    free = [[None] * each.ndim for each in tensors_of(model)] if any_size else None
     fits = TensorGuards(
-        *tensors_of(model), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        *tensors_of(model), dynamic_dims_sizes=free, dynamic_dims_strides=free
     ).check
-    launch, requires_grad = call[2].launch, any(model[at].requires_grad for at in present)
 
     # Plain loops, because with cold caches each further built-in function costs microseconds.
-    def shortcut(arguments: Sequence[Any]) -> Any:
+    def read(arguments: Sequence[Any]) -> Any:
         if not fits(*tensors_of(arguments)):
             return None
         if repeats:
@@ -108,6 +103,22 @@ def _shortcut(
         for at, kind in plain:
             if type(values[at]) is not kind or (kind is int and values[at].bit_length() > 63):
                 return None
+        return values
+
+    return read
+
+
+def shortcut(
+    model: Sequence[Any], call: Call, record: Callable[..., Any]
+) -> Callable[[Sequence[Any]], Any]:
+    """Gives the results for arguments like those of `model`, and otherwise None."""
+    read, launch, written, clashes = reader(model), call[2].launch, call[2].written, call[2].clashes
+    must_check = bool(call[2].dirty) or any(model[at].requires_grad for at in written)
+    requires_grad = any(getattr(each, "requires_grad", False) for each in model)
+
+    def repeat(arguments: Sequence[Any]) -> Any:
+        if (values := read(arguments)) is None:
+            return None
         is_recorded = requires_grad and _is_grad_enabled()
         if written:
             if (is_recorded and must_check) or (clashes is not None and clashes(values)):
@@ -120,7 +131,7 @@ def _shortcut(
             return record(call, launch(arguments, values), arguments)
         return launch(arguments, values)
 
-    return shortcut
+    return repeat
 
 
 def has_no_memory(tensor: torch.Tensor, address: int) -> bool:
