@@ -11,7 +11,8 @@ has the weight of the fill for each: the sum of what was cut off, or one beyond 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,20 +192,35 @@ def _fill_axis(
     if kind.accumulates:
         steps = kl.clamp((first + begin).to(kl.f64), 0.0, resized - 1)
         position.set(after_adding(position.get(), size / resized, steps))
-    for output in kl.loop(begin, kl.minimum(begin + run, kl.where(axis == 0, *result))):
+    end = kl.minimum(begin + run, kl.where(axis == 0, *result))
+    if outside is None and kl.target().model == "simd":
+        lanes, entries = kl.target().lanes(kl.f64), windows[image].at(axis * result[0])
+        for output in kl.loop(begin, end, lanes):
+            places = kl.minimum((first + output).to(kl.f64) + kl.iota(kl.f64, lanes), resized - 1)
+            if kind.accumulates:
+                sums = list(itertools.accumulate([position.get(), *[size / resized] * lanes]))
+                places = kl.vector(sums[:-1])
+                position.set(sums[-1])
+            window = kind.window(kl, stretch, _for_each_tap(places))
+            at = table + output * pitch
+            _fill_together(
+                kind, window, offset, entries.at(output), weights, at, pitch, end - output
+            )
+        return
+    for output in kl.loop(begin, end):
         index = (first + output).to(kl.f64)
         before, after = (index < 0, index >= resized) if outside else (False, False)
         place = position.get() if kind.accumulates else kl.clamp(index, 0.0, resized - 1)
         position.add(kl.where((index >= 0) & (index < resized - 1), size / resized, 0.0))
         window = kind.window(kl, stretch, place)
-        start, stop = (offset + end.to(axis.dtype, saturate=False) for end in window[:2])
+        start, stop = (offset + edge.to(axis.dtype, saturate=False) for edge in window[:2])
         stop, entry = kl.minimum(stop, start + pitch), axis * result[0] + output
         at = table + (output + kl.minimum(first, 0)) * pitch
         if outside is None:
             _fill_weights(window, stop - start, weights.at(at), kind.normalised)
         else:
             ends = kl.where(after, stop, start), kl.where(before, start, stop)
-            low, high = (kl.clamp(end, 0, field(column.SHAPE + axis)) for end in ends)
+            low, high = (kl.clamp(edge, 0, field(column.SHAPE + axis)) for edge in ends)
             with kl.when(before | after):
                 outside.store(image, entry, _one(weights.dtype))
             with kl.otherwise():
@@ -214,6 +230,35 @@ def _fill_axis(
             start, stop, at = low, high, kl.where(before | after, table, at)
         found = [n.to(kl.i32) for n in (start, stop, at // TAP_GROUP)]
         windows.store(image, entry, 0, kl.vector([*found, 0]))
+
+
+def _for_each_tap(of_outputs: kl.Value) -> kl.Value:
+    return of_outputs.pick([lane // TAP_GROUP for lane in range(of_outputs.lanes * TAP_GROUP)])
+
+
+def _fill_together(
+    kind: Filter,
+    window: Window,
+    offset: kl.Value,
+    entries: kl.Out,
+    weights: kl.Out,
+    at: kl.Value,
+    pitch: kl.Value,
+    count: kl.Value,
+) -> None:
+    """Several outputs, of which the first `count` exist. Each has a group of the window's lanes."""
+    start, stop = (edge[::TAP_GROUP].to(kl.i32, saturate=False) for edge in window[:2])
+    taps, lanes = kl.minimum(stop - start, pitch.to(kl.i32)), range(start.lanes)
+    longest = kl.reduce(taps, kl.maximum).to(at.dtype)
+    for tap, values in _weight_groups(window, longest, weights.dtype, kind.normalised):
+        for lane in lanes:
+            group = values[lane * TAP_GROUP : (lane + 1) * TAP_GROUP]
+            weights.store(at + lane * pitch + tap, group, mask=lane < count)
+    start += offset.to(kl.i32)
+    firsts = ((at + kl.iota(at.dtype, start.lanes) * pitch) // TAP_GROUP).to(kl.i32)
+    found = kl.interleave([start, start + taps, firsts, start * 0])
+    for lane in lanes:
+        entries.store(lane, 0, found[4 * lane : 4 * lane + 4], mask=lane < count)
 
 
 def after_adding(start: kl.Value, step: kl.Value, times: kl.Value) -> kl.Value:
@@ -232,6 +277,28 @@ def after_adding(start: kl.Value, step: kl.Value, times: kl.Value) -> kl.Value:
     return total.get()
 
 
+def _weight_groups(
+    window: Window, taps: kl.Value, dtype: DType, normalised: bool, first: kl.Index = 0
+) -> Iterator[tuple[kl.Value, kl.Value]]:
+    """Each group's first tap, and its weights: of one output, or of several in turn."""
+    outputs = max(window.start.lanes // TAP_GROUP, 1)
+
+    def group(tap: kl.Value) -> kl.Value:
+        pixels = window.start + tap.to(kl.f64) + kl.constant([*range(TAP_GROUP)] * outputs, kl.f64)
+        return kl.where(pixels < window.stop, window.weight(pixels), 0.0)
+
+    total = kl.var(kl.constant(float(not normalised), kl.f64, outputs))
+    for tap in kl.loop(0, taps, TAP_GROUP) if normalised else ():
+        values = group(tap)
+        for lane in range(TAP_GROUP):
+            total.add(values[lane::TAP_GROUP])
+    for tap in kl.loop(first, taps, TAP_GROUP):
+        values = group(tap) / _for_each_tap(total.get())
+        if dtype is kl.i32:
+            values = values * float(1 << FRACTION_BITS) + kl.copysign(0.5, values)
+        yield tap, values.to(dtype, saturate=False)
+
+
 def _fill_weights(
     window: Window,
     taps: kl.Value,
@@ -240,26 +307,10 @@ def _fill_weights(
     kept: tuple[kl.Value, kl.Value] | None = None,
 ) -> kl.Value:
     """Store the weights of all the taps, or of those in a range. Gives the sum of the others."""
-
-    def group(tap: kl.Value) -> kl.Value:
-        pixels = window.start + tap.to(kl.f64) + kl.constant(range(TAP_GROUP), kl.f64)
-        return kl.where(pixels < window.stop, window.weight(pixels), 0.0)
-
-    total, rest = (
-        kl.var(kl.constant(float(not normalised), kl.f64)),
-        kl.var(kl.zeros(weights.dtype)),
-    )
-    for tap in kl.loop(0, taps, TAP_GROUP) if normalised else ():
-        values = group(tap)
-        for lane in range(TAP_GROUP):
-            total.add(values[lane])
+    rest = kl.var(kl.zeros(weights.dtype))
     # The groups are counted from the first tap that is kept.
     first = -(-kept[0] & TAP_GROUP - 1) if kept else 0
-    for tap in kl.loop(first, taps, TAP_GROUP):
-        values = group(tap) / total.get()
-        if weights.dtype is kl.i32:
-            values = values * float(1 << FRACTION_BITS) + kl.copysign(0.5, values)
-        values = values.to(weights.dtype, saturate=False)
+    for tap, values in _weight_groups(window, taps, weights.dtype, normalised, first):
         if kept is None:
             weights.store(tap, values)
             continue
