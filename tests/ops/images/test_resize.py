@@ -116,6 +116,43 @@ def test_flips_with_windows_of_hundreds_of_pixels(hardware, shape):
     np.testing.assert_array_equal(result, reference.preprocess(images, (3, 5), **options))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_long_windows_in_any_memory_order(dtype):
+    pixels = noise(3, 2501, 4).astype(dtype)
+    expected = pillow_resize(pixels[..., :3], (2, 3), "bilinear")
+    planes = np.moveaxis(np.moveaxis(pixels[..., :3], 2, 0).copy(), 0, 2)
+    for image in pixels[..., :3], pixels[..., :3].copy(), planes:
+        np.testing.assert_allclose(pk.resize(image, (2, 3)), expected, rtol=1e-5)
+
+
+def test_a_long_window_ignores_an_infinity_under_a_zero_weight():
+    image = np.ones((1, 3003, 3), np.float32)
+    image[0, 1501] = np.inf  # the middle output's centre, where its neighbours' triangles end
+    assert np.isinf(pk.resize(image, (1, 3))[0, :, 0]).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((2, 9, 40, 21), (70, 75)), ((1, 30, 7, 300), (4, 9)), ((1, 3, 2, 8200), (5, 3))],
+)
+def test_feature_maps_and_their_gradients_agree_with_pytorch(shape, size):
+    x = torch.rand(shape, generator=torch.Generator().manual_seed(0)).movedim(3, 1)
+    found = pk.resize(x.requires_grad_(), size, data_format="channels_first")
+    expected = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(y, x, expected) for y in (found, expected)], atol=1e-4, rtol=1e-5
+    )
+
+
+def test_deep_lines_and_long_sums_stay_in_bounds():
+    engine = testing.Engine("interpreter:avx2")
+    for shape, size in ((5, 4, 70), (6, 7)), ((9, 6, 9), (8, 2)), ((1, 700, 3), (1, 1)):
+        image = noise(*shape)
+        found = engine(pk.resize, image, size, method="bicubic")
+        np.testing.assert_array_equal(found, pillow_resize(image, size, "bicubic"))
+
+
 @pytest.mark.parametrize("level", ["sm_75", "sm_90"])
 def test_the_gpu_kernel_leaves_room_for_five_blocks(assemble, level):
     with testing.Engine(f"interpreter:{level}").running():

@@ -16,7 +16,7 @@ from polykern.ops.images.tables import FRACTION_BITS
 Pixel = list[kl.Value]
 """A value for each channel of a group."""
 
-_TERMS_PER_BLOCK = 256
+TERMS_PER_BLOCK = 256
 
 
 class Recipe(NamedTuple):
@@ -220,6 +220,24 @@ class Job:
                         else kl.fma(term, weight, total.get())
                     )
 
+    def add_blocks(
+        self,
+        totals: Sequence[kl.Variable],
+        taps: Taps,
+        read: Callable[[kl.Value], Pixel],
+        start: kl.Value,
+    ) -> None:
+        """`add_taps` from a pixel on, in blocks where that is more exact."""
+        if self.recipe.exact or self.recipe.whole:
+            self.add_taps(totals, taps, read, (start, taps.stop))
+            return
+        for first in kl.loop(start, taps.stop, TERMS_PER_BLOCK):
+            block = self.recipe.start(len(totals), totals[0].get().lanes)
+            last = kl.minimum(first + TERMS_PER_BLOCK, taps.stop)
+            self.add_taps(block, taps, read, (first, last))
+            for total, part in zip(totals, block, strict=True):
+                total.add(part.get())
+
     def resample(
         self,
         taps: Taps,
@@ -231,15 +249,10 @@ class Job:
     ) -> Pixel:
         """One output of one pass. Floats are added in blocks, unless the window is `short`."""
         totals = self.start(taps, count, lanes, fills)
-        if short or self.recipe.exact or self.recipe.whole:
+        if short:
             self.add_taps(totals, taps, read)
         else:
-            for first in kl.loop(taps.start, taps.stop, _TERMS_PER_BLOCK):
-                block = self.recipe.start(count, lanes)
-                last = kl.minimum(first + _TERMS_PER_BLOCK, taps.stop)
-                self.add_taps(block, taps, read, (first, last))
-                for total, part in zip(totals, block, strict=True):
-                    total.add(part.get())
+            self.add_blocks(totals, taps, read, taps.start)
         return [self.recipe.rounded(total.get(), short) for total in totals]
 
     def compute(

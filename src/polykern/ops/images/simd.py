@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, floor_power_of_two, greater, lesser, round_up
 from polykern.core.targets import Target
+from polykern.ops.images.deep import in_deep_lines
 from polykern.ops.images.general import DEEP, is_deep
 from polykern.ops.images.lines import in_lines
+from polykern.ops.images.long_sums import long_sum
 from polykern.ops.images.moving import without_weights
 from polykern.ops.images.op import RESAMPLERS
 from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
-from polykern.ops.images.placements import TAP_GROUP
 from polykern.ops.images.resampling import Resampling
 from polykern.ops.images.strips import VECTOR_BYTES, Interleaving, PairedStrip, Strip, transposed
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -38,6 +39,7 @@ class _Axis(NamedTuple):
     stop: kl.Value
     stride: kl.Value
     """In the source."""
+    is_horizontal: bool
 
 
 class _Tile:
@@ -95,8 +97,10 @@ class _Tile:
         job, group = self._job, self._job.recipe.group
         finishers = [job.finisher([c], out.dtype) for c in range(group)]
         ends = job.unflipped(columns[0]), job.unflipped(columns[1] - 1)
-        across = _Axis(job.column_taps, kl.minimum(*ends), kl.maximum(*ends) + 1, job.source.pixel)
-        down = _Axis(job.row_taps, *self._rows, job.source.row)
+        across = _Axis(
+            job.column_taps, kl.minimum(*ends), kl.maximum(*ends) + 1, job.source.pixel, True
+        )
+        down = _Axis(job.row_taps, *self._rows, job.source.row, False)
 
         def store(y: kl.Value, x: kl.Value, pixel: Pixel) -> None:
             for c, value in enumerate(pixel):
@@ -114,30 +118,6 @@ class _Tile:
             for x, y, pixel in self._sweep(across, down):
                 store(y, x, pixel)
 
-    def _long_sum(self, taps: Taps, origin: kl.Value, stride: kl.Value) -> Pixel:
-        """One output of one pass, from the pixels at `origin` plus multiples of `stride`."""
-        job, source, group = self._job, self._job.source, self._job.recipe.group
-
-        def read(at: kl.Value) -> Pixel:
-            return source._replace(origin=origin + at * stride).read(0, 0, group)
-
-        if not (job.recipe.exact and 1 < group <= 4):
-            return job.resample(taps, read, group)
-        # Four bytes of each of four pixels make a vector, unless one might be the last in memory.
-        reach = origin + kl.maximum(taps.start * stride, (taps.stop - 1) * stride) + 4
-        in_words = (source.channel == 1) & (reach <= source.elements.shape[0])
-        count = kl.where(in_words, taps.stop - taps.start & -TAP_GROUP, 0)
-        sums, totals = kl.var(kl.zeros(kl.i32, 4 * TAP_GROUP)), job.start(taps, group)
-        for tap in kl.loop(0, count, TAP_GROUP):
-            pixels = source.elements.at(origin + (taps.start + tap) * stride)
-            words = [pixels.load(n * stride, lanes=4).bitcast(kl.u32) for n in range(TAP_GROUP)]
-            weights = taps.weights.load(tap, lanes=TAP_GROUP).pick([n // 4 for n in range(16)])
-            sums.add(kl.vector(words).bitcast(kl.u8).to(kl.i32) * weights)
-        job.add_taps(totals, taps, read, (taps.start + count, taps.stop))
-        return [
-            job.recipe.rounded(t.get() + kl.sum(sums.get()[c::4])) for c, t in enumerate(totals)
-        ]
-
     def _sweep(self, first: _Axis, second: _Axis) -> Iterator[tuple[kl.Value, kl.Value, Pixel]]:
         """For each output of the first pass, the ring keeps its latest lines, a lane each."""
         job, group, ring = self._job, self._job.recipe.group, self._ring
@@ -152,9 +132,8 @@ class _Tile:
 
             def kept(line: kl.Value, taps: Taps = taps, done: kl.Variable = done) -> Pixel:
                 for new in kl.loop(done.get(), line + 1):
-                    pixel = self._long_sum(
-                        taps, job.source.origin + new * second.stride, first.stride
-                    )
+                    origin = job.source.origin + new * second.stride
+                    pixel = long_sum(job, taps, origin, first.stride, first.is_horizontal)
                     for c, value in enumerate(pixel):
                         slot(new).store(c, 0, value)
                     done.add(1)
@@ -296,4 +275,5 @@ def in_strips(call: Resampling, target: Target) -> Plan | Decline:
 for _operator in RESAMPLERS:
     _operator.planner("simd")(without_weights)
     _operator.planner("simd")(in_lines)
+    _operator.planner("simd")(in_deep_lines)
     _operator.planner("simd")(in_strips)
