@@ -148,6 +148,14 @@ def test_pow_is_within_four_ulp(anywhere, dtype):
     assert_within(4, result, wider(x) ** wider(y), x, y)
 
 
+def test_one_special_power_among_ordinary_ones_is_found():
+    power, places = pk.elementwise(lambda x, y: x**y), np.arange(0, 64 * 65, 65)
+    for special in (-2, 3), (-2, 0.5), (0, -1), (-0.0, 3), (np.inf, 0), (1, np.nan), (np.nan, 2):
+        x, y = np.full((2, 64 * 64), 2, np.float32)
+        x[places], y[places] = special
+        assert_within(4, power(x, y), wider(x) ** wider(y), x, y)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_constant_powers_agree_with_the_general_one(engine, dtype):
     exponents = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 2.5)

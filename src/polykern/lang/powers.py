@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import operator
 from typing import Any
 
 from polykern.core.dtypes import f32, f64, signed, u32, unsigned
@@ -15,6 +16,7 @@ from polykern.lang.exponentials import EXP_RANGE, LN2, limited, scaled, split_ex
 from polykern.lang.polynomials import horner
 from polykern.lang.tracer import current, kernel_error, lanewise
 from polykern.lang.values import Operand, Value, constant, select, unify
+from polykern.lang.vectors import reduce
 
 Pair = tuple[Value, Value]
 """A number as a float and what rounding it to that float left over."""
@@ -108,8 +110,19 @@ def _general(x: Value, y: Value) -> Value:
     product, rest = _product(logarithm, finite)
     rest = select(abs(product) < -low, rest + logarithm_rest * finite, 0.0)
     q, exponent = split_exp(limited(product, low, high), rest)
-    extreme = select((size == 0) ^ (y < 0), constant(0, x.dtype), math.inf)
-    result = select((size == 0) | (size == math.inf), extreme, scaled(1 + q, exponent))
+    power = scaled(1 + q, exponent)
+    if current().target.model != "simd":
+        return _with_special_cases(x, y, power)
+    result = var(power)
+    with when(~reduce((x > 0) & (x < math.inf) & (y == y), operator.and_)):
+        result.set(_with_special_cases(x, y, power))
+    return result.get()
+
+
+def _with_special_cases(x: Value, y: Value, power: Value) -> Value:
+    """`power` is that of |x|, where that is finite and not zero."""
+    extreme = select((x == 0) ^ (y < 0), constant(0, x.dtype), math.inf)
+    result = select((x == 0) | (abs(x) == math.inf), extreme, power)
 
     whole = rounding.round(y) == y
     result = select(whole & (rounding.round(y * 0.5) != y * 0.5), copysign(result, x), result)

@@ -91,6 +91,10 @@ class Formula:
         """Roughly how many instructions one element takes."""
         return sum(map(self._cost, self.steps))
 
+    @functools.cached_property
+    def dearest_step(self) -> int:
+        return max(map(self._cost, self.steps), default=0)
+
     def _cost(self, step: Step) -> int:
         if step.op != "pow":
             return _COSTS.get(step.op, 1)

@@ -22,6 +22,9 @@ _SUMMED_TILE = 128, 1024
 _TURNED_SIDE = 64
 _LONG_ROW = 2048
 _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill and slow the compiler
+_LONG_CHAIN = (
+    100  # as a power is, whose instructions wait for one another unless vectors take turns
+)
 
 
 class Tiles(NamedTuple):
@@ -112,7 +115,9 @@ def _lanes(loops: Traversal, target: Target) -> Lanes:
     register = min(map(target.lanes, dtypes))
     if any(view.strides[-1] not in (0, 1) for view in loops.views) and not loops.transposed:
         return Lanes(min(register, 8), 1)  # each lane is an access of its own
-    registers = 4 if loops.formula.cost < _LONG_FORMULA else 2 if loops.formula.cost < 200 else 1
+    cost, dearest = loops.formula.cost, loops.formula.dearest_step
+    besides_a_chain = cost - dearest if dearest >= _LONG_CHAIN else cost
+    registers = 4 if besides_a_chain < _LONG_FORMULA else 2 if cost < 200 else 1
     return Lanes(min(registers * register, 64), register)
 
 
