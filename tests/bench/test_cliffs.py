@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from polykern.bench.cliffs import awkward, crews
+from polykern.bench.cliffs import awkward, crews, trials
 from polykern.bench.cliffs.draws import Draw
 from polykern.bench.cliffs.kinds import KINDS
 from polykern.bench.cliffs.trials import Trial
@@ -48,6 +48,21 @@ def test_an_interrupted_run_gives_what_it_measured(monkeypatch):
     assert [len(next(tables).rows) for _ in range(2)] == [1, 1]
     with pytest.raises(KeyboardInterrupt):
         next(tables)
+
+
+def test_a_call_that_its_peer_refuses_is_drawn_again(monkeypatch):
+    def kind(draw):
+        seed = draw.getstate()
+        call = KINDS[-1](draw)
+        refused.setdefault(seed, not refused)
+        return (
+            call._replace(peers={"PyTorch": lambda x, _: x.view(-1, 0)}) if refused[seed] else call
+        )
+
+    refused = {}
+    monkeypatch.setattr(trials, "KINDS", [kind])
+    assert trials.Ticket(True, 0, 0, "cpu", 1000).trial().row()["peer us"] > 0
+    assert [*refused.values()] == [True, False]
 
 
 def test_workers_time_each_call_once_and_pass_errors_on(monkeypatch):

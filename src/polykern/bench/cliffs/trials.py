@@ -38,6 +38,10 @@ def libraries(device: str) -> list[str]:
     return ["PyTorch", "PyTorch", "NumPy", *["JAX"] * bool(importlib.util.find_spec("jax"))]
 
 
+class _PeerRefusesError(RuntimeError):
+    pass
+
+
 class Ticket(NamedTuple):
     """All that another process needs to make a call."""
 
@@ -49,6 +53,14 @@ class Ticket(NamedTuple):
     most_elements: int
 
     def trial(self) -> Trial:
+        try:
+            return self._trial()
+        except _PeerRefusesError:  # as PyTorch does an extreme resize on a GPU
+            if not self.is_random:
+                raise
+            return self._replace(seed=self.seed + 1).trial()
+
+    def _trial(self) -> Trial:
         draw = Draw(self.seed, self.device, self.most_elements)
         if self.is_random:
             kind, call = KINDS[self.number].__name__, KINDS[self.number](draw)
@@ -74,8 +86,8 @@ class Trial:
         self._check(0)
         if is_new:
             list(self._times(self._sides[0], _STEPS[:WARM_UP_SIZES]))
-            self._peer_times(_STEPS[:WARM_UP_SIZES])
             self._check(len(_STEPS) + 1)
+            self._peer_times(_STEPS[:WARM_UP_SIZES])
         else:
             list(self._times(self._sides[0], [0], _CALLS_UNTIL_WARM))
 
@@ -105,8 +117,11 @@ class Trial:
 
     def _check(self, step: int) -> None:
         (ours, peer), call, first = self._sides, self._call, self._arguments(step)
-        found = ours(*first)
-        if _agree(call, found, peer(*first)):
+        try:
+            expected = peer(*first)
+        except RuntimeError as error:
+            raise _PeerRefusesError(f"{call.label}: {error}") from error
+        if _agree(call, found := ours(*first), expected):
             return
         # The peer may be the one that is wrong, as oneDNN's weight gradient of a tall filter is.
         wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in first]

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from polykern.bench.models import report
 from polykern.bench.suites.models import QUICK_MODEL
-from polykern.bench.suites.models_settings import MODEL
 from polykern.bench.tables import Settings, Table
+
+MODEL = "convnext_tiny"
+"""It has the fewest shapes to tune."""
 
 
 def run(settings: Settings) -> Iterator[Table]:
