@@ -32,7 +32,7 @@ _OURS = {
 _BATCH_SIZES = {"cuda": 64, "cpu": 2}
 _SIDES, _LENGTHS, _QUICK_SIZES = range(160, 289), range(100, 501), range(33, 49)
 _WARM_UPS, _QUICK_WARM_UPS = 20, 3
-_TIMED, _LEAST_TIMED, _SECONDS = 20, 2, {"cuda": 2, "cpu": 6}
+_TIMED, _LEAST_TIMED, _SECONDS = 20, 2, {"cuda": 2, "cpu": 25}
 _LAYER_CHANNELS, _LAYER_TAPS, _LAYER_BATCH, _LAYER_LENGTHS = 512, 31, 8, range(200, 1001)
 
 Shape = tuple[int, ...]
