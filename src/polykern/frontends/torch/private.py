@@ -49,6 +49,13 @@ NAMES = {
     "is_old_batched": "torch._C:_functorch.is_legacy_batchedtensor",
     "is_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "unwrap_if_dead": "torch._C:_functorch.unwrap_if_dead",
+    "SingleLevelFunction": "torch.autograd.function:_SingleLevelFunction",
+    "add_transformed_batch_dim": "torch._C:_functorch._add_batch_dim",
+    "innermost_transform": "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter",
+    "single_level_functions": "torch._functorch.utils:enable_single_level_autograd_function",
+    "unwrap_batched": "torch._C:_functorch._unwrap_batched",
+    "unwrap_for_grad": "torch._C:_functorch._unwrap_for_grad",
+    "wrap_for_grad": "torch._C:_functorch._wrap_for_grad",
     "is_forward_mode_enabled": "torch._C:_is_fwd_grad_enabled",
     "forward_mode_enabled": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     # Tracing.
@@ -160,6 +167,11 @@ is_profiling: Callable[[], bool] = _reader(profiler, "_is_profiler_enabled")
 
 def set_dual_level(level: int) -> None:
     forward_ad._current_level = level
+
+
+def lifter(transform: Any) -> Any:
+    """What brings a tensor from outside a `grad` or a `jvp` to its level."""
+    return transform._cptr.lift
 
 
 def copy_schema(operator: Any, function: Any) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from polykern.core.views import View
 from polykern.frontends.torch import FRONTEND, sizes, tracing
 from polykern.frontends.torch.graphs import stored
+from polykern.runtime.keys import split_options
 from polykern.runtime.operators import Operator
 from polykern.runtime.preparing import outputs_of, written_by
 from polykern.runtime.procedures import Procedure
@@ -87,6 +88,35 @@ class Request:
             view = View.dense(view.buffer, view.dtype, shape, view.order)
         shape, strides, dtype = FRONTEND.recipe(view)
         return torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+
+
+def request_for(op: Operator, arguments: Sequence[Any], options: dict[str, Any]) -> Request:
+    """Under an eager transform, a call of a built-in operator is declared only once."""
+    key = None
+    if op.is_built_in and not isinstance(op, Procedure) and not tracing.is_recording():
+        key = _key(arguments, options)
+    if key is None or (request := op.calls.get(key)) is None:
+        declared = {name: sizes.for_declarations(value) for name, value in options.items()}
+        request = Request(op, arguments, declared)
+        if key is not None:
+            op.calls.keep(key, request, options.values())
+    return cast(Request, request)
+
+
+def _key(arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    kinds, numbers = split_options(options)
+    for each in arguments:
+        if not isinstance(each, torch.Tensor):
+            kinds.append(type(each))
+        elif each.layout is not torch.strided or each.is_nested:
+            return None
+        else:
+            kinds += each.shape, each.stride(), each.dtype, each.device
+    try:
+        hash(key := (Request, tuple(kinds), tuple(numbers)))
+    except TypeError:  # a list among the options, or a symbolic size
+        return None
+    return key
 
 
 def run_on_data(

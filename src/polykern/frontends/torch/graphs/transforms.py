@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from polykern.frontends.torch import FRONTEND, private, sizes, tracing
 from polykern.frontends.torch.eager.writes import require_overwritable
-from polykern.frontends.torch.graphs.requests import Request, as_list
+from polykern.frontends.torch.graphs.requests import Request, as_list, request_for
 from polykern.runtime import batching
 from polykern.runtime.frontend import plain_scalar
 from polykern.runtime.operators import BUILT_IN, Backward, Operator
@@ -23,8 +23,7 @@ def call(op: Operator, given: Sequence[Any], options: dict[str, Any]) -> Any:
     """The whole of a call that cannot simply be launched."""
     unwrap = private.unwrap_if_dead
     arguments = [unwrap(a) if isinstance(a, _Tensor) else _number(a) for a in given]
-    options = {name: sizes.for_declarations(value) for name, value in options.items()}
-    request = Request(op, arguments, options)
+    request = request_for(op, arguments, options)
     for number, position in request.written.items():
         if number in op.no_gradient or len(request.written) > 1:  # or else `copy_` raises in time
             name, has_gradient = op.argument_name(position), number not in op.no_gradient
@@ -69,7 +68,9 @@ def apply(request: Request, arguments: Sequence[Any]) -> list[torch.Tensor]:
     tensors = [each for each in arguments if isinstance(each, _Tensor)]
     if any(map(private.is_old_batched, tensors)):
         return _for_batched_gradients(request, arguments)
-    if private.in_transform() or is_differentiated(tensors):
+    if private.in_transform():
+        return _through_transform(request, arguments)
+    if is_differentiated(tensors):
         return list(_Transformed.apply(request, *arguments))
     return request.run(arguments)
 
@@ -112,9 +113,45 @@ class _Transformed(torch.autograd.Function):
             saved = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
             return _tangents(ctx, saved, tangents)
 
+
+class _AtLevel(private.SingleLevelFunction):  # type: ignore[misc, name-defined]
+    """`_Transformed` for the innermost `grad` or `jvp` alone."""
+
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], request: Request, *arguments: Any) -> Any:
-        return tuple(_mapped(request, arguments, axes[1:])), 0
+    def forward(request: Request, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        level = (transform := private.innermost_transform()).level()
+        inner = _on_tensors(lambda each: private.unwrap_for_grad(each, level), arguments)
+        with torch.enable_grad(), private.forward_mode_enabled(True), transform.lower():
+            results = apply(request, inner)
+        return tuple([private.wrap_for_grad(each, level) for each in results])
+
+    setup_context = staticmethod(_Transformed.setup_context)
+    backward, jvp = staticmethod(_Transformed.backward), staticmethod(_Transformed.jvp)
+
+
+def _through_transform(request: Request, given: Sequence[Any]) -> list[torch.Tensor]:
+    """PyTorch can do this for any Function, but makes a class and walks trees at each call."""
+    transform, arguments = private.innermost_transform(), _on_tensors(private.unwrap_if_dead, given)
+    kind, level = transform.key().name, transform.level()
+    if kind in ("Grad", "Jvp"):
+        with private.single_level_functions():
+            return list(_AtLevel.apply(request, *_on_tensors(private.lifter(transform), arguments)))
+    if kind != "Vmap":
+        raise NotImplementedError(f"{request.op.name} does not work under {kind.lower()}")
+    pairs = [
+        private.unwrap_batched(each, level) if isinstance(each, _Tensor) else (each, None)
+        for each in arguments
+    ]
+    inner, axes = zip(*pairs, strict=True)
+    with transform.lower():
+        if all([axis is None for axis in axes]):
+            return apply(request, inner)
+        results = _mapped(request, inner, axes)
+    return [private.add_transformed_batch_dim(each, 0, level) for each in results]
+
+
+def _on_tensors(function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+    return [function(each) if isinstance(each, _Tensor) else each for each in arguments]
 
 
 def _zeros(ctx: Any, number: int) -> torch.Tensor:
