@@ -8,7 +8,7 @@ ways, for a tile that has only short slices and for a piece that lies within a s
 from __future__ import annotations
 
 from polykern import lang as kl
-from polykern.core.integers import clamp, common_factor, floor_power_of_two
+from polykern.core.integers import clamp, common_factor, greater, lesser
 from polykern.core.targets import Target
 from polykern.core.views import View
 from polykern.ops import prefix
@@ -34,7 +34,12 @@ def block_elements(layout: Layout, positions: int, target: Target) -> int:
 
 
 def power_of_two_span(wanted: int, positions: int) -> int:
-    return floor_power_of_two(clamp(wanted, 1, 2 * positions - 1))
+    return _power_below(clamp(wanted, 1, 2 * positions - 1))
+
+
+def _power_below(size: int) -> int:
+    """`floor_power_of_two`, for a number that no kernel is compiled for: one tape serves all."""
+    return 1 << size.bit_length() - 1
 
 
 @kl.kernel
@@ -158,15 +163,17 @@ def _plan(call: Call, x: View | None, target: Target) -> Plan:
     layout, counts = call.layout, call.counts
     y, depth, window = layout.written, layout.depth, THREADS * _MARKS_PER_THREAD
     elements = block_elements(layout, counts.size, target)
-    width = min(layout.columns, floor_power_of_two(elements) // 8)
+    width = lesser(layout.columns, _power_below(elements) // 8)
     span = power_of_two_span(elements // width, counts.size)
     long_scalars = not layout.has_columns and span >= window // 4
-    span = max(span, window) if long_scalars else span
-    outers = clamp(elements // (width * min(span, counts.size)), 1, layout.outers)
+    span = greater(span, window) if long_scalars else span
+    outers = clamp(elements // (width * lesser(span, counts.size)), 1, layout.outers)
     share = Share(outers, span, width, layout.outers, pieces(counts, span), layout.columns)
     lanes = target.lanes(y.dtype)
     if long_scalars:
-        kernel = repeat_scalars(x and x.aligned(8), y.aligned(lanes), counts, share, depth=depth)
+        # Narrow loads share their cache lines, so rows that are partly aligned get no kernel.
+        wide = x.aligned(8) if x and x.alignment() >= min(lanes, 8) else x
+        kernel = repeat_scalars(wide, y.aligned(lanes), counts, share, depth=depth)
     else:
         lanes, run = common_factor(lanes, layout.columns), 4 if span > THREADS else 1
         x, y = x and x.aligned(lanes), y.aligned(lanes)
