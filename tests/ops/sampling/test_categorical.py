@@ -202,10 +202,12 @@ CALLS = [
     ((70, 9), 3, {"logits": True, "top_k": 7, "top_p": 0.99}),
     ((5, 7, 9), 2, {"logits": True, "top_k": np.arange(2, 9), "top_p": [[0.9]] * 4 + [[1.0]]}),
     ((2, 100), 50, {"replacement": True}),
+    ((3, 600), 41, {"replacement": True, "min_p": 0.5}),
     ((2, 1000), 200, {"replacement": True, "temperature": 0.7}),
 ]
 CALLS += LONG * [  # test_categorical_shortlists.py has their like
     ((2, 1000), 5, {"logits": True, "top_k": 50, "top_p": 0.9}),
+    ((2, 2048), 128, {"replacement": True, "logits": True, "min_p": 0.5}),
     ((270_000,), 40, {"replacement": True, "logits": True}),
 ]
 

@@ -28,8 +28,6 @@ from polykern.runtime.operators import Call, operator
 from polykern.runtime.plans import Decline, Plan
 from polykern.runtime.reports import QUICK_BYTES, ReportingCall
 
-_FEW_DRAWS = 32
-"""The task that finishes a row's sums takes up to this many draws itself, which saves a launch."""
 _DRAWS_PER_TILE_FOR_SHORTCUTS = 4
 _SHORTEST_FOR_MANY_TABLES, _MANY_TABLES = 32, 4096
 """Shorter rows would have tables larger than themselves."""
@@ -126,7 +124,10 @@ def score(rows: Rows, whole: Level, indices: kl.In, logprobs: kl.Out) -> None:
 def _by_tiles(call: Call, target: Target, by_bins: bool) -> Plan:
     rows, results, (count, samples) = call.rows, call.results, call.results.indices.shape
     in_vectors = target.model != "simt" and draw_vectors.repays(rows.length, samples)
-    few = samples <= _FEW_DRAWS and not call.race and not in_vectors
+    few = not (call.race or in_vectors) and (
+        samples <= draws.FEW_DRAWS
+        or (not call.few_kept and draws.may_tabulate(rows.length, samples, target))
+    )
     weighing = Weighing(
         rows,
         target,

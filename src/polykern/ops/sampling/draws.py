@@ -31,6 +31,10 @@ _UNIT = 2.0**51
 """What a section's heaviest entry counts as, so that the section's total fits 62 bits."""
 COUNTERS_PER_DRAW = 4
 _DRAWS_PER_CPU_TASK = 512
+FEW_DRAWS = 32
+"""The task that finishes a row's sums takes up to this many draws itself, which saves a launch."""
+_MOST_TABULATED_TILES, _MOST_TABULATED_DRAWS = 16, 128
+"""On a GPU it takes more from a row of few tiles, whose `Shortcuts` fit in shared memory."""
 
 
 class Shortcuts(NamedTuple):
@@ -39,7 +43,8 @@ class Shortcuts(NamedTuple):
     groups: Any
     """The mass of each group of each tile."""
     guide: Any
-    """For each of as many equal slots as a section has tiles, the first tile that reaches it."""
+    """For each of as many equal slots as a section has tiles, the first tile that reaches it.
+    A row of few tiles may have none."""
 
 
 class Results(NamedTuple):
@@ -64,9 +69,23 @@ def total_sections(
     *,
     depth: int,
     run: int,
+    tabulates: bool = False,
 ) -> None:
     number, section = kl.divmod(kl.task_id(), levels[depth + 1].peaks.shape[1])
-    total_section(Row(rows, number, cuts), levels, depth, section, results, run)
+    row = Row(rows, number, cuts)
+    shortcuts = _tabulate(row, levels[0]) if tabulates else None
+    total_section(row, levels, depth, section, results, run, shortcuts)
+
+
+def _tabulate(row: Row, tiles: Level) -> Shortcuts:
+    """A row of few tiles has its groups weighed by its own task, with a thread for each."""
+    groups = kl.local(row.rows.real, _MOST_TABULATED_TILES, GROUPS, aligned=GROUPS)
+    for number in kl.loop(prefix.thread(), tiles.peaks.shape[1] * GROUPS, kl.thread_count()):
+        tile, group = kl.divmod(number, GROUPS)
+        masses = row.masses(row.values([number * GROUP], GROUP), tiles.peaks.load(row.number, tile))
+        groups.store(tile, group, kl.sum(masses))
+    shape = tiles.peaks.shape[0], *groups.shape
+    return Shortcuts(replace(groups, shape=shape, strides=(0, GROUPS, 1)), None)
 
 
 def total_section(
@@ -76,6 +95,7 @@ def total_section(
     section: kl.Value,
     results: Results | None,
     run: int = _RUN,
+    shortcuts: Shortcuts | None = None,
 ) -> None:
     """Scan a section of one level, and enter it in the next. Given `results`, draw as well."""
     below, above = levels[depth], levels[depth + 1]
@@ -123,7 +143,7 @@ def total_section(
     if results is not None:
         prefix.synchronise()
         for sample in kl.loop(prefix.thread(), results.indices.shape[1], kl.thread_count()):
-            _draw(row, levels, None, results, sample)
+            _draw(row, levels, shortcuts, results, sample)
 
 
 @kl.kernel
@@ -224,7 +244,8 @@ def _draw(
     with kl.when(good):
         tile = kl.zeros(sample.dtype)
         for level in levels[-2::-1]:
-            guide = shortcuts.guide[number] if shortcuts and level is levels[0] else None
+            guides = shortcuts.guide if shortcuts and level is levels[0] else None
+            guide = None if guides is None else guides[number]
             tile = Section(level.ends[number], tile).choose(next(uniforms), guide)
         peak = levels[0].peaks.load(number, tile)
         if shortcuts is None:
@@ -250,6 +271,12 @@ def _section_task(entries: int, target: Target) -> tuple[int, int]:
     return threads, _RUN * wanted // threads
 
 
+def may_tabulate(length: int, samples: int, target: Target) -> bool:
+    if target.model != "simt":
+        return False
+    return length <= _MOST_TABULATED_TILES * TILE and samples <= _MOST_TABULATED_DRAWS
+
+
 def total_levels(
     rows: Rows, levels: Sequence[Level], cuts: View | None, results: Results | None, target: Target
 ) -> list[Launch]:
@@ -258,7 +285,10 @@ def total_levels(
     for depth, (below, above) in enumerate(itertools.pairwise(levels)):
         threads, run = _section_task(below.peaks.shape[1], target)
         if results is not None and above is levels[-1]:
-            kernel = total_sections(rows, levels, cuts, results, depth=depth, run=run)
+            tabulates = results.indices.shape[1] > FEW_DRAWS
+            kernel = total_sections(
+                rows, levels, cuts, results, depth=depth, run=run, tabulates=tabulates
+            )
         else:
             pair = below, above._replace(ends=None)
             kernel = total_sections(rows, pair, None, None, depth=0, run=run)
