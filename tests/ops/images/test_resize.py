@@ -125,6 +125,15 @@ def test_long_windows_in_any_memory_order(dtype):
         np.testing.assert_allclose(pk.resize(image, (2, 3)), expected, rtol=1e-5)
 
 
+def test_one_channel_of_floats_has_pillow_s_mode_f(engine):
+    for shape, size in ((5, 701), (2, 3)), ((3, 6), (4, 37)):
+        image = noise(*shape, 1).astype(np.float32)
+        expected = pillow_resize(image, size, "bilinear")
+        np.testing.assert_allclose(engine(pk.resize, image, size), expected, rtol=1e-5)
+    image[1, 1] = np.inf  # an axis that keeps its size has weights of one, and zeros after them
+    assert np.isinf(engine(pk.resize, image, (5, 6))).any(0)[:, 0].tolist() == [0, 1, 0, 0, 0, 0]
+
+
 def test_a_long_window_ignores_an_infinity_under_a_zero_weight():
     image = np.ones((1, 3003, 3), np.float32)
     image[0, 1501] = np.inf  # the middle output's centre, where its neighbours' triangles end

@@ -19,7 +19,7 @@ from polykern.ops.images.columns import in_columns
 from polykern.ops.images.general import DEEP
 from polykern.ops.images.moving import as_a_copy
 from polykern.ops.images.op import RESAMPLERS
-from polykern.ops.images.passes import Inputs, Job, Pixel, Recipe, Taps, either
+from polykern.ops.images.passes import TERMS_PER_BLOCK, Inputs, Job, Pixel, Recipe, Taps, either
 from polykern.ops.images.placements import TAP_GROUP
 from polykern.ops.images.resampling import Resampling
 from polykern.runtime.plans import Decline, Launch, Plan
@@ -80,6 +80,26 @@ def _sum_words(job: Job, offsets: Sequence[kl.Value], taps: Taps, channels: rang
     return [recipe.rounded(total.get()) for sums in totals for total in sums]
 
 
+def _sum_groups(job: Job, rows: Sequence[kl.Value], taps: Taps) -> Pixel:
+    """`Job.resample` of one channel in floats, with the loads of a group of taps in flight at once.
+
+    One channel of one tap leaves too few, and each would wait for its weight.
+    """
+    recipe, totals = job.recipe, job.start(taps, len(rows))
+    for first in kl.loop(taps.start, taps.stop, TERMS_PER_BLOCK):
+        block = recipe.start(len(rows))
+        for x in kl.loop(first, kl.minimum(first + TERMS_PER_BLOCK, taps.stop), TAP_GROUP):
+            weights = taps.weights.load(x - taps.start, lanes=TAP_GROUP)
+            for tap in range(TAP_GROUP):
+                at, weight = kl.minimum(x + tap, taps.stop - 1), weights[tap]
+                for total, y in zip(block, rows, strict=True):
+                    term = job.source.read(y, at, 1)[0].to(recipe.sums)
+                    total.set(kl.where(weight != 0, kl.fma(term, weight, total.get()), total.get()))
+        for total, part in zip(totals, block, strict=True):
+            total.add(part.get())
+    return [total.get() for total in totals]
+
+
 def _along_rows(job: Job, rows: Sequence[kl.Value], taps: Taps) -> Pixel:
     """One output of the horizontal pass in each of some rows: every channel of one, and so on."""
     source, recipe, group = job.source, job.recipe, job.recipe.group
@@ -91,7 +111,8 @@ def _along_rows(job: Job, rows: Sequence[kl.Value], taps: Taps) -> Pixel:
         )
 
     if not recipe.exact:
-        return by_elements()
+        in_groups = group == 1 and not (recipe.whole or recipe.backward)
+        return _sum_groups(job, rows, taps) if in_groups else by_elements()
     offsets = [source.offset(y, taps.start) for y in rows]
 
     def interleaved() -> Pixel:
