@@ -167,7 +167,7 @@ class Frontend(ABC):
                 return prepared
             if op.has_passing_plans and family.keeps_changing and not recurs:
                 options = options | {"passing": True}
-                prepared = op.calls.get((key, "passing"))
+                prepared = cast(Prepared | None, op.calls.get((key, "passing")))
         if prepared is not None:
             return prepared
         arrays = {op.argument_name(at): a for at, a in enumerate(arguments) if self.owns(a)}

@@ -111,6 +111,24 @@ def test_image_sizes_and_whole_numbers_stay_dynamic():
 
 
 @pytest.mark.parametrize(
+    ("function", "most_graphs"),
+    [
+        (lambda x: pk.resize(x, 7), 2),
+        (lambda x: pk.resize(x, (x.shape[1] // 2, x.shape[2] + 1)), 1),
+        (lambda x: pk.preprocess(x, 8, max_size=11, scale=1), 4),
+    ],
+    ids=["shorter side", "computed", "with a limit"],
+)
+def test_a_resized_image_s_sides_stay_dynamic(function, most_graphs):
+    """A graph is made for each orientation, and for each side of the limit."""
+    compiled, counter = whole(function, dynamic=True)
+    for sides in [(9, 12), (14, 11), (20, 21), (31, 10), (13, 29), (17, 16), (25, 12)]:
+        x = torch.randn(2, *sides, 3, requires_grad=True)
+        assert_agree(*(results_and_gradients(call, (x,)) for call in (compiled, function)))
+    assert counter.frame_count <= most_graphs
+
+
+@pytest.mark.parametrize(
     "rows_of",
     [
         lambda n: n // 2 if n > 5 else n,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polykern.core import options
+from polykern.core.integers import Symbol
 from polykern.ops.images.filters import CONVENTIONS, FILTERS, METHODS, Filter
 from polykern.runtime.keys import holds_sizes
 
@@ -55,15 +56,15 @@ class Request(NamedTuple):
         method, size = _method(caller, method, convention), sides(caller, "size", size)
         if crop is not None:
             crop = sides(caller, "crop", crop)
-            crop = (crop, crop) if isinstance(crop, int) else crop
+            crop = crop if isinstance(crop, tuple) else (crop, crop)
         if rounding != "torchvision":
             rounding = options.choice(caller, "rounding", rounding, ROUNDINGS)
         if fit != "stretch":
             fit = options.choice(caller, "fit", fit, FITS)
-        if fit != "stretch" and isinstance(size, int):
+        if fit != "stretch" and not isinstance(size, tuple):
             raise ValueError(f"{caller}: fit {fit!r} needs a size of (height, width), got {size}")
         if max_size is not None:
-            if not isinstance(size, int):
+            if isinstance(size, tuple):
                 raise ValueError(f"{caller}: max_size needs size to be a shorter side, got {size}")
             least = 1 if rounding == "transformers" else size
             max_size = options.integer(caller, "max_size", max_size, least, LONGEST_SIDE)
@@ -80,15 +81,26 @@ class Request(NamedTuple):
     @property
     def stretches(self) -> bool:
         """Whether every box is resized to exactly `size`."""
-        return self.fit == "stretch" and not isinstance(self.size, int)
+        return self.fit == "stretch" and isinstance(self.size, tuple)
 
     @property
     def result(self) -> Any:
         """The result's height and width, or None if they depend on the images."""
         return self.crop or (self.size if self.stretches else None)
 
+    def traced_result(self, height: int, width: int) -> Any:
+        """`result` for an image whose sides are symbols, or None if integers alone cannot tell."""
+        is_plain = self.max_size is None or self.rounding != "transformers"
+        if self.result or isinstance(self.size, tuple) or not is_plain:
+            return self.result
+        is_upright = width <= height
+        short, long = self.size, self.size * max(height, width) // min(height, width)
+        if self.max_size is not None and long > self.max_size:
+            short, long = max(self.max_size * short // long, 1), self.max_size
+        return (long, short) if is_upright else (short, long)
+
     def resized(self, xp: Any, height: Any, width: Any) -> tuple[Any, Any]:
-        if isinstance(self.size, int):
+        if not isinstance(self.size, tuple):
             short, long = self._by_shorter_side(xp, self.size, height, width)
             upright = width <= height
             return xp.where(upright, long, short), xp.where(upright, short, long)
@@ -136,11 +148,16 @@ def sides(caller: str, name: str, value: Any) -> int | tuple[int, int]:
         raise ValueError(f"{caller}: {name} must be an integer or (height, width), got {value!r}")
     found = [
         side
-        if side.__class__ is int and 0 < side <= LONGEST_SIDE
+        if _is_whole(side) and 0 < side <= LONGEST_SIDE
         else options.integer(caller, name, side, 1, LONGEST_SIDE)
         for side in given
     ]
     return found[0] if len(found) == 1 else (found[0], found[1])
+
+
+def _is_whole(side: Any) -> bool:
+    """An int, or a symbol for one, which `options.integer` would fix."""
+    return type(side) is int or (isinstance(side, Symbol) and not isinstance(side, float))
 
 
 def _method(caller: str, given: Any, convention: str) -> str:

@@ -81,9 +81,9 @@ def _with_size(shape: tuple[int, ...], size: tuple[int, int], last: bool) -> tup
 def _shared(request: Request, images: View, fill: Any = 0) -> tuple[Any, Survey, int]:
     """The one placement of images (N, H, W, C) that are all treated alike."""
     _, height, width, channels = images.shape
-    if not (isinstance(height, int) and isinstance(width, int)):
-        if request.result:
-            return None, Survey(request.result, 0, 0), 0  # a tracer wants only the shape
+    if not all(isinstance(side, int) for side in (height, width, *(request.result or ()))):
+        if result := request.traced_result(height, width):
+            return None, Survey(result, 0, 0), 0  # a tracer wants only the shape
         height, width = int(height), int(width)
     row, survey = place_one(request, height, width, name="the image")
     values: Any = ()

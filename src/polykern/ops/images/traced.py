@@ -80,12 +80,16 @@ def _outline(
     dtype, _ = op.statistics_of(caller, first.dtype, int(channels), finish)
     if color is not None:
         op.check_colorable(caller, first.dtype, channels)
-    result = request.result or _result(request, _sides(images, last, boxes, sources))
+    result, sides = request.result, _height_and_width(first, last)
+    if not (is_list or boxes or all(isinstance(side, int) for side in sides)):
+        result = request.traced_result(*sides)
+    result = result or _result(request, _sides(images, last, boxes, sources))
     y = op.planes(caller, dtype, (*leading, channels, *result), finish["channels_last"])
     fed = any(each is not None for each in (boxes, flip, sources, color)) or first.ndim > 4
     waits = is_list or fed or len(_shape_of(fill)) > 1 or _has_array((*finish.values(), fill))
     count = len(images) if is_list else 1
-    return Outline(y, waits=waits, request=request, originals=images, images=count, last=last)
+    details = {"request": request, "originals": images, "last": last, "sides": tuple(result)}
+    return Outline(y, waits=waits, images=count, **details)
 
 
 def _shape_of(value: Any) -> tuple[Any, ...]:
@@ -106,8 +110,11 @@ def _sides(images: Any, last: bool, boxes: Any, sources: Any) -> NDArray:
     views = images if isinstance(images, tuple) else (images,)
     if isinstance(sources, tuple) and isinstance(images, tuple) and sources:
         views = tuple(views[source] for source in sources)
-    ends = [view.shape[-3:-1] if last and view.ndim > 2 else view.shape[-2:] for view in views]
-    return np.array([[int(side) for side in sides] for sides in ends])
+    return np.array([[int(side) for side in _height_and_width(view, last)] for view in views])
+
+
+def _height_and_width(image: View, last: bool) -> tuple[int, ...]:
+    return image.shape[-3:-1] if last and image.ndim > 2 else image.shape[-2:]
 
 
 def _result(request: Request, sides: NDArray) -> tuple[int, int]:
@@ -186,7 +193,7 @@ def _for_image(value: Any, number: int, rank_of_one: int) -> Any:
 def _preprocessing_gradient(backward: Backward, dy: Any, *_: Any) -> Any:
     given, call = _saved(backward), backward.call
     boxes, flip, sources = given["boxes"], given["flip"], given.get("sources")
-    request = call.request._replace(crop=call.request.crop or tuple(map(int, dy.shape[-2:])))
+    request = call.request._replace(crop=call.request.crop or call.sides)
     finish = given["scale"], "channels_last" if call.last else "channels_first"
 
     def spread(dy: Any, boxes: Any, flip: Any, image: View) -> Any:

@@ -22,7 +22,7 @@ from polykern.runtime.operators import Backward, Operator
 Order = tuple[int, ...]
 """A tensor's axes, from the outermost in memory."""
 
-_USUAL_ORDERS = {3: [(0, 1, 2)], 4: [(0, 2, 3, 1), (0, 1, 2, 3)]}
+_USUAL_ORDERS: dict[int, list[Order]] = {3: [(0, 1, 2)], 4: [(0, 2, 3, 1), (0, 1, 2, 3)]}
 _HUGE = 1 << 31
 """From so many elements, PyTorch may choose another back end."""
 

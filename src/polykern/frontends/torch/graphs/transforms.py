@@ -114,7 +114,7 @@ class _Transformed(torch.autograd.Function):
             return _tangents(ctx, saved, tangents)
 
 
-class _AtLevel(private.SingleLevelFunction):  # type: ignore[misc, name-defined]
+class _AtLevel(private.SingleLevelFunction):  # type: ignore[misc]
     """`_Transformed` for the innermost `grad` or `jvp` alone."""
 
     @staticmethod
