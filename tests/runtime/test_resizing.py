@@ -312,6 +312,22 @@ def test_a_new_size_is_not_mistaken_for_another_kind_of_call(head, device):
     assert head(torch.rand(41, device="meta"), count=5, factor=2.0).is_meta
 
 
+def test_a_write_of_a_new_size_keeps_pytorch_s_rules(device):
+    weight = torch.rand(4, 1, 3, device=device)
+    for n in range(2, 12):
+        x, state = torch.rand(n, 4, device=device), torch.rand(n, 4, 2, device=device)
+        expected = torch.cat([state[..., 1:], x[..., None]], 2)
+        assert pk.depthwise_conv_step(x, state, weight, inplace=True)[1] is state
+        assert torch.equal(state, expected) and state._version == 1
+    with torch.inference_mode():
+        x, state = torch.rand(13, 4, device=device), torch.rand(13, 4, 2, device=device)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        pk.depthwise_conv_step(x.clone(), state, weight, inplace=True)
+    state = torch.rand(14, 4, 2, device=device)
+    with pytest.raises(ValueError, match="must not share memory"):
+        pk.depthwise_conv_step(state[..., 0], state, weight, inplace=True)
+
+
 def test_a_planner_that_treats_taped_sizes_differently_is_always_asked(head, planned):
     def odd(call, target):
         kernel = _scale_head(call.x, call.outputs, 2.0 if type(call.x.size) is int else 3.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from polykern.core.dtypes import DType, as_dtype
 from polykern.core.integers import common_factor, typical
@@ -13,6 +13,7 @@ ALIGNMENT = 16
 """Bytes. Addresses are told apart up to this alignment, and new device arrays have it."""
 MOST_AXES = 64
 """NumPy's limit too."""
+_UNPROMISED = {"pinned_sizes": (), "pinned_strides": (), "vector": 1, "is_new": False}
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class View:
     def typical(self) -> View:
         """With `typical` sizes, to weigh a choice on."""
         shape, strides = (tuple(map(typical, each)) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        return self._with(shape=shape, strides=strides)
 
     def is_dense(self, axis: int) -> bool:
         """Whether neighbours along `axis` are neighbours in memory."""
@@ -99,12 +100,11 @@ class View:
 
         A GPU can then use wide accesses, as far as this view's own alignment allows.
         """
-        return replace(self, vector=common_factor(self.alignment(), elements))
+        return self._with(vector=common_factor(self.alignment(), elements))
 
     def pin(self, *, sizes: Sequence[int] = (), strides: Sequence[int] = ()) -> View:
         """Make these axes' sizes or strides compile-time constants. Do this after reshaping."""
-        return replace(
-            self,
+        return self._with(
             pinned_sizes=tuple(axis % self.ndim for axis in sizes),
             pinned_strides=tuple(axis % self.ndim for axis in strides),
         )
@@ -112,9 +112,15 @@ class View:
     def restride(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
         """Any other window on the same buffer, starting `offset` elements further on."""
         start = self.byte_offset + offset * self.dtype.itemsize
-        return View(
-            self.buffer, self.dtype, tuple(shape), tuple(strides), start, self.buffer_alignment
+        return self._with(
+            shape=tuple(shape), strides=tuple(strides), byte_offset=start, **_UNPROMISED
         )
+
+    def _with(self, **changes: object) -> View:
+        """Planners make many views, and `dataclasses.replace` takes ten times as long."""
+        new = object.__new__(View)
+        new.__dict__.update(self.__dict__, **changes)
+        return new
 
     def permute(self, *axes: int) -> View:
         return self.restride([self.shape[a] for a in axes], [self.strides[a] for a in axes])
@@ -140,7 +146,7 @@ class View:
         """See each element as parts of a type no wider, along a new last axis."""
         parts = self.dtype.itemsize // dtype.itemsize
         split = self.restride((*self.shape, parts), (*(s * parts for s in self.strides), 1))
-        return replace(split, dtype=dtype)
+        return split._with(dtype=dtype)
 
     def part(self, dtype: DType, index: int) -> View:
         """One of the parts that `reinterpret` sees, with this view's axes."""

@@ -68,10 +68,16 @@ def _footprint(array: Any) -> _Footprint:
 def _measured(
     shape: tuple[int, ...], steps: tuple[int, ...], itemsize: int, unit: int
 ) -> _Footprint:
-    strides = tuple(step * unit * (size > 1) for size, step in zip(shape, steps, strict=True))
-    reaches = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
-    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + itemsize
-    return _Footprint(tuple(shape), strides, itemsize, *((0, 0) if 0 in shape else (low, high)))
+    strides, low, high = [], 0, itemsize
+    for size, step in zip(shape, steps, strict=True):
+        strides.append(stride := step * unit * (size > 1))
+        if stride < 0:
+            low += stride * (size - 1)
+        else:
+            high += stride * (size - 1)
+    if 0 in shape:
+        low = high = 0
+    return _Footprint(tuple(shape), tuple(strides), itemsize, low, high)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -70,7 +70,7 @@ class TorchFrontend(TensorFrontend):
         if not op.is_new_size and not (is_recorded and prepared.dirty):
             repeat = functools.partial(shortcuts.shortcut, arguments, call, record)
             shortcuts.add(op.shortcuts, key, arguments, options, repeat)
-        elif _was_replayed(prepared):
+        elif _was_replayed(prepared) and not (is_recorded and prepared.dirty):
             resize = functools.partial(resizer, arguments, op, kinds)
             shortcuts.add(op.resizers, kind, arguments, options, resize)
         if hooks.active:
@@ -171,7 +171,8 @@ class TorchFrontend(TensorFrontend):
 
 
 def _was_replayed(prepared: Prepared) -> bool:
-    return prepared.launch is None and callable(prepared.declaration) and not prepared.written
+    """Never for a user's operator that writes, which is declared to test for overlaps."""
+    return prepared.launch is None and callable(prepared.declaration)
 
 
 FRONTEND = TorchFrontend()

@@ -44,9 +44,11 @@ def resizer(
             return None
         recording, (launches, recipes) = found
         like, op.is_new_size = recording.model, True
-        if like.written:
-            return None
         is_recorded = requires_grad and _is_grad_enabled()
+        if like.written and not (
+            op.is_built_in and shortcuts.begin_writing(like, arguments, is_recorded)
+        ):
+            return None
         if is_recorded or (like.tables and like.gpu is not None):
             prepared = recording.prepared(sizes, launches, recipes)
             results = launch(prepared, arguments, values)

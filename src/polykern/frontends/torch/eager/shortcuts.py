@@ -113,25 +113,36 @@ def shortcut(
 ) -> Callable[[Sequence[Any]], Any]:
     """Gives the results for arguments like those of `model`, and otherwise None."""
     read, launch, written, clashes = reader(model), call[2].launch, call[2].written, call[2].clashes
-    must_check = bool(call[2].dirty) or any(model[at].requires_grad for at in written)
     requires_grad = any(getattr(each, "requires_grad", False) for each in model)
 
     def repeat(arguments: Sequence[Any]) -> Any:
         if (values := read(arguments)) is None:
             return None
         is_recorded = requires_grad and _is_grad_enabled()
-        if written:
-            if (is_recorded and must_check) or (clashes is not None and clashes(values)):
-                return None
-            for at in written:  # a guard sees the same keys for these two in some modes
-                if arguments[at].is_inference() and not _is_inference_mode():
-                    return None
-            increment_version([arguments[at] for at in written])
+        if written and (
+            (clashes is not None and clashes(values))
+            or not begin_writing(call[2], arguments, is_recorded)
+        ):
+            return None
         if is_recorded:
             return record(call, launch(arguments, values), arguments)
         return launch(arguments, values)
 
     return repeat
+
+
+def begin_writing(prepared: Prepared, arguments: Sequence[Any], is_recorded: bool) -> bool:
+    """Mark the written arguments as changed, unless PyTorch's rules need a closer look."""
+    if is_recorded and prepared.dirty:
+        return False
+    tensors = [arguments[at] for at in prepared.written]
+    for tensor in tensors:
+        if is_recorded and tensor.requires_grad:
+            return False
+        if tensor.is_inference() and not _is_inference_mode():  # a guard may not tell these apart
+            return False
+    increment_version(tensors)
+    return True
 
 
 def has_no_memory(tensor: torch.Tensor, address: int) -> bool:
