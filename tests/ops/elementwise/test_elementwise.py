@@ -110,6 +110,18 @@ def test_rows_as_short_as_a_pixel_are_vectorised(engine, width):
     assert "elementwise_short_rows" in str(choice_for("avx2", axpy, scale, image, shade))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("cpu", (2, 3001, 22)), ("cpu", (3, 130, 127)), ("interpreter:avx2", (2, 131, 9))],
+)
+def test_narrow_rows_with_a_bias_are_joined(name, shape):
+    draw = testing.Draw(kl.f32, 0)
+    scale, x, bias = draw(shape[2], dtype="uint8"), draw(*shape), draw(shape[0], 1, shape[2])
+    np.testing.assert_array_equal(Engine(name)(axpy, scale, x, bias), scale * x + bias)
+    assert "elementwise_joined_rows" in str(choice_for("avx2", axpy, scale, x, bias))
+    np.testing.assert_array_equal(Engine(name)(axpy, 2, x, x[..., :1]), 2 * x + x[..., :1])
+
+
 @pytest.mark.parametrize("shape", [(5, 7, 4, 3, 5, 3), (1403, 3), (17, 37, 3, 3)])
 def test_short_transposed_axes_are_gathered(shape):
     draw = testing.Draw(kl.f32, 0)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polykern import lang as kl
-from polykern.core.integers import ceil_div, clamp, round_up
+from polykern.core.integers import ceil_div, clamp, keeps_changing, round_up, typical
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
@@ -21,6 +21,7 @@ _BYTES_PER_INSTRUCTION = 0.25
 _SUMMED_TILE = 128, 1024
 _TURNED_SIDE = 64
 _LONG_ROW = 2048
+_JOINED_ROWS, _WIDEST_JOINED = 32, 127
 _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill and slow the compiler
 _LONG_CHAIN = (
     100  # as a power is, whose instructions wait for one another unless vectors take turns
@@ -75,9 +76,20 @@ def launch(loops: Traversal, target: Target) -> Launch:
             lanes=lanes.rest,
             width=columns,
         )
+    elif repeated := _repeated_rows(loops, target):
+        kernel = elementwise_joined_rows(
+            loops.pinned(),
+            loops.shape[-2:],
+            tiles,
+            formula=loops.formula,
+            lanes=lanes,
+            repeated=repeated,
+        )
     elif _has_tiny_planes(loops) and (by_blocks := gathered.launch(loops, target)):
         return by_blocks
     else:
+        if _has_many_narrow_rows(loops) and columns < lanes.bulk:
+            lanes = lanes._replace(bulk=lanes.rest)  # or every vector would have a mask
         kernel = elementwise_rows(
             loops.pinned(), loops.shape[-2:], tiles, formula=loops.formula, lanes=lanes
         )
@@ -144,6 +156,24 @@ def _has_short_rows(loops: Traversal, lanes: Lanes) -> bool:
     return is_short and all(view.strides[-2:] in allowed for view in loops.views)
 
 
+def _has_many_narrow_rows(loops: Traversal) -> bool:
+    rows, columns = loops.shape[-2:]
+    is_narrow = not keeps_changing(columns) and columns <= _WIDEST_JOINED
+    return is_narrow and typical(rows) >= 4 * _JOINED_ROWS
+
+
+def _repeated_rows(loops: Traversal, target: Target) -> tuple[int, ...]:
+    """The inputs that have one narrow row for all, as a bias has, if no other has gaps."""
+    views = {at: x for at, x in enumerate(loops.operands) if isinstance(x, View)}
+    repeated = tuple(at for at, view in views.items() if view.strides[-2:] == (0, 1))
+    if not (repeated and _has_many_narrow_rows(loops)):
+        return ()
+    if any(x.strides[-2:] not in ((loops.shape[-1], 1), (0, 1), (0, 0)) for x in views.values()):
+        return ()
+    staged_bytes = sum(views[at].dtype.itemsize for at in repeated) * _JOINED_ROWS * _WIDEST_JOINED
+    return repeated if staged_bytes <= target.local_bytes else ()
+
+
 def _has_tiny_planes(loops: Traversal) -> bool:
     """Whether moving to the next row or plane would cost more than its elements do."""
     is_strided = any(view.strides[-1] not in (0, 1) for view in loops.views)
@@ -175,7 +205,8 @@ def _each_tile(shape: Sequence[kl.Value], tiles: Tiles) -> Iterator[_Tile]:
 
 
 def _spans(start: kl.Index, stop: kl.Value, lanes: Lanes) -> Iterator[kl.Span]:
-    rest = stop - (stop - start) % lanes.bulk
+    # With a remainder in place of the mask, LLVM works this out again for every vector.
+    rest = start + (stop - start & -lanes.bulk)
     for column in kl.loop(start, rest, lanes.bulk):
         yield kl.Span(column, lanes.bulk)
     for column in kl.loop(rest, stop, lanes.rest):
@@ -231,6 +262,34 @@ def elementwise_short_rows(
             for column in kl.loop(width):
                 span = kl.Span(column, 1)
                 store_all(formula.evaluate(read_all(formula, plane, row, span)), plane, row, span)
+
+
+@kl.kernel
+def elementwise_joined_rows(
+    operands: Sequence[Any],
+    shape: Sequence[kl.Value],
+    tiles: Tiles,
+    *,
+    formula: Formula,
+    lanes: Lanes,
+    repeated: tuple[int, ...],
+) -> None:
+    """Several rows go as one, beside copies of the `repeated` inputs that are as long."""
+    copies = {at: kl.local(operands[at].dtype, 1, _JOINED_ROWS * _WIDEST_JOINED) for at in repeated}
+    for tile in _each_tile(shape, tiles):
+        plane, columns = at_outer(operands, tile.outer), shape[1]
+        for at, copy in copies.items():
+            for span in kl.spans(columns, lanes.rest):
+                values = plane[at].load(0, span)
+                for row in kl.loop(_JOINED_ROWS):
+                    copy.at(0, row * columns).store(0, span, values)
+        for row in kl.loop(tile.top, tile.bottom, _JOINED_ROWS):
+            joined = [
+                copies[at] if at in copies else x.at(row) if isinstance(x, kl.Array) else x
+                for at, x in enumerate(plane)
+            ]
+            for span in _spans(0, kl.minimum(tile.bottom - row, _JOINED_ROWS) * columns, lanes):
+                store_all(formula.evaluate(read_all(formula, joined, 0, span)), joined, 0, span)
 
 
 @kl.kernel
