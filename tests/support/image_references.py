@@ -43,7 +43,7 @@ def pillow_resize(image, size, method="bilinear", convention="pillow"):
     for plane in planes:
         picture = Image.fromarray(plane)
         for step in [*steps, (new_width, new_height)]:
-            picture = picture.resize(step, FILTERS[method])
+            picture = picture.resize(step, FILTERS.get(method, method))  # or its own constant
         results.append(np.asarray(picture))
     return np.dstack(results)
 

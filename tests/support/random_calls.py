@@ -267,6 +267,9 @@ def _resize(dice):
         size = [max(side // step, 1) for side in images.shape[-3:-1]]
         even = images[..., : size[0] * step, : size[1] * step, :]
         return Case(even, size, convention="opencv", **_LAST)
+    if dice.random() < 0.15:  # many channels, which Pillow would take vertically first
+        image = dice.array(20 + dice.size(40), dice.size(4), 40, dtype=np.uint8, low=0, high=256)
+        return Case(image, dice.shape(9, 9, elements=80), **_LAST)
     return Case(_images(dice), dice.shape(200, 200, elements=4000), **_resampling(dice), **_LAST)
 
 
