@@ -13,6 +13,7 @@ from polykern.core.views import View
 from polykern.lang.formulas.graph import Formula
 from polykern.ops.elementwise import gathered
 from polykern.ops.elementwise.access import at_outer, read, read_all, store_all
+from polykern.ops.elementwise.tiles import Tile, Tiles, each_tile
 from polykern.ops.elementwise.traversal import Summed, Traversal
 from polykern.runtime.plans import Launch
 
@@ -26,16 +27,6 @@ _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill a
 _LONG_CHAIN = (
     100  # as a power is, whose instructions wait for one another unless vectors take turns
 )
-
-
-class Tiles(NamedTuple):
-    """The size of a tile, and how many there are along each axis, in all, and in a task."""
-
-    rows: Any
-    columns: Any
-    counts: tuple[Any, ...]
-    total: Any
-    per_task: Any
 
 
 class Lanes(NamedTuple):
@@ -184,26 +175,6 @@ def _pinned_for_short_rows(operand: Any) -> Any:
     return operand.pin(strides=[-2, -1]) if isinstance(operand, View) else operand
 
 
-class _Tile(NamedTuple):
-    outer: list[kl.Value]
-    place: list[kl.Value]
-    """Counted in tiles, down and across."""
-    top: kl.Value
-    bottom: kl.Value
-    left: kl.Value
-    right: kl.Value
-
-
-def _each_tile(shape: Sequence[kl.Value], tiles: Tiles) -> Iterator[_Tile]:
-    first = kl.task_id() * tiles.per_task
-    for number in kl.loop(first, kl.minimum(first + tiles.per_task, tiles.total)):
-        *outer, down, across = kl.unravel(number, *tiles.counts)
-        top, left = down * tiles.rows, across * tiles.columns
-        bottom = kl.minimum(top + tiles.rows, shape[0])
-        right = kl.minimum(left + tiles.columns, shape[1])
-        yield _Tile(outer, [down, across], top, bottom, left, right)
-
-
 def _spans(start: kl.Index, stop: kl.Value, lanes: Lanes) -> Iterator[kl.Span]:
     # With a remainder in place of the mask, LLVM works this out again for every vector.
     rest = start + (stop - start & -lanes.bulk)
@@ -222,7 +193,7 @@ def elementwise_rows(
     formula: Formula,
     lanes: Lanes,
 ) -> None:
-    for tile in _each_tile(shape, tiles):
+    for tile in each_tile(shape, tiles):
         plane = at_outer(operands, tile.outer)
         for row in kl.loop(tile.top, tile.bottom):
             for span in _spans(tile.left, tile.right, lanes):
@@ -252,7 +223,7 @@ def elementwise_short_rows(
             return column.pick([lane // width for lane in range(lanes * width)])
         return array.load(row, 0, lanes=lanes * width)
 
-    for tile in _each_tile(shape, tiles):
+    for tile in each_tile(shape, tiles):
         plane = at_outer(operands, tile.outer)
         rest = tile.bottom - (tile.bottom - tile.top) % lanes
         for row in kl.loop(tile.top, rest, lanes):
@@ -276,7 +247,7 @@ def elementwise_joined_rows(
 ) -> None:
     """Several rows go as one, beside copies of the `repeated` inputs that are as long."""
     copies = {at: kl.local(operands[at].dtype, 1, _JOINED_ROWS * _WIDEST_JOINED) for at in repeated}
-    for tile in _each_tile(shape, tiles):
+    for tile in each_tile(shape, tiles):
         plane, columns = at_outer(operands, tile.outer), shape[1]
         for at, copy in copies.items():
             for span in kl.spans(columns, lanes.rest):
@@ -304,7 +275,7 @@ def elementwise_turned(
 ) -> None:
     """Transposed inputs are first copied, a tile at a time, to lie as the outputs do."""
     copies = {at: kl.local(operands[at].dtype, _TURNED_SIDE, _TURNED_SIDE) for at in turned}
-    for tile in _each_tile(shape, tiles):
+    for tile in each_tile(shape, tiles):
         plane, in_memory = at_outer(operands, tile.outer), at_outer(operands, tile.outer)
         height, width = tile.bottom - tile.top, tile.right - tile.left
         for at, copy in copies.items():
@@ -357,7 +328,7 @@ def elementwise_sums(
 ) -> None:
     """Along a summed axis, an output has one element for each tile."""
     dtypes = [formula.steps[result].dtype for result in formula.results]
-    for tile in _each_tile(shape, tiles):
+    for tile in each_tile(shape, tiles):
         plane = at_outer(inputs, tile.outer)
         sinks = [
             _SINKS[axes](output, dtype, tile, lanes.rest, most_columns)
@@ -380,7 +351,7 @@ class _Elements:
     """Takes one output's results for a tile, and stores each. Subclasses sum them instead."""
 
     def __init__(
-        self, output: kl.Out, dtype: kl.DType, tile: _Tile, lanes: int, columns: int
+        self, output: kl.Out, dtype: kl.DType, tile: Tile, lanes: int, columns: int
     ) -> None:
         self.output, self.dtype, self.tile, self.lanes, self.columns = (
             output,

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from polykern import lang as kl
 from polykern.core.integers import ceil_div, clamp, greater, lesser, round_up, typical
 from polykern.core.targets import CACHE_LINE, Target
 from polykern.ops.elementwise.access import at_outer
+from polykern.ops.elementwise.tiles import Tiles, each_tile
 from polykern.ops.scratch import Scratch
 from polykern.ops.stages.loops import COLUMNS, ROWS, Body, Loops, pinned
 from polykern.ops.stages.sinks import Sink, sink_for
@@ -37,35 +38,17 @@ _BAND_ELEMENTS, _LEAST_BAND, _MOST_BAND = 4096, 16, 64
 _RUN = 64  # vectors
 
 
-class Tiles(NamedTuple):
-    """The size of a tile, and how many there are along each axis, in all, and in a task."""
-
-    rows: Any
-    columns: Any
-    counts: tuple[Any, ...]
-    total: Any
-    per_task: Any
-
-
-class _Tile(NamedTuple):
-    place: list[kl.Value]
-    """Along each axis of the loops, counted in tiles."""
-    top: kl.Value
-    bottom: kl.Value
-    left: kl.Value
-    right: kl.Value
-
-
 def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
     reduction, is_reducing = loops.work.reduction, any(loops.reduced)
     # An image's own sums come out the same in a batch of any size.
     is_apart = reduction is not None and 0 not in loops.work.axes
     elements = clamp(math.prod(loops.work.shape[is_apart:]) // 32, _LEAST_TASK, _MOST_TASK)
     lanes = _lanes(loops, target)
-    if loops.reduced[COLUMNS] or (not reduction and (loops.has_planes or len(loops.shape) == 1)):
+    if loops.reduced[COLUMNS] or (not reduction and _suits_along(loops, lanes)):
         nearest = len(loops.shape) - 2 if len(loops.shape) > 1 else None
         loops = loops.with_rows(loops.best_rows(True) if is_reducing else nearest)
-        kernel, inner, extra = stage_along, COLUMNS, []
+        kernel, inner = stage_along, COLUMNS
+        band = greater(_RUN // ceil_div(loops.shape[COLUMNS], lanes), 1)
         columns = _even(loops.shape[COLUMNS], elements, 64)
         rows = _even(loops.shape[ROWS], ceil_div(elements, columns), 1)
     else:
@@ -74,7 +57,7 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
             loops = loops.folded(lanes)
         rows, columns = _tile_down(loops, elements, target)
         band = clamp(_BAND_ELEMENTS // columns, _LEAST_BAND * (1 + is_reducing), _MOST_BAND)
-        kernel, inner, extra = stage_down, ROWS, [band]
+        kernel, inner = stage_down, ROWS
 
     counts = (*loops.outer, ceil_div(loops.shape[ROWS], rows), ceil_div(loops.shape[-1], columns))
     per_task = greater(1, elements // (rows * lesser(columns, loops.shape[COLUMNS])))
@@ -86,12 +69,20 @@ def launches(loops: Loops, target: Target, scratch: Scratch) -> list[Launch]:
         sink,
         loops.shape[ROWS:],
         tiles,
-        *extra,
+        band,
         body=loops.body(inner),
         reduction=reduction,
         lanes=lanes,
     )
     return [Launch(bound, ceil_div(tiles.total, per_task)), *rest]
+
+
+def _suits_along(loops: Loops, lanes: int) -> bool:
+    """Whether inputs hold for a run of columns, unless that is short and they hold for longer."""
+    if len(loops.shape) == 1 or not loops.has_planes:
+        return len(loops.shape) == 1
+    changes = any(view.strides[ROWS] and not view.strides[COLUMNS] for view in loops.views)
+    return changes or typical(loops.shape[COLUMNS]) >= lanes
 
 
 def _lanes(loops: Loops, target: Target) -> int:
@@ -126,15 +117,6 @@ def _tile_down(loops: Loops, elements: int, target: Target) -> tuple[int, int]:
     return _even(rows, greater(elements // lesser(width, columns), least), 1), width
 
 
-def _each_tile(shape: Sequence[kl.Value], tiles: Tiles) -> Iterator[_Tile]:
-    first = kl.task_id() * tiles.per_task
-    for number in kl.loop(first, kl.minimum(first + tiles.per_task, tiles.total)):
-        place = kl.unravel(number, *tiles.counts)
-        top, left = place[ROWS] * tiles.rows, place[COLUMNS] * tiles.columns
-        bottom = kl.minimum(top + tiles.rows, shape[0])
-        yield _Tile(place, top, bottom, left, kl.minimum(left + tiles.columns, shape[1]))
-
-
 def _masked_spans(start: kl.Value, stop: kl.Value, lanes: int) -> Iterator[kl.Span]:
     """These trace the loop's body only once."""
     for column in kl.loop(start, stop, lanes):
@@ -157,8 +139,8 @@ def stage_down(
     totals = reduction.totals if reduction else ()
     wide, target = widened(totals), kl.target()
     tables = [kl.local(dtype, _most_columns(reduction, target)) for dtype in slot_dtypes(wide)]
-    for tile in _each_tile(shape, tiles):
-        reads, writes = at_outer(inputs, tile.place[:ROWS]), at_outer(stored, tile.place[:ROWS])
+    for tile in each_tile(shape, tiles):
+        reads, writes = at_outer(inputs, tile.outer), at_outer(stored, tile.outer)
         streams = [*(reads[at] for at in body.inside.inputs if at >= 0), *writes]
         merged = [table.at(-tile.left) for table in tables]
         for column in kl.loop(tile.left, tile.right, lanes):
@@ -181,7 +163,7 @@ def stage_down(
         if reduction is not None and sink is not None:
             for span in _masked_spans(tile.left, tile.right, target.lanes(kl.f64)):
                 partial = [table.load(span.start, lanes=span.lanes) for table in merged]
-                sink.take(reduction, tile.place[:COLUMNS], span, partial)
+                sink.take(reduction, [*tile.outer, tile.place[ROWS]], span, partial)
 
 
 @kl.kernel
@@ -191,23 +173,28 @@ def stage_along(
     sink: Sink | None,
     shape: Sequence[kl.Value],
     tiles: Tiles,
+    band: kl.Value,
     *,
     body: Body,
     reduction: Reduction | None,
     lanes: int,
 ) -> None:
+    """A `band` of short rows makes one run."""
     totals = reduction.totals if reduction else ()
-    for tile in _each_tile(shape, tiles):
-        reads, writes = at_outer(inputs, tile.place[:ROWS]), at_outer(stored, tile.place[:ROWS])
+    for tile in each_tile(shape, tiles):
+        reads, writes = at_outer(inputs, tile.outer), at_outer(stored, tile.outer)
         running = Running(widened(totals), lanes)
-        for row in kl.loop(tile.top, tile.bottom):
-            known = body.hoist(reads, row, kl.Span(0, 1))
+        for top in kl.loop(tile.top, tile.bottom, band):
             for left in kl.loop(tile.left, tile.right, _RUN * lanes):
                 sums = Accumulator(totals, lanes, ragged=True)
-                for span in kl.spans(kl.minimum(left + _RUN * lanes, tile.right), lanes, left):
-                    values = body.run(known | body.load(reads, row, span), writes, row, span)
-                    sums.add(values, span.mask)
+                for row in kl.loop(top, kl.minimum(top + band, tile.bottom)):
+                    known = body.hoist(reads, row, kl.Span(0, 1))
+                    for span in kl.spans(kl.minimum(left + _RUN * lanes, tile.right), lanes, left):
+                        values = body.run(known | body.load(reads, row, span), writes, row, span)
+                        sums.add(values, span.mask)
                 running.merge(sums.get())
         if reduction is not None and sink is not None:
             partial = merge_lanes(widened(totals), running.get())
-            sink.take(reduction, tile.place[:COLUMNS], kl.Span(tile.place[COLUMNS], 1), partial)
+            sink.take(
+                reduction, [*tile.outer, tile.place[ROWS]], kl.Span(tile.place[COLUMNS], 1), partial
+            )

@@ -61,11 +61,17 @@ def merge_all(totals: Sequence[Total], partials: Sequence[Partial]) -> Partial:
 
 
 def merge_lanes(totals: Sequence[Total], partial: Partial) -> Partial:
-    """One scalar for each slot, from a power of two of lanes."""
-    while half := max(slot.lanes for slot in partial) // 2:
-        halves = [(v[:half], v[half:]) if v.lanes > 1 else (v, v) for v in partial]
-        partial = merge(totals, [low for low, _ in halves], [high for _, high in halves])
-    return partial
+    """One scalar for each slot. The first lane must have elements if any has."""
+    merged: Partial = []
+    for counts, *moments in by_total(totals, partial):
+        merged.append(count := kl.sum(counts))
+        if moments:
+            means, deviations = moments
+            offsets = kl.where(counts == 0, 0, means - means[0])
+            step = kl.sum(counts * offsets) * _inverse(count)
+            apart = offsets - step
+            merged += [means[0] + step, kl.sum(kl.fma(counts * apart, apart, deviations))]
+    return merged
 
 
 class Running:
