@@ -50,6 +50,21 @@ def test_derivatives_of_the_first_and_second_order_in_either_mode(case):
     check(derivatives, case)
 
 
+@some_cases
+def test_what_is_made_under_no_grad_is_constant_at_every_level(case):
+    def derivatives(function, arrays):
+        def scaled(*point):
+            with torch.no_grad():
+                constant = floats_of(function(*point))[0]
+            return constant.sum() * point[0].sin()
+
+        for inner in (gradient, tangent):
+            yield gradient(inner(scaled, arrays), arrays)(*arrays)
+            yield tangent(inner(scaled, arrays), arrays)(*arrays)
+
+    check(lambda *given: [*derivatives(*given)], case)
+
+
 @every_case
 def test_vmap_over_all_arguments_and_over_each(case):
     def both(function):

@@ -115,17 +115,29 @@ class _Transformed(torch.autograd.Function):
 
 
 class _AtLevel(private.SingleLevelFunction):  # type: ignore[misc]
-    """`_Transformed` for the innermost `grad` or `jvp` alone."""
+    """`_Transformed` for the innermost `grad` or `jvp` alone.
+
+    `forward` runs with both kinds of differentiation off, so is told the caller's modes, which
+    hold for the outer levels too.
+    """
 
     @staticmethod
-    def forward(request: Request, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    def forward(asked: tuple[Request, bool, bool], *arguments: Any) -> tuple[torch.Tensor, ...]:
+        request, reverse, forward = asked
         level = (transform := private.innermost_transform()).level()
         inner = _on_tensors(lambda each: private.unwrap_for_grad(each, level), arguments)
-        with torch.enable_grad(), private.forward_mode_enabled(True), transform.lower():
+        with (
+            torch.set_grad_enabled(reverse),
+            private.forward_mode_enabled(forward),
+            transform.lower(),
+        ):
             results = apply(request, inner)
         return tuple([private.wrap_for_grad(each, level) for each in results])
 
-    setup_context = staticmethod(_Transformed.setup_context)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        _Transformed.setup_context(ctx, (inputs[0][0], *inputs[1:]), output)
+
     backward, jvp = staticmethod(_Transformed.backward), staticmethod(_Transformed.jvp)
 
 
@@ -134,8 +146,9 @@ def _through_transform(request: Request, given: Sequence[Any]) -> list[torch.Ten
     transform, arguments = private.innermost_transform(), _on_tensors(private.unwrap_if_dead, given)
     kind, level = transform.key().name, transform.level()
     if kind in ("Grad", "Jvp"):
+        asked = request, torch.is_grad_enabled(), private.is_forward_mode_enabled()
         with private.single_level_functions():
-            return list(_AtLevel.apply(request, *_on_tensors(private.lifter(transform), arguments)))
+            return list(_AtLevel.apply(asked, *_on_tensors(private.lifter(transform), arguments)))
     if kind != "Vmap":
         raise NotImplementedError(f"{request.op.name} does not work under {kind.lower()}")
     pairs = [
