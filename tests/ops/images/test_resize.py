@@ -385,3 +385,12 @@ def test_there_is_no_intermediate_image(name):
         (listed,) = pk.explain(pk.preprocess, [noise(150, 90, 3)], (20, 10)).choices
     assert batch.plan.scratch_bytes == 0
     assert {view.buffer for view in listed.plan.scratch} == {"windows", "weights"}
+
+
+@pytest.mark.parametrize("method", ["lanczos", "hamming", "bicubic"])
+def test_a_size_keeps_its_bits_once_it_recurs(method, device):
+    generator = torch.Generator().manual_seed(0)
+    for height in range(33, 38):
+        x = torch.rand(height, 32, 3, dtype=torch.float64, generator=generator).to(device)
+        first = pk.resize(x, (84, 107), method=method)
+    assert all(torch.equal(pk.resize(x, (84, 107), method=method), first) for _ in range(20))

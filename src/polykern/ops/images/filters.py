@@ -46,6 +46,8 @@ class Filter(NamedTuple):
     """Whether weights are divided by their sum, added from the left."""
     accumulates: bool = False
     """Whether `locate` takes half a step plus repeated steps, in place of the output's index."""
+    has_sines: bool = False
+    """A kernel's sine and NumPy's may differ in the last bit."""
 
     def window(self, xp: Any, stretch: Stretch, output: Any) -> Window:
         """An axis that keeps its size is copied."""
@@ -174,8 +176,8 @@ _PILLOW = {
     "bilinear": _antialiased(_triangle, 2),
     "bicubic": _antialiased(functools.partial(_cubic, -0.5), 4),
     "area": _antialiased(_box, 1),
-    "lanczos": _antialiased(functools.partial(_lanczos, 3), 6),
-    "hamming": _antialiased(_hamming, 2),
+    "lanczos": _antialiased(functools.partial(_lanczos, 3), 6)._replace(has_sines=True),
+    "hamming": _antialiased(_hamming, 2)._replace(has_sines=True),
 }
 
 FILTERS = {
@@ -186,7 +188,9 @@ FILTERS = {
         "bilinear": _interpolated(_at_centres, _triangle, 1),
         "bicubic": _interpolated(_at_centres, functools.partial(_cubic, -0.75), 2),
         "area": Filter(_overlaps, 2, 1),
-        "lanczos": _interpolated(_at_centres, functools.partial(_lanczos, 4), 4),
+        "lanczos": _interpolated(_at_centres, functools.partial(_lanczos, 4), 4)._replace(
+            has_sines=True
+        ),
     },
     "corners": {"bilinear": _interpolated(_at_corners, _triangle, 1)},
 }

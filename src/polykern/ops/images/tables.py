@@ -69,7 +69,8 @@ def forward_tables(
     windows = View.dense("windows", kl.i32, (distinct, sum(survey.result), 4))
     weights = View.dense("weights", dtype, (survey.weights,))
     outside = View.dense("outside", dtype, windows.shape[:2]) if survey.pads else None
-    if not (passing or isinstance(placed, View)) and _is_small(placed.row, survey):
+    would_differ = kind.has_sines and dtype is kl.f64  # from the same call when it was passing
+    if not (passing or would_differ or isinstance(placed, View)) and _is_small(placed.row, survey):
         built = _build_on_host(kind, placed.row, survey.result, dtype)
         weights = View.dense("weights", dtype, built[1].shape)
         constants |= {windows: built[0], weights: built[1]}
