@@ -161,16 +161,17 @@ def _timed(homes: dict[Contender, Executor], series: _Series) -> dict[Contender,
 def _homes(series: list[_Series], settings: Settings) -> dict[tuple[_Series, Contender], Executor]:
     """Each engine has a process, so that none finds another's cuDNN or oneDNN plans.
 
-    A GPU's host has cores to spare, so there each series has its own too.
+    A GPU's host has cores to spare, so there each series has its own too. On a CPU each layout
+    has, or the second alone would follow a call that left its threads awake and its caches warm.
     """
 
     @functools.cache
-    def home(engine: str, owner: _Series | None) -> Executor:
+    def home(engine: str, owner: _Series | str) -> Executor:
         spawn = multiprocessing.get_context("spawn")
         return contest.Here() if settings.quick else ProcessPoolExecutor(1, spawn)
 
     return {
-        (each, it): home(it.engine, each if settings.device == "cuda" else None)
+        (each, it): home(it.engine, each if settings.device == "cuda" else it.layout)
         for each in series
         for it in (*_stock(each), *_OURS[each.workload.training].values())
     }
