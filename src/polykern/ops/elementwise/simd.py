@@ -24,9 +24,8 @@ _TURNED_SIDE = 64
 _LONG_ROW = 2048
 _JOINED_ROWS, _WIDEST_JOINED = 32, 127
 _LONG_FORMULA = 40  # instructions, past which more vectors at once only spill and slow the compiler
-_LONG_CHAIN = (
-    100  # as a power is, whose instructions wait for one another unless vectors take turns
-)
+_LONG_CHAIN = 100
+"""As a power is, whose instructions wait for one another unless vectors take turns."""
 
 
 class Lanes(NamedTuple):
@@ -67,7 +66,7 @@ def launch(loops: Traversal, target: Target) -> Launch:
             lanes=lanes.rest,
             width=columns,
         )
-    elif repeated := _repeated_rows(loops, target):
+    elif (repeated := _repeated_rows(loops, target)) and width >= columns:
         kernel = elementwise_joined_rows(
             loops.pinned(),
             loops.shape[-2:],
