@@ -1,5 +1,6 @@
 """Repeating, against NumPy and the results of Paddle 3.3.1."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -419,3 +420,13 @@ def test_rows_of_every_width_share_a_kernel():
 def test_rows_with_gaps(width):
     x, counts = np.arange(3.0 * 2 * width).reshape(3, -1)[:, ::2], np.array([2, 0, 11])
     np.testing.assert_array_equal(pk.repeat_interleave(x, counts, 0), x.repeat(counts, 0))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_any_axis_of_an_array_with_gaps(dtype):
+    """Rows that fit one word leave no columns, though the repeated axis is not the innermost."""
+    rng = np.random.default_rng(0)
+    for width, axis, most in itertools.product((1, 2, 4), range(3), (2, 12)):
+        x = rng.integers(256, size=(3, 40, 8)).astype(dtype)[..., :width]
+        counts = rng.integers(most, size=x.shape[axis])
+        np.testing.assert_array_equal(pk.repeat_interleave(x, counts, axis), x.repeat(counts, axis))

@@ -230,7 +230,8 @@ def indexed(call: Call, target: Target) -> Plan | Decline:
         return Decline("needs the repeated axis to be the innermost, under many others")
     gathers = counts.size <= _MOST_GATHERED_COPIES * counts.length
     longest = lesser(_LONGEST_INDEXED, _MOST_COPIES_IN_PIECES * counts.length)
-    if not (gathers or counts.size <= longest) or counts.length >= 1 << 32:
+    is_flat = y.strides == View.dense("", y.dtype, y.shape).strides
+    if not (gathers or (is_flat and counts.size <= longest)) or counts.length >= 1 << 32:
         return Decline("needs about one copy of each slice, or a few along a short axis")
     share = cpu_share(call.layout, lesser(counts.size, _LONGEST_INDEXED))
     outers = greater(share.outers, 4 * _FEWEST_INDEXED_OUTERS)  # to repay the finding
