@@ -24,8 +24,8 @@ def _normal_mass(z: NDArray) -> Any:
 # Each function, and its slope.
 ACTIVATIONS: dict[str | None, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     None: (lambda z: z, np.ones_like),
-    "relu": (lambda z: np.maximum(z, 0), lambda z: z > 0),
-    "relu6": (lambda z: np.clip(z, 0, 6), lambda z: (z > 0) & (z < 6)),
+    "relu": (lambda z: np.maximum(z, 0), lambda z: ~(z <= 0)),  # as in PyTorch, a NaN passes
+    "relu6": (lambda z: np.clip(z, 0, 6), lambda z: ~((z <= 0) | (z >= 6))),
     "silu": (lambda z: z * _sigmoid(z), lambda z: _sigmoid(z) * (1 + z * _sigmoid(-z))),
     "gelu": (
         lambda z: z * _normal_mass(z),
@@ -33,7 +33,7 @@ ACTIVATIONS: dict[str | None, tuple[Callable[[Any], Any], Callable[[Any], Any]]]
     ),
     "hardswish": (
         lambda z: z * np.clip(z + 3, 0, 6) / 6,
-        lambda z: np.where(abs(z) < 3, z / 3 + 0.5, z > 0),
+        lambda z: np.where(abs(z) >= 3, z > 0, z / 3 + 0.5),
     ),
 }
 
