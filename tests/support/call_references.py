@@ -114,9 +114,12 @@ def _resize(image, size, *, convention="pillow", **options):
 def _resize_grad(dy, input_shape, *, data_format="channels_last", **options):
     if data_format != "channels_last":
         raise NotImplementedError
+    # OpenCV's area filter is another one along both axes if either grows.
+    grows = any(dy.shape[axis] > input_shape[axis] for axis in (-3, -2))
+    width = 1 + (grows and options.get("method") == "area")
     for axis in (-3, -2):
         size = input_shape[axis]
-        matrix = _resize(np.eye(size)[:, None], (dy.shape[axis], 1), **options)[:, 0]
+        matrix = _resize(np.eye(size)[:, None], (dy.shape[axis], width), **options)[:, 0]
         dy = np.moveaxis(np.tensordot(dy, matrix, (axis, 0)), -1, axis)
     return dy
 
