@@ -112,6 +112,14 @@ class Step(NamedTuple):
         return pack, pick, pack_numbers(*self.numbers)
 
 
+def resized(steps: Sequence[Step], sizes: Sequence[Any]) -> list[Step]:
+    """The same launches, each with the tasks and the numbers of its item of `sizes`."""
+    return [
+        Step(step.function, tasks, step.places, numbers)
+        for step, (tasks, *numbers) in zip(steps, sizes, strict=True)
+    ]
+
+
 def slot_codes(function: Function) -> str:
     """For each parameter, the code of `struct` that fills its slot."""
     types = [param.type for param in function.params]

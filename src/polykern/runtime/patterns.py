@@ -16,7 +16,7 @@ from polykern.core.integers import round_up
 from polykern.core.targets import MAX_BLOCKS
 from polykern.core.views import View
 from polykern.runtime import hooks
-from polykern.runtime.backend import Backend, Memory, SizedRunner, Step
+from polykern.runtime.backend import Backend, Memory, SizedRunner, Step, resized
 from polykern.runtime.frontend import Frontend
 from polykern.runtime.loose_tapes import LooseTape
 from polykern.runtime.operators import Operator
@@ -43,9 +43,7 @@ class Sized(NamedTuple):
 
     def steps(self) -> list[Step]:
         """With this size's numbers. A back end that stands in has other `sizes`."""
-        pairs = zip(self.variant.steps, self.sizes, strict=False)
-        resized = [Step(it.function, tasks, it.places, numbers) for it, (tasks, *numbers) in pairs]
-        return resized or self.variant.steps
+        return resized(self.variant.steps, self.sizes) if self.sizes else self.variant.steps
 
 
 @dataclass(frozen=True)
@@ -114,10 +112,7 @@ class Variant:
 
     def _run_checked(self, values: list[Any], stream: int, sizes: Any) -> None:
         """A back end that stands in, such as the interpreter, checks accesses against the views."""
-        steps = [
-            Step(step.function, tasks, step.places, numbers)
-            for step, (tasks, *numbers) in zip(self.steps, sizes[0], strict=True)
-        ]
+        steps = resized(self.steps, sizes[0])
         views: list[Any] = [*self.memory.buffers]
         for at, it in enumerate(sizes[1]):
             if it is not None:

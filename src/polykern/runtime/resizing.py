@@ -89,11 +89,7 @@ class Recording:
     ) -> Prepared:
         model, sized = self.model, self.run
         if lasts:
-            steps = [
-                backend.Step(step.function, tasks, step.places, numbers)
-                for step, (tasks, *numbers) in zip(self._steps, launches, strict=True)
-            ]
-            run = self._template.engine.bind(steps, _UNREAD)
+            run = self._template.engine.bind(backend.resized(self._steps, launches), _UNREAD)
         else:
 
             def run(values: list[Any], stream: int) -> None:
