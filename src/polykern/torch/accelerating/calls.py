@@ -83,11 +83,11 @@ def convolve(
         key = settings, x.shape, region, x.is_cpu and onednn_enabled(), cudnn_enabled()
         y = recall(_SHORTCUTS, key, (x, weight, bias))
         if y is None and type(weight) in _PLAIN:
-            y = recall(_RESIZERS, _of_any_size(key, x, weight), (x, weight, bias))
-            y = y if y is not None and y.numel() else None
-        if y is None and type(weight) in _PLAIN:
-            copies = recall(_SHORTCUTS, _of_copy(key, weight), (x,))
-            y = copies and recall(_SHORTCUTS, (key, "copied"), (*copies, weight, bias))
+            if copies := recall(_SHORTCUTS, _of_copy(key, weight), (x,)):
+                y = recall(_SHORTCUTS, (key, "copied"), (*copies, weight, bias))
+            else:
+                y = recall(_RESIZERS, _of_any_size(key, x, weight), (x, weight, bias))
+                y = y if y is not None and y.numel() else None
     if y is None and not (reason := _watched_by_a_mode()):
         y, reason = _attempt(x, weight, bias, Settings(*settings), key)
     outcomes[reason] += 1

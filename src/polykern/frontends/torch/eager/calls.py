@@ -67,10 +67,11 @@ class TorchFrontend(TensorFrontend):
                 return self._call_on_copies(call, arguments, is_recorded=is_recorded)
             increment_version([arguments[position] for position in prepared.written])
         op.is_new_size = prepared.launch is None
-        if not op.is_new_size and not (is_recorded and prepared.dirty):
+        may_repeat = not (is_recorded and prepared.dirty)
+        if may_repeat and not op.is_new_size:
             repeat = functools.partial(shortcuts.shortcut, arguments, call, record)
             shortcuts.add(op.shortcuts, key, arguments, options, repeat)
-        elif _was_replayed(prepared) and not (is_recorded and prepared.dirty):
+        elif may_repeat and _was_replayed(prepared):
             resize = functools.partial(resizer, arguments, op, kinds)
             shortcuts.add(op.resizers, kind, arguments, options, resize)
         if hooks.active:
